@@ -1,0 +1,1 @@
+"""The Hydra configs, which ship as `lightning_finetune.conf`."""

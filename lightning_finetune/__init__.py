@@ -1,0 +1,72 @@
+"""Fine-tune a pretrained model with Lightning, and get a verified file for C++ and Java.
+
+Names resolve on first use, so that importing the package does not load torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from lightning_finetune.errors import ConfigError, DataError, ExportError, FineTuneError, FineTuneWarning, GradientError
+
+if TYPE_CHECKING:
+    from lightning_finetune.autograd.collection import collect_gradients
+    from lightning_finetune.autograd.inference_tensors import clone_inference_tensors
+    from lightning_finetune.autograd.parameters import gather_parameters
+    from lightning_finetune.autograd.penalty import Penalty
+    from lightning_finetune.callbacks.clone_inference_tensors import CloneInferenceTensors
+    from lightning_finetune.callbacks.export import Export
+    from lightning_finetune.callbacks.gradient_collector import GradientCollector
+    from lightning_finetune.callbacks.regularize import Regularize
+    from lightning_finetune.callbacks.unfreeze import Unfreeze
+    from lightning_finetune.export.exporter import export_model
+    from lightning_finetune.module import FineTuneModule
+    from lightning_finetune.torchscript.loading import load_torchscript
+    from lightning_finetune.unpadding import unpad
+
+_HOME_OF_NAME = {
+    "CloneInferenceTensors": "callbacks.clone_inference_tensors",
+    "Export": "callbacks.export",
+    "FineTuneModule": "module",
+    "GradientCollector": "callbacks.gradient_collector",
+    "Penalty": "autograd.penalty",
+    "Regularize": "callbacks.regularize",
+    "Unfreeze": "callbacks.unfreeze",
+    "clone_inference_tensors": "autograd.inference_tensors",
+    "collect_gradients": "autograd.collection",
+    "export_model": "export.exporter",
+    "gather_parameters": "autograd.parameters",
+    "load_torchscript": "torchscript.loading",
+    "unpad": "unpadding",
+}
+
+__all__ = [
+    "CloneInferenceTensors",
+    "ConfigError",
+    "DataError",
+    "Export",
+    "ExportError",
+    "FineTuneError",
+    "FineTuneModule",
+    "FineTuneWarning",
+    "GradientCollector",
+    "GradientError",
+    "Penalty",
+    "Regularize",
+    "Unfreeze",
+    "clone_inference_tensors",
+    "collect_gradients",
+    "export_model",
+    "gather_parameters",
+    "load_torchscript",
+    "unpad",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOME_OF_NAME:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOME_OF_NAME[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""The commands, the run and the report: the only code that knows Hydra."""

@@ -1,0 +1,1 @@
+"""Parameters, inference tensors, gradients and penalties, on torch alone."""

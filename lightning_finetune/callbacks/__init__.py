@@ -1,0 +1,1 @@
+"""Lightning adapters, one file per callback."""

@@ -1,0 +1,1 @@
+"""Export routes, their verification, and the model folder."""
