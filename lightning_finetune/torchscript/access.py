@@ -1,0 +1,51 @@
+"""The TorchScript functions, the same on every supported torch and with no deprecation notice.
+
+torch 2.16 no longer offers them in `torch.jit`, so they come from the modules that define them.
+"""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+import torch
+from torch.jit import _script, _serialization, _trace
+
+PathOrBuffer = str | os.PathLike[str] | IO[bytes]
+
+
+@contextmanager
+def _without_deprecation_notices() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=r"`torch\.jit\.\w+` is deprecated")
+        yield
+
+
+def trace(module_or_function: Any, example_inputs: Any, **options: Any) -> Any:
+    """`torch.jit.trace`, with the same options."""
+    with _without_deprecation_notices():
+        return _trace.trace(module_or_function, example_inputs, **options)
+
+
+def script(module_or_function: Any) -> Any:
+    """`torch.jit.script`."""
+    with _without_deprecation_notices():
+        return _script.script(module_or_function)
+
+
+def load(path_or_buffer: PathOrBuffer, map_location: str | torch.device | None = None) -> Any:
+    """`torch.jit.load`."""
+    with _without_deprecation_notices():
+        return _serialization.load(path_or_buffer, map_location=map_location)
+
+
+def save(module: Any, path_or_buffer: PathOrBuffer) -> None:
+    """`torch.jit.save`."""
+    with _without_deprecation_notices():
+        _serialization.save(module, path_or_buffer)
+
+
+def is_tracing() -> bool:
+    """Whether a TorchScript trace is being recorded."""
+    return bool(_trace.is_tracing())
