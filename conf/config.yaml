@@ -1,0 +1,51 @@
+# docs/configuration.md explains every key.
+defaults:
+  - _self_
+  - model: null
+  - data: null
+  - strategy: auto
+  - precision: auto
+  - logger: csv
+  - override hydra/help: finetune
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+seed: 0
+output_dir: null
+overwrite: false
+resume: false
+dry_run: false
+
+trainer:
+  accelerator: auto
+  devices: auto
+  num_nodes: 1
+  max_epochs: null
+  max_steps: -1
+  accumulate_grad_batches: 1
+  gradient_clip_val: 1.0
+
+optimizer:
+  lr: 1.0e-4
+  head_lr_factor: 1
+  weight_decay: 0.01
+  warmup: 0.1
+
+regularize: {}
+unfreeze: {}
+callbacks: {}
+
+checkpoint:
+  every_n_steps: null
+
+export:
+  formats: [torchscript]
+
+# The run makes its own folder, so Hydra writes nothing but the record of a sweep.
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: ${finetune.sweep_dir:${output_dir},${now:%Y-%m-%d_%H-%M-%S}}
+    subdir: .

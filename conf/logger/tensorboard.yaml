@@ -1,0 +1,2 @@
+_target_: lightning.pytorch.loggers.TensorBoardLogger
+default_hp_metric: false

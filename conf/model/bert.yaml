@@ -1,0 +1,5 @@
+_target_: lightning_finetune.models.encoder.pretrained_classifier
+name: sentence-transformers/all-MiniLM-L6-v2
+dropout: null
+unpad: true
+lora_rank: null

@@ -1,0 +1,1 @@
+mode: 16-mixed

@@ -1,0 +1,1 @@
+mode: 32-true

@@ -1,0 +1,1 @@
+mode: bf16-mixed

@@ -1,0 +1,4 @@
+from lightning_finetune.app.cli import main
+
+if __name__ == "__main__":
+    main()
