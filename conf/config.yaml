@@ -47,5 +47,5 @@ hydra:
   run:
     dir: .
   sweep:
-    dir: ${finetune.sweep_dir:${output_dir},${now:%Y-%m-%d_%H-%M-%S}}
+    dir: outputs/${now:%Y-%m-%d_%H-%M-%S}_sweep
     subdir: .

@@ -4,7 +4,10 @@ defaults:
   - override /data: reviews
 
 data:
-  tokenizer: ${finetune.archive_tokenizer:${model.name},${model.default_encoder}}
+  # The tokenizer.json beside the archive, if there is one.
+  tokenizer:
+    - ${model.name}
+    - ${model.default_encoder}
 
 optimizer:
   lr: 1.0e-4

@@ -1,0 +1,102 @@
+"""How the cells of a table become DeepFM's inputs, in training and in prediction alike."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from lightning_finetune.atomic import write_text
+from lightning_finetune.data.reading import Table, find_column, normalize_label
+from lightning_finetune.errors import ConfigError
+
+FEATURES_FILE = "features.json"
+TABULAR_TASK = "tabular-classification"
+_FORMAT_VERSION = 1
+_MISSING = frozenset({"", "na", "n/a", "nan", "null", "none", "?"})
+_MOST_DEVIATIONS = 10
+
+CRITEO_DENSE = [f"I{number}" for number in range(1, 14)]
+CRITEO_SPARSE = [f"C{number}" for number in range(1, 27)]
+
+
+def locate(table: Table, names: Sequence[str], key: str) -> list[int]:
+    """Where the named columns stand. A Criteo log has no header, and no label column if it is for prediction."""
+    layout = ["label", *CRITEO_DENSE, *CRITEO_SPARSE][-len(table.columns) :]
+    if not table.has_header and len(table.columns) in (39, 40) and set(names) <= set(layout):
+        return [layout.index(name) for name in names]
+    return [find_column(table, name, key) for name in names]
+
+
+def category(cell: str) -> str:
+    """A cell of a sparse column. `7` and `7.0` are one id, but a hash such as `12e45678` is no number."""
+    cell = cell.strip()
+    return normalize_label(cell) if cell.endswith("0") and "." in cell else cell
+
+
+def number(cell: str, column: str) -> float:
+    """A cell of a dense column: NaN if it is missing, and a ValueError that says so if it is no number."""
+    try:
+        value = float(cell)
+    except ValueError:
+        if cell.strip().lower() in _MISSING:
+            return math.nan
+        raise ValueError(f"{column} is {cell[:40]!r}, which is not a number") from None
+    if math.isinf(value):
+        raise ValueError(f"{column} is infinite")
+    return value
+
+
+def _squash(values: np.ndarray) -> np.ndarray:
+    # Counts have long tails, which would leave all but a few rows at the mean.
+    return np.sign(values) * np.log1p(np.abs(values))
+
+
+@dataclass
+class Features:
+    """The vocabulary of each sparse column, and the mean and deviation of each dense one."""
+
+    # A value's id is its place in the list plus 1. Id 0 stands for every rare or unseen value.
+    sparse: dict[str, list[str]]
+    dense: dict[str, tuple[float, float]]
+
+    @property
+    def vocabulary_sizes(self) -> list[int]:
+        return [len(values) + 1 for values in self.sparse.values()]
+
+    def id_maps(self) -> list[dict[str, int]]:
+        return [{value: place + 1 for place, value in enumerate(values)} for values in self.sparse.values()]
+
+    def scale(self, numbers: np.ndarray) -> np.ndarray:
+        """Dense inputs from raw numbers. A missing one becomes the mean."""
+        mean, deviation = np.array(list(self.dense.values())).reshape(-1, 2).T
+        scaled = np.nan_to_num((_squash(numbers) - mean) / deviation)
+        return scaled.clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS).astype(np.float32)
+
+    def save(self, folder: Path) -> None:
+        dense = {name: {"mean": mean, "deviation": deviation} for name, (mean, deviation) in self.dense.items()}
+        content = {"format_version": _FORMAT_VERSION, "sparse": self.sparse, "dense": dense}
+        write_text(folder / FEATURES_FILE, json.dumps(content, ensure_ascii=False))
+
+    @classmethod
+    def open(cls, folder: Path) -> "Features":
+        path = folder / FEATURES_FILE
+        try:
+            content = json.loads(path.read_text(encoding="utf-8"))
+            if content["format_version"] > _FORMAT_VERSION:
+                raise ConfigError(f"{path} was written by a newer lightning-finetune. Upgrade the package.")
+            dense = {name: (each["mean"], each["deviation"]) for name, each in content["dense"].items()}
+            return cls(content["sparse"], dense)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise ConfigError(f"{path} cannot be read: {error}\nCopy the run's whole model folder.") from error
+
+
+def dense_statistics(columns: Mapping[str, np.ndarray]) -> dict[str, tuple[float, float]]:
+    statistics = {}
+    for name, numbers in columns.items():
+        present = _squash(numbers[~np.isnan(numbers)])
+        varies = len(present) > 0 and np.ptp(present) > 0
+        statistics[name] = (float(present.mean()) if len(present) else 0.0, float(present.std()) if varies else 1.0)
+    return statistics

@@ -1,0 +1,33 @@
+"""A bidirectional LSTM over packed sequences, trained from nothing."""
+
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+from lightning_finetune.data.text import TextData
+from lightning_finetune.models.pooling import mean_of_tokens
+
+
+class LSTMClassifier(nn.Module):
+    """Takes rows padded on the right. Packing keeps the padding out of both directions."""
+
+    def __init__(self, tokens: int, classes: int, embedding_size: int, hidden_size: int, dropout: float) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(tokens, embedding_size)
+        # The default spread of 1 drowns what a few epochs can learn about a word.
+        nn.init.normal_(self.embedding.weight, std=0.1)
+        self.lstm = nn.LSTM(embedding_size, hidden_size, batch_first=True, bidirectional=True)
+        self.dropout = nn.Dropout(dropout)
+        self.head = nn.Linear(2 * hidden_size, classes)
+
+    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+        lengths = attention_mask.sum(dim=1).cpu()
+        words = self.dropout(self.embedding(input_ids))
+        packed, _ = self.lstm(pack_padded_sequence(words, lengths, batch_first=True, enforce_sorted=False))
+        hidden, _ = pad_packed_sequence(packed, batch_first=True, total_length=input_ids.size(1))
+        return self.head(self.dropout(mean_of_tokens(hidden, attention_mask)))
+
+
+def lstm_classifier(data: TextData, *, embedding_size: int, hidden_size: int, dropout: float | None) -> LSTMClassifier:
+    """The model of `lstm_reviews`."""
+    return LSTMClassifier(data.tokenizer.vocabulary_size, len(data.labels), embedding_size, hidden_size, dropout or 0.0)
