@@ -1,1 +1,5 @@
-"""Padding-free encoders."""
+"""Padding-free encoders. Importing this loads no transformers."""
+
+from lightning_finetune.unpadding.installation import is_unpadded, remove_unpadding, unpad
+
+__all__ = ["is_unpadded", "remove_unpadding", "unpad"]

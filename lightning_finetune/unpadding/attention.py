@@ -1,0 +1,90 @@
+"""Sends a stock attention module to one of our kernels, for the calls that carry a packed batch."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_finetune.unpadding.attention_cpu import attend_row_by_row
+from lightning_finetune.unpadding.attention_gpu import attend_flash, attend_padded
+from lightning_finetune.unpadding.override import Override
+from lightning_finetune.unpadding.packing import Packing
+
+# (query, key, value, packing, scale, dropout, reach) -> output
+Kernel = Callable[[Tensor, Tensor, Tensor, Packing, float, float, int | None], Tensor]
+
+_IMPLEMENTATION = "lightning_finetune_packed"
+
+
+def kernels_for(device: torch.device, dtype: torch.dtype) -> list[Kernel]:
+    """The kernels worth trying, fastest first."""
+    if device.type == "cpu":
+        return [attend_row_by_row]
+    if device.type == "cuda" and dtype in (torch.float16, torch.bfloat16):
+        return [attend_flash, attend_padded]
+    return [attend_padded]
+
+
+def is_attention(module: nn.Module) -> bool:
+    return hasattr(module, "is_causal") and hasattr(module, "config")
+
+
+def stock_implementation(encoder: Any) -> str:
+    return encoder.config._attn_implementation
+
+
+def reach_of(sliding_window: int | None) -> int | None:
+    """How many columns to each side a token of a local layer sees. transformers' number counts the token too."""
+    return None if sliding_window is None else sliding_window - 1
+
+
+class PackedAttention(Override):
+    """The `forward` of an attention module.
+
+    The packing arrives as an argument, so gradient checkpointing replays it. The model's config, which other models
+    may share and which is saved, is never changed: the stock code is only shown a view that names our attention.
+    """
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        if "packing" not in kwargs:
+            return self.stock(*args, **kwargs)
+        _register()
+        config = _View(self.module.config, _attn_implementation=_IMPLEMENTATION)
+        return type(self.module).forward(_View(self.module, config=config), *args, **kwargs)
+
+
+class _View:
+    """An object, with some attributes replaced."""
+
+    def __init__(self, target: Any, **replaced: Any) -> None:
+        vars(self).update(replaced, _target=target)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._target, name)
+
+
+@functools.cache
+def _register() -> None:
+    from transformers import AttentionInterface
+
+    AttentionInterface.register(_IMPLEMENTATION, _attend)
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    packing: Packing,
+    packed_kernel: Kernel,
+    scaling: float,
+    dropout: float = 0.0,
+    sliding_window: int | None = None,
+    **unused: Any,
+) -> tuple[Tensor, None]:
+    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    return packed_kernel(query, key, value, packing, scaling, dropout, reach_of(sliding_window))[None], None

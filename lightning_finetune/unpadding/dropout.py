@@ -1,0 +1,63 @@
+"""Dropout on a CPU, with four decisions cut from each random 64-bit integer.
+
+torch draws one number per element, on one thread, which takes a third of a padding-free step.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_finetune.unpadding.override import Override, is_plain_cpu_tensor
+
+_LEVELS = 2**16
+# Nearer to 0 or 1 than this, rounding to a level would change the rate by more than 0.1%.
+_SMALLEST_RATE = 500 / _LEVELS
+
+
+def draw_keep_mask(shape: Sequence[int], rate: float) -> Tensor:
+    """Independent bytes from torch's global generator: 0 with probability `rate`, else 1."""
+    if not _fits_levels(rate):
+        return torch.empty(shape, dtype=torch.uint8, device="cpu").bernoulli_(1 - rate)
+    count = math.prod(shape)
+    words = torch.empty(-(-count // 4), dtype=torch.int64, device="cpu").random_(-(2**63), None)
+    levels = words.view(torch.int16)[:count].view(*shape)
+    # In place, as only a comparison that keeps its dtype is vectorized.
+    return levels.ge_(round(rate * _LEVELS) - _LEVELS // 2).to(torch.uint8)
+
+
+def keep_scale(rate: float) -> float:
+    """What kept values are multiplied by, so that `draw_keep_mask` leaves their mean unchanged."""
+    if _fits_levels(rate):
+        return _LEVELS / (_LEVELS - round(rate * _LEVELS))
+    return 1 / (1 - rate) if rate < 1 else 0.0
+
+
+def _fits_levels(rate: float) -> bool:
+    return _SMALLEST_RATE <= rate <= 1 - _SMALLEST_RATE
+
+
+class _ApplyMask(torch.autograd.Function):
+    """Keeps the mask for the backward pass as bytes, a quarter of what a product of floats would keep."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, keep: Tensor, scale: float) -> Tensor:
+        ctx.save_for_backward(keep)
+        ctx.scale = scale
+        return keep.to(values.dtype).mul_(values).mul_(scale)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _ApplyMask.apply(gradient, ctx.saved_tensors[0], ctx.scale), None, None
+
+
+class CheapDropout(Override):
+    """The `forward` of an `nn.Dropout`."""
+
+    def run(self, input: Tensor) -> Tensor:
+        dropout = self.module
+        if not (dropout.training and 0 < dropout.p < 1 and is_plain_cpu_tensor(input)) or dropout.inplace:
+            return self.stock(input)
+        return _ApplyMask.apply(input, draw_keep_mask(input.shape, dropout.p), keep_scale(dropout.p))

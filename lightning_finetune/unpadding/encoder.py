@@ -1,0 +1,74 @@
+"""The `forward` of an unpadded encoder: packed where that is known to be right, else the stock one."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_finetune.errors import FineTuneWarning
+from lightning_finetune.unpadding.attention import Kernel, kernels_for
+from lightning_finetune.unpadding.override import Override
+from lightning_finetune.unpadding.packed_call import CannotPack, call_packed, plan_packing, tokens_of
+from lightning_finetune.unpadding.self_check import find_fault
+
+
+class PackedEncoder(Override):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.trusted: dict[str, Kernel | None] = {}
+        self._warned: set[str] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A pickle may be loaded beside another GPU.
+        return {**vars(self), "trusted": {key: kernel for key, kernel in self.trusted.items() if key == "cpu"}}
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        inputs = self._by_name(args, kwargs)
+        tokens = tokens_of(inputs)
+        if not isinstance(tokens, Tensor) or tokens.is_meta:
+            return self.stock(*args, **kwargs)
+        # Before the mask is looked at, so that all ranks of a sharded model check themselves in the same call.
+        kernel = self.kernel_on(tokens.device)
+        if kernel is None:
+            return self.stock(*args, **kwargs)
+        try:
+            packing = plan_packing(self.module, inputs)
+        except CannotPack as reason:
+            self._warn_once(f"computes on padding in some calls, because {reason}")
+        else:
+            return call_packed(self.module, inputs, packing, kernel)
+        return self.stock(*args, **kwargs)
+
+    def kernel_on(self, device: torch.device) -> Kernel | None:
+        """The fastest kernel that agrees with the stock model there. Each device and dtype is checked once."""
+        dtype = self.module.dtype
+        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+            dtype = torch.get_autocast_dtype(device.type)
+        # On a CPU the same code serves every dtype.
+        setting = "cpu" if device.type == "cpu" else f"{device} in {dtype}"
+        if setting not in self.trusted:
+            chosen = fault = None
+            for kernel in kernels_for(device, dtype):
+                found = find_fault(self.module, kernel, device, dtype)
+                if found is None:
+                    chosen = kernel
+                    break
+                fault = found
+            self.trusted[setting] = chosen
+            if fault is not None:
+                outcome = "computes on padding" if chosen is None else "does without flash attention"
+                self._warn_once(f"{outcome} on {setting}, because it failed its self-check: {fault}")
+        return self.trusted[setting]
+
+    def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        if args:
+            bound = self.__signature__.bind(*args, **kwargs).arguments
+            kwargs = {**bound.pop("kwargs", {}), **bound}
+        return {name: value for name, value in kwargs.items() if value is not None}
+
+    def _warn_once(self, what: str) -> None:
+        if what not in self._warned:
+            self._warned.add(what)
+            message = f"unpad: {type(self.module).__name__} {what}. The results are the same, but take longer."
+            warnings.warn(message, FineTuneWarning, stacklevel=4)

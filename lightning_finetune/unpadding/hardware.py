@@ -1,0 +1,35 @@
+"""What this processor does fast. Answers come from its flags, not from a timing, so every run chooses the same."""
+
+import functools
+from pathlib import Path
+
+import torch
+
+_CPU_INFO = Path("/proc/cpuinfo")
+
+
+def bf16_is_faster_on_cpu() -> bool:
+    """Whether the processor multiplies bf16 natively. Emulated bf16 is slower than fp32."""
+    return _has_onednn() and bool({"avx512_bf16", "amx_bf16"} & _processor_traits())
+
+
+def onednn_is_faster_than_blas() -> bool:
+    """Whether fp32 products should go to oneDNN. MKL, torch's default, leaves AVX-512 unused on AMD processors."""
+    return _has_onednn() and torch.backends.mkl.is_available() and {"AuthenticAMD", "avx512f"} <= _processor_traits()
+
+
+def _has_onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
+
+
+@functools.cache
+def _processor_traits() -> frozenset[str]:
+    """The vendor and the flags of the first core; none where the system does not list them."""
+    try:
+        first_core = _CPU_INFO.read_text().partition("\n\n")[0]
+    except OSError:
+        return frozenset()
+    fields = (line.partition(":") for line in first_core.splitlines())
+    return frozenset(
+        word for key, _, value in fields if key.strip() in ("vendor_id", "flags") for word in value.split()
+    )

@@ -1,0 +1,186 @@
+"""With dropout off, an unpadded model gives the stock model's outputs and gradients."""
+
+import copy
+
+import peft
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lightning_finetune.unpadding import encoder, is_unpadded, unpad
+from lightning_finetune.unpadding.attention_gpu import attend_padded
+from tests.unpadding.tiny import (
+    FAMILIES,
+    MASKS,
+    assert_roughly_same,
+    assert_same,
+    batch_of,
+    outputs_and_gradients,
+    stock_and_unpadded,
+    tiny_model,
+    tokens_computed,
+    without_dropout,
+)
+
+pytestmark = pytest.mark.filterwarnings("error::lightning_finetune.FineTuneWarning")
+each_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+@each_family
+@pytest.mark.parametrize("kind", ["AutoModel", "AutoModelForSequenceClassification"])
+@pytest.mark.parametrize("mask", MASKS)
+def test_outputs_and_gradients(family, kind, mask):
+    stock, unpadded = stock_and_unpadded(family, kind)
+    assert_same(unpadded, stock, batch_of(MASKS[mask]))
+
+
+@each_family
+@pytest.mark.parametrize("mask", MASKS)
+def test_the_kernel_for_accelerators(family, mask, monkeypatch):
+    monkeypatch.setattr(encoder, "kernels_for", lambda device, dtype: [attend_padded])
+    stock, unpadded = stock_and_unpadded(family)
+    assert_same(unpadded, stock, batch_of(MASKS[mask]))
+
+
+@each_family
+def test_only_real_tokens_are_computed(family):
+    stock, unpadded = stock_and_unpadded(family)
+    batch = batch_of()
+    assert tokens_computed(unpadded, batch) == batch["attention_mask"].sum() < tokens_computed(stock, batch)
+
+
+@each_family
+def test_hidden_states_and_no_mask(family):
+    stock, unpadded = stock_and_unpadded(family, "AutoModel")
+    assert_same(unpadded, stock, {**batch_of(MASKS["holes"]), "output_hidden_states": True})
+    assert_same(unpadded, stock, {"input_ids": batch_of()["input_ids"]})
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta", "electra"])
+def test_token_types(family):
+    stock, unpadded = stock_and_unpadded(family)
+    batch = batch_of(MASKS["holes"])
+    assert_same(unpadded, stock, {**batch, "token_type_ids": batch["input_ids"] % 2})
+
+
+@each_family
+def test_given_positions_and_embeddings(family):
+    stock, unpadded = stock_and_unpadded(family)
+    batch = batch_of(MASKS["left"])
+    assert_same(unpadded, stock, {**batch, "position_ids": 2 * torch.arange(12)[None] + 3})
+    embedded = stock.get_input_embeddings()(batch["input_ids"]).detach()
+    assert_same(unpadded, stock, {"inputs_embeds": embedded, "attention_mask": batch["attention_mask"]})
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32, torch.int32])
+def test_mask_of_any_dtype(dtype):
+    stock, unpadded = stock_and_unpadded()
+    batch = batch_of()
+    assert_same(unpadded, stock, {**batch, "attention_mask": batch["attention_mask"].to(dtype)})
+
+
+@each_family
+def test_positional_arguments_and_tuples(family):
+    stock, unpadded = stock_and_unpadded(family, "AutoModel")
+    ids, mask = batch_of().values()
+    actual, expected = (model(ids, mask, return_dict=False) for model in (unpadded, stock))
+    assert isinstance(actual, tuple)
+    torch.testing.assert_close(actual[0][mask.bool()], expected[0][mask.bool()], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(actual[1:], expected[1:], atol=1e-4, rtol=1e-4)
+    assert not actual[0][mask == 0].any()
+
+
+def test_modernbert_with_mean_pooling():
+    stock, unpadded = stock_and_unpadded("modernbert", classifier_pooling="mean")
+    assert_same(unpadded, stock, batch_of(MASKS["left"]))
+
+
+@each_family
+def test_eager_attention(family):
+    stock, unpadded = stock_and_unpadded(family, attn_implementation="eager")
+    assert_same(unpadded, stock, batch_of())
+
+
+@each_family
+@pytest.mark.parametrize("unpad_first", [True, False])
+def test_peft(family, unpad_first):
+    def with_adapters(model):
+        torch.manual_seed(3)
+        config = peft.LoraConfig(task_type="SEQ_CLS", r=2, target_modules="all-linear", init_lora_weights=False)
+        return peft.get_peft_model(model, config).eval()
+
+    stock = with_adapters(tiny_model(family))
+    unpadded = with_adapters(unpad(tiny_model(family))) if unpad_first else unpad(with_adapters(tiny_model(family)))
+    batch = batch_of()
+    assert is_unpadded(unpadded)
+    assert tokens_computed(unpadded, batch) == batch["attention_mask"].sum()
+    assert_same(unpadded, stock, batch)
+    torch.testing.assert_close(unpadded.merge_and_unload()(**batch).logits, stock(**batch).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_peft_around_an_encoder_without_pooler():
+    stock = tiny_model(kind="AutoModel")
+    stock.pooler = None
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    unpadded = peft.get_peft_model(unpad(copy.deepcopy(stock)), copy.deepcopy(config)).eval()
+    stock = peft.get_peft_model(stock, config).eval()
+    stock.load_state_dict(unpadded.state_dict())
+    assert tokens_computed(unpadded, batch_of()) == batch_of()["attention_mask"].sum()
+    assert_same(unpadded, stock, batch_of())
+
+
+@each_family
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_gradient_checkpointing(family, reentrant):
+    stock, unpadded = stock_and_unpadded(family)
+    checkpointed = copy.deepcopy(unpadded).train()
+    checkpointed.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    batch = batch_of(MASKS["holes"])
+
+    # With dropout on, the replay must draw the masks of the first pass.
+    results = []
+    for model in (checkpointed, unpadded.train()):
+        torch.manual_seed(4)
+        results.append(outputs_and_gradients(model, batch))
+    torch.testing.assert_close(*results)
+    assert_same(without_dropout(checkpointed), without_dropout(stock), batch)
+
+
+@each_family
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.1), (torch.float16, 0.02)])
+def test_autocast(family, dtype, tolerance):
+    stock, unpadded = stock_and_unpadded(family, initializer_range=0.1)
+    with torch.autocast("cpu", dtype):
+        actual, expected = (outputs_and_gradients(model, batch_of(MASKS["left"])) for model in (unpadded, stock))
+    assert_roughly_same(actual, expected, tolerance)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.1), (torch.float64, 1e-6)])
+def test_cast_weights(dtype, tolerance):
+    stock = tiny_model(initializer_range=0.1).to(dtype)
+    unpadded = unpad(copy.deepcopy(stock))
+    assert_roughly_same(*(outputs_and_gradients(model, batch_of()) for model in (unpadded, stock)), tolerance)
+
+
+def test_training_after_inference_mode():
+    stock, unpadded = stock_and_unpadded()
+    with torch.inference_mode():
+        torch.testing.assert_close(unpadded(**batch_of()).logits, stock(**batch_of()).logits, atol=1e-4, rtol=1e-4)
+    assert_same(unpadded, stock, batch_of())
+
+
+@pytest.mark.parametrize("family", ["roberta", "modernbert"])
+def test_any_mask(family):
+    stock, unpadded = stock_and_unpadded(family)
+    masks = st.integers(1, 14).flatmap(
+        lambda n: st.lists(st.text("01", min_size=n, max_size=n), min_size=1, max_size=4)
+    )
+
+    @settings(max_examples=60, derandomize=True, deadline=None, database=None)
+    @given(masks)
+    def check(rows):
+        assert_same(unpadded, stock, batch_of(rows))
+
+    check()
