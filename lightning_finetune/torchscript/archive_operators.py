@@ -1,0 +1,106 @@
+"""Replace the operators that a trace records in place of the ones that Python trains with.
+
+Traced in eval mode under no_grad, torch's transformer layers leave fused operators that have no gradient. A traced
+convolution ignores autocast on a CPU, and holds the cuDNN settings of its day, determinism among them.
+"""
+
+from typing import Any
+
+from lightning_finetune.torchscript.archive_graphs import (
+    all_nodes,
+    arguments_of,
+    insert_code,
+    is_constant,
+    method_graphs,
+)
+
+# Mask type 1 is [batch, key]; the other two broadcast to [batch, head, query, key]. True and non-zero mean hidden.
+_ATTENTION = """
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, num_head: int, qkv_weight: Tensor, qkv_bias: Tensor,
+    proj_weight: Tensor, proj_bias: Tensor, mask: Optional[Tensor], mask_type: Optional[int]
+) -> Tensor:
+    weights, biases = qkv_weight.chunk(3), qkv_bias.chunk(3)
+    queries = torch.linear(query, weights[0], biases[0]).unflatten(-1, [num_head, -1]).transpose(1, 2)
+    keys = torch.linear(key, weights[1], biases[1]).unflatten(-1, [num_head, -1]).transpose(1, 2)
+    values = torch.linear(value, weights[2], biases[2]).unflatten(-1, [num_head, -1]).transpose(1, 2)
+    if mask is not None:
+        mask = mask == 0
+        if mask_type is not None and mask_type == 1:
+            mask = mask.unsqueeze(1).unsqueeze(1)
+    mixed = torch.scaled_dot_product_attention(queries, keys, values, mask, 0.0)
+    return torch.linear(mixed.transpose(1, 2).flatten(2), proj_weight, proj_bias)
+"""
+
+_ENCODER_LAYER = f"""{_ATTENTION}
+def encoder_layer(
+    src: Tensor, embed_dim: int, num_heads: int, qkv_weight: Tensor, qkv_bias: Tensor, proj_weight: Tensor,
+    proj_bias: Tensor, use_gelu: bool, norm_first: bool, eps: float, norm_weight_1: Tensor, norm_bias_1: Tensor,
+    norm_weight_2: Tensor, norm_bias_2: Tensor, ffn_weight_1: Tensor, ffn_bias_1: Tensor, ffn_weight_2: Tensor,
+    ffn_bias_2: Tensor, mask: Optional[Tensor], mask_type: Optional[int]
+) -> Tensor:
+    x = torch.layer_norm(src, [embed_dim], norm_weight_1, norm_bias_1, eps) if norm_first else src
+    src = src + attention(x, x, x, num_heads, qkv_weight, qkv_bias, proj_weight, proj_bias, mask, mask_type)
+    if norm_first:
+        x = torch.layer_norm(src, [embed_dim], norm_weight_2, norm_bias_2, eps)
+    else:
+        src = torch.layer_norm(src, [embed_dim], norm_weight_1, norm_bias_1, eps)
+        x = src
+    x = torch.linear(x, ffn_weight_1, ffn_bias_1)
+    src = src + torch.linear(torch.gelu(x) if use_gelu else torch.relu(x), ffn_weight_2, ffn_bias_2)
+    return src if norm_first else torch.layer_norm(src, [embed_dim], norm_weight_2, norm_bias_2, eps)
+"""
+
+_ATTENTION_ARGUMENTS = "query key value num_head qkv_weight qkv_bias proj_weight proj_bias mask mask_type"
+_CONVOLUTION_ARGUMENTS = "input weight bias stride padding dilation groups"
+_TRANSPOSED_ARGUMENTS = "input weight bias stride padding output_padding groups dilation"
+
+
+def use_trainable_operators(archive: Any) -> None:
+    """Edit the code of a freshly loaded archive."""
+    for part in archive.modules():
+        for graph in method_graphs(part):
+            for node in all_nodes(graph):
+                if node.kind() in _REPLACEMENTS:
+                    with graph.insert_point_guard(node):
+                        result = _REPLACEMENTS[node.kind()](graph, node)
+                    if result is not None:
+                        node.outputsAt(0).replaceAllUsesWith(result)
+                        node.destroy()
+
+
+def _inputs(node: Any, names: str) -> list[Any]:
+    positions = arguments_of(node)
+    return [node.inputsAt(positions[name]) for name in names.split()]
+
+
+def _convolution(graph: Any, node: Any) -> Any:
+    stride, transposed = _inputs(node, "stride transposed")
+    if stride.node().kind() != "prim::ListConstruct" or not is_constant(transposed):
+        return None
+    dimensions = stride.node().inputsSize()
+    if transposed.toIValue():
+        return graph.insert(f"aten::conv_transpose{dimensions}d", _inputs(node, _TRANSPOSED_ARGUMENTS))
+    return graph.insert(f"aten::conv{dimensions}d", _inputs(node, _CONVOLUTION_ARGUMENTS))
+
+
+def _attention(graph: Any, node: Any) -> Any:
+    if _is_scripted(node) or node.outputsAt(1).uses():
+        return None
+    return insert_code(graph, _ATTENTION, _inputs(node, _ATTENTION_ARGUMENTS))[0]
+
+
+def _encoder_layer(graph: Any, node: Any) -> Any:
+    return None if _is_scripted(node) else insert_code(graph, _ENCODER_LAYER, list(node.inputs()))[0]
+
+
+def _is_scripted(node: Any) -> bool:
+    """Scripted layers keep the fused operator in a branch that they do not take in training."""
+    return node.owningBlock().owningNode() is not None
+
+
+_REPLACEMENTS = {
+    "aten::_convolution": _convolution,
+    "aten::_native_multi_head_attention": _attention,
+    "aten::_transformer_encoder_layer_fwd": _encoder_layer,
+}
