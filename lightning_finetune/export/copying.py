@@ -1,0 +1,155 @@
+"""A private copy of a model to export: plain, whole, on the CPU, in eval mode and in at least single precision.
+
+`copy.deepcopy` will not do. It refuses cached results of a forward pass, sharded modules and open files, and it leaves
+a lambda pointing at the original.
+"""
+
+import copy
+import functools
+import types
+from collections import OrderedDict
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_finetune.errors import ExportError
+from lightning_finetune.torchscript.capture import is_compiled, reloaded
+
+# Hooks and state from these packages serve training, and are no part of what the model computes.
+_TRAINING_PACKAGES = ("torch.distributed.", "lightning_finetune.callbacks.", "lightning_finetune.autograd.")
+
+
+def plain_tensor(tensor: Tensor) -> Tensor:
+    """A copy on the CPU with no history, and with half precision widened."""
+    half = tensor.dtype in (torch.float16, torch.bfloat16)
+    return tensor.detach().to("cpu", torch.float32 if half else tensor.dtype, copy=True)
+
+
+def copy_model(model: nn.Module, whole_tensors: Mapping[int, Tensor] | None = None) -> nn.Module:
+    """Copy a model. `whole_tensors` gives the gathered value of each sharded tensor, by its id."""
+    with torch.inference_mode(False):
+        return _Copier(whole_tensors or {}).copy(model).eval()
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside the wrappers of `torch.compile` and of data parallelism."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    inner = module._modules.get("_orig_mod") if isinstance(module._modules, dict) else None
+    return module if inner is None else unwrapped(inner)
+
+
+def _serves_training(value: Any) -> bool:
+    if isinstance(value, functools.partial):
+        return _serves_training(value.func)
+    owner = type(value.__self__) if isinstance(value, types.MethodType) else value
+    return str(getattr(owner, "__module__", "")).startswith(_TRAINING_PACKAGES)
+
+
+class _Copier:
+    def __init__(self, whole_tensors: Mapping[int, Tensor]) -> None:
+        self._whole_tensors = whole_tensors
+        self._memo: dict[int, Any] = {}
+
+    def copy(self, value: Any) -> Any:
+        if id(value) not in self._memo:
+            self._memo[id(value)] = self._new(value)
+            self._memo.setdefault(id(self), []).append(value)  # Alive, so that no other object takes its id.
+        return self._memo[id(value)]
+
+    def _new(self, value: Any) -> Any:
+        if isinstance(value, nn.Module):
+            return self._module(value)
+        if isinstance(value, Tensor):
+            return self._tensor(value)
+        if isinstance(value, torch.device):
+            return torch.device("cpu")
+        if type(value) in (list, tuple):
+            return type(value)(map(self.copy, value))
+        if type(value) in (dict, OrderedDict):
+            return type(value)((key, self.copy(item)) for key, item in value.items())
+        if isinstance(value, types.MethodType):
+            return types.MethodType(value.__func__, self.copy(value.__self__))
+        if isinstance(value, types.FunctionType):
+            return self._function(value)
+        if type(value) is functools.partial:
+            return functools.partial(self.copy(value.func), *self.copy(value.args), **self.copy(value.keywords))
+        memo = dict(self._memo)
+        try:
+            duplicate = copy.deepcopy(value, memo)
+        except Exception:  # Such as a lock or an open file, which the copy can share.
+            return value
+        self._memo = memo
+        return duplicate
+
+    def _tensor(self, tensor: Tensor) -> Tensor:
+        whole = self._whole_tensors.get(id(tensor), tensor)
+        if nn.parameter.is_lazy(whole):
+            raise ExportError("The model has lazy parameters with no shape yet. Call it once before you export it.")
+        if hasattr(whole, "full_tensor"):
+            raise ExportError(
+                "The model is sharded, so this process holds only a part of its weights.\n"
+                "Use the Export callback, which gathers them from all ranks."
+            )
+        if isinstance(tensor, nn.Parameter):
+            return nn.Parameter(plain_tensor(whole), requires_grad=tensor.requires_grad)
+        return plain_tensor(whole)
+
+    def _function(self, function: types.FunctionType) -> Any:
+        """The function, or a twin whose closure holds the copied modules and weights."""
+        if hasattr(function, "_torchdynamo_orig_callable"):
+            return self.copy(function._torchdynamo_orig_callable)
+        cells, changed = list(function.__closure__ or ()), False
+        for index, cell in enumerate(cells):
+            with suppress(ValueError):  # An empty cell.
+                held = cell.cell_contents
+                if isinstance(getattr(held, "__self__", held), nn.Module | nn.Parameter):
+                    cells[index], changed = types.CellType(self.copy(held)), True
+        if not changed:
+            return function
+        twin = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__, tuple(cells))
+        twin.__kwdefaults__ = function.__kwdefaults__
+        return functools.update_wrapper(twin, function)
+
+    def _module(self, module: nn.Module) -> nn.Module:
+        if (inner := unwrapped(module)) is not module:
+            return self.copy(inner)
+        if is_compiled(module):
+            return self._compiled(module)
+        # Sharding swaps in a subclass of the model's class.
+        kind = next(base for base in type(module).__mro__ if not _is_sharding_class(base))
+        duplicate = self._memo[id(module)] = object.__new__(kind)
+        state = vars(duplicate)
+        # Weights and children come first, so that other attributes that hold them find their copies.
+        for name in dict.fromkeys(["_parameters", "_buffers", "_modules", *vars(module)]):
+            value = vars(module)[name]
+            if name in ("_trainer", "_fabric", "_compiled_call_impl"):
+                state[name] = None
+            elif name in ("_backward_hooks", "_backward_pre_hooks"):
+                state[name] = OrderedDict()
+            elif name.endswith("_hooks") and isinstance(value, dict):
+                state[name] = OrderedDict(
+                    (k, self.copy(hook)) for k, hook in value.items() if not _serves_training(hook)
+                )
+            elif not (name.startswith("__composable_api") or _serves_training(value)):
+                state[name] = self.copy(value)
+        if hasattr(kind, "_jit_is_scripting"):  # Else a LightningModule's `trainer` raises when TorchScript looks.
+            state["_jit_is_scripting"] = True
+        return duplicate
+
+    def _compiled(self, module: nn.Module) -> nn.Module:
+        duplicate = reloaded(module)
+        for listing in (nn.Module.named_parameters, nn.Module.named_buffers):
+            copies = dict(listing(duplicate, remove_duplicate=False))
+            for name, tensor in listing(module, remove_duplicate=False):
+                if copies[name].dtype in (torch.float16, torch.bfloat16):
+                    copies[name].data = copies[name].data.float()
+                self._memo.setdefault(id(tensor), copies[name])
+        return duplicate
+
+
+def _is_sharding_class(kind: type) -> bool:
+    return any(base.__name__ == "FSDPModule" for base in kind.__mro__)

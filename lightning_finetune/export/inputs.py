@@ -1,0 +1,151 @@
+"""New inputs in the likeness of an example. What each tensor stands for is a guess, which the model may reject."""
+
+import enum
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from lightning_finetune.export.signature import Inputs
+
+Dimension = tuple[int, int]
+"""An input's position, and one of its dimensions."""
+
+
+class Role(enum.Enum):
+    DATA = enum.auto()
+    MASK = enum.auto()
+    LENGTHS = enum.auto()
+    OFFSETS = enum.auto()
+
+
+class Padding(enum.Enum):
+    NONE = "no padding"
+    RIGHT = "padding on the right"
+    LEFT = "padding on the left"
+    EVERY_ROW = "padding in every row"
+
+
+def _is_integer(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())
+
+
+def _role(example: Inputs, position: int) -> tuple[Role, Dimension | None]:
+    """A tensor's role and, for lengths and offsets, the dimension along which they count."""
+    tensor = example[position]
+    if tensor.numel() == 0:
+        return Role.DATA, None
+    if tensor.dim() == 2 and bool(((tensor == 0) | (tensor == 1)).all()):
+        return Role.MASK, None
+    if tensor.dim() == 1 and _is_integer(tensor) and tensor.dtype != torch.bool:
+        nearest_first = [*reversed(range(position)), *range(position + 1, len(example))]
+        for rows in (0, 1):
+            for other in nearest_first:
+                shape = example[other].shape
+                fits = len(shape) >= 2 and shape[rows] == len(tensor) and tensor.max() <= shape[1 - rows]
+                if fits and tensor.min() >= 1:
+                    return Role.LENGTHS, (other, 1 - rows)
+        if position > 0 and example[position - 1].dim() == 1 and tensor[0] == 0 and (tensor.diff() >= 0).all():
+            if len(example[position - 1]) > max(int(tensor.max()), len(tensor)):
+                return Role.OFFSETS, (position - 1, 0)
+    return Role.DATA, None
+
+
+class InputMaker:
+    """Makes inputs of given sizes in which ids, masks and lengths agree on the padding."""
+
+    def __init__(self, example: Inputs) -> None:
+        self.example = example
+        guesses = [_role(example, position) for position in range(len(example))]
+        self.roles = [role for role, _ in guesses]
+        self._counted = [dimension for _, dimension in guesses]
+        self._random = torch.Generator().manual_seed(0)
+
+    def make(self, sizes: Mapping[Dimension, int], padding: Padding, *, cautious: bool) -> Inputs:
+        """Inputs with new values or, if `cautious`, with the example's own and the longest row first."""
+        shapes = [
+            [sizes.get((position, dim), size) for dim, size in enumerate(tensor.shape)]
+            for position, tensor in enumerate(self.example)
+        ]
+        drawn: dict[tuple[int, int], Tensor] = {}
+
+        def real(rows: int, width: int) -> Tensor:
+            if (rows, width) not in drawn:
+                drawn[rows, width] = self._real_positions(rows, width, padding, cautious)
+            return drawn[rows, width]
+
+        inputs = []
+        for position, (tensor, shape) in enumerate(zip(self.example, shapes, strict=True)):
+            role, counted = self.roles[position], self._counted[position]
+            if counted is not None:
+                extent = shapes[counted[0]][counted[1]]
+                starts = torch.arange(shape[0]) * extent // shape[0]
+                made = real(shape[0], extent).sum(1) if role is Role.LENGTHS else starts
+            elif role is Role.MASK:
+                # Most masks mark the real tokens, but those of nn.Transformer mark the padding.
+                made = real(*shape) if tensor[:, 0].any() or tensor[:, -1].all() else ~real(*shape)
+            elif self._holds_tokens(position, sizes):
+                made = self._tokens(tensor, real(*shape), cautious)
+            else:
+                made = _tiled(tensor, shape) if cautious else self._similar(tensor, shape)
+            inputs.append(made.to(tensor.dtype).contiguous())
+        return tuple(inputs)
+
+    def pads(self, sizes: Mapping[Dimension, int]) -> bool:
+        """Whether the style of padding changes the inputs."""
+        marked = any(role in (Role.MASK, Role.LENGTHS) for role in self.roles)
+        return marked or any(self._holds_tokens(position, sizes) for position in range(len(self.example)))
+
+    def _real_positions(self, rows: int, width: int, padding: Padding, cautious: bool) -> Tensor:
+        longest = max(1, width - 2) if padding is Padding.EVERY_ROW else width
+        lengths = torch.randint(1, max(2, longest), (rows,), generator=self._random)
+        if rows > 1:
+            lengths[1] = longest
+        if padding is Padding.NONE:
+            lengths[:] = width
+        if cautious:
+            lengths = lengths.sort(descending=True).values
+            lengths[0] = longest
+        real = torch.arange(width) < lengths[:, None]
+        return real.flip(1) if padding is Padding.LEFT else real
+
+    def _holds_tokens(self, position: int, sizes: Mapping[Dimension, int]) -> bool:
+        tensor = self.example[position]
+        if tensor.dim() != 2 or not _is_integer(tensor) or tensor.numel() == 0:
+            return False
+        return (position, 1) in sizes or (position, 1) in self._counted or self._mask_of(tensor) is not None
+
+    def _mask_of(self, tensor: Tensor) -> Tensor | None:
+        masks = (other for other, role in zip(self.example, self.roles, strict=True) if role is Role.MASK)
+        return next((mask for mask in masks if mask.shape == tensor.shape), None)
+
+    def _tokens(self, tensor: Tensor, real: Tensor, cautious: bool) -> Tensor:
+        mask = self._mask_of(tensor)
+        hidden = tensor[mask == 0].unique() if mask is not None else ()
+        pad = int(hidden[0]) if len(hidden) == 1 else 0
+        pool = tensor[tensor != pad] if (tensor != pad).any() else tensor.flatten()
+        if cautious:
+            tiled = _tiled(tensor, list(real.shape))
+            tokens = tiled.where(tiled != pad, pool.min())
+        else:
+            tokens = torch.randint(int(pool.min()), int(pool.max()) + 1, real.shape, generator=self._random)
+        return tokens.masked_fill(~real, pad)
+
+    def _similar(self, tensor: Tensor, shape: list[int]) -> Tensor:
+        if tensor.dim() == 0 or tensor.numel() == 0 or tensor.is_complex() or not tensor.isfinite().all():
+            return _tiled(tensor, shape)
+        uniform = torch.rand(shape, generator=self._random, dtype=torch.float64)
+        if _is_integer(tensor):
+            # Each column may index a table of its own, so it stays below its own largest value.
+            lowest = min(0, int(tensor.min()))
+            highest = _tiled(tensor.long().amax(0, keepdim=True), shape)
+            return (lowest + uniform * (highest - lowest + 1)).floor()
+        low, high = float(tensor.min()), float(tensor.max())
+        return low + uniform * (high - low) if high > low else low + uniform
+
+
+def _tiled(tensor: Tensor, shape: list[int]) -> Tensor:
+    for dim, size in enumerate(shape):
+        if size != tensor.size(dim):
+            tensor = tensor.index_select(dim, torch.arange(size) % tensor.size(dim))
+    return tensor.clone()

@@ -1,0 +1,73 @@
+"""The program that loads and calls exported files, as a server would. It imports nothing of the package or the model.
+
+Requests and replies are dictionaries saved by torch, each after its length, on the standard input and output.
+"""
+
+import io
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from typing import IO, Any
+
+import torch
+
+
+def send(stream: IO[bytes], message: dict[str, Any]) -> None:
+    buffer = io.BytesIO()
+    torch.save(message, buffer)
+    stream.write(buffer.tell().to_bytes(8, "big") + buffer.getvalue())
+    stream.flush()
+
+
+def receive(stream: IO[bytes]) -> dict[str, Any] | None:
+    """The next message, or None if the other side has ended."""
+    length = int.from_bytes(stream.read(8), "big")
+    body = stream.read(length)
+    return torch.load(io.BytesIO(body), weights_only=True) if length and len(body) == length else None
+
+
+def _load(path: str) -> Callable[..., Any]:
+    if path.endswith(".pt"):
+        from torch.jit._serialization import load
+
+        return load(path).forward  # C++ and Java call forward, which skips the hooks of the root.
+    if path.endswith(".pt2"):
+        return torch.export.load(path).module()
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+
+    def forward(*inputs: torch.Tensor) -> list[torch.Tensor]:
+        slots = session.get_inputs()
+        if len(slots) != len(inputs):
+            raise ValueError(f"the file takes {len(slots)} inputs instead of {len(inputs)}")
+        feed = {slot.name: tensor.numpy() for slot, tensor in zip(slots, inputs, strict=True)}
+        return [torch.from_numpy(array) for array in session.run(None, feed)]
+
+    return forward
+
+
+def main() -> None:
+    warnings.simplefilter("ignore")
+    # Whatever the file prints must not end up among the replies.
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    forward: Any = None
+    while request := receive(sys.stdin.buffer):
+        try:
+            if "path" in request:
+                torch.set_num_threads(request["threads"])
+                forward = _load(request["path"])
+                send(replies, {})
+            else:
+                with torch.no_grad():
+                    output = forward(*request["inputs"])
+                tensors = [output] if isinstance(output, torch.Tensor) else output
+                send(replies, {"outputs": [tensor.detach().clone() for tensor in tensors]})
+        except Exception as error:
+            send(replies, {"error": f"{type(error).__name__}: {error}"})
+
+
+if __name__ == "__main__":
+    main()

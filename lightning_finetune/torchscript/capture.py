@@ -1,0 +1,90 @@
+"""Scripting and tracing that leave no mark on the process, for one attempt after another."""
+
+import io
+import linecache
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.jit import _recursive, _script
+
+from lightning_finetune.torchscript import access
+from lightning_finetune.torchscript.mends import Mends, autograd_functions_inlined
+from lightning_finetune.torchscript.reads import ReadRecorder
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether the module is scripted, traced or loaded from an archive."""
+    return isinstance(module, torch.jit.ScriptModule)
+
+
+def reloaded(module: nn.Module) -> Any:
+    """A copy of a TorchScript module on the CPU, with graphs of its own and leaf parameters."""
+    buffer = io.BytesIO()
+    access.save(module, buffer)
+    buffer.seek(0)
+    return access.load(buffer, map_location="cpu")
+
+
+def argument_names(module: Any) -> list[str]:
+    """The names of the arguments of a TorchScript module's `forward`."""
+    return [argument.name for argument in module.forward.schema.arguments[1:]]
+
+
+def script_afresh(module: nn.Module) -> Any:
+    """Script a module. `torch.jit.script` would share its graphs, and any failure, with later modules of the class."""
+    module = _script.call_prepare_scriptable_func(module)
+    if is_compiled(module):
+        return module
+    return _recursive.create_script_module(module, _recursive.infer_methods_to_compile, share_types=False)
+
+
+def script_with_forward(module: nn.Module, names: Sequence[str], arguments: str, results: Sequence[str]) -> Any:
+    """Script a module under a `forward(*names)` that calls its own with `arguments` and returns parts of the output.
+
+    Each of `results` leads from the output to a tensor, like `["scores"]`. The module's class changes.
+    """
+    source = (
+        f"def forward(self, {', '.join(names)}):\n"
+        f"    output = self.unflattened_forward({arguments})\n"
+        f"    return {', '.join(f'output{result}' for result in results)}\n"
+    )
+    # The compiler reads source through linecache.
+    file = f"<forward {uuid.uuid4().hex}>"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    try:
+        namespace: dict[str, Any] = {"__name__": __name__}
+        exec(compile(source, file, "exec"), namespace)
+        original = type(module)
+        members = {"forward": namespace["forward"], "unflattened_forward": original.forward}
+        module.__class__ = type(original.__name__, (original,), {**members, "__module__": original.__module__})
+        return script_afresh(module)
+    finally:
+        linecache.cache.pop(file, None)
+
+
+def trace_mended(
+    module: nn.Module, inputs: Sequence[Tensor], recorder: ReadRecorder, *, keep_numbers: bool = False
+) -> Any:
+    """Trace a module with the mends in force. The recorder learns what the trace has turned into constants."""
+
+    # The modes must cover the model alone, and not the tracer's own work on the weights.
+    def enter(*_: Any) -> None:
+        mends.__enter__()
+        recorder.__enter__()
+
+    def leave(*_: Any) -> None:
+        recorder.__exit__(None, None, None)
+        mends.__exit__(None, None, None)
+
+    mends = Mends(keep_numbers=keep_numbers)
+    with (
+        module.register_forward_pre_hook(enter),
+        module.register_forward_hook(leave, always_call=True),
+        autograd_functions_inlined(),
+        torch.no_grad(),
+    ):
+        copies = tuple(tensor.clone() for tensor in inputs)
+        return access.trace(module, copies, check_trace=False, strict=False, _store_inputs=False)

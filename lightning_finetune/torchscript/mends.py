@@ -1,0 +1,173 @@
+"""Changes, in force only while a trace runs, that make it record what it would get wrong or refuse."""
+
+import builtins
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.autograd.function import FunctionCtx
+from torch.overrides import TorchFunctionMode
+
+from lightning_finetune.torchscript.access import is_tracing
+
+_OUT_OF_PLACE = {
+    **{f"__i{word}__": f"__{word}__" for word in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")},
+    **{f"{word}_": word for word in ("add", "sub", "mul", "div", "floor_divide", "remainder", "pow")},
+    "__idiv__": "__truediv__",
+}
+
+
+class _ListOfTensor(list[Any]):
+    """What `tolist` returns in a trace: the list, and the tensor to use if it is turned back into one."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__(tensor.tolist())
+        self.tensor = tensor
+
+
+class Mends(TorchFunctionMode):
+    """Rewrites single calls. With `keep_numbers`, `item()` stays a tensor, as sizes do in every trace."""
+
+    def __init__(self, *, keep_numbers: bool) -> None:
+        super().__init__()
+        self._keep_numbers = keep_numbers
+        # The tensors that stand for Python numbers. Holding them keeps their ids from being used again.
+        self._numbers: dict[int, Tensor] = {}
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if name in ("scatter", "scatter_"):
+            return _scatter(func, args, kwargs)
+        if name == "tolist" and args[0].dim() > 0:
+            return _ListOfTensor(args[0])
+        if name in ("tensor", "as_tensor") and args and (source := self._tensor_behind(args[0])) is not None:
+            return source.to(kwargs.get("dtype") or source.dtype, copy=True)
+        if name == "item" and self._keep_numbers:
+            return self._as_number(args[0].reshape(()))
+        if name in _OUT_OF_PLACE and id(args[0]) in self._numbers:
+            # `n += 1` makes a new int, but would change a traced size under all of its names.
+            func = getattr(Tensor, _OUT_OF_PLACE[name])
+        result = func(*args, **kwargs)
+        tensors = [value for value in args if isinstance(value, Tensor)]
+        if isinstance(result, torch.Size):
+            for size in result:
+                self._as_number(size)
+        elif name in ("size", "numel") or (tensors and all(id(tensor) in self._numbers for tensor in tensors)):
+            self._as_number(result)
+        return result
+
+    def _as_number(self, value: Any) -> Any:
+        if isinstance(value, Tensor) and value.dim() == 0:
+            self._numbers[id(value)] = value
+        return value
+
+    def _tensor_behind(self, data: Any) -> Tensor | None:
+        if isinstance(data, _ListOfTensor) and data == data.tensor.tolist():
+            return data.tensor
+        return data if id(data) in self._numbers else None
+
+
+def _scatter(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Scatter a single value as a tensor of the index's shape: TorchScript mistakes or rejects the other forms."""
+    given = {**dict(zip(("input", "dim", "index", "src"), args, strict=False)), **kwargs}
+    value = given.get("value", given.get("src"))
+    if "reduce" in given or (isinstance(value, Tensor) and value.dim() > 0):
+        return func(*args, **kwargs)
+    target, index = given["input"], given["index"]
+    if isinstance(value, Tensor):
+        source = value.to(target.dtype).expand_as(index)
+    else:
+        source = torch.full_like(index, int(value) if isinstance(value, bool) else value, dtype=target.dtype)
+    return func(target, given["dim"], index, source)
+
+
+class _Context(FunctionCtx):
+    def __init__(self, inputs: int) -> None:
+        self.needs_input_grad = (False,) * inputs
+
+
+@contextmanager
+def autograd_functions_inlined() -> Iterator[None]:
+    """Trace the `forward` of each `autograd.Function`. The call itself would be Python, which cannot be saved."""
+    # Function.apply ends in super().apply, so patching the base also reaches aliases like `swish = Swish.apply`.
+    base: Any = torch.autograd.Function.__mro__[1]
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_tracing():
+            return super(base, cls).apply(*args, **kwargs)
+        if cls.setup_context is base.setup_context:
+            return cls.forward(_Context(len(args)), *args, **kwargs)
+        return cls.forward(*args, **kwargs)
+
+    with mock.patch.object(base, "apply", classmethod(apply)):
+        yield
+
+
+@contextmanager
+def names_replaced(replacements: Iterable[tuple[dict[str, Any], Mapping[str, Any]]]) -> Iterator[None]:
+    """Bind names in modules' global namespaces for the length of the block."""
+    missing = object()
+
+    def restore(namespace: dict[str, Any], name: str, value: Any) -> None:
+        if value is missing:
+            del namespace[name]
+        else:
+            namespace[name] = value
+
+    with ExitStack() as stack:
+        for namespace, names in replacements:
+            for name, value in names.items():
+                stack.callback(restore, namespace, name, namespace.get(name, missing))
+                namespace[name] = value
+        yield
+
+
+def _is_traced(value: Any) -> bool:
+    return isinstance(value, Tensor) and is_tracing()
+
+
+def _len(value: Any) -> Any:
+    return value.size(0) if _is_traced(value) else len(value)
+
+
+def _number_type(builtin: type, dtype: torch.dtype) -> type:
+    """A stand-in for `int` or `float` that leaves a traced tensor a tensor, and still works in `isinstance`."""
+
+    class Meta(type):
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, builtin)
+
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            if len(args) == 1 and _is_traced(args[0]):
+                return args[0].reshape(()).to(dtype)
+            return builtin(*args, **kwargs)
+
+    return Meta(builtin.__name__, (builtin,), {})
+
+
+def _extreme(builtin: Callable[..., Any], pairwise: Callable[..., Tensor]) -> Callable[..., Any]:
+    def extreme(*args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and isinstance(args[0], _ListOfTensor) and not kwargs:
+            return getattr(args[0].tensor, builtin.__name__)()
+        if len(args) > 1 and any(map(_is_traced, args)) and not kwargs:
+            return functools.reduce(pairwise, (each if _is_traced(each) else torch.tensor(each) for each in args))
+        return builtin(*args, **kwargs)
+
+    return extreme
+
+
+def traced_builtins(namespace: dict[str, Any]) -> dict[str, Any]:
+    """Versions of `len`, `int`, `float`, `min` and `max` that a trace can follow, for a module that uses Python's."""
+    versions = {
+        "len": _len,
+        "int": _number_type(int, torch.int64),
+        "float": _number_type(float, torch.float32),
+        "min": _extreme(builtins.min, torch.minimum),
+        "max": _extreme(builtins.max, torch.maximum),
+    }
+    return {name: version for name, version in versions.items() if name not in namespace}

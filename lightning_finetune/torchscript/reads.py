@@ -1,0 +1,161 @@
+"""The places where `forward` turns a tensor into a Python value, which a trace then keeps as a constant."""
+
+import ast
+import linecache
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from lightning_finetune.torchscript.access import is_tracing
+
+CONSTANT, SIZES, VALUES = "constant", "sizes", "values"
+
+_OF_SIZE = {"__len__", "__iter__"}
+_OF_VALUE = {
+    *("__bool__", "__int__", "__float__", "__index__", "__contains__", "__array__"),
+    *("item", "tolist", "numpy", "equal", "allclose", "is_nonzero"),
+}
+_COMPARISONS = {name for word in ("lt", "le", "gt", "ge", "eq", "ne") for name in (word, f"__{word}__")}
+_TORCH = Path(torch.__file__).parent
+_PLUMBING = tuple(map(str, (Path(__file__).parent, _TORCH / "overrides.py", _TORCH / "_tensor.py")))
+_LIBRARIES = {"torch", "transformers", "peft"}
+_MACHINERY = ("lightning_finetune.export", "lightning_finetune.torchscript", "contextlib")
+
+
+@dataclass(frozen=True)
+class Read:
+    """One conversion: where it happened, what the value depends on, and what it was."""
+
+    file: str
+    line: int
+    conversion: str
+    depends_on: str
+    value: Hashable
+    by_user: bool
+    modules: tuple[str, ...] = field(default=(), compare=False)
+    """The names of the modules that were running, innermost first."""
+    function: FunctionType | None = field(default=None, compare=False)
+    """The function that holds the line, unless it is a method."""
+    namespace: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def site(self) -> tuple[str, int, str]:
+        return self.file, self.line, self.conversion
+
+    def only_checks(self) -> bool:
+        """Whether the line is an assertion, or the test of an `if` that only raises, warns or prints."""
+        try:
+            tree = ast.parse("".join(linecache.getlines(self.file)))
+        except SyntaxError:
+            return False
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Assert | ast.If) and node.lineno <= self.line <= (node.test.end_lineno or 0):
+                return isinstance(node, ast.Assert) or (
+                    isinstance(node.body[-1], ast.Raise) or (not node.orelse and all(map(_only_reports, node.body)))
+                )
+        return False
+
+
+def _only_reports(statement: ast.stmt) -> bool:
+    if not (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)):
+        return False
+    called = ast.unparse(statement.value.func).rpartition(".")[2]
+    return called in {"print", "warn", "warning", "warning_once", "info", "debug", "error"}
+
+
+def is_users(frame: FrameType) -> bool:
+    """Whether a frame runs the model's own code rather than a library's."""
+    module = frame.f_globals.get("__name__", "")
+    return module.partition(".")[0] not in _LIBRARIES and not module.startswith(_MACHINERY)
+
+
+def dependence(tensor: Tensor) -> str:
+    """Whether a tensor in the running trace follows the inputs' values, only sizes, or neither."""
+    try:
+        pending = [torch._C._get_value_trace(tensor)]  # type: ignore[attr-defined]
+    except RuntimeError:  # A trainable tensor that the trace has never met.
+        return CONSTANT
+    found, seen = CONSTANT, set()
+    while pending:
+        value = pending.pop()
+        if value.unique() in seen:
+            continue
+        seen.add(value.unique())
+        node = value.node()
+        if node.kind() in ("aten::size", "aten::numel"):
+            found = SIZES
+        elif node.kind() == "prim::Param" and value.type().kind() == "TensorType":
+            return VALUES
+        else:
+            pending.extend(node.inputs())
+    return found
+
+
+def _frames(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        if not frame.f_code.co_filename.startswith(_PLUMBING):
+            yield frame
+        frame = frame.f_back
+
+
+def _summary(conversion: str, tensor: Tensor, result: Any) -> Hashable:
+    if isinstance(result, bool | int | float):
+        return result
+    return int(tensor.size(0)) if conversion in _OF_SIZE else hash(repr(result))
+
+
+class ReadRecorder(TorchFunctionMode):
+    """Collects the reads of a model while it runs or is traced, and the numbers that its sizes are compared with."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.reads: list[Read] = []
+        self.limits: set[int] = set()
+        self._names = {id(module): name for name, module in model.named_modules()}
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        if name in _OF_SIZE or name in _OF_VALUE:
+            self._record(name, args, result)
+        elif name in _COMPARISONS and is_tracing() and isinstance(result, Tensor) and result.dim() == 0:
+            if dependence(result) == SIZES and is_users(next(_frames(sys._getframe()))):
+                self.limits.update(int(side) for side in args if abs(side) < 2**31)
+        return result
+
+    def _record(self, conversion: str, args: Any, result: Any) -> None:
+        depends_on = SIZES if conversion in _OF_SIZE else VALUES
+        if depends_on == VALUES and is_tracing():
+            found = {dependence(tensor) for tensor in args if isinstance(tensor, Tensor)}
+            depends_on = next(kind for kind in (VALUES, SIZES, CONSTANT) if kind in found)
+        if depends_on == CONSTANT:
+            return
+        frames = list(_frames(sys._getframe()))
+        frame = frames[0]
+        owners = [each.f_locals.get("self") for each in frames if "self" in each.f_code.co_varnames[:1]]
+        owners = [owner for owner in owners if id(owner) in self._names]
+        function = frame.f_globals.get(frame.f_code.co_name)
+        self.reads.append(
+            Read(
+                file=frame.f_code.co_filename,
+                line=frame.f_lineno,
+                conversion=conversion,
+                depends_on=depends_on,
+                value=_summary(conversion, args[0], result),
+                by_user=is_users(frame),
+                modules=tuple(dict.fromkeys(self._names[id(owner)] for owner in owners)),
+                function=function if getattr(function, "__code__", None) is frame.f_code else None,
+                namespace=frame.f_globals,
+            )
+        )
+        if conversion != "__bool__" and depends_on == SIZES and is_users(frame):
+            # Python goes on with the size where we cannot watch, as in range(0, length, self.chunk).
+            nearby = [*frame.f_code.co_consts, *(vars(owners[0]).values() if owners else ())]
+            self.limits.update(number for number in nearby if type(number) is int)
