@@ -1,0 +1,126 @@
+"""The run's checkpoints: the last state, to resume from, and the weights that validated best."""
+
+import signal
+import sys
+import time
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+
+from lightning_finetune.app import console, ranks
+from lightning_finetune.app.classifier import Classifier
+from lightning_finetune.app.launch import STOP_SIGNALS
+from lightning_finetune.app.output import OutputFolder, writing
+from lightning_finetune.app.resume import RECORD_KEY
+from lightning_finetune.atomic import atomic_path
+from lightning_finetune.data.scores import is_better
+
+# Ctrl-C reaches a worker twice: from the terminal and from its launcher.
+_ECHO_SECONDS = 1.0
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Lightning stages a checkpoint in the temporary folder, and a move from there is not atomic."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        with writing(Path(path)), atomic_path(path) as scratch, scratch.open("wb") as file:
+            try:
+                torch.save(checkpoint, file)
+            except RuntimeError as error:
+                # When a write fails, torch fails again as it closes the archive, which hides the cause.
+                raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+
+class LastCheckpoint(Callback):
+    """Saves after each epoch, every so many steps, and at the first step after SIGTERM or Ctrl-C."""
+
+    def __init__(self, folder: OutputFolder, every_n_steps: int | None, record: dict[str, Any]) -> None:
+        self._folder, self._every_n_steps, self._record = folder, every_n_steps, record
+        self._signal, self._signal_time = 0, 0.0
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint[RECORD_KEY] = self._record
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._earlier_handlers = {number: signal.signal(number, self._note_signal) for number in STOP_SIGNALS}
+        self._step = trainer.global_step
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *batch: Any) -> None:
+        stepped, self._step = trainer.global_step != self._step, trainer.global_step
+        if trainer.global_step == trainer.max_steps:
+            # Lightning validates the last weights when it is told to stop, but not at max_steps.
+            trainer.should_stop = True
+        # Resumed from an epoch's last batch, Lightning would skip that epoch's validation.
+        if stepped and not trainer.is_last_batch and not trainer.should_stop:
+            self._save(trainer, due=self._every_n_steps is not None and self._step % self._every_n_steps == 0)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._save(trainer, due=True)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for number, handler in self._earlier_handlers.items():
+            signal.signal(number, handler)
+
+    def _note_signal(self, number: int, frame: FrameType | None) -> None:
+        if not self._signal:
+            self._signal, self._signal_time = number, time.monotonic()
+        elif time.monotonic() - self._signal_time > _ECHO_SECONDS:
+            sys.exit(128 + number)
+
+    def _save(self, trainer: Trainer, due: bool) -> None:
+        stop = ranks.largest(self._signal)
+        if due or stop:
+            trainer.save_checkpoint(self._folder.last_checkpoint, weights_only=False)
+        if stop:
+            if ranks.is_first():
+                console.say(
+                    f"\nStopped and saved after step {trainer.global_step}. To go on, run the same command with:\n"
+                    f"  output_dir={self._folder.root} resume=true"
+                )
+            sys.exit(128 + stop)
+
+
+class BestWeights(Callback):
+    """Saves the weights whenever they validate better than before, and puts those back when training ends."""
+
+    def __init__(self, folder: OutputFolder, score_name: str) -> None:
+        self._path, self._score_name = folder.best_checkpoint, score_name
+        self.step: int | None = None
+        self.scores: dict[str, float | None] = {}
+        self._restored = False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"step": self.step, "scores": self.scores}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.step, self.scores = state_dict["step"], state_dict["scores"]
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        assert isinstance(pl_module, Classifier)
+        if not trainer.sanity_checking and self._improves(pl_module.scores):
+            self.step, self.scores = trainer.global_step, pl_module.scores
+            trainer.save_checkpoint(self._path, weights_only=True)
+
+    def _improves(self, scores: dict[str, float | None]) -> bool:
+        # On few rows the main score often ties, and the loss still tells the models apart.
+        name = self._score_name if scores[self._score_name] != self.scores.get(self._score_name) else "loss"
+        return is_better(name, scores.get(name), self.scores.get(name))
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._restore(trainer, pl_module)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A resumed run with no step left does not reach on_train_end.
+        self._restore(trainer, pl_module)
+
+    def _restore(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._restored or self.step in (None, trainer.global_step):
+            return
+        self._restored = True
+        weights = torch.load(self._path, map_location="cpu", weights_only=True)["state_dict"]
+        set_model_state_dict(pl_module, weights, options=StateDictOptions(full_state_dict=True))
