@@ -1,1 +1,5 @@
-"""File reading, splits and DataModules."""
+"""File reading, splits and DataModules. Importing this package does not load torch."""
+
+from lightning_finetune.data.labelled_text import DroppedRow, LabelledText, read_labelled_text
+
+__all__ = ["DroppedRow", "LabelledText", "read_labelled_text"]

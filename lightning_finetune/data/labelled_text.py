@@ -1,0 +1,155 @@
+"""The texts and labels of a user's file, and every row that had to be left out."""
+
+import os
+import sys
+import warnings
+from array import array
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from lightning_finetune.data.reading import Table, find_column, find_label_column, find_text_column, open_table
+from lightning_finetune.data.reading.cells import is_missing, is_number, normalize_label
+from lightning_finetune.data.strings import Labels, Strings
+from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
+
+# Two columns are all that is needed, so JSON is searched to its end for keys only if these records lack them.
+_RECORDS_SEARCHED_FIRST = 10_000
+
+
+class DroppedRow(NamedTuple):
+    """A row that was left out. `line` is the line of the file on which it starts, counted from 1."""
+
+    line: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class LabelledText:
+    """Texts and their labels in file order, the rows left out, and the names of the two columns."""
+
+    texts: Strings
+    labels: Labels
+    dropped: list[DroppedRow]
+    text_column: str
+    label_column: str
+
+
+def read_labelled_text(
+    path: str | os.PathLike[str],
+    *,
+    text_column: str | int | None = None,
+    label_column: str | int | None = None,
+    encoding: str | None = None,
+    max_rows: int | None = None,
+) -> LabelledText:
+    """Read a table of texts and labels, in any format that `docs/data-files.md` lists.
+
+    A column is given by its name, in any letter case, or by its position, counted from 1. One that is not given is
+    found where the file leaves no doubt. Reading stops once `max_rows` rows are kept.
+    """
+    if max_rows is not None and max_rows < 1:
+        raise ConfigError(f"data.max_rows must be at least 1, not {max_rows}. Leave it out to read every row.")
+    with open_table(path, encoding=encoding, search_keys_in=_RECORDS_SEARCHED_FIRST) as table:
+        try:
+            text_at, label_at = _find_columns(table, text_column, label_column)
+        except DataError:
+            if not table.may_lack_columns:
+                raise
+        else:
+            return _collect(table, text_at, label_at, max_rows)
+    with open_table(path, encoding=encoding) as table:
+        return _collect(table, *_find_columns(table, text_column, label_column), max_rows)
+
+
+def _find_columns(table: Table, text_column: str | int | None, label_column: str | int | None) -> tuple[int, int]:
+    if len(table.columns) == 1:
+        raise DataError(
+            f"{table.path} has one column, but training needs a text and a label. Its first row is "
+            f"{table.sample[0].values[0]!r:.80}.\nSeparate the two by a tab, a comma, a semicolon or a bar."
+        )
+    label_at = None if label_column is None else find_column(table, label_column, "data.label_column")
+    if text_column is None:
+        text_at = find_text_column(table, other_than=label_at)
+    else:
+        text_at = find_column(table, text_column, "data.text_column")
+    if text_at == label_at:
+        raise DataError(
+            f"data.text_column and data.label_column both name {table.columns[text_at]!r} in {table.path}. "
+            "Name two different columns."
+        )
+    return text_at, find_label_column(table, other_than=text_at) if label_at is None else label_at
+
+
+def _collect(table: Table, text_at: int, label_at: int, max_rows: int | None) -> LabelledText:
+    texts, label_ids, dropped = Strings(), array("q"), []
+    classes = _Classes([row.values[label_at] for row in table.sample if not row.problem])
+    malformed = 0
+    for line, values, problem in table:
+        if problem:
+            malformed += 1
+            dropped.append(DroppedRow(line, sys.intern(problem)))
+        elif not (text := values[text_at].strip()):
+            dropped.append(DroppedRow(line, "the text is blank"))
+        elif isinstance(verdict := classes[values[label_at]], str):
+            dropped.append(DroppedRow(line, verdict))
+        else:
+            texts.append(text)
+            label_ids.append(verdict)
+            if len(label_ids) == max_rows:
+                break
+
+    text_column, label_column = table.columns[text_at], table.columns[label_at]
+    if not texts or (malformed > max(len(texts), 10) and len(texts) != max_rows):
+        examples = "".join(f"\n  line {line}: {reason}" for line, reason in dropped[:3])
+        raise DataError(
+            f"{table.path} has {f'only {len(texts):,}' if texts else 'no'} rows with a text in {text_column!r} and a "
+            f"label in {label_column!r}; {len(dropped):,} cannot be used:{examples}\n"
+            "Mend these rows, or set data.text_column and data.label_column if the columns are the wrong ones."
+        )
+    names = list(classes.id_of_name)
+    _warn_of_respelt_labels(table, names)
+    return LabelledText(texts, Labels(names, np.frombuffer(label_ids, np.int64)), dropped, text_column, label_column)
+
+
+class _Classes(dict[str, int | str]):
+    """For each cell of the label column, the id of its class, or the reason why it is no label."""
+
+    def __init__(self, sample: list[str]) -> None:
+        self.id_of_name: dict[str, int] = {}
+        counts = Counter(normalize_label(cell) for cell in sample if not is_missing(cell))
+        self._are_numbers = sum(count for name, count in counts.items() if is_number(name)) > 0.8 * counts.total()
+        self._are_codes = bool(counts) and all(name.isupper() and len(name) <= 4 for name in counts)
+        self._recurring = {name for name, count in counts.items() if count >= 3}
+
+    def __missing__(self, cell: str) -> int | str:
+        name = normalize_label(cell)
+        verdict = self[cell] = self._objection(name) or self.id_of_name.setdefault(name, len(self.id_of_name))
+        return verdict
+
+    def _objection(self, name: str) -> str | None:
+        if not name:
+            return "the label is blank"
+        if is_missing(name):
+            # Among words, "none" or "-" can be a class, and so can "NA" beside "EU".
+            can_be_class = name.lower() in ("none", "-", "?") or (name == "NA" and self._are_codes)
+            if self._are_numbers or not can_be_class:
+                return f"the label {name!r} marks a missing value"
+        if self._are_numbers and not is_number(name) and name not in self._recurring:
+            return f"the label {name!r:.40} is not a number, as the others are"
+        return None
+
+
+def _warn_of_respelt_labels(table: Table, names: list[str]) -> None:
+    spellings = defaultdict(list)
+    for name in names:
+        spellings[name.casefold()].append(name)
+    if twins := next((found for found in spellings.values() if len(found) > 1), None):
+        warnings.warn(
+            f"{table.path} has the labels {' and '.join(map(repr, twins))}, which count as different classes. "
+            "If they are one class, spell them one way in the file.",
+            FineTuneWarning,
+            stacklevel=4,
+        )

@@ -1,0 +1,67 @@
+"""What a single cell holds."""
+
+import datetime
+import json
+import re
+import unicodedata
+from decimal import Decimal
+from typing import Any
+
+_PLAIN_NUMBER = re.compile(r"[+-]?((0|[1-9]\d{0,30})(\.\d{0,30})?|\.\d{1,30})([eE][+-]?\d{1,2})?")
+_WHOLE_WITH_DECIMAL_COMMA = re.compile(r"([+-]?\d+),00?")
+_NUMBER = re.compile(r"[+-]?[.,]?\d[\d.,]*([eE][+-]?\d+)?")
+_MISSING = frozenset(
+    ("", "-", "?", "na", "n/a", "<na>", "nan", "none", "null", "\\n", "inf", "-inf", "infinity", "-infinity")
+)
+_SPREADSHEET_ERROR = re.compile(r"#(n/a|name\?|[a-z/0]+!)")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_INVISIBLE = dict.fromkeys(map(ord, "\0\u200b\u200e\u200f\ufeff"))
+
+
+def tidy(cell: str) -> str:
+    """A name or label without what cannot be seen: outer space, zero-width marks, and how accents are stored."""
+    return " ".join(unicodedata.normalize("NFC", cell).translate(_INVISIBLE).split())
+
+
+def normalize_label(cell: str) -> str:
+    """One spelling for each label: `5`, `5.0` and ` 5` are all "5". Words and codes such as `007` stay as they are."""
+    label = tidy(cell)
+    number = unicodedata.normalize("NFKC", label).replace("\N{MINUS SIGN}", "-")
+    if whole := _WHOLE_WITH_DECIMAL_COMMA.fullmatch(number):
+        number = whole[1]
+    # "1e5" with neither point nor sign is as likely a hexadecimal code.
+    if not _PLAIN_NUMBER.fullmatch(number) or (number.isalnum() and not number.isdigit() and number[-2:] != "e0"):
+        return label
+    digits = f"{Decimal(number):f}"
+    digits = digits.rstrip("0").rstrip(".") if "." in digits else digits
+    return "0" if digits == "-0" else digits
+
+
+def is_number(cell: str) -> bool:
+    return _NUMBER.fullmatch(cell.strip()) is not None
+
+
+def is_missing(cell: str) -> bool:
+    """Whether the cell is blank, or is what some program writes for a missing value."""
+    mark = cell.strip().lower()
+    return mark in _MISSING or _SPREADSHEET_ERROR.fullmatch(mark) is not None
+
+
+def to_cell(value: Any) -> str:
+    """The text of a value from a typed format: JSON, Parquet or a workbook."""
+    if isinstance(value, str):
+        # Half of an escaped emoji, as a cut text leaves it, is no character, and tokenizers refuse it.
+        return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
+    if value is None or value != value:
+        return ""
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, int | float):
+        return str(value)
+    if isinstance(value, list | tuple | dict):
+        return to_cell(json.dumps(value, ensure_ascii=False, default=to_cell, skipkeys=True))
+    if isinstance(value, bytes):
+        return value.decode("utf-8", "replace")
+    if isinstance(value, datetime.datetime):
+        return str(value).removesuffix(" 00:00:00")
+    return str(value)

@@ -1,0 +1,141 @@
+"""Splitting lines into fields. Unlike the csv module, this survives a stray quote and loses no row to it."""
+
+import enum
+import re
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from lightning_finetune.data.reading import limits
+from lightning_finetune.data.reading.layout import Pattern
+from lightning_finetune.data.reading.table import Row
+
+_UP_TO_CLOSING_QUOTE = re.compile(r'[^"]*(?:""[^"]*)*')
+_UP_TO_UNESCAPED_QUOTE = re.compile(r'[^"\\]*(?:(?:\\.?|"")[^"\\]*)*')
+_ESCAPE = re.compile(r'\\(["\\])|"(")')
+
+
+class Quotes(enum.Enum):
+    """What a quote at the start of a field means in a file."""
+
+    ENCLOSE = enum.auto()
+    ARE_TEXT = enum.auto()
+    UNPROVEN = enum.auto()  # They enclose a field, unless the lines make better rows as they stand.
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+    quotes: Quotes = Quotes.ENCLOSE
+    backslash_escapes: bool = False
+    pattern: Pattern | None = None
+
+
+class Splitter:
+    """Iterates over the records in some lines, and counts in `seen` how their quotes were used."""
+
+    def __init__(self, path: Path, lines: Iterable[str], dialect: Dialect) -> None:
+        self.seen: Counter[str] = Counter()
+        self._path = path
+        self._lines = iter(lines)
+        self._dialect = dialect
+        self._content = _UP_TO_UNESCAPED_QUOTE if dialect.backslash_escapes else _UP_TO_CLOSING_QUOTE
+        self._number = 0
+        self._taken: list[str] = []  # Further lines of the current record.
+        self._given_back: deque[str] = deque()
+
+    def __iter__(self) -> Iterator[Row]:
+        separator, quotes = self._dialect.separator, self._dialect.quotes
+        while (line := self._next_line()) is not None:
+            self._number += 1
+            if quotes is Quotes.ARE_TEXT or '"' not in line:
+                yield Row(self._number, line.split(separator))
+                continue
+            fields = self._split_quoted(line)
+            if fields is None or self._is_better_as_text(line, fields):
+                self._given_back.extendleft(reversed(self._taken))
+                self._taken.clear()
+                fields = self._split_line_alone(line) if fields is None else line.split(separator)
+            yield Row(self._number, fields)
+            self._number += len(self._taken)
+            self._taken.clear()
+
+    def _next_line(self) -> str | None:
+        return self._given_back.popleft() if self._given_back else next(self._lines, None)
+
+    def _split_line_alone(self, line: str) -> list[str]:
+        return self._split_quoted(line, alone=True) or []
+
+    def _split_quoted(self, line: str, alone: bool = False) -> list[str] | None:
+        """The fields of the record that starts with `line`, or None if a quote took further lines and was not closed."""
+        separator = self._dialect.separator
+        fields: list[str] = []
+        start = search_from = 0
+        while (quote := line.find('"', search_from)) >= 0:
+            before = line[start:quote].split(separator)
+            enclosed = None if before[-1].strip(" ") else self._read_enclosed(line, quote + 1, alone)
+            if enclosed is None:
+                if self._taken:
+                    return None
+                self.seen["stray"] += 1
+                end = line.find(separator, quote)
+                if end < 0:
+                    break
+                fields += line[start:end].split(separator)
+            else:
+                content, line, end = enclosed
+                before[-1] = content
+                fields += before
+                if end == len(line):
+                    return fields
+            start = search_from = end + len(separator)
+        return fields + line[start:].split(separator)
+
+    def _read_enclosed(self, line: str, start: int, alone: bool) -> tuple[str, str, int] | None:
+        """A quoted field's content, the line on which it ends, and where; None if its quotes do not enclose it."""
+        separator = self._dialect.separator
+        pieces, length = [], 0
+        while (close := self._content.match(line, start).end()) == len(line):  # type: ignore[union-attr]
+            pieces.append(line[start:])
+            length += len(line) - start + 1
+            if length > limits.MAX_FIELD_CHARACTERS:
+                if self._dialect.pattern and not self._are_rows(self._taken):
+                    raise limits.field_too_long(self._path, self._number)
+                return None
+            if alone or (following := self._next_line()) is None:
+                return None
+            self._taken.append(following)
+            line, start = following, 0
+        end = line.find(separator, close + 1)
+        end = len(line) if end < 0 else end
+        if line[close + 1 : end].strip():
+            return None
+        content = "\n".join([*pieces, line[start:close]]) if pieces else line[start:close]
+        if pieces:
+            self.seen["multi-line"] += 1
+        else:
+            self.seen["needed" if '"' in content or separator in content else "needless"] += 1
+        if self._dialect.backslash_escapes:
+            return _ESCAPE.sub(lambda match: match[1] or match[2], content), line, end
+        return content.replace('""', '"'), line, end
+
+    def _is_better_as_text(self, line: str, fields: list[str]) -> bool:
+        """Whether two stray quotes merged rows or fields, which leaves a record that is well formed and wrong."""
+        pattern = self._dialect.pattern
+        if pattern is None or (self._dialect.quotes is Quotes.ENCLOSE and len(fields) == pattern.width):
+            return False
+        if self._taken:
+            return self._are_rows([line, *self._taken])
+        plain = line.split(self._dialect.separator)
+        if len(fields) != pattern.width:
+            return pattern.fits(plain)
+        # A program that writes tabs leaves out quotes that it does not need, so these are the author's.
+        return self._dialect.separator == "\t" and len(plain) == pattern.width and '""' not in line
+
+    def _are_rows(self, lines: list[str]) -> bool:
+        pattern, separator = self._dialect.pattern, self._dialect.separator
+        if pattern is None or not (pattern.numeric or pattern.recurring or separator == "\t"):
+            return False
+        fitting = sum(pattern.fits(line.split(separator)) for line in lines)
+        return fitting >= 2 and 2 * fitting > sum(map(bool, lines))

@@ -1,0 +1,72 @@
+"""What every format is read into."""
+
+from collections.abc import Callable, Generator, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from lightning_finetune.data.reading import limits
+from lightning_finetune.errors import DataError
+
+SAMPLE_ROWS = 1_000
+SAMPLE_CHARACTERS = 4_000_000
+
+
+class Row(NamedTuple):
+    """One cell per column, and the line on which the row starts. With a `problem`, the cells are a best guess."""
+
+    line: int
+    values: list[str]
+    problem: str | None = None
+
+
+def take_sample(rows: Iterator[Row]) -> list[Row]:
+    sample, characters = [], 0
+    for row in islice(rows, SAMPLE_ROWS):
+        sample.append(row)
+        characters += sum(map(len, row.values)) + len(row.values)
+        if characters > SAMPLE_CHARACTERS:
+            break
+    return sample
+
+
+class Table:
+    """Named columns, a `sample` of the first rows, and iteration that streams every row from the first."""
+
+    def __init__(
+        self,
+        path: Path,
+        columns: list[str],
+        read_rows: Callable[[], Iterator[Row]],
+        *,
+        has_header: bool = True,
+        may_lack_columns: bool = False,
+    ) -> None:
+        limits.check_width(path, len(columns))
+        self.path = path
+        self.columns = columns
+        self.has_header = has_header
+        self.may_lack_columns = may_lack_columns
+        self._read_rows = read_rows
+        self._passes: list[Generator[Row, None, None]] = []
+        rows = iter(self)
+        self.sample = take_sample(rows)
+        self.sample_is_whole = next(rows, None) is None
+        self.close()
+        if not self.sample:
+            raise DataError(f"{path} has {'only a header and ' if columns else ''}no rows. Save or export it again.")
+
+    def __iter__(self) -> Iterator[Row]:
+        self._passes.append(self._checked_rows())
+        return self._passes[-1]
+
+    def close(self) -> None:
+        """End the iterations that are under way, and so close their files."""
+        while self._passes:
+            self._passes.pop().close()
+
+    def _checked_rows(self) -> Generator[Row, None, None]:
+        for row in self._read_rows():
+            if max(map(len, row.values), default=0) > limits.MAX_FIELD_CHARACTERS:
+                raise limits.field_too_long(self.path, row.line)
+            yield row

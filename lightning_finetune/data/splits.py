@@ -1,0 +1,145 @@
+"""Seeded, stratified splits that keep equal texts on one side."""
+
+import hashlib
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+_ASCII_SPACE = bytes(code for code in range(128) if chr(code).isspace())
+# This many of the largest groups are placed one by one; the others are dealt out in bulk.
+_MAX_LARGE_GROUPS = 5_000
+_UNPLACED = -1
+
+
+def text_keys(texts: Iterable[str]) -> np.ndarray:
+    """One uint64 for each text, equal for texts that differ only in case and white space, in any process."""
+    digests = bytearray()
+    for text in texts:
+        if text.isascii():
+            essence = text.encode().lower().translate(None, _ASCII_SPACE)
+        else:
+            folded = unicodedata.normalize("NFD", text).casefold()
+            essence = "".join(folded.split()).encode("utf-8", "surrogatepass")
+        digests += hashlib.blake2b(essence, digest_size=8).digest()
+    return np.frombuffer(digests, dtype="<u8")
+
+
+def split_rows(
+    label_ids: Sequence[int] | np.ndarray,
+    fractions: Sequence[float],
+    *,
+    seed: int,
+    groups: Sequence[int] | np.ndarray | None = None,
+) -> list[np.ndarray]:
+    """Sorted row numbers for each fraction, with each class shared out in those proportions.
+
+    The first part is for training and gets every class. Rows with one key in `groups` stay in one part. A part whose
+    fraction is above 0 is empty only if training needs every group that it could have.
+    """
+    shares = np.asarray(fractions, dtype=float)
+    if not (len(shares) and np.isfinite(shares).all() and shares[0] > 0 and (shares >= 0).all()):
+        raise ValueError(f"The first fraction must be above 0 and no other below 0, not {list(fractions)}.")
+    if groups is not None and len(groups) != len(label_ids):
+        raise ValueError(f"There are {len(label_ids)} labels but {len(groups)} group keys.")
+    if not len(label_ids):
+        return [np.empty(0, dtype=np.int64) for _ in shares]
+
+    class_of_row = np.unique(label_ids, return_inverse=True)[1]
+    group_of_row = np.arange(len(class_of_row)) if groups is None else np.unique(groups, return_inverse=True)[1]
+    # Numbering the groups at random is the shuffle: from here on, they are taken in order.
+    rng = np.random.default_rng(seed)
+    group_of_row = rng.permutation(int(group_of_row.max()) + 1)[group_of_row]
+
+    placement = _Placement(class_of_row, group_of_row, shares / shares.sum())
+    placement.reserve_each_class_for_training()
+    placement.place_large_groups(rng)
+    placement.deal_out_the_rest()
+    placement.fill_empty_parts()
+    part_of_row = placement.part_of_group[group_of_row]
+    return [np.flatnonzero(part_of_row == part) for part in range(len(shares))]
+
+
+class _Placement:
+    """The part of each group, and the room in rows that each part has left for each class."""
+
+    def __init__(self, class_of_row: np.ndarray, group_of_row: np.ndarray, shares: np.ndarray) -> None:
+        class_sizes = np.bincount(class_of_row)
+        self.shares = shares
+        self.sizes = np.bincount(group_of_row)
+        self.part_of_group = np.full(len(self.sizes), _UNPLACED, dtype=np.int16)
+        self.room = np.outer(class_sizes, shares)
+        self.total_room = len(class_of_row) * shares
+        # One text can occur with several labels. A cell is the rows of one class in one group; cells are by group.
+        cells, self.cell_sizes = np.unique(group_of_row * len(class_sizes) + class_of_row, return_counts=True)
+        self.cell_groups, self.cell_classes = np.divmod(cells, len(class_sizes))
+
+    def reserve_each_class_for_training(self) -> None:
+        # A random group each, unless it would overfill training: a stable sort puts those last, smallest first.
+        excess = np.maximum(self.sizes[self.cell_groups] - self.total_room[0], 0)
+        cells = np.lexsort((excess, self.cell_classes))
+        first_of_class = np.searchsorted(self.cell_classes[cells], np.arange(len(self.room)))
+        is_covered = np.zeros(len(self.room), dtype=bool)
+        for cell in cells[first_of_class]:
+            if not is_covered[self.cell_classes[cell]]:
+                group = self.cell_groups[cell]
+                self._place(group, 0)
+                is_covered[self.cell_classes[self._cells_of(group)]] = True
+
+    def place_large_groups(self, rng: np.random.Generator) -> None:
+        """Largest first, each in a random part that it fits, so that the small ones can even out the sizes."""
+        candidates = np.flatnonzero((self.sizes > 1) & (self.part_of_group == _UNPLACED))
+        largest = candidates[np.argsort(-self.sizes[candidates], kind="stable")[:_MAX_LARGE_GROUPS]]
+        # A score would mean little if one text made up most of its rows.
+        size_limit = self.shares * self.sizes.sum() / 4
+        size_limit[0] = np.inf
+        for group in largest:
+            cells, size = self._cells_of(group), self.sizes[group]
+            class_room = self.cell_sizes[cells] @ self.room[self.cell_classes[cells]] / size
+            fits = (self.total_room >= size) & (class_room >= self.cell_sizes[cells].max()) & (size_limit >= size)
+            if fits.any():
+                weights = class_room * fits
+                part = rng.choice(len(weights), p=weights / weights.sum())
+            else:
+                part = np.where(self.shares > 0, class_room + 2 * self.total_room, -np.inf).argmax()
+            self._place(group, int(part))
+
+    def deal_out_the_rest(self) -> None:
+        """Cut each class's groups into runs that match the room; what rounding leaves over passes to the next class."""
+        groups = np.flatnonzero(self.part_of_group == _UNPLACED)
+        classes = self.cell_classes[np.searchsorted(self.cell_groups, groups)]
+        groups = groups[np.argsort(classes, kind="stable")]
+        runs = np.split(groups, np.cumsum(np.bincount(classes, minlength=len(self.room)))[:-1])
+        by_size = sorted(range(len(runs)), key=lambda label: len(runs[label]))
+        carried = np.zeros(len(self.shares))
+        for label in by_size:
+            sizes = self.sizes[runs[label]]
+            carried += self.room[label]
+            if not len(sizes):
+                continue
+            wanted = np.maximum(carried, 0) * (self.shares > 0) + 1e-9 * self.shares
+            bounds = np.cumsum(wanted) / wanted.sum() * sizes.sum()
+            parts = np.searchsorted(bounds, np.cumsum(sizes) - sizes / 2)
+            self.part_of_group[runs[label]] = parts
+            carried -= np.bincount(parts, weights=sizes, minlength=len(self.shares))
+
+    def fill_empty_parts(self) -> None:
+        for part in np.flatnonzero(self.shares > 0):
+            group_counts = np.bincount(self.part_of_group, minlength=len(self.shares))
+            if group_counts[part]:
+                continue
+            in_training = self.part_of_group[self.cell_groups] == 0
+            training_groups_of_class = np.bincount(self.cell_classes[in_training], minlength=len(self.room))
+            can_move = group_counts[self.part_of_group] > 1
+            can_move[self.cell_groups[in_training & (training_groups_of_class[self.cell_classes] == 1)]] = False
+            if can_move.any():
+                self.part_of_group[np.where(can_move, self.sizes, np.inf).argmin()] = part
+
+    def _cells_of(self, group: int) -> slice:
+        return slice(*np.searchsorted(self.cell_groups, [group, group + 1]))
+
+    def _place(self, group: int, part: int) -> None:
+        cells = self._cells_of(group)
+        self.part_of_group[group] = part
+        self.room[self.cell_classes[cells], part] -= self.cell_sizes[cells]
+        self.total_room[part] -= self.sizes[group]
