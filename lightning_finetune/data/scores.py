@@ -7,6 +7,7 @@ import numpy as np
 from lightning_finetune.errors import ConfigError
 
 TITLE_OF_SCORE = {"accuracy": "accuracy", "macro_f1": "macro-F1", "auc": "AUC", "loss": "log loss"}
+TITLE_OF_BASELINE = {"majority": "majority", "tfidf": "TF-IDF", "logistic_regression": "logistic regression"}
 
 
 def score(name: str, label_ids: np.ndarray, probabilities: np.ndarray) -> float | None:

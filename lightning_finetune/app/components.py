@@ -1,0 +1,41 @@
+"""Objects that the config names by their `_target_`."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+
+from lightning_finetune.app.settings import unknown_key
+from lightning_finetune.errors import ConfigError
+
+
+def factory(key: str, section: Any) -> Callable[..., Any]:
+    """The section's target with its keys bound. Calling it raises the target's own errors, unwrapped."""
+    if not isinstance(section, Mapping) or not section.get("_target_"):
+        raise ConfigError(f"{key} needs a class or a function to call: +{key}._target_=package.module.Name.")
+    try:
+        bound: partial[Any] = instantiate(section, _partial_=True, _convert_="all")
+    except InstantiationException as error:
+        raise ConfigError(
+            f"{key}._target_={section['_target_']} cannot be loaded: {error.__cause__ or error}\n"
+            "Check the spelling, and that its module is installed or on PYTHONPATH."
+        ) from error
+    require_arguments(key, bound.func, bound.keywords)
+    return bound
+
+
+def require_arguments(key: str, target: Callable[..., Any], names: Iterable[str]) -> None:
+    """Refuse names that `target` does not take. A class's `**options` are taken to go to its base."""
+    known: list[str] = []
+    for function in [base.__init__ for base in target.__mro__[:-1]] if isinstance(target, type) else [target]:  # type: ignore[misc]
+        parameters = inspect.signature(function).parameters.values()
+        known += [each.name for each in parameters if each.name != "self" and each.kind != each.VAR_KEYWORD]
+        if all(each.kind != each.VAR_KEYWORD for each in parameters):
+            break
+    else:
+        return
+    if problems := [unknown_key(f"{key}.{name}", (f"{key}.{each}" for each in known)) for name in names if name not in known]:
+        raise ConfigError("\n".join(problems))

@@ -1,0 +1,114 @@
+"""One job from its settings to its files. Every process of the job runs this, and the first one writes."""
+
+import logging
+import os
+import sys
+import warnings
+from contextlib import ExitStack
+
+import torch
+from lightning.pytorch import Trainer
+
+from lightning_finetune.app import console, ranks, summary
+from lightning_finetune.app.components import factory, require_arguments
+from lightning_finetune.app.hardware import Hardware, choose_precision
+from lightning_finetune.app.output import OutputFolder, claim_folder, refuse_used_folder, writing
+from lightning_finetune.app.report import write_report
+from lightning_finetune.app.result import full_result, write_result
+from lightning_finetune.app.resume import check_resumable, record_of
+from lightning_finetune.app.settings import Settings
+from lightning_finetune.app.training import Training, assemble, require_extras
+from lightning_finetune.data.task import TaskData
+from lightning_finetune.errors import ConfigError, ExportError
+
+_NOTHING_TO_ACT_ON = (
+    r".*isinstance\(treespec, LeafSpec\)",
+    r"Found \d+ module\(s\) in eval mode",
+    r"GPU available but not used",
+)
+
+
+def run(settings: Settings, hardware: Hardware) -> float | None:
+    """Returns the best validation score."""
+    ranks.connect(hardware)
+    with console.own_warnings(show=ranks.is_first()) as warned, ExitStack() as until_the_end:
+        _quieten_libraries()
+        ranks.on_first(lambda: refuse_used_folder(settings))
+        require_arguments("trainer", Trainer, settings["trainer"])
+        require_extras(settings)
+        make_model = factory("model", settings["model"])
+        data = ranks.on_all(lambda: _load_data(settings))
+        _tell(summary.data_lines(data))
+        if settings["dry_run"]:
+            ranks.on_first(lambda: _end_dry_run(settings, data, claim_folder(settings, until_the_end)))
+            return None
+
+        torch.manual_seed(settings["seed"])
+        model = ranks.on_all(lambda: make_model(data))
+        precision = choose_precision(settings["precision"]["mode"], hardware, model)
+        record = record_of(settings, hardware, precision, data.fingerprint())
+        folder = ranks.on_first(lambda: claim_folder(settings, until_the_end))
+        resuming = settings["resume"] and ranks.on_first(folder.last_checkpoint.exists)
+        if resuming:
+            ranks.on_all(lambda: check_resumable(folder.last_checkpoint, record))
+        elif settings["resume"]:
+            _tell(f"{folder.root} holds no checkpoint yet, so the run starts from the beginning.")
+
+        training = assemble(settings, hardware, data, model, folder, record)
+        _tell(summary.start_line(hardware, precision, folder))
+        with writing(folder.root):
+            checkpoint = folder.last_checkpoint if resuming else None
+            training.trainer.fit(training.module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
+            training.trainer.test(training.module, datamodule=data, verbose=False)
+            if ranks.is_first():
+                _finish(settings, precision, data, training, folder, warned)
+        return training.best.scores.get(data.score_names[0])
+
+
+def _load_data(settings: Settings) -> TaskData:
+    data = factory("data", settings["data"])()
+    if not isinstance(data, TaskData):
+        raise ConfigError(f"data._target_ gives a {type(data).__name__}. It must derive from {TaskData.__module__}.TaskData.")
+    data.load(settings["seed"])
+    return data
+
+
+def _end_dry_run(settings: Settings, data: TaskData, folder: OutputFolder) -> None:
+    if folder.files_of_a_run() and not settings["overwrite"]:
+        print(f"The config and the data are in order. The run in {folder.root} is left as it is.")
+        return
+    with writing(folder.result):
+        write_result(folder.result, {"data": data.summary()})
+    print(f"The config and the data are in order: {folder.result}\nLeave out dry_run=true to train.")
+
+
+def _finish(
+    settings: Settings, precision: str, data: TaskData, training: Training, folder: OutputFolder, warned: list[str]
+) -> None:
+    if any(export.report for export in training.exports.values()):
+        data.write_model_files(folder.model)
+    result = full_result(data, training, precision) | {"warnings": warned, "config": settings}
+    write_result(folder.result, result)
+    write_report(folder.report, result, data, training)
+    print(summary.closing_lines(result, data.score_names, folder))
+    if failures := [str(export.error) for export in training.exports.values() if export.error]:
+        raise ExportError(
+            "\n".join(failures) + f"\nThe trained weights are safe in {folder.best_checkpoint.parent}. To export them "
+            f"without training again, run the same command with: output_dir={folder.root} resume=true"
+        )
+
+
+def _tell(message: str) -> None:
+    if ranks.is_first():
+        console.say(message)
+
+
+def _quieten_libraries() -> None:
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    for message in _NOTHING_TO_ACT_ON:
+        warnings.filterwarnings("ignore", message)
+    # The hub's hint at tokens comes with every download of a public model.
+    logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)
+    if not (ranks.is_first() and sys.stderr.isatty()):
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
