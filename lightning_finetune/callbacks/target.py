@@ -26,3 +26,8 @@ def require_lightning(*objects: object) -> None:
                 "lightning.pytorch, and the two cannot be mixed.\n"
                 "Replace `import pytorch_lightning as pl` by `import lightning.pytorch as pl`. The API is the same."
             )
+
+
+def name_prefix(pl_module: nn.Module) -> str:
+    """The level to drop from the LightningModule's names to get those of `target_model`."""
+    return "model" if isinstance(pl_module, ModelWrapper) else ""

@@ -1,0 +1,176 @@
+"""Following values through a step, to tell a weight that is cut off from the loss from one that it does not need.
+
+A cut is a function whose input has a gradient and whose output has none. Each tensor is marked with the cuts that its
+value came through. The marks on the loss then say which weights shaped it without being able to learn.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+from torch.nn.parameter import is_lazy
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lightning_finetune.autograd.kept import CACHE_SOURCES, KeptTensor, view_fault
+from lightning_finetune.autograd.nested import tensors_in
+from lightning_finetune.autograd.parameters import plain_name
+from lightning_finetune.autograd.watching import Site, Watcher, WholeCall, frames, function_name, writes_first_argument
+from lightning_finetune.errors import GradientError
+
+NO_GRAD, INFERENCE_MODE, CHECKPOINT, CACHE = "torch.no_grad()", "torch.inference_mode()", "checkpoint", "cache"
+
+# Their results leave torch, so no mark can follow them.
+_ESCAPES = frozenset({"item", "tolist", "numpy", "__float__", "__array__"})
+# Their results do not depend on the value of any argument.
+_VALUE_FREE = frozenset({"grad", "_grad", "_base", "new_zeros", "new_ones", "new_empty", "new_full"})
+
+
+@dataclass(eq=False)
+class Cut:
+    kind: str
+    """One of the constants above, or the name of the function."""
+    site: Site
+    sources: list[Tensor | Node]
+    names: tuple[str, ...] = ()
+    """Weights that are known by name alone, because an earlier call used them."""
+
+
+class CutTracer(Watcher):
+    """Records the cuts of one step, and which of the `kept` tensors it reads."""
+
+    def __init__(self, model: nn.Module, prefix: str, kept: dict[int, KeptTensor]) -> None:
+        super().__init__(model, prefix)
+        self.restart(kept)
+
+    def restart(self, kept: dict[int, KeptTensor]) -> None:
+        self.kept = kept
+        self._events: list[Cut | KeptTensor] = []
+        self._marks = WeakIdKeyDictionary()  # tensor -> one bit for each of the events
+        self._bits: dict[Any, int] = {}
+        self._escaped = 0
+        self._parameters: dict[int, tuple[str | None, Tensor]] = {}
+        self._learn_names()
+
+    def name_of(self, tensor: Tensor) -> str | None:
+        """The name of one of the model's parameters, or None."""
+        return self._parameters.get(id(tensor), (None,))[0]
+
+    def events_behind(self, loss: Tensor) -> list[Cut | KeptTensor]:
+        """The cuts and kept tensors that the value of the loss came through, or may have."""
+        return self._decode(self._marks.get(loss, 0) | self._escaped)
+
+    def names_behind(self, cut: Cut, seen: set[Node]) -> list[str]:
+        """The parameters that the cut takes off the graph, but for those behind nodes in `seen`."""
+        names = (self.name_of(leaf) for leaf in leaves(cut.sources, seen))
+        return [*cut.names, *filter(None, names)]
+
+    def note_caches(self) -> None:
+        """After a call without gradients, remember which weights the tensors that outlive it came from."""
+        for tensor, mark in list(self._marks.items()):
+            cuts = [event for event in self._decode(mark) if isinstance(event, Cut)]
+            if names := {name for cut in cuts for name in self.names_behind(cut, set())}:
+                CACHE_SOURCES[tensor] = tuple(sorted(names))
+
+    def handle(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = function_name(function)
+        inputs = _value_inputs(function, name, args, kwargs)
+        mark = 0
+        for tensor in inputs:
+            mark |= self._mark_of(tensor)
+        attached = [tensor for tensor in inputs if tensor.requires_grad]
+        sources = _graph_ends(attached) if name == "detach_" else None
+        result = function(*args, **kwargs)
+
+        outputs = tensors_in(result)
+        if writes_first_argument(name) and args:
+            written = tensors_in(args[0])
+            outputs += written + [tensor._base for tensor in written if tensor._base is not None]
+        outputs = [tensor for tensor in outputs if self.name_of(tensor) is None]
+        escapes = name in _ESCAPES and any(tensor.is_floating_point() for tensor in inputs)
+        if not outputs and not escapes:
+            return result
+        if attached and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in outputs)):
+            mark |= self._cut(name, sources or _graph_ends(attached))
+        if escapes:
+            self._escaped |= mark
+        for tensor in outputs if mark else ():
+            self._marks[tensor] = self._marks.get(tensor, 0) | mark
+        return result
+
+    def _mark_of(self, tensor: Tensor) -> int:
+        if isinstance(tensor, nn.Parameter) and id(tensor) not in self._parameters:
+            self._learn_names()  # FSDP puts other objects in place for the time of a call
+            self._parameters.setdefault(id(tensor), (None, tensor))
+        if self.name_of(tensor) is not None:
+            return 0
+        mark = self._marks.get(tensor, 0)
+        if kept := self.kept.get(id(tensor)):
+            if torch.is_grad_enabled() and (fault := view_fault(tensor)):
+                raise GradientError(
+                    f"'{kept.path}' keeps a view of a trainable weight: {fault}.\n"
+                    "Keep the parameter itself and take the view inside forward, or use Regularize for a penalty."
+                )
+            mark |= self._bit(id(tensor), lambda: kept)
+        if names := CACHE_SOURCES.get(tensor):
+            mark |= self._bit((CACHE, names), lambda: Cut(CACHE, self.site(), [], names))
+        return mark
+
+    def _cut(self, name: str, sources: list[Tensor | Node]) -> int:
+        if torch.is_grad_enabled():
+            kind = name
+        elif torch.is_inference_mode_enabled():
+            kind = INFERENCE_MODE
+        else:
+            in_checkpoint = any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame in frames())
+            kind = CHECKPOINT if in_checkpoint else NO_GRAD
+        return self._bit((kind, *map(id, sources)), lambda: Cut(kind, self.site(), sources))
+
+    def _bit(self, key: Any, make: Callable[[], Cut | KeptTensor]) -> int:
+        if key not in self._bits:
+            self._bits[key] = 1 << len(self._events)
+            self._events.append(make())
+        return self._bits[key]
+
+    def _decode(self, mark: int) -> list[Cut | KeptTensor]:
+        return [event for index, event in enumerate(self._events) if mark >> index & 1]
+
+    def _learn_names(self) -> None:
+        for name, parameter in self.model.named_parameters():
+            self._parameters[id(parameter)] = (plain_name(name, self.prefix), parameter)
+
+
+def leaves(ends: Iterable[Tensor | Node], seen: set[Node], stop: tuple[str, ...] = ()) -> Iterator[Tensor]:
+    """The leaf tensors behind these ends of a graph. Adds each node to `seen`, and passes none named in `stop`."""
+    pending = list(ends)
+    while pending:
+        end = pending.pop()
+        if isinstance(end, Tensor):
+            yield end
+        elif end not in seen:
+            seen.add(end)
+            if hasattr(end, "variable"):
+                yield end.variable
+            elif not end.name().startswith(stop):
+                pending += [node for node, _ in end.next_functions if node is not None]
+
+
+def _graph_ends(tensors: list[Tensor]) -> list[Tensor | Node]:
+    ends: list[Tensor | Node] = []
+    for tensor in tensors:
+        # A view stands for its base here, since asking an outdated view for its node is an error.
+        base = tensor._base if tensor._base is not None and tensor._base.requires_grad else tensor
+        ends.append(base.grad_fn or base)
+    return ends
+
+
+def _value_inputs(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The arguments whose values matter, as opposed to those that only lend their shape, type or device."""
+    if name in _VALUE_FREE or name.endswith("_like") or name in ("shape", "size", "dim", "dtype", "device"):
+        return []
+    inputs = tensors_in(args[:1] if name == "to" or name.endswith("_as") else (args, kwargs))
+    if isinstance(function, WholeCall) and not torch.is_grad_enabled():
+        inputs += function.module.parameters()
+    return [tensor for tensor in inputs if not is_lazy(tensor)]

@@ -1,0 +1,178 @@
+"""Replacing inference tensors, which autograd refuses, by normal ones."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from lightning_finetune.autograd.kept import CACHE_SOURCES, memory_of
+from lightning_finetune.autograd.nested import map_attributes, map_batch, tensors_in
+from lightning_finetune.autograd.parameters import plain_name
+from lightning_finetune.autograd.watching import (
+    Watcher,
+    WholeCall,
+    function_name,
+    is_scripted,
+    writes_first_argument,
+)
+from lightning_finetune.errors import GradientError
+
+Value = TypeVar("Value")
+
+
+def clone_inference_tensors(value: Value) -> Value:
+    """Repair a module in place, or a nested batch (dataclasses too), and return it.
+
+    A module keeps its parameter objects, so ties and optimizers stay valid. Only a TorchScript module gets new ones:
+    repair it before you make its optimizer. A batch is not changed; the containers that need it are copied.
+    """
+    if isinstance(value, nn.Module):
+        repair_module(value)
+        return value
+    return repair_batch(value)[0]
+
+
+def is_inference(tensor: Tensor) -> bool:
+    """Also true after `tensor.data = normal`, as in a move to a GPU: it clears the flag but brings no version."""
+    with torch._C.DisableTorchFunction():  # a lazy parameter refuses every question
+        try:
+            tensor._version  # noqa: B018
+        except RuntimeError:
+            return True
+        return tensor.is_inference()
+
+
+def repair_batch(batch: Any) -> tuple[Any, list[str]]:
+    """The batch with normal tensors, and the paths of those that were cloned."""
+    paths = []
+
+    def visit(path: str, tensor: Tensor) -> Tensor:
+        if not is_inference(tensor):
+            return tensor
+        paths.append(path)
+        return _clone(tensor)
+
+    return map_batch(batch, visit), paths
+
+
+def repair_module(model: nn.Module, optimizers: Iterable[Optimizer] = (), prefix: str = "") -> list[str]:
+    """Make every tensor that the model keeps a normal one, and return the names of those that were not."""
+    found: dict[int, tuple[str, Tensor]] = {}
+
+    def find(holder: str, path: str, value: Any) -> Any:
+        if isinstance(value, Tensor) and is_inference(value):
+            found.setdefault(id(value), (plain_name(path, prefix), value))
+        return value
+
+    map_attributes(model, find)
+    if not found:
+        return []
+    _refuse_views_of_weights(model, found.values())
+    parameters = {id(parameter) for parameter in model.parameters()}
+    with torch.inference_mode(False), _recurrent_weights_released(model) as replacements:
+        for key, (_, tensor) in found.items():
+            normal = _on_same_memory(tensor)
+            if not _swap(tensor, normal):
+                replacements[key] = normal
+            # In a model that was not itself built in inference mode, a call made this tensor, perhaps from a weight.
+            if not parameters & found.keys():
+                CACHE_SOURCES.setdefault(replacements.get(key, tensor), ())
+        map_attributes(model, lambda holder, path, value: replacements.get(id(value), value))
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            group["params"][:] = [replacements.get(id(parameter), parameter) for parameter in group["params"]]
+        for parameter in [parameter for parameter in optimizer.state if id(parameter) in replacements]:
+            optimizer.state[replacements[id(parameter)]] = optimizer.state.pop(parameter)
+    return [name for name, _ in found.values()]
+
+
+class InferenceGuard(Watcher):
+    """Clones the inference tensors that arise during a step, at the function that would refuse them."""
+
+    def __init__(self, model: nn.Module, prefix: str, report: Callable[[str], None]) -> None:
+        super().__init__(model, prefix)
+        self._report = report
+        self._written: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def handle(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensors = [] if torch.is_inference_mode_enabled() else tensors_in((args, kwargs))
+        if not any(not is_lazy(tensor) and tensor.is_inference() for tensor in tensors):
+            return function(*args, **kwargs)
+        writes = kwargs.get("inplace") or writes_first_argument(function_name(function))
+        if writes and tensors[0].is_inference() and id(tensors[0]) not in self._written:
+            # The write must reach the original memory, and later readers must see the graph that it makes.
+            self._written[id(tensors[0])] = (tensors[0], _on_same_memory(tensors[0]))
+            self._note()
+        args, kwargs = map_batch((args, kwargs), lambda _, tensor: self._written.get(id(tensor), (None, tensor))[1])
+        needs_graph = isinstance(function, WholeCall) or any(t.requires_grad for t in tensors_in((args, kwargs)))
+        if torch.is_grad_enabled() and needs_graph:
+            (args, kwargs), cloned = repair_batch((args, kwargs))
+            if cloned:
+                self._note()
+        return function(*args, **kwargs)
+
+    def _note(self) -> None:
+        site = self.site()
+        self._report(f"an input of {site.module or 'the model'}{site.at}")
+
+
+def _clone(tensor: Tensor) -> Tensor:
+    with torch.inference_mode(False):
+        return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+def _on_same_memory(tensor: Tensor) -> Tensor:
+    """A normal twin. It shares the memory, so it costs none, and tensors that overlapped still do."""
+    if is_lazy(tensor):
+        return type(tensor)(requires_grad=tensor.requires_grad, device=tensor.device, dtype=tensor.dtype)  # type: ignore[call-overload]
+    if memory_of(tensor) is None:
+        normal = _clone(tensor)
+    else:
+        normal = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        normal.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
+    if isinstance(tensor, nn.Parameter):
+        normal = nn.Parameter(normal, requires_grad=False)
+    vars(normal).update(vars(tensor))
+    return normal.requires_grad_(tensor.requires_grad)
+
+
+def _swap(tensor: Tensor, normal: Tensor) -> bool:
+    """Turn `tensor` itself into `normal`. That fails while C++ code or a weak reference holds it."""
+    try:
+        torch.utils.swap_tensors(tensor, normal)
+    except (RuntimeError, AttributeError):
+        return False
+    return True
+
+
+@contextmanager
+def _recurrent_weights_released(model: nn.Module) -> Iterator[dict[int, Tensor]]:
+    """Recurrent layers keep a private list of their weights, and weak references that would block a swap."""
+    layers: list[Any] = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
+    scripted: list[Any] = [m for m in model.modules() if is_scripted(m) and hasattr(m, "_flat_weights")]
+    for layer in layers:
+        layer._flat_weight_refs = []
+    replacements: dict[int, Tensor] = {}
+    try:
+        yield replacements
+    finally:
+        for layer in layers:
+            layer._init_flat_weights()
+        for layer in scripted:
+            layer._flat_weights = [replacements.get(id(weight), weight) for weight in layer._flat_weights]
+
+
+def _refuse_views_of_weights(model: nn.Module, found: Iterable[tuple[str, Tensor]]) -> None:
+    """Inference mode forgets whether such a tensor was a view or was detached, so no repair is sure to be right."""
+    parameters = {id(parameter) for parameter in model.parameters()}
+    weights = {memory_of(parameter) for parameter in model.parameters() if parameter.requires_grad} - {None}
+    for name, tensor in found:
+        if id(tensor) not in parameters and memory_of(tensor) in weights:
+            raise GradientError(
+                f"'{name}' is a view of a trainable weight, made in inference mode, so no gradient can pass it.\n"
+                "Keep the parameter itself in that attribute, and take the view inside forward."
+            )

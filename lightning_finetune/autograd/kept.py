@@ -1,0 +1,117 @@
+"""What a model keeps in its attributes from one step to the next, and which of that gives wrong gradients."""
+
+import gc
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import FrameType, GeneratorType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lightning_finetune.autograd.nested import map_attributes
+from lightning_finetune.autograd.parameters import plain_name
+from lightning_finetune.errors import GradientError
+
+# Tensors that outlived a call without gradients, each with the names of the weights it came from (empty if unknown).
+CACHE_SOURCES = WeakIdKeyDictionary()
+
+_MULTIPLE_VIEWS = ("Unbind", "Split", "Chunk")
+
+
+@dataclass
+class KeptTensor:
+    """A tensor in an attribute that is not a registered parameter."""
+
+    holder: str
+    path: str
+    tensor: Tensor
+    is_saved: bool
+    """It is a buffer in the state_dict, so it is state of its own rather than a cache."""
+
+
+@dataclass
+class Kept:
+    tensors: dict[int, KeptTensor] = field(default_factory=dict)
+    generators: dict[str, GeneratorType] = field(default_factory=dict)
+    """By path, the `parameters()` generators that attributes hold, also behind filter, map or chain."""
+
+
+def find_kept(model: nn.Module, prefix: str = "") -> Kept:
+    kept = Kept()
+    parameters = {id(parameter) for parameter in model.parameters()}
+    saved = {
+        id(buffer)
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in getattr(module, "_non_persistent_buffers_set", ())
+    }
+
+    def visit(holder: str, path: str, value: Any) -> Any:
+        holder, path = plain_name(holder, prefix), plain_name(path, prefix)
+        if not isinstance(value, Tensor):
+            if generator := _parameter_generator(value):
+                kept.generators[path] = generator
+        elif id(value) not in parameters and not is_lazy(value):
+            kept.tensors.setdefault(id(value), KeptTensor(holder, path, value, id(value) in saved))
+        return value
+
+    map_attributes(model, visit)
+    return kept
+
+
+def is_spent(generator: GeneratorType) -> bool:
+    return inspect.getgeneratorstate(generator) == inspect.GEN_CLOSED
+
+
+def refuse_spent(generators: dict[str, GeneratorType]) -> None:
+    for path, generator in generators.items():
+        if is_spent(generator):
+            raise GradientError(
+                f"'{path}' keeps a generator of parameters, which is empty once it has been read.\n"
+                "Keep the module instead and call parameters() at each use, or use Regularize for a penalty."
+            )
+
+
+def memory_of(tensor: Tensor) -> int | None:
+    """The address of a plain tensor's storage; None for other kinds and for empty ones."""
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_quantized:
+        return None
+    return None if tensor.is_nested else tensor.untyped_storage().data_ptr() or None
+
+
+def viewed_weight(tensor: Tensor) -> Tensor | None:
+    """The trainable parameter that the tensor is a view of."""
+    base = tensor._base
+    return base if base is not None and base.requires_grad and base.is_leaf else None
+
+
+def view_fault(tensor: Tensor) -> str | None:
+    """Why a kept view of a trainable weight cannot be trained through; None for a sound one and for other tensors."""
+    weight = viewed_weight(tensor)
+    if weight is None:
+        return None
+    if memory_of(weight) != memory_of(tensor):
+        return "it still shows the values from before the model was cast or moved"
+    try:
+        node = tensor.grad_fn
+    except RuntimeError:
+        return "an optimizer step has made it invalid"
+    if node is None:
+        return "it was made without gradients"
+    if node.name().startswith(_MULTIPLE_VIEWS):
+        return "views from list(weight), unbind, split or chunk are invalid after the first optimizer step"
+    return None
+
+
+def _parameter_generator(value: Any, depth: int = 4) -> GeneratorType | None:
+    if isinstance(value, GeneratorType) and value.__name__ in ("parameters", "named_parameters"):
+        return value
+    # An iterator shows what it reads from only to the garbage collector.
+    for inner in gc.get_referents(value) if depth else ():
+        if isinstance(inner, Iterator | FrameType | tuple) and (found := _parameter_generator(inner, depth - 1)):
+            return found
+    return None

@@ -1,0 +1,144 @@
+"""Finding where a NaN or an infinity began, and undoing what its step wrote to buffers."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from lightning_finetune.autograd.nested import map_batch, tensors_in
+from lightning_finetune.autograd.norms import is_sharded, local_values
+from lightning_finetune.autograd.parameters import some_of
+from lightning_finetune.autograd.watching import Watcher, function_name
+
+
+class BufferSnapshot:
+    """The buffers of the modules in train mode, such as the running statistics of batch norm."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._places = [
+            (module, name, buffer)
+            for module in model.modules()
+            if module.training
+            for name, buffer in module.named_buffers(recurse=False)
+            if not is_lazy(buffer) and not is_sharded(buffer) and buffer.layout == torch.strided
+        ]
+        self._copies = [torch.empty_like(buffer) for _, _, buffer in self._places]
+        groups = defaultdict(list)
+        for (_, _, buffer), saved in zip(self._places, self._copies, strict=True):
+            groups[buffer.device, buffer.dtype].append((saved, buffer.detach()))
+        for pairs in groups.values():
+            torch._foreach_copy_(*zip(*pairs, strict=True))
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for (module, name, buffer), saved in zip(self._places, self._copies, strict=True):
+            if buffer.shape != saved.shape:
+                buffer.resize_as_(saved)
+            if not torch.equal(buffer, saved):  # a constant may be an expanded tensor, which cannot be written
+                buffer.copy_(saved)
+            if getattr(module, name, None) is not buffer:
+                setattr(module, name, buffer)
+
+
+class RandomState:
+    """The state of torch's generators for the CPU and for one device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._cpu = torch.get_rng_state()
+        self._cuda = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._cpu)
+        if self._cuda is not None:
+            torch.cuda.set_rng_state(self._cuda, self._device)
+
+
+def is_finite(tensor: Tensor) -> bool:
+    return is_lazy(tensor) or bool(local_values(tensor.detach()).isfinite().all())
+
+
+def origin_in_batch(batch: Any, *, count_infinity: bool) -> str | None:
+    """An infinity in a batch may be a mask, so it is blamed only when nothing else is."""
+    found = []
+
+    def visit(path: str, tensor: Tensor) -> Tensor:
+        if tensor.is_floating_point() and not is_finite(tensor):
+            has_nan = bool(local_values(tensor).isnan().any())
+            if has_nan or count_infinity:
+                found.append(f"It began in the data: {path} holds {'NaN' if has_nan else 'an infinity'}.")
+        return tensor
+
+    map_batch(batch, visit)
+    return found[0] if found else None
+
+
+def origin_in_weights(parameters: Mapping[str, Tensor]) -> str | None:
+    broken = [name for name, parameter in parameters.items() if not is_finite(parameter)]
+    return f"It began in the weights: {some_of(broken)} held NaN or an infinity before this step." if broken else None
+
+
+def origin_in_gradients(parameters: Mapping[str, Tensor], *, loss_is_finite: bool) -> str:
+    broken = [name for name, weight in parameters.items() if weight.grad is not None and not is_finite(weight.grad)]
+    if not loss_is_finite:
+        return "It began in the forward pass: the loss is not finite."
+    if not broken:
+        return "Each gradient is finite, but they are so large that their norm overflows."
+    return (
+        f"It began in the backward pass, since the loss is finite. The last parameter that it reached is "
+        f"'{broken[-1]}': look there and just after it for sqrt, log, a norm or a division at zero."
+    )
+
+
+def origin_in_forward(model: nn.Module, prefix: str, step: Callable[[], Any]) -> str | None:
+    """Run the step again up to its first NaN. What comes after that, such as updating metrics, does not run twice."""
+    finder = _NanFinder(model, prefix)
+    # This is only a search for a better message, so a step that cannot be repeated must not end the training.
+    with _attributes_restored(model), suppress(Exception, _Found), finder.watching():
+        step()
+    return finder.origin
+
+
+class _Found(BaseException):
+    """Not an Exception, so that the step's own handlers let it pass."""
+
+
+class _NanFinder(Watcher):
+    origin: str | None = None
+
+    def handle(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = function_name(function).strip("_")
+        given_finite = all(map(is_finite, tensors_in((args, kwargs))))
+        result = function(*args, **kwargs)
+        broken = [tensor for tensor in tensors_in(result) if not is_finite(tensor)]
+        is_on_purpose = any(word in name for word in ("empty", "full", "fill", "tensor", "where"))
+        if not broken or is_on_purpose:
+            return result
+        has_nan = any(local_values(tensor).isnan().any() for tensor in broken)
+        if given_finite or (has_nan and self.origin is None):
+            site = self.site()
+            self.origin = (
+                f"It began in {site.part if site.module else 'the step'}{site.at}, "
+                f"where `{name}` gave {'NaN' if has_nan else 'an infinity'}."
+            )
+        is_loss = any(tensor.dim() == 0 and tensor.requires_grad for tensor in broken)
+        if has_nan or is_loss:
+            raise _Found
+        return result
+
+
+@contextmanager
+def _attributes_restored(model: nn.Module) -> Iterator[None]:
+    buffers = BufferSnapshot(model)
+    attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for current, before in attributes:
+            current.clear()
+            current.update(before)
+        buffers.restore()

@@ -1,0 +1,156 @@
+"""Watching the torch functions that a step calls, without changing what they compute."""
+
+import inspect
+import sysconfig
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
+
+from lightning_finetune.autograd.parameters import plain_name
+
+# In eval mode these take a fused kernel with other rounding, but not while they are watched.
+_FAST_PATH_MODULES = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+_LIBRARY_FOLDERS = (
+    str(Path(__file__).parents[1]),
+    str(Path(torch.__file__).parents[1]),
+    sysconfig.get_path("purelib"),
+    sysconfig.get_path("stdlib"),
+)
+_PROBE = (torch.empty(0),)
+
+
+class Site(NamedTuple):
+    """Where a torch function was called: the innermost module, and the innermost line of the user's own code."""
+
+    module: str
+    line: str
+
+    @property
+    def part(self) -> str:
+        return f"'{self.module}'" if self.module else "The model"
+
+    @property
+    def at(self) -> str:
+        return f" ({self.line})" if self.line else ""
+
+
+class WholeCall:
+    """The call of a module that a watcher sees as one function, because it cannot or must not look inside."""
+
+    __name__ = "forward"
+
+    def __init__(self, module: nn.Module, call: Callable[..., Any]) -> None:
+        self.module = module
+        self.call = call
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if has_torch_function(_PROBE):
+            return handle_torch_function(self, _PROBE, *args, **kwargs)
+        return self.call(*args, **kwargs)
+
+
+class Watcher(TorchFunctionMode):
+    """Sends each torch function that is called inside `watching()` through `handle`."""
+
+    def __init__(self, model: nn.Module, prefix: str = "") -> None:
+        super().__init__()
+        self.model = model
+        self.prefix = prefix
+        self._module_names = {id(module): plain_name(name, prefix) for name, module in model.named_modules()}
+
+    def handle(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs or {})
+        return self.handle(func, args, kwargs or {})
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if not _steps_are_compiled(self.model):
+                for module in _closed_modules(self.model):
+                    stack.enter_context(_called_whole(module))
+                stack.enter_context(self)
+            yield
+
+    def site(self) -> Site:
+        module, line = None, ""
+        for frame in frames():
+            code = frame.f_code
+            if module is None and code.co_varnames[:1] == ("self",):
+                module = self._module_names.get(id(frame.f_locals.get("self")))
+            if not line and not code.co_filename.startswith(_LIBRARY_FOLDERS):
+                line = f"{Path(code.co_filename).name}:{frame.f_lineno}"
+            if module is not None and line:
+                break
+        return Site(module or "", line)
+
+
+def frames() -> Iterator[FrameType]:
+    """The call stack, from the inside out."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def function_name(function: Any) -> str:
+    """`add` for torch.add, and `data` for reading the property Tensor.data."""
+    name = getattr(function, "__name__", "")
+    return getattr(function.__self__, "__name__", name) if name == "__get__" else name
+
+
+def writes_first_argument(name: str) -> bool:
+    if name.endswith("__"):
+        return name in ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__", "__ior__")
+    return name.endswith("_")
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether torch.compile has taken over the module's call. torch has no public way to ask."""
+    wraps_another = "_orig_mod" in dict(module.named_children())
+    return wraps_another or vars(module).get("_compiled_call_impl") is not None or _steps_are_compiled(module)
+
+
+def is_scripted(module: nn.Module) -> bool:
+    return any(base.__name__ == "ScriptModule" for base in type(module).__mro__)
+
+
+def _steps_are_compiled(module: nn.Module) -> bool:
+    return vars(module).get("_compiler_ctx") is not None
+
+
+def _closed_modules(module: nn.Module) -> Iterator[nn.Module]:
+    takes_fast_path = isinstance(module, _FAST_PATH_MODULES) and not module.training
+    if takes_fast_path or is_compiled(module) or (is_scripted(module) and hasattr(module, "forward")):
+        yield module
+    else:
+        for child in module.children():
+            yield from _closed_modules(child)
+
+
+@contextmanager
+def _called_whole(module: nn.Module) -> Iterator[None]:
+    attributes = vars(module)
+    name = "forward" if attributes.get("_compiled_call_impl") is None else "_compiled_call_impl"
+    call = getattr(module, name)
+    if isinstance(call, WholeCall):
+        yield
+        return
+    was_own = name in attributes
+    attributes[name] = WholeCall(module, call)
+    try:
+        yield
+    finally:
+        if was_own:
+            attributes[name] = call
+        else:
+            del attributes[name]

@@ -1,0 +1,103 @@
+"""Keeping the processes of a distributed run in step."""
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+_REDUCED_PARAMETERS: WeakKeyDictionary[DistributedDataParallel, list[nn.Parameter]] = WeakKeyDictionary()
+
+
+def on_any_rank(trainer: Trainer, *flags: bool) -> list[bool]:
+    """For each flag, whether any process has set it. Every process must call this."""
+    if trainer.world_size == 1:
+        return list(flags)
+    counts = torch.tensor(flags, dtype=torch.float32, device=trainer.strategy.root_device)
+    return [count > 0 for count in trainer.strategy.reduce(counts, reduce_op="sum").tolist()]
+
+
+def first_of_ranks(trainer: Trainer, message: str | None) -> str | None:
+    """The message of the first process that has one, with its rank. Every process must call this."""
+    if trainer.world_size == 1:
+        return message
+    messages: list[str | None] = [None] * trainer.world_size
+    torch.distributed.all_gather_object(messages, message)
+    return next((f"{text} [rank {rank}]" for rank, text in enumerate(messages) if text), None)
+
+
+def follow_trainable_parameters(trainer: Trainer) -> None:
+    """Wrap the model again if the trainable set has changed, since DDP averages only those it saw at the start.
+
+    The first call must come before any change.
+    """
+    strategy, wrapper = trainer.strategy, trainer.strategy.model
+    if not (isinstance(strategy, DDPStrategy) and isinstance(wrapper, DistributedDataParallel)):
+        return
+    trainable = [parameter for parameter in wrapper.module.parameters() if parameter.requires_grad]
+    if list(map(id, _REDUCED_PARAMETERS.setdefault(wrapper, trainable))) != list(map(id, trainable)):
+        wrapper._remove_autograd_hooks()  # the old wrapper may live on in a reference cycle
+        strategy.model = wrapper.module
+        strategy.configure_ddp()
+        _REDUCED_PARAMETERS[strategy.model] = trainable  # type: ignore[index]
+
+
+def reshard(model: nn.Module) -> None:
+    """FSDP2 may leave gathered copies in place after a call, and a change to those would be lost."""
+    for module in model.modules():
+        if any(base.__name__ == "FSDPModule" for base in type(module).__mro__):
+            module.reshard()  # type: ignore[operator]
+
+
+class UnusedParameters:
+    """Lets DDP finish a backward pass that did not reach every parameter.
+
+    `find_unused_parameters=True` would too, but it must be chosen before the first step and warns when all are used.
+    """
+
+    def __init__(self) -> None:
+        self.borrowed: set[int] = set()
+        """The ids of the parameters whose gradient came from other processes alone."""
+
+    def backward(self, trainer: Trainer, run: Callable[[], Any]) -> None:
+        wrapper = trainer.strategy.model
+        self.borrowed = set()
+        if not _waits_for_every_parameter(wrapper):
+            run()
+            return
+        parameters = [parameter for parameter in _REDUCED_PARAMETERS[wrapper] if parameter.requires_grad]  # type: ignore[index]
+        reached: set[int] = set()
+        hooks = [weight.register_post_accumulate_grad_hook(lambda p: reached.add(id(p))) for weight in parameters]
+        try:
+            run()
+        finally:
+            for hook in hooks:
+                hook.remove()
+        has_gradient = [parameter.grad is not None for parameter in parameters]
+        if unreached := [parameter for parameter in parameters if id(parameter) not in reached]:
+            sparse = {id(m.weight) for m in trainer.lightning_module.modules() if getattr(m, "sparse", None) is True}
+            torch.autograd.backward(unreached, [_zeros(weight, id(weight) in sparse) for weight in unreached])
+        for parameter, here, anywhere in zip(
+            parameters, has_gradient, on_any_rank(trainer, *has_gradient), strict=True
+        ):
+            if not anywhere:
+                parameter.grad = None  # a zero would still let momentum and weight decay move it
+            elif not here:
+                self.borrowed.add(id(parameter))
+
+
+def _waits_for_every_parameter(wrapper: nn.Module | None) -> bool:
+    return (
+        isinstance(wrapper, DistributedDataParallel)
+        and wrapper.require_backward_grad_sync
+        and not (wrapper.find_unused_parameters or wrapper.static_graph)
+    )
+
+
+def _zeros(weight: Tensor, sparse: bool) -> Tensor:
+    zeros = torch.zeros_like(weight)
+    return zeros.to_sparse(1) if sparse else zeros

@@ -1,0 +1,144 @@
+"""The callback for staged unfreezing."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch import nn
+
+from lightning_finetune.autograd.groups import optimized_parameters
+from lightning_finetune.autograd.inference_tensors import is_inference
+from lightning_finetune.autograd.modes import frozen_parts
+from lightning_finetune.autograd.parameters import parameters_by_name, require_patterns, some_of, values_by_name
+from lightning_finetune.callbacks.interception import InterceptingCallback
+from lightning_finetune.callbacks.replicas import follow_trainable_parameters, reshard
+from lightning_finetune.callbacks.target import require_lightning, target_model
+from lightning_finetune.errors import ConfigError
+
+_EXAMPLE = '{"encoder.*": 2, "embedding.*": None}'
+
+
+class Unfreeze(InterceptingCallback):
+    """Keeps the parameters that match a pattern frozen until its epoch starts (from 0; `None` is never).
+
+    Where patterns overlap, the one with the fewest matches wins. Frozen batch norm keeps its running statistics.
+    The optimizer holds the waiting parameters from the start, so its groups and schedulers never change shape.
+    """
+
+    def __init__(self, schedule: Mapping[str, int | None]) -> None:
+        super().__init__()
+        require_patterns(schedule, "Unfreeze", _EXAMPLE)
+        for pattern, epoch in schedule.items():
+            if epoch is not None and (isinstance(epoch, bool) or not isinstance(epoch, int) or epoch < 0):
+                raise ConfigError(f"Unfreeze: '{pattern}' needs an epoch from 0, or None for never, not {epoch!r}.")
+        self.schedule = dict(schedule)
+        self._epoch: int | None = None
+        self._held_norms: list[tuple[nn.Module, bool]] | None = None
+
+    @property
+    def state_key(self) -> str:
+        return self._generate_state_key(patterns=list(self.schedule))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": 1, "epoch": self._epoch}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        require_lightning(trainer, pl_module)
+        self._release()
+        if stage != "fit":
+            return
+        # The model is complete only when the strategy sets up, after the module's setup and configure_model.
+        self._intercept(trainer.strategy, "setup", self._set_up_strategy)
+        if isinstance(trainer.strategy, ModelParallelStrategy):
+            self._intercept(trainer.strategy, "load_checkpoint", partial(self._load_sharded, trainer))
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._complete_optimizer(trainer)
+        follow_trainable_parameters(trainer)
+        self._epoch = None
+        self._enter(trainer, trainer.current_epoch)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._enter(trainer, trainer.current_epoch)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self._enter(trainer, trainer.current_epoch)  # a run that resumes within an epoch skips the hook above
+        if self._held_norms is None:
+            modules = (module for part in frozen_parts(target_model(pl_module)) for module in part.modules())
+            self._held_norms = [(norm, norm.training) for norm in modules if hasattr(norm, "running_mean")]
+        for norm, _ in self._held_norms:
+            norm.eval()
+
+    def _set_up_strategy(self, set_up: Callable[[Trainer], None], trainer: Trainer) -> None:
+        """Show configure_optimizers every parameter that will ever train."""
+        self._set_trainable(trainer, lambda start: start is not None)
+        set_up(trainer)
+
+    def _load_sharded(self, trainer: Trainer, load: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
+        """Sharded optimizer state loads only into the trainable set that it was saved from, and before callbacks do."""
+        file = Path(trainer.strategy.broadcast(path))
+        saved = torch.load(file / "meta.pt" if file.is_dir() else file, "cpu", weights_only=True, mmap=True)
+        epoch = saved.get("callbacks", {}).get(self.state_key, {}).get("epoch")
+        if epoch is not None:
+            self._enter(trainer, epoch)
+        return load(path, *args, **kwargs)
+
+    def _enter(self, trainer: Trainer, epoch: int) -> None:
+        if epoch == self._epoch:
+            return
+        self._epoch = epoch
+        self._set_trainable(trainer, lambda start: start is not None and start <= epoch)
+        self._free_norms()
+        follow_trainable_parameters(trainer)
+
+    def _starts(self, trainer: Trainer) -> list[tuple[str, nn.Parameter, int | None]]:
+        model = target_model(trainer.lightning_module)
+        reshard(trainer.lightning_module)
+        parameters = parameters_by_name(model)
+        starts = values_by_name(model, self.schedule, "Unfreeze")
+        return [(name, weight, starts[name]) for name, weight in parameters.items() if name in starts]
+
+    def _set_trainable(self, trainer: Trainer, is_due: Callable[[int | None], bool]) -> None:
+        for name, parameter, start in self._starts(trainer):
+            if is_due(start) and is_inference(parameter):
+                raise ConfigError(f"Unfreeze: '{name}' is an inference tensor. Add CloneInferenceTensors().")
+            parameter.requires_grad = is_due(start) and (
+                parameter.dtype.is_floating_point or parameter.dtype.is_complex
+            )
+        if not any(parameter.requires_grad for parameter in trainer.lightning_module.parameters()):
+            raise ConfigError(
+                f"Unfreeze({self.schedule}) leaves no parameter to train in epoch {self._epoch or 0}.\n"
+                "Leave a part out of the patterns, or give it epoch 0."
+            )
+
+    def _complete_optimizer(self, trainer: Trainer) -> None:
+        held = {id(parameter) for optimizer in trainer.optimizers for parameter in optimized_parameters(optimizer)}
+        absent = {
+            name: weight
+            for name, weight, start in self._starts(trainer)
+            if start is not None and id(weight) not in held
+        }
+        if not absent:
+            return
+        if len(trainer.optimizers) != 1:
+            raise ConfigError(
+                f"Unfreeze: none of the {len(trainer.optimizers)} optimizers holds {some_of(list(absent))}.\n"
+                "Give them to one in configure_optimizers. They take no optimizer memory while they are frozen."
+            )
+        group = trainer.optimizers[0].param_groups[0]
+        group["params"] += absent.values()
+        if "param_names" in group:
+            group["param_names"] += absent
+
+    def _free_norms(self) -> None:
+        for norm, was_training in reversed(self._held_norms or []):
+            norm.train(was_training)
+        self._held_norms = None
+
+    def _release(self) -> None:
+        super()._release()
+        self._free_norms()
