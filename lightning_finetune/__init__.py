@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from lightning_finetune.errors import ConfigError, DataError, ExportError, FineTuneError, FineTuneWarning, GradientError
 
 if TYPE_CHECKING:
+    from lightning_finetune.app.predictor import Predictor
     from lightning_finetune.autograd.collection import collect_gradients
     from lightning_finetune.autograd.inference_tensors import clone_inference_tensors
     from lightning_finetune.autograd.parameters import gather_parameters
@@ -29,6 +30,7 @@ _HOME_OF_NAME = {
     "FineTuneModule": "module",
     "GradientCollector": "callbacks.gradient_collector",
     "Penalty": "autograd.penalty",
+    "Predictor": "app.predictor",
     "Regularize": "callbacks.regularize",
     "Unfreeze": "callbacks.unfreeze",
     "clone_inference_tensors": "autograd.inference_tensors",
@@ -51,6 +53,7 @@ __all__ = [
     "GradientCollector",
     "GradientError",
     "Penalty",
+    "Predictor",
     "Regularize",
     "Unfreeze",
     "clone_inference_tensors",

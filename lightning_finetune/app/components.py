@@ -37,5 +37,7 @@ def require_arguments(key: str, target: Callable[..., Any], names: Iterable[str]
             break
     else:
         return
-    if problems := [unknown_key(f"{key}.{name}", (f"{key}.{each}" for each in known)) for name in names if name not in known]:
+    if problems := [
+        unknown_key(f"{key}.{name}", (f"{key}.{each}" for each in known)) for name in names if name not in known
+    ]:
         raise ConfigError("\n".join(problems))

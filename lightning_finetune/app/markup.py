@@ -25,7 +25,9 @@ def table(header: Sequence[object], rows: Iterable[Sequence[object]], *, text_co
     """The first `text_columns` are aligned left, and the rest, which hold figures, right."""
 
     def line(kind: str, cells: Sequence[object]) -> Markup:
-        return tag("tr", *(tag(kind, cell, class_="text" if at < text_columns else "figure") for at, cell in enumerate(cells)))
+        return tag(
+            "tr", *(tag(kind, cell, class_="text" if at < text_columns else "figure") for at, cell in enumerate(cells))
+        )
 
     body = tag("tbody", *(line("td", row) for row in rows))
     return tag("div", tag("table", tag("thead", line("th", header)), body), class_="scroll")

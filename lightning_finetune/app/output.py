@@ -78,7 +78,9 @@ def claim_folder(settings: Settings, until: ExitStack) -> OutputFolder:
         root = Path(settings["output_dir"]) if settings["output_dir"] else _new_folder()
         root.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise ConfigError(f"Cannot make the folder {error.filename}: {error.strerror}. Set another output_dir.") from error
+        raise ConfigError(
+            f"Cannot make the folder {error.filename}: {error.strerror}. Set another output_dir."
+        ) from error
     if not os.access(root, os.W_OK):
         raise ConfigError(f"Cannot write to the folder {root}. Set another output_dir.")
     _lock(root, until)

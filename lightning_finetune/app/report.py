@@ -42,13 +42,20 @@ def write_report(path: Path, result: dict[str, Any], data: TaskData, training: T
     title = f"Fine-tuning on {Path(data.sources['train'].name).name}"
     style = Markup((files(__package__) / "report.css").read_text(encoding="utf-8"))
     body = (tag("section", tag("h2", heading), *parts) for heading, parts in sections.items() if parts)
-    page = tag("html", tag("head", _HEAD, tag("title", title), tag("style", style)), tag("body", tag("h1", title), *body), lang="en")
+    page = tag(
+        "html",
+        tag("head", _HEAD, tag("title", title), tag("style", style)),
+        tag("body", tag("h1", title), *body),
+        lang="en",
+    )
     # A file's name can hold bytes that are no text.
     write_text(path, f"<!doctype html>\n{page}\n".encode(errors="replace").decode())
 
 
 def _pairs(values: dict[str, Any]) -> Markup:
-    return table(["key", "value"], ([key, "null" if value is None else value] for key, value in values.items()), text_columns=2)
+    return table(
+        ["key", "value"], ([key, "null" if value is None else value] for key, value in values.items()), text_columns=2
+    )
 
 
 def _scores(result: dict[str, Any], data: TaskData, predictions: Predictions) -> list[Markup]:
@@ -68,8 +75,9 @@ def _scores(result: dict[str, Any], data: TaskData, predictions: Predictions) ->
 def _training(result: dict[str, Any], training: Training) -> list[Markup]:
     facts, history = result["training"], training.history
     marks = [(each["step"], each["loss"]) for each in history.validations if each.get("loss") is not None]
-    charts = chart("Loss in training (line) and validation (dots)", history.losses, marks), chart(
-        "Gradient norm, before clipping", history.gradient_norms
+    charts = (
+        chart("Loss in training (line) and validation (dots)", history.losses, marks),
+        chart("Gradient norm, before clipping", history.gradient_norms),
     )
     kept = f"step {facts['best_step']:,}, which validated best" if facts["best_step"] else "the last step"
     speed = result["speed"]["train_rows_per_second"]
@@ -112,7 +120,12 @@ def _per_class(data: TaskData, predictions: Predictions) -> list[Markup]:
     )
     training_rows = data.class_counts(data.splits["train"])
     rows = (
-        [label, *(figure(None if np.isnan(each[at]) else each[at]) for each in figures), f"{int(test_rows[at]):,}", f"{training_rows[at]:,}"]
+        [
+            label,
+            *(figure(None if np.isnan(each[at]) else each[at]) for each in figures),
+            f"{int(test_rows[at]):,}",
+            f"{training_rows[at]:,}",
+        ]
         for at, label in enumerate(data.labels)
     )
     return [table(["class", "precision", "recall", "F1", "test rows", "training rows"], rows)]
@@ -127,7 +140,9 @@ def _mistakes(data: TaskData, predictions: Predictions) -> list[Markup]:
     rows = []
     for at in wrong[np.argsort(-confidence[wrong], kind="stable")][:_MOST_MISTAKES]:
         text = data.describe(int(predictions.rows[at]))
-        shown = tag("span", text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…", dir="auto", class_="row")
+        shown = tag(
+            "span", text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…", dir="auto", class_="row"
+        )
         rows.append([shown, data.labels[truth[at]], data.labels[predicted[at]], figure(confidence[at])])
     note = f"{len(rows)} of {len(wrong):,}. Where the model seems right, the label may be wrong."
     return [table(["row", "label", "predicted", "confidence"], rows, text_columns=3), tag("p", note, class_="note")]

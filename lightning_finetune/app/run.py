@@ -68,7 +68,9 @@ def run(settings: Settings, hardware: Hardware) -> float | None:
 def _load_data(settings: Settings) -> TaskData:
     data = factory("data", settings["data"])()
     if not isinstance(data, TaskData):
-        raise ConfigError(f"data._target_ gives a {type(data).__name__}. It must derive from {TaskData.__module__}.TaskData.")
+        raise ConfigError(
+            f"data._target_ gives a {type(data).__name__}. It must derive from {TaskData.__module__}.TaskData."
+        )
     data.load(settings["seed"])
     return data
 

@@ -187,7 +187,9 @@ def _problems_of_values(settings: Settings, flat: dict[str, Any]) -> Iterator[st
             yield unknown_key(key, [name.replace("*", rest[0]) for name in RULES if name.startswith(section)])
         elif section in _SECTIONS - {"logger", "callbacks"} and rest[0] != "_target_":
             yield unknown_key(key, flat)
-        elif section not in _SECTIONS and difflib.get_close_matches(section, [*_SECTIONS, *RULES, *_GROUPS], cutoff=0.8):
+        elif section not in _SECTIONS and difflib.get_close_matches(
+            section, [*_SECTIONS, *RULES, *_GROUPS], cutoff=0.8
+        ):
             # Other keys at the top are the user's own, for interpolation.
             yield unknown_key(key, flat)
 
@@ -216,4 +218,6 @@ def _problems_of_combinations(settings: Settings) -> Iterator[str]:
         yield "strategy=fsdp2 has no loss scaling, so it cannot run precision=16. Use precision=bf16 or precision=32."
     for section, required in _NAMED_ENTRIES.items():
         for name, entry in settings[section].items():
-            yield from (f"{section}.{name} needs +{section}.{name}.{key}=VALUE." for key in required if key not in entry)
+            yield from (
+                f"{section}.{name} needs +{section}.{name}.{key}=VALUE." for key in required if key not in entry
+            )

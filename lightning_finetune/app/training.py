@@ -64,7 +64,12 @@ class Training:
 
 
 def assemble(
-    settings: Settings, hardware: Hardware, data: TaskData, model: nn.Module, folder: OutputFolder, record: dict[str, Any]
+    settings: Settings,
+    hardware: Hardware,
+    data: TaskData,
+    model: nn.Module,
+    folder: OutputFolder,
+    record: dict[str, Any],
 ) -> Training:
     options = dict(settings["trainer"])
     plan = data.plan_training(options["accumulate_grad_batches"], group_by_length=not is_unpadded(model))
@@ -167,7 +172,10 @@ def _placement(hardware: Hardware) -> dict[str, Any]:
 
 
 def _logger(section: Settings, folder: OutputFolder) -> Any:
-    return section["_target_"] is not None and factory("logger", {"save_dir": str(folder.root), "name": "logs", **section})()
+    return (
+        section["_target_"] is not None
+        and factory("logger", {"save_dir": str(folder.root), "name": "logs", **section})()
+    )
 
 
 def require_extras(settings: Settings) -> None:

@@ -29,7 +29,9 @@ class TrainingLoader:
     def __iter__(self) -> Iterator[Any]:
         trainer = self.trainer
         while (index := batches_begun(trainer)) < len(self.plan):
-            yield self.make_batch(self.plan.share(trainer.current_epoch, index, trainer.global_rank, trainer.world_size))
+            yield self.make_batch(
+                self.plan.share(trainer.current_epoch, index, trainer.global_rank, trainer.world_size)
+            )
 
     # Lightning takes these two as the sign that a loader can resume within an epoch.
     def state_dict(self) -> dict[str, Any]:

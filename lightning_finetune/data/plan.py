@@ -63,7 +63,9 @@ class TrainingPlan:
         return self._order_of_epoch[epoch]
 
 
-def _grouped_by_length(order: np.ndarray, lengths: np.ndarray, step_size: int, random: np.random.Generator) -> np.ndarray:
+def _grouped_by_length(
+    order: np.ndarray, lengths: np.ndarray, step_size: int, random: np.random.Generator
+) -> np.ndarray:
     in_whole_steps = len(order) - len(order) % step_size
     whole, rest = order[:in_whole_steps], order[in_whole_steps:]
     window = np.arange(in_whole_steps) // (step_size * _STEPS_PER_WINDOW)

@@ -207,7 +207,9 @@ class TaskData(LightningDataModule, ABC):
 
 def given_paths(path: str | None, validation_path: str | None, test_path: str | None) -> dict[str, str]:
     """The user's files by split."""
-    paths = {split: str(value) for split, value in zip(SPLITS, (path, validation_path, test_path), strict=True) if value}
+    paths = {
+        split: str(value) for split, value in zip(SPLITS, (path, validation_path, test_path), strict=True) if value
+    }
     if paths and "train" not in paths:
         raise ConfigError(f"data.{next(iter(paths))}_path is given, but no file to train on. Add data.path=FILE.")
     return paths

@@ -111,7 +111,11 @@ class TextData(TaskData):
         return self.texts[row]
 
     def facts(self) -> dict[str, Any]:
-        return {"text_column": self._text_column, "rows_truncated": self._tokens.truncated, "max_length": self.max_length}
+        return {
+            "text_column": self._text_column,
+            "rows_truncated": self._tokens.truncated,
+            "max_length": self.max_length,
+        }
 
     def write_model_files(self, folder: Path) -> None:
         write_text_model_files(

@@ -70,7 +70,9 @@ def _from_file(path: Path) -> TextTokenizer:
     try:
         backend = tokenizers.Tokenizer.from_file(str(path))
     except Exception as error:  # The library raises a bare Exception.
-        raise ConfigError(f"{path} is not a tokenizer file: {error}\nSet data.tokenizer to a tokenizer.json.") from error
+        raise ConfigError(
+            f"{path} is not a tokenizer file: {error}\nSet data.tokenizer to a tokenizer.json."
+        ) from error
     if (path.parent / "serving.properties").is_file() and (path.parent / "config.json").is_file():
         return TextTokenizer(backend, read_model_config(path.parent).get("pad_token_id", 0))
     if backend.padding:

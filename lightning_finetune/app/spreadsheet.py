@@ -1,0 +1,58 @@
+"""CSV that a spreadsheet shows as it was meant: no cell runs as a formula, and no letter is garbled."""
+
+import codecs
+import csv
+import os
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from lightning_finetune.atomic import atomic_path
+from lightning_finetune.errors import ConfigError, FineTuneError
+
+_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+_OTHER_FORMATS = (".xlsx", ".xls", ".json", ".jsonl", ".parquet", ".gz", ".zip", ".tsv")
+
+
+def as_text(cell: str) -> str:
+    """A leading apostrophe tells a spreadsheet that the cell is text."""
+    return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
+
+
+@contextmanager
+def csv_writer(path: str | os.PathLike[str] | None) -> Iterator[Callable[[Sequence[str]], None]]:
+    """Yield a function that writes one row, to the standard output or to a file that appears when all is written."""
+    if path is None:
+        to_terminal = csv.writer(sys.stdout)
+        yield lambda cells: to_terminal.writerow(map(as_text, cells))
+        return
+    if Path(path).is_dir() or Path(path).suffix.lower() in _OTHER_FORMATS:
+        raise ConfigError(
+            f"The answers are written as CSV, so the output cannot be {path}. Name a file such as answers.csv."
+        )
+    all_ascii = True
+
+    def write(cells: Sequence[str]) -> None:
+        nonlocal all_ascii
+        all_ascii = all_ascii and all(map(str.isascii, cells))
+        to_file.writerow(map(as_text, cells))
+
+    try:
+        with (
+            atomic_path(path) as scratch,
+            tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace", newline="", dir=scratch.parent) as body,
+        ):
+            to_file = csv.writer(body)
+            yield write
+            body.seek(0)
+            with scratch.open("wb") as file:
+                # Excel needs the byte order mark to see UTF-8, but it trips simple readers, so only where it matters.
+                file.write(b"" if all_ascii else codecs.BOM_UTF8)
+                shutil.copyfileobj(body.buffer, file)
+    except OSError as error:
+        raise FineTuneError(f"Cannot write {path}: {error.strerror}. Make room, or name another output.") from error

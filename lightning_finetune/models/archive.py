@@ -1,0 +1,133 @@
+"""An encoder that exists only as a TorchScript archive, under a new head."""
+
+import inspect
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_finetune.data.text import TextData
+from lightning_finetune.errors import ConfigError
+from lightning_finetune.export.exporter import export_model
+from lightning_finetune.export.folder import read_model_config
+from lightning_finetune.models.encoder import HEAD_DROPOUT, load_encoder
+from lightning_finetune.models.pooling import mean_of_tokens
+from lightning_finetune.torchscript.archive_modes import set_dropout
+from lightning_finetune.torchscript.loading import load_torchscript
+
+_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+# Embedding tables are often rounded up to a multiple of 64 or 128 rows.
+_MOST_SPARE_ROWS = 128
+
+
+class ArchiveClassifier(nn.Module):
+    """The archive may give a vector per token or per row, alone or as the first of several outputs."""
+
+    def __init__(self, encoder: nn.Module, example: tuple[torch.Tensor, ...], classes: int) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self._input_order = _input_order(encoder)
+        with torch.no_grad():
+            width = self.eval().features(*example).size(1)
+        self.dropout = nn.Dropout(HEAD_DROPOUT)
+        self.head = nn.Linear(width, classes)
+
+    def features(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+        inputs = (input_ids, attention_mask, torch.zeros_like(input_ids))
+        output = self.encoder(*(inputs[index] for index in self._input_order))
+        if isinstance(output, Mapping):
+            output = output.get("last_hidden_state", next(iter(output.values())))
+        first: torch.Tensor = output if isinstance(output, torch.Tensor) else output[0]
+        return mean_of_tokens(first, attention_mask) if first.dim() == 3 else first
+
+    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+        return self.head(self.dropout(self.features(input_ids, attention_mask)))
+
+
+class _TokenVectors(nn.Module):
+    def __init__(self, transformer: nn.Module) -> None:
+        super().__init__()
+        self.transformer = transformer
+
+    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+        return self.transformer(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
+
+
+def archive_classifier(
+    data: TextData, *, name: str | None, default_encoder: str, dropout: float | None = None
+) -> nn.Module:
+    """The model of `torchscript_reviews`. `name` is an archive, or the model folder of an earlier run."""
+    assert data.lengths is not None
+    rows = data.lengths.argsort(kind="stable")
+    example = data.inputs(rows[[len(rows) // 2, 0]])
+    if name is None:
+        model: nn.Module = ArchiveClassifier(_archive_of(default_encoder, example), example, len(data.labels))
+    else:
+        model = _classifier_on(Path(name) / "model.pt" if Path(name).is_dir() else Path(name), data, example)
+    if dropout is not None:
+        set_dropout(model, dropout)
+    return model
+
+
+def _archive_of(encoder_name: str, example: tuple[torch.Tensor, ...]) -> nn.Module:
+    with tempfile.TemporaryDirectory() as folder:
+        export_model(_TokenVectors(load_encoder(encoder_name)), Path(folder) / "encoder.pt", example)
+        return load_torchscript(Path(folder) / "encoder.pt", map_location="cpu")
+
+
+def _classifier_on(path: Path, data: TextData, example: tuple[torch.Tensor, ...]) -> nn.Module:
+    archive: Any = load_torchscript(path, map_location="cpu")
+    tokens = data.tokenizer.vocabulary_size
+    most = tokens + _MOST_SPARE_ROWS if data.tokenizer.assumed else float("inf")
+    if not any(weight.dim() == 2 and tokens <= len(weight) < most for weight in archive.parameters()):
+        raise ConfigError(
+            f"The tokenizer has {tokens:,} tokens, and {path} has no embedding table of that size.\n"
+            "Put the archive's own tokenizer.json beside it, or set data.tokenizer to its hub name."
+        )
+    if path.name == "model.pt" and (path.parent / "serving.properties").is_file() and hasattr(archive, "head"):
+        # A classifier of ours keeps its head for the same labels, and gets a new one in its place for others.
+        if read_model_config(path.parent)["labels"] != data.labels:
+            head = nn.Linear(archive.head.weight.size(1), len(data.labels))
+            archive.head.weight, archive.head.bias = head.weight, head.bias
+        model = archive
+    else:
+        model = _checked(lambda: ArchiveClassifier(archive, example, len(data.labels)), path)
+    _checked(lambda: _require_any_shape(model, data), path)
+    return model
+
+
+def _checked(action: Any, path: Path) -> Any:
+    try:
+        return action()
+    except (RuntimeError, IndexError, TypeError, torch.jit.Error) as error:
+        cause = str(error).strip().splitlines()[-1]
+        raise ConfigError(
+            f"{path} cannot serve as a text encoder: {cause}\nIt must take input_ids and attention_mask of any batch "
+            "size and of any length up to data.max_length, and give a vector per token or per row. "
+            "lightning_finetune.export_model writes such an archive."
+        ) from error
+
+
+def _require_any_shape(model: nn.Module, data: TextData) -> None:
+    """A plain trace may have baked in its example's size or padding, and would then train on wrong vectors."""
+    assert data.lengths is not None
+    rows = data.lengths.argsort(kind="stable")[[0, len(data.lengths) // 2, -1]]
+    with torch.no_grad():
+        together = model.eval()(*data.inputs(rows))
+        alone = torch.cat([model(*data.inputs(rows[at : at + 1])) for at in range(len(rows))])
+    if together.shape != alone.shape or not torch.allclose(together, alone, atol=1e-3, rtol=1e-3):
+        raise RuntimeError("its answer for a row depends on the other rows of the batch, or on the padding.")
+
+
+def _input_order(archive: nn.Module) -> list[int]:
+    """For each argument of the archive, its place in `_INPUTS`: by name if the names are those, else by position."""
+    arguments = inspect.signature(archive.forward).parameters.values()
+    names = [
+        each.name for at, each in enumerate(arguments) if at < 2 or each.default is each.empty or each.name in _INPUTS
+    ]
+    if not 2 <= len(names) <= len(_INPUTS):
+        raise TypeError(f"it takes ({', '.join(names)}).")
+    return [_INPUTS.index(name) for name in names] if set(names) <= set(_INPUTS) else list(range(len(names)))
