@@ -103,5 +103,6 @@ def _output_dir(config: DictConfig) -> str | None:
 def _explain(error: Exception) -> str:
     message = str(error).partition("Config search path:")[0].partition("See https://")[0].strip()
     if override := getattr(error, "override", None):
-        return f"{override!r} cannot be read as KEY=VALUE: {message}\nPut a value with special signs in two sets of quotes."
+        advice = "Quote a value with special signs twice: \"KEY='VALUE'\"."
+        return f"{override!r} cannot be read as KEY=VALUE: {message.splitlines()[-1]}\n{advice}"
     return f"{message}\n{error.__cause__}" if isinstance(error.__cause__, OmegaConfBaseException) else message

@@ -1,5 +1,6 @@
 """How both commands speak: errors without a traceback, and warnings without a source line."""
 
+import io
 import sys
 import warnings
 from collections.abc import Iterator
@@ -18,8 +19,21 @@ def say(message: str) -> None:
 
 
 def progress_bar(title: str, unit: str, **options: Any) -> tqdm:
-    """A bar that is redrawn rarely where it goes to a log file."""
-    return tqdm(desc=title, unit=unit, mininterval=0.2 if sys.stderr.isatty() else 20, maxinterval=60, **options)
+    """A bar on a terminal, and a line now and then in a log file."""
+    if sys.stderr.isatty():
+        return tqdm(desc=title, unit=unit, **options)
+    counts = "{n_fmt}/{total_fmt}, {remaining} left" if options.get("total") else "{n_fmt}"
+    layout = f"{{desc}}: {counts}, {{rate_fmt}}{{postfix}}"
+    return tqdm(
+        desc=title, unit=unit, file=_Lines(), bar_format=layout, mininterval=20, miniters=1, delay=1e-6, **options
+    )
+
+
+class _Lines(io.StringIO):
+    def write(self, text: str) -> int:
+        if text.strip():
+            print(text.strip(), file=sys.stderr, flush=True)
+        return len(text)
 
 
 def message_of(error: FineTuneError) -> str:

@@ -1,8 +1,6 @@
 """One job from its settings to its files. Every process of the job runs this, and the first one writes."""
 
 import logging
-import os
-import sys
 import warnings
 from contextlib import ExitStack
 
@@ -112,5 +110,3 @@ def _quieten_libraries() -> None:
         warnings.filterwarnings("ignore", message)
     # The hub's hint at tokens comes with every download of a public model.
     logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)
-    if not (ranks.is_first() and sys.stderr.isatty()):
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -1,5 +1,6 @@
 """Hugging Face's `from_pretrained`, with its failures turned into messages."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ def load_pretrained(auto_class: str, name: str, **options: Any) -> Any:
     verbosity = transformers.logging.get_verbosity()
     # Its report on unused and new weights is noise here: the caller checks them itself.
     transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
     try:
         return getattr(transformers, auto_class).from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # The hub client, safetensors and tokenizers each have error classes of their own.
@@ -30,7 +33,7 @@ def load_pretrained(auto_class: str, name: str, **options: Any) -> Any:
         else:
             problem = f"The model {name!r} is not a local folder, and the Hugging Face hub did not give it: {cause}"
         raise ConfigError(
-            f"{problem}\nSet model.name to a folder written by save_pretrained, or to an encoder on the hub, such as:\n  "
+            f"{problem}\nSet model.name to a folder written by save_pretrained, or to a hub name such as:\n  "
             + "\n  ".join(_SOME_ENCODERS)
         ) from error
     finally:

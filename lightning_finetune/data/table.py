@@ -99,7 +99,7 @@ class TableData(TaskData):
     def _take(
         self, name: str, rows: Iterable[Row], columns: Sequence[str], places: list[int], codes: Any, numbers: Any
     ) -> Source:
-        """Append the rows to `codes` and `numbers`. `places` holds the label's column, the sparse and the dense ones."""
+        """Append the rows to `codes` and `numbers`. `places` are the label's, the sparse and the dense columns."""
         if twice := [columns[place] for place in set(places) if places.count(place) > 1]:
             raise ConfigError(f"The column {listing(twice)} is named twice. Each is the label, sparse or dense.")
         first_dense = 1 + len(self._sparse_columns)
