@@ -19,7 +19,7 @@ class Export(Callback):
     """Calls `export_model` when fitting ends, with the weights of that moment, and keeps its result as `.report`.
 
     It exports `.model` of a FineTuneModule, and else the LightningModule. With no `example_inputs` it takes them from
-    the first training batch. With several processes, rank 0 writes the whole model, and all get the report or the error.
+    the first training batch. Of several processes, rank 0 writes the whole model, and all get the report or the error.
     """
 
     def __init__(

@@ -141,7 +141,11 @@ class _Copier:
         return duplicate
 
     def _compiled(self, module: nn.Module) -> nn.Module:
-        duplicate = reloaded(module)
+        duplicate = self._memo[id(module)] = reloaded(module)
+        for name in ("_forward_hooks", "_forward_pre_hooks"):
+            for key, hook in getattr(module, name).items():
+                if not (isinstance(hook, torch.jit.ScriptFunction) or _serves_training(hook)):
+                    getattr(duplicate, name)[key] = self.copy(hook)
         for listing in (nn.Module.named_parameters, nn.Module.named_buffers):
             copies = dict(listing(duplicate, remove_duplicate=False))
             for name, tensor in listing(module, remove_duplicate=False):

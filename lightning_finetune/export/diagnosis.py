@@ -2,6 +2,7 @@
 
 import linecache
 import re
+import sysconfig
 import traceback
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from lightning_finetune.errors import ExportError
 from lightning_finetune.torchscript.reads import VALUES, Read, is_users
 
 _LONGEST_CAUSE = 240
+_NOT_THE_USERS = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
 
 
 class RouteError(Exception):
@@ -34,7 +36,7 @@ def summarize(error: BaseException) -> str:
         error = error.__cause__
     frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users(frame)]
     places = [(frame.f_code.co_filename, str(line)) for frame, line in reversed(frames)]
-    places = [place for place in places if "site-packages" not in place[0] and not place[0].startswith("<")]
+    places = [place for place in places if not place[0].startswith(_NOT_THE_USERS)]
     places = places or re.findall(r'File "([^"<]+)", line (\d+)', str(error))
     where = f" ({Path(places[0][0]).name}:{places[0][1]})" if places else ""
     return f"{type(error).__name__}: {last_cause(str(error))}{where}"
@@ -42,8 +44,7 @@ def summarize(error: BaseException) -> str:
 
 def first_changed_read(traced: Sequence[Read], failed: Sequence[Read]) -> Read | None:
     """The first of the user's reads that gives another value on the input that failed."""
-    pairs = zip((r for r in traced if r.by_user), (r for r in failed if r.by_user), strict=False)
-    return next((read for read, other in pairs if read != other and not read.only_checks()), None)
+    return next((read for read, other in zip(traced, failed, strict=False) if read != other), None)
 
 
 def _fix(read: Read) -> str:
@@ -64,7 +65,8 @@ def _fix(read: Read) -> str:
 def export_error(model_name: str, path: Path, failures: Mapping[str, RouteError], read: Read | None) -> ExportError:
     """The error for an export in which every route failed. `read` is the line to blame, if one is known."""
     lines = [f"{model_name} cannot be exported to {path.name}: no route gives a file that computes what it does."]
-    lines += [f"  {route}: {failure}" for route, failure in failures.items()]
+    for reason in dict.fromkeys(map(str, failures.values())):
+        lines.append(f"  {'; '.join(route for route in failures if str(failures[route]) == reason)}: {reason}")
     if read is not None:
         lines += [f"{read.file}:{read.line}: {linecache.getline(read.file, read.line).strip()}", _fix(read)]
     elif path.suffix == ".pt":

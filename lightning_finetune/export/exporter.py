@@ -174,6 +174,8 @@ def _line_to_blame(job: Job, failures: Iterable[RouteError]) -> Read | None:
     for failure in failures:
         if failure.read is not None:
             return failure.read
-        if failure.probe is not None and (read := first_changed_read(job.reads, job.scout(failure.probe).reads)):
+        if failure.probe is not None and (
+            read := first_changed_read(job.users_reads, job.scout(failure.probe).suspects())
+        ):
             return read
-    return next((read for read in job.reads if read.by_user and not read.only_checks()), None)
+    return next(iter(job.users_reads), None)

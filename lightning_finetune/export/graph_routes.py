@@ -1,23 +1,31 @@
-"""The ways to a .pt2 file and to an ONNX file, which both start from `torch.export`."""
+"""The ways to a .pt2 file and to an ONNX file."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import io
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from lightning_finetune.export.job import Job, Route
+from lightning_finetune.export import torchscript_routes
+from lightning_finetune.export.diagnosis import RouteError
+from lightning_finetune.export.job import Job, NotApplicableError, Route
 from lightning_finetune.export.reference import Probe
 from lightning_finetune.export.signature import with_signature
+from lightning_finetune.export.unpacked import packing_replaced
+from lightning_finetune.torchscript.mends import builtins_following_tensors
 from lightning_finetune.torchscript.reads import Read
+
+_LARGEST_ONNX_BYTES = 2**31
+_TORCHSCRIPT_OPSET = 18
 
 
 @contextmanager
-def _sizes_left_open() -> Iterator[None]:
-    """Keep torch.export from fixing the length of an LSTM or a GRU, and from ruling out sizes of 1."""
+def _recurrent_lengths_left_open() -> Iterator[None]:
+    """Keep torch.export from unrolling an LSTM or a GRU, which would fix its length."""
     from torch.export import _patches
-    from torch.fx.experimental import _config
 
     def forget_kernels() -> None:
         # An operator remembers the decomposition of its first export, whatever is registered later.
@@ -26,11 +34,7 @@ def _sizes_left_open() -> Iterator[None]:
 
     forget_kernels()
     try:
-        with (
-            _patches.register_lstm_while_loop_decomposition(),
-            _patches.register_gru_while_loop_decomposition(),
-            _config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
-        ):
+        with _patches.register_lstm_while_loop_decomposition(), _patches.register_gru_while_loop_decomposition():
             yield
     finally:
         forget_kernels()
@@ -45,40 +49,87 @@ def _axis_names(job: Job) -> list[dict[int, str]]:
     return names
 
 
-def _program(job: Job, probe: Probe) -> Any:
-    shapes = tuple(dict.fromkeys(names, torch.export.Dim.AUTO) for names in _axis_names(job))
-    inputs = tuple(tensor.clone() for tensor in probe.inputs)
-    with _sizes_left_open():
-        program = torch.export.export(
-            with_signature(job.fresh_model(), job.signature), inputs, dynamic_shapes=shapes, strict=False
-        )
-    return program
-
-
-def _write_pt2(job: Job, probe: Probe, path: Path) -> Sequence[Read]:
-    torch.export.save(_program(job, probe), path)
-    return ()
-
-
 def _output_names(job: Job) -> list[str]:
     count = len(job.reference.example.expected)
     return ["output"] if count == 1 else [f"output_{index}" for index in range(count)]
 
 
-def _write_onnx(job: Job, probe: Probe, path: Path) -> Sequence[Read]:
-    program = _program(job, probe)
-    with _sizes_left_open():
+def _program(job: Job, probe: Probe, *, rewrite: bool) -> Any:
+    if job.holds_torchscript:
+        raise RouteError("it cannot take TorchScript code, such as an archive from load_torchscript")
+    model = job.fresh_model()
+    with ExitStack() as stack:
+        stack.enter_context(_recurrent_lengths_left_open())
+        if rewrite:
+            if not (job.users_reads or job.packs):
+                raise NotApplicableError
+            stack.enter_context(packing_replaced(model))
+            stack.enter_context(builtins_following_tensors(read.namespace for read in job.users_reads))
+        shapes = tuple(dict.fromkeys(names, torch.export.Dim.AUTO) for names in _axis_names(job))
+        inputs = tuple(tensor.clone() for tensor in probe.inputs)
+        return torch.export.export(with_signature(model, job.signature), inputs, dynamic_shapes=shapes, strict=False)
+
+
+def _write_pt2(job: Job, probe: Probe, path: Path, *, rewrite: bool) -> Sequence[Read]:
+    torch.export.save(_program(job, probe, rewrite=rewrite), path)
+    return ()
+
+
+def _write_onnx(job: Job, probe: Probe, path: Path, *, rewrite: bool) -> Sequence[Read]:
+    if job.holds_torchscript:
+        raise NotApplicableError
+    program = _program(job, probe, rewrite=rewrite)
+    if sum(tensor.nbytes for tensor in program.state_dict.values()) >= _LARGEST_ONNX_BYTES:
+        raise RouteError("an ONNX file that holds its weights must stay below 2 GiB")
+    with _recurrent_lengths_left_open():
         converted: Any = torch.onnx.export(
             program, input_names=job.signature.names, output_names=_output_names(job), dynamo=True, verbose=False
         )
+    symbols = {}
     for value, names in zip(converted.model.graph.inputs, _axis_names(job), strict=True):
-        for dim, name in names.items():
-            if not isinstance(value.shape[dim], int):
-                value.shape = value.shape.copy()
-                value.shape[dim] = name
+        symbols.update({str(value.shape[dim]): name for dim, name in names.items()})
+    converted.rename_axes({symbol: name for symbol, name in symbols.items() if symbol.isidentifier()})
     converted.save(path, external_data=False)
     return ()
 
 
-PT2_ROUTES = (Route("torch.export", _write_pt2),)
-ONNX_ROUTES = (Route("torch.export", _write_onnx),)
+def _write_onnx_from_torchscript(capture: Callable[..., Any], job: Job, probe: Probe, path: Path) -> Sequence[Read]:
+    if not job.holds_torchscript:
+        raise NotApplicableError
+    module, reads = capture(job, probe)
+    buffer: Any = io.BytesIO()  # Given a path, the exporter would put large weights into files beside it.
+    torch.onnx.export(
+        module.eval(),
+        tuple(tensor.clone() for tensor in probe.inputs),
+        buffer,
+        input_names=job.signature.names,
+        output_names=_output_names(job),
+        dynamic_axes=dict(zip(job.signature.names, _axis_names(job), strict=True)),
+        opset_version=_TORCHSCRIPT_OPSET,
+        dynamo=False,
+    )
+    path.write_bytes(buffer.getbuffer())
+    return reads
+
+
+def _write_pt2_from_size_one(job: Job, probe: Probe, path: Path) -> Sequence[Read]:
+    """torch.export takes each size to be at least 2, and some operators then reject a batch of one."""
+    from torch.fx.experimental import _config
+
+    if job.holds_torchscript:
+        raise NotApplicableError
+    with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        return _write_pt2(job, probe, path, rewrite=bool(job.users_reads or job.packs))
+
+
+PT2_ROUTES = (
+    Route("torch.export", partial(_write_pt2, rewrite=False)),
+    Route("torch.export with rewrites", partial(_write_pt2, rewrite=True)),
+    Route("torch.export from size 1", _write_pt2_from_size_one),
+)
+ONNX_ROUTES = (
+    Route("torch.export", partial(_write_onnx, rewrite=False)),
+    Route("torch.export with rewrites", partial(_write_onnx, rewrite=True)),
+    Route("script", partial(_write_onnx_from_torchscript, torchscript_routes.scripted)),
+    Route("trace", partial(_write_onnx_from_torchscript, torchscript_routes.traced)),
+)

@@ -45,9 +45,9 @@ def _role(example: Inputs, position: int) -> tuple[Role, Dimension | None]:
                 fits = len(shape) >= 2 and shape[rows] == len(tensor) and tensor.max() <= shape[1 - rows]
                 if fits and tensor.min() >= 1:
                     return Role.LENGTHS, (other, 1 - rows)
-        if position > 0 and example[position - 1].dim() == 1 and tensor[0] == 0 and (tensor.diff() >= 0).all():
-            if len(example[position - 1]) > max(int(tensor.max()), len(tensor)):
-                return Role.OFFSETS, (position - 1, 0)
+        flat = len(example[position - 1]) if position > 0 and example[position - 1].dim() == 1 else 0
+        if flat > max(int(tensor.max()), len(tensor)) and tensor[0] == 0 and (tensor.diff() >= 0).all():
+            return Role.OFFSETS, (position - 1, 0)
     return Role.DATA, None
 
 

@@ -13,7 +13,7 @@ from lightning_finetune.export.diagnosis import RouteError
 from lightning_finetune.export.probes import Probes
 from lightning_finetune.export.reference import Probe, Reference
 from lightning_finetune.export.signature import Inputs, Signature, with_signature
-from lightning_finetune.torchscript.capture import trace_mended
+from lightning_finetune.torchscript.capture import is_compiled, trace_mended
 from lightning_finetune.torchscript.reads import VALUES, Read, ReadRecorder
 
 
@@ -33,7 +33,9 @@ class Job:
         self.reference.require_repeatable(self.probes.typical)
         self.probes.all += given
         scout = self.scout(self.probes.typical)
-        self.reads = scout.reads
+        self.users_reads = scout.suspects()
+        self.packs = scout.packs
+        self.holds_torchscript = any(map(is_compiled, model.modules()))
         self.probes.cross(scout.limits)
 
     def fresh_model(self) -> nn.Module:
@@ -61,14 +63,13 @@ class Job:
 
     def require_tested(self, constants: Sequence[Read]) -> None:
         """Refuse a trace that has fixed a value of the inputs that no probe changed: agreeing proves nothing there."""
-        for read in dict.fromkeys(constants):
-            if read.by_user and read.depends_on == VALUES and not read.only_checks():
-                if read.site not in self._changing_sites:
-                    raise RouteError(
-                        f"line {read.line} of {Path(read.file).name} depends on the input's values, and gave the same "
-                        "on every input tried. If the result is right either way, show it with check_inputs",
-                        read=read,
-                    )
+        for read in constants:
+            if read.depends_on == VALUES and read.site not in self._changing_sites:
+                raise RouteError(
+                    f"line {read.line} of {Path(read.file).name} depends on the input's values, and gave the same "
+                    "on every input tried. If the result is right either way, show it with check_inputs",
+                    read=read,
+                )
 
 
 class Route(NamedTuple):

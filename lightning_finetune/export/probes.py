@@ -10,7 +10,7 @@ from lightning_finetune.export.inputs import Dimension, InputMaker, Padding, Rol
 from lightning_finetune.export.reference import Probe, Reference
 
 # Sizes above this, or inputs with more elements than this and than the example, would cost too much to check.
-LARGEST_SIZE = 4100
+_LARGEST_SIZE = 4100
 _MOST_ELEMENTS = 2**19
 _LARGE_BATCH, _LARGE_LENGTH = 70, 300
 _MOST_GROUPINGS = 16
@@ -68,11 +68,11 @@ class Probes:
     def cross(self, limits: Iterable[int]) -> None:
         """Add probes at and just above the numbers with which the model compares its sizes."""
         for limit in sorted(limit for limit in limits if limit > 1 and self.axes):
-            if limit >= LARGEST_SIZE:
-                self.not_varied.append(f"sizes above {limit}, a number that the model's code uses with its sizes")
-                continue
-            for axis, size in itertools.product(self.axes, (limit, limit + 1)):
+            within_reach = [axis for axis in self.axes if self._is_affordable(axis, limit + 1)]
+            for axis, size in itertools.product(within_reach, (limit, limit + 1)):
                 self._add_size(axis, size)
+            if len(within_reach) < len(self.axes):
+                self.not_varied.append(f"sizes above {limit}, a number that the model's code uses with its sizes")
 
     def _size(self, dimension: Dimension) -> int:
         return self._example[dimension[0]].size(dimension[1])
@@ -136,15 +136,19 @@ class Probes:
                 return parts
         return [group]
 
+    def _is_affordable(self, axis: Axis, size: int) -> bool:
+        growth = size / self._sizes[axis.dimensions[0]]
+        elements = growth * sum(tensor.numel() for tensor in self.typical.inputs)
+        allowed = max(_MOST_ELEMENTS, sum(tensor.numel() for tensor in self._example))
+        return growth <= 2 or (size <= _LARGEST_SIZE and elements <= allowed)
+
     def _add_size(self, axis: Axis, size: int) -> bool:
         if size in self._tried[axis]:
             return True
         sizes = dict.fromkeys(axis.dimensions, size)
         if size > 32 and axis.name != "batch" and self.axes[0].name == "batch":
             sizes.update(dict.fromkeys(self.axes[0].dimensions, 2))
-        growth = size / self._sizes[axis.dimensions[0]]
-        elements = growth * sum(tensor.numel() for tensor in self.typical.inputs)
-        if growth > 2 and elements > max(_MOST_ELEMENTS, sum(tensor.numel() for tensor in self._example)):
+        if not self._is_affordable(axis, size):
             return False
         if probe := self._derive(f"{axis.name.replace('_', ' ')} {size}", sizes):
             self.all.append(probe)

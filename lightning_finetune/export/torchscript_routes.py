@@ -16,7 +16,7 @@ from lightning_finetune.export.signature import Signature, output_tensors, with_
 from lightning_finetune.torchscript import access
 from lightning_finetune.torchscript.capture import is_compiled, script_afresh, script_with_forward, trace_mended
 from lightning_finetune.torchscript.devices import follow_weights
-from lightning_finetune.torchscript.mends import names_replaced, traced_builtins
+from lightning_finetune.torchscript.mends import builtins_following_tensors, names_replaced
 from lightning_finetune.torchscript.reads import Read, ReadRecorder
 
 Captured = tuple[Any, Sequence[Read]]
@@ -46,11 +46,9 @@ def scripted(job: Job, probe: Probe) -> Captured:
 
 def _trace(job: Job, model: nn.Module, probe: Probe, *, keep_numbers: bool = False) -> Captured:
     recorder = ReadRecorder(model)
-    reads = [read for read in job.reads if read.by_user] if keep_numbers else []
-    namespaces = {id(read.namespace): read.namespace for read in reads}.values()
-    with names_replaced([(namespace, traced_builtins(namespace)) for namespace in namespaces]):
+    with builtins_following_tensors(read.namespace for read in job.users_reads if keep_numbers):
         module = trace_mended(with_signature(model, job.signature), probe.inputs, recorder, keep_numbers=keep_numbers)
-    return module, [read for read in recorder.reads if not (keep_numbers and read.conversion == "item")]
+    return module, [read for read in recorder.suspects() if not (keep_numbers and read.conversion == "item")]
 
 
 def traced(job: Job, probe: Probe) -> Captured:
@@ -73,7 +71,7 @@ def _script_part(model: nn.Module, name: str) -> bool:
 def _with_scripted_parts(job: Job, probe: Probe, *, keep_numbers: bool) -> Captured:
     model = job.fresh_model()
     functions, parts = [], dict[str, bool]()
-    reads = {(read.site, read.modules): read for read in job.reads if read.by_user and not read.only_checks()}
+    reads = {(read.site, read.modules): read for read in job.users_reads}
     for read in reads.values():
         if read.function is not None:
             with suppress(Exception):
@@ -103,7 +101,7 @@ def traced_with_numbers(job: Job, probe: Probe) -> Captured:
 def scripted_with_traced_parts(job: Job, probe: Probe) -> Captured:
     """Trace the children that do not compile, and compile the root around them."""
     model = job.fresh_model()
-    if is_compiled(model) or not any(read.by_user for read in job.reads):
+    if is_compiled(model) or not job.users_reads:
         raise NotApplicableError
     calls, reads, replaced = _first_calls(job, probe), list[Read](), False
     for name, (args, kwargs) in calls.items():
@@ -115,7 +113,7 @@ def scripted_with_traced_parts(job: Job, probe: Probe) -> Captured:
         signature = Signature((*Signature.positional(part, len(args)).names, *kwargs), len(kwargs))
         recorder = ReadRecorder(part)
         model.set_submodule(name, trace_mended(with_signature(part, signature, flatten=False), inputs, recorder))
-        reads, replaced = reads + recorder.reads, True
+        reads, replaced = reads + recorder.suspects(), True
     if not replaced:
         raise NotApplicableError
     return _script_root(job, model), reads

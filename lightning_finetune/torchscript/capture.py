@@ -2,6 +2,7 @@
 
 import io
 import linecache
+import types
 import uuid
 from collections.abc import Sequence
 from typing import Any
@@ -58,7 +59,13 @@ def script_with_forward(module: nn.Module, names: Sequence[str], arguments: str,
         namespace: dict[str, Any] = {"__name__": __name__}
         exec(compile(source, file, "exec"), namespace)
         original = type(module)
-        members = {"forward": namespace["forward"], "unflattened_forward": original.forward}
+        own: Any = original.forward
+        # The compiler names a method after its function, so it takes a renamed twin to get a second one.
+        twin = types.FunctionType(
+            own.__code__, own.__globals__, "unflattened_forward", own.__defaults__, own.__closure__
+        )
+        twin.__annotations__ = own.__annotations__
+        members = {"forward": namespace["forward"], twin.__name__: twin}
         module.__class__ = type(original.__name__, (original,), {**members, "__module__": original.__module__})
         return script_afresh(module)
     finally:

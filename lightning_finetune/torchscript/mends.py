@@ -3,7 +3,7 @@
 import builtins
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -132,11 +132,11 @@ def _is_traced(value: Any) -> bool:
 
 
 def _len(value: Any) -> Any:
-    return value.size(0) if _is_traced(value) else len(value)
+    return value.size(0) if isinstance(value, Tensor) and value.dim() > 0 else len(value)
 
 
-def _number_type(builtin: type, dtype: torch.dtype) -> type:
-    """A stand-in for `int` or `float` that leaves a traced tensor a tensor, and still works in `isinstance`."""
+def _number_type(builtin: type, dtype: torch.dtype, symbolic: Callable[[Any], Any]) -> type:
+    """A stand-in for `int` or `float` that keeps a captured number open, and still works in `isinstance`."""
 
     class Meta(type):
         def __instancecheck__(cls, instance: Any) -> bool:
@@ -145,6 +145,8 @@ def _number_type(builtin: type, dtype: torch.dtype) -> type:
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
             if len(args) == 1 and _is_traced(args[0]):
                 return args[0].reshape(()).to(dtype)
+            if len(args) == 1 and isinstance(args[0], Tensor | torch.SymInt | torch.SymFloat):
+                return symbolic(args[0].item() if isinstance(args[0], Tensor) else args[0])
             return builtin(*args, **kwargs)
 
     return Meta(builtin.__name__, (builtin,), {})
@@ -156,18 +158,20 @@ def _extreme(builtin: Callable[..., Any], pairwise: Callable[..., Tensor]) -> Ca
             return getattr(args[0].tensor, builtin.__name__)()
         if len(args) > 1 and any(map(_is_traced, args)) and not kwargs:
             return functools.reduce(pairwise, (each if _is_traced(each) else torch.tensor(each) for each in args))
-        return builtin(*args, **kwargs)
+        return getattr(builtins, builtin.__name__)(*args, **kwargs)  # torch.export puts its own there.
 
     return extreme
 
 
-def traced_builtins(namespace: dict[str, Any]) -> dict[str, Any]:
-    """Versions of `len`, `int`, `float`, `min` and `max` that a trace can follow, for a module that uses Python's."""
+def builtins_following_tensors(namespaces: Iterable[dict[str, Any]]) -> AbstractContextManager[None]:
+    """Give modules versions of `len`, `int`, `float`, `min` and `max` that a trace and torch.export can follow."""
     versions = {
         "len": _len,
-        "int": _number_type(int, torch.int64),
-        "float": _number_type(float, torch.float32),
-        "min": _extreme(builtins.min, torch.minimum),
-        "max": _extreme(builtins.max, torch.maximum),
+        "int": _number_type(int, torch.int64, torch.sym_int),
+        "float": _number_type(float, torch.float32, torch.sym_float),
+        "min": _extreme(min, torch.minimum),
+        "max": _extreme(max, torch.maximum),
     }
-    return {name: version for name, version in versions.items() if name not in namespace}
+    return names_replaced(
+        (namespace, {name: versions[name] for name in versions if name not in namespace}) for namespace in namespaces
+    )

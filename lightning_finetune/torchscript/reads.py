@@ -49,18 +49,21 @@ class Read:
     def site(self) -> tuple[str, int, str]:
         return self.file, self.line, self.conversion
 
-    def only_checks(self) -> bool:
-        """Whether the line is an assertion, or the test of an `if` that only raises, warns or prints."""
-        try:
-            tree = ast.parse("".join(linecache.getlines(self.file)))
-        except SyntaxError:
-            return False
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Assert | ast.If) and node.lineno <= self.line <= (node.test.end_lineno or 0):
-                return isinstance(node, ast.Assert) or (
-                    isinstance(node.body[-1], ast.Raise) or (not node.orelse and all(map(_only_reports, node.body)))
-                )
-        return False
+
+def _checking_lines(file: str) -> set[int]:
+    """The lines of a file that assert, or that test for an `if` that only raises, warns or prints."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except SyntaxError:
+        return set()
+    checks = [
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Assert)
+        or (isinstance(node, ast.If) and isinstance(node.body[-1], ast.Raise))
+        or (isinstance(node, ast.If) and not node.orelse and all(map(_only_reports, node.body)))
+    ]
+    return {line for node in checks for line in range(node.lineno, (node.test.end_lineno or node.lineno) + 1)}
 
 
 def _only_reports(statement: ast.stmt) -> bool:
@@ -98,6 +101,10 @@ def dependence(tensor: Tensor) -> str:
     return found
 
 
+def _is_of_sizes(value: Any) -> bool:
+    return is_tracing() and isinstance(value, Tensor) and value.dim() == 0 and dependence(value) == SIZES
+
+
 def _frames(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         if not frame.f_code.co_filename.startswith(_PLUMBING):
@@ -118,6 +125,7 @@ class ReadRecorder(TorchFunctionMode):
         super().__init__()
         self.reads: list[Read] = []
         self.limits: set[int] = set()
+        self.packs = False
         self._names = {id(module): name for name, module in model.named_modules()}
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -125,10 +133,17 @@ class ReadRecorder(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in _OF_SIZE or name in _OF_VALUE:
             self._record(name, args, result)
-        elif name in _COMPARISONS and is_tracing() and isinstance(result, Tensor) and result.dim() == 0:
-            if dependence(result) == SIZES and is_users(next(_frames(sys._getframe()))):
-                self.limits.update(int(side) for side in args if abs(side) < 2**31)
+        elif name == "_pack_padded_sequence":
+            self.packs = True
+        elif name in _COMPARISONS and _is_of_sizes(result) and is_users(next(_frames(sys._getframe()))):
+            self.limits.update(int(side) for side in args if abs(side) < 2**31)
         return result
+
+    def suspects(self) -> list[Read]:
+        """The reads in the model's own code that can change its result."""
+        reads = [read for read in self.reads if read.by_user]
+        checking = {file: _checking_lines(file) for file in {read.file for read in reads}}
+        return [read for read in reads if read.line not in checking[read.file]]
 
     def _record(self, conversion: str, args: Any, result: Any) -> None:
         depends_on = SIZES if conversion in _OF_SIZE else VALUES
