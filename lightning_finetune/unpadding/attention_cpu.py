@@ -40,7 +40,7 @@ class _RowAttention(torch.autograd.Function):
         records: bool,
     ) -> Tensor:
         queries, keys, values = _by_head(query), _by_head(key), _by_head(value)
-        output = value.new_empty(value.shape)
+        output = value.new_zeros(value.shape)
         outputs = output.transpose(0, 1)
         recorded: list[Tensor | None] = []
         for row in packing.rows:
@@ -67,7 +67,7 @@ class _RowAttention(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, *recorded = ctx.saved_tensors
         queries, keys, values, upstream = _by_head(query), _by_head(key), _by_head(value), _by_head(gradient)
-        gradients = [tensor.new_empty(tensor.shape) for tensor in (query, key, value)]
+        gradients = [tensor.new_zeros(tensor.shape) for tensor in (query, key, value)]
         of_queries, of_keys, of_values = (tensor.transpose(0, 1) for tensor in gradients)
         for row, weights, keep in zip(ctx.rows, recorded[::2], recorded[1::2], strict=True):
             of_attended = upstream[:, row.queries] * keep_scale(ctx.dropout)
@@ -78,8 +78,6 @@ class _RowAttention(torch.autograd.Function):
             of_scores.addcmul_(weights, of_scores.sum(-1, keepdim=True), value=-1)
             torch.mul(torch.bmm(of_scores, keys[:, row.keys]), ctx.scale, out=of_queries[:, row.queries])
             torch.mul(torch.bmm(of_scores.mT, queries[:, row.queries]), ctx.scale, out=of_keys[:, row.keys])
-            if row.keys != row.queries:
-                of_keys[:, row.queries.start] = of_values[:, row.queries.start] = 0
         return *gradients, None, None, None, None, None
 
 

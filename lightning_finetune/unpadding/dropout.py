@@ -23,7 +23,7 @@ def draw_keep_mask(shape: Sequence[int], rate: float) -> Tensor:
         return torch.empty(shape, dtype=torch.uint8, device="cpu").bernoulli_(1 - rate)
     count = math.prod(shape)
     words = torch.empty(-(-count // 4), dtype=torch.int64, device="cpu").random_(-(2**63), None)
-    levels = words.view(torch.int16)[:count].view(*shape)
+    levels = words.view(torch.int16)[:count].view(tuple(shape))
     # In place, as only a comparison that keeps its dtype is vectorized.
     return levels.ge_(round(rate * _LEVELS) - _LEVELS // 2).to(torch.uint8)
 

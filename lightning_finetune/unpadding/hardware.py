@@ -1,11 +1,15 @@
 """What this processor does fast. Answers come from its flags, not from a timing, so every run chooses the same."""
 
+import ctypes
 import functools
+import os
+import platform
 from pathlib import Path
 
 import torch
 
 _CPU_INFO = Path("/proc/cpuinfo")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def bf16_is_faster_on_cpu() -> bool:
@@ -16,6 +20,19 @@ def bf16_is_faster_on_cpu() -> bool:
 def onednn_is_faster_than_blas() -> bool:
     """Whether fp32 products should go to oneDNN. MKL, torch's default, leaves AVX-512 unused on AMD processors."""
     return _has_onednn() and torch.backends.mkl.is_available() and {"AuthenticAMD", "avx512f"} <= _processor_traits()
+
+
+def keep_freed_memory() -> bool:
+    """Have glibc reuse freed tensors' memory, which it would hand back and fault in again at every step.
+
+    It holds for the whole process, so it is for a program to call, and `unpad` does not. Returns whether it took
+    effect: it does nothing with another C library, or where the environment already tunes malloc.
+    """
+    tuned = {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"} & set(os.environ)
+    if platform.libc_ver()[0] != "glibc" or tuned or "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", ""):
+        return False
+    mallopt = ctypes.CDLL(None).mallopt
+    return bool(mallopt(_M_MMAP_THRESHOLD, 2**28) and mallopt(_M_TRIM_THRESHOLD, 2**31 - 1))
 
 
 def _has_onednn() -> bool:

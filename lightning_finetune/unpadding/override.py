@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_finetune.torchscript.access import is_tracing
+
 
 class Override:
     """Set as a module's `forward`. Copies and pickles of the module get one of their own; deleting it undoes it.
@@ -20,7 +22,7 @@ class Override:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Our paths depend on the values of the mask, which a recorded graph would keep for ever.
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        if torch.compiler.is_compiling() or is_tracing():
             return self.stock(*args, **kwargs)
         return self.run(*args, **kwargs)
 

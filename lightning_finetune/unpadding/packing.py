@@ -15,11 +15,20 @@ class Row(NamedTuple):
     keys: slice
 
 
+def _filler_for(tokens: int) -> int:
+    """How many tokens round the count up to six significant bits, which adds less than one in 32.
+
+    oneDNN generates and keeps code for every shape that it meets: hundreds of megabytes if each batch has its own.
+    """
+    return -tokens % 2 ** max(tokens.bit_length() - 6, 0)
+
+
 class Packing:
     """Holds the real tokens of each row, and its first position even where that is padding.
 
     Classifiers read the first position whatever the mask says. Under left padding it is therefore computed, as a token
-    that attends to the real ones and that none attends to.
+    that attends to the real ones and that none attends to. Filler after the last row belongs to no row, and its
+    results are dropped.
     """
 
     def __init__(self, real: Tensor, device: torch.device) -> None:
@@ -31,7 +40,9 @@ class Packing:
         kept[:, 0] = True
         places = kept.flatten().nonzero().squeeze(1)
         self._columns = places % self.length
-        self.places = places.to(device)
+        self.tokens = len(places)
+        filler = _filler_for(self.tokens) if device.type == "cpu" else 0
+        self.places = torch.nn.functional.pad(places, (0, filler)).to(device)
         self.columns = self.places % self.length
         self.offsets = [0, *itertools.accumulate(kept.sum(1).tolist())]
         self.rows = [
@@ -46,8 +57,9 @@ class Packing:
 
     def unpack(self, flat: Tensor) -> Tensor:
         """`[1, tokens, ...]` to `[batch, length, ...]`, with zeros for what was left out."""
-        padded = flat.new_zeros(self.batch_size * self.length, *flat.shape[2:])
-        return padded.index_copy_(0, self.places, flat.squeeze(0)).unflatten(0, (self.batch_size, self.length))
+        padded = flat.new_zeros(self.batch_size, self.length, *flat.shape[2:])
+        padded.flatten(0, 1).index_copy_(0, self.places[: self.tokens], flat.squeeze(0)[: self.tokens])
+        return padded  # Not a view: changing one in place would cut off the hook that FSDP puts on an output.
 
     def out_of_reach(self, row: Row, reach: int | None) -> Tensor | None:
         """For local attention, the `[queries, keys]` pairs that lie more than `reach` columns apart, if any do."""

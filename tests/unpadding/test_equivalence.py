@@ -184,3 +184,11 @@ def test_any_mask(family):
         assert_same(unpadded, stock, batch_of(rows))
 
     check()
+
+
+@each_family
+def test_filler_after_the_last_row_changes_nothing(family):
+    stock, unpadded = stock_and_unpadded(family)
+    batch = batch_of(MASKS["left"] + 5 * MASKS["right"])
+    assert tokens_computed(unpadded, batch) == 168  # 164 real tokens and 3 first positions, rounded up
+    assert_same(unpadded, stock, batch)

@@ -1,0 +1,81 @@
+import copy
+import platform
+
+import pytest
+import torch
+
+from lightning_finetune.unpadding import linear
+from tests.unpadding.tiny import FAMILIES, MASKS, assert_same, batch_of, stock_and_unpadded
+
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="oneDNN is chosen on x86 processors only")
+
+
+@pytest.fixture(autouse=True)
+def products(monkeypatch):
+    """Sends every product to oneDNN, whatever its size and the processor, and counts them."""
+    assert linear.onednn_linear_works()
+    calls, real = [], linear.onednn_linear
+    monkeypatch.setattr(linear, "_FEWEST_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(linear, "onednn_is_faster_than_blas", lambda: True)
+    monkeypatch.setattr(linear, "onednn_linear", lambda *tensors: calls.append(1) or real(*tensors))
+    return calls
+
+
+def stock_and_fast(*sizes, bias=True):
+    torch.manual_seed(0)
+    stock = torch.nn.Linear(*sizes, bias=bias)
+    fast = copy.deepcopy(stock)
+    linear.OneDnnLinear.install(fast)
+    return stock, fast
+
+
+@pytest.mark.parametrize("sizes", [(5, 9), (9, 5), (1, 1), (70, 1), (1, 70), (96, 130)])
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("rows", [1, 67])
+def test_output_and_gradients(sizes, bias, rows, products):
+    layers = stock_and_fast(*sizes, bias=bias)
+    strided = torch.randn(2, sizes[0], rows).mT.requires_grad_()
+    results = []
+    for layer in layers:
+        output = layer(strided)
+        results.append([output, *torch.autograd.grad(output.sin().sum(), [strided, *layer.parameters()])])
+    torch.testing.assert_close(results[1], results[0], atol=1e-4, rtol=1e-4)
+    assert len(products) == 3
+
+
+def test_a_frozen_layer_computes_no_gradient_of_its_own(products):
+    stock, fast = stock_and_fast(5, 9)
+    rows = torch.randn(3, 5, requires_grad=True)
+    gradients = [torch.autograd.grad(layer(rows).relu_().sum(), rows) for layer in (fast.requires_grad_(False), stock)]
+    torch.testing.assert_close(*gradients)
+    assert len(products) == 2
+
+
+def test_second_derivative():
+    results = []
+    for layer in stock_and_fast(5, 9):
+        rows = torch.linspace(-1, 1, 15).view(3, 5).requires_grad_()
+        (slope,) = torch.autograd.grad(layer(rows).tanh().sum(), rows, create_graph=True)
+        results.append(torch.autograd.grad(slope.square().sum(), list(layer.parameters())))
+    torch.testing.assert_close(*results)
+
+
+def test_autocast_and_other_dtypes_are_left_to_torch(products):
+    _, fast = stock_and_fast(5, 9)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert fast(torch.ones(3, 5)).dtype == torch.bfloat16
+    assert fast.double()(torch.ones(3, 5).double()).dtype == torch.float64
+    assert not products
+
+
+def test_a_torch_without_the_operator_is_noticed(monkeypatch):
+    monkeypatch.setattr(linear, "onednn_linear", lambda *tensors: torch.ops.mkldnn.no_such_operator(*tensors))
+    assert not linear.onednn_linear_works.__wrapped__()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_whole_model(family, products):
+    stock, unpadded = stock_and_unpadded(family)
+    products.clear()
+    assert_same(unpadded, stock, batch_of(MASKS["holes"]))
+    assert products
