@@ -13,6 +13,7 @@ from lightning_finetune.torchscript.archive_files import why_not_an_archive
 from lightning_finetune.torchscript.archive_graphs import all_nodes, attribute_types, method_graphs
 from lightning_finetune.torchscript.archive_modes import restore_modes
 from lightning_finetune.torchscript.archive_operators import use_trainable_operators
+from lightning_finetune.torchscript.devices import follow_weights
 
 
 def load_torchscript(path: str | os.PathLike[str], *, map_location: str | torch.device | None = None) -> ArchiveModule:
@@ -32,6 +33,7 @@ def load_torchscript(path: str | os.PathLike[str], *, map_location: str | torch.
             raise ConfigError(f"'{path}' {problem}")
         use_trainable_operators(loaded)
         restore_modes(loaded)
+        follow_weights(loaded)
         archive = as_archive_module(loaded)
         if not any(parameter.requires_grad for parameter in archive.parameters()):
             for parameter in archive.parameters():

@@ -9,6 +9,7 @@ from torch import nn
 
 from lightning_finetune import load_torchscript
 from lightning_finetune.torchscript import access
+from lightning_finetune.torchscript.archive_modes import set_dropout
 from tests.torchscript.archives import (
     MODELS,
     WAYS,
@@ -162,3 +163,31 @@ def test_a_hook_that_could_never_run_is_refused(tmp_path):
     archive = load_torchscript(save(Recurrent(), "scripted", tmp_path / "model.pt"))
     with pytest.raises(RuntimeError, match="not supported"):
         archive.lstm.register_forward_hook(print)
+
+
+class Positions(nn.Module):
+    """A trace of this names its device, and holds a table as a constant."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = torch.rand(4), nn.Linear(4, 3)
+
+    def forward(self, features):
+        return self.head(features + torch.arange(4, device=features.device) + self.table)
+
+
+def test_a_trace_moves_to_another_device(tmp_path):
+    archive = load_torchscript(save(Positions(), "traced_in_eval", tmp_path / "model.pt"))
+    assert archive.to("meta")(features().to("meta")).device.type == "meta"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("make", [Positions, Recurrent])
+def test_a_trace_from_the_cpu_has_the_same_gradients_on_a_gpu(make, tmp_path):
+    archive = load_torchscript(save(make(), "traced_in_eval", tmp_path / "model.pt")).train()
+    set_dropout(archive, 0)
+    moved = copy.deepcopy(archive).cuda()
+    archive(features()).sum().backward()
+    moved(features().cuda()).sum().backward()
+    for expected, parameter in zip(archive.parameters(), moved.parameters(), strict=True):
+        torch.testing.assert_close(parameter.grad.cpu(), expected.grad, rtol=1e-2, atol=1e-2)
