@@ -2,6 +2,7 @@
 
 import os
 import sys
+import unicodedata
 import warnings
 from array import array
 from collections import Counter, defaultdict
@@ -109,9 +110,8 @@ def _collect(table: Table, text_at: int, label_at: int, max_rows: int | None) ->
             f"label in {label_column!r}; {len(dropped):,} cannot be used:{examples}\n"
             "Mend these rows, or set data.text_column and data.label_column if the columns are the wrong ones."
         )
-    names = list(classes.id_of_name)
-    _warn_of_respelt_labels(table, names)
-    return LabelledText(texts, Labels(names, np.frombuffer(label_ids, np.int64)), dropped, text_column, label_column)
+    labels = _with_one_spelling(Labels(list(classes.id_of_name), np.frombuffer(label_ids, np.int64)), table)
+    return LabelledText(texts, labels, dropped, text_column, label_column)
 
 
 class _Classes(dict[str, int | str]):
@@ -142,14 +142,24 @@ class _Classes(dict[str, int | str]):
         return None
 
 
-def _warn_of_respelt_labels(table: Table, names: list[str]) -> None:
-    spellings = defaultdict(list)
-    for name in names:
-        spellings[name.casefold()].append(name)
-    if twins := next((found for found in spellings.values() if len(found) > 1), None):
-        warnings.warn(
-            f"{table.path} has the labels {' and '.join(map(repr, twins))}, which count as different classes. "
-            "If they are one class, spell them one way in the file.",
-            FineTuneWarning,
-            stacklevel=4,
-        )
+def _with_one_spelling(labels: Labels, table: Table) -> Labels:
+    """Count `Positive` and `positive.` as `positive` if that is the usual spelling. Single letters keep their case."""
+    ids_of_class = defaultdict(list)
+    for label_id, name in enumerate(labels.names):
+        essence = unicodedata.normalize("NFKC", name).casefold().removesuffix(".")
+        ids_of_class[essence if len(essence) > 1 else name].append(label_id)
+    if len(ids_of_class) == len(labels.names):
+        return labels
+    counts = np.bincount(labels.ids)
+    names, new_ids, changes = [], np.empty_like(counts), []
+    for ids in ids_of_class.values():
+        new_ids[ids] = len(names)
+        names.append(labels.names[max(ids, key=counts.__getitem__)])
+        changes += [f"{labels.names[old]!r} as {names[-1]!r}" for old in ids if labels.names[old] != names[-1]]
+    warnings.warn(
+        f"{table.path} spells labels in several ways. Counting {', '.join(changes[:5])}"
+        f"{', and so on' if len(changes) > 5 else ''}. If they are different classes, give them different names.",
+        FineTuneWarning,
+        stacklevel=4,
+    )
+    return Labels(names, new_ids[labels.ids])

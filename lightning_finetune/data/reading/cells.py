@@ -15,6 +15,7 @@ _MISSING = frozenset(
 )
 _SPREADSHEET_ERROR = re.compile(r"#(n/a|name\?|[a-z/0]+!)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_ASCII_OF_SIGN = {ord("\N{MINUS SIGN}"): "-"} | {ord(sign) + 0xFEE0: sign for sign in "+-.0123456789"}  # Full width.
 _INVISIBLE = dict.fromkeys(map(ord, "\0\u200b\u200e\u200f\ufeff"))
 
 
@@ -26,7 +27,7 @@ def tidy(cell: str) -> str:
 def normalize_label(cell: str) -> str:
     """One spelling for each label: `5`, `5.0` and ` 5` are all "5". Words and codes such as `007` stay as they are."""
     label = tidy(cell)
-    number = unicodedata.normalize("NFKC", label).replace("\N{MINUS SIGN}", "-")
+    number = label.translate(_ASCII_OF_SIGN)
     if whole := _WHOLE_WITH_DECIMAL_COMMA.fullmatch(number):
         number = whole[1]
     # "1e5" with neither point nor sign is as likely a hexadecimal code.
@@ -35,6 +36,10 @@ def normalize_label(cell: str) -> str:
     digits = f"{Decimal(number):f}"
     digits = digits.rstrip("0").rstrip(".") if "." in digits else digits
     return "0" if digits == "-0" else digits
+
+
+def is_blank(cells: list[str]) -> bool:
+    return not any(map(str.strip, cells))
 
 
 def is_number(cell: str) -> bool:

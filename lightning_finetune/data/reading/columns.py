@@ -9,7 +9,8 @@ from lightning_finetune.data.reading.cells import is_missing, normalize_label, t
 from lightning_finetune.data.reading.table import Table
 from lightning_finetune.errors import DataError
 
-# One column of words is the text if it is this many times as long as any other, as a review is beside its title.
+# A column is a title, and no rival for the text, if it is this short and the text is that many times as long.
+_TITLE_CHARACTERS = 60
 _CLEAR_LEAD = 2.5
 _MAX_LISTED = 45
 
@@ -32,7 +33,8 @@ class _Column:
         self.has_letters = len(re.findall(r"[^\W\d_]", beginnings)) > len(re.findall(r"\d", beginnings))
         self.has_phrases = self.has_letters and phrases > 0.3 * len(filled)
         self.is_short = sum(map(len, filled)) <= 30 * len(filled)
-        repeats = self.distinct <= 0.5 * len(filled) or (self.distinct <= 10 and not self.has_phrases)
+        is_tiny = len(filled) <= 5 or self.distinct < min(len(filled), 11)
+        repeats = self.distinct <= 0.5 * len(filled) or (is_tiny and not self.has_phrases)
         self.has_classes = bool(filled) and self.is_short and repeats
 
     def is_named(self, wanted: frozenset[str], unwanted: frozenset[str]) -> bool:
@@ -68,19 +70,20 @@ def find_text_column(table: Table, key: str = "data.text_column", *, other_than:
         return 0
     columns = _profile(table, other_than)
     named = [column for column in columns if column.is_named(names.TEXT_WORDS, names.NOT_TEXT_WORDS)]
+    named = [column for column in named if not (column.has_classes and column.words & names.LABEL_WORDS)]
     unnamed = [column for column in columns if column.has_letters and not column.words & names.DETAIL_WORDS]
     choices = (
-        [column for column in named if column.has_phrases and not column.has_classes],
-        # An empty "text" column is a fault to report, and no reason to train on another.
+        [column for column in named if column.has_phrases or column.words == {"text"}],
+        # An empty "review" column is a fault to report, and no reason to train on another.
         [column for column in named if not column.filled],
         [column for column in unnamed if column.has_phrases and not column.has_classes],
-        [column for column in named if column.has_letters],
+        named,
         [column for column in unnamed if column.has_phrases],
-        [column for column in unnamed if len(table.columns) == 2],
+        [column for column in unnamed if len(table.columns) == 2 and not column.has_classes],
     )
     candidates = next((choice for choice in choices if choice), [])
-    longest = max((column.length for column in candidates), default=0)
-    return _only(table, [column for column in candidates if column.length * _CLEAR_LEAD >= longest], "text", key)
+    least = min(max((column.length for column in candidates), default=0) / _CLEAR_LEAD, _TITLE_CHARACTERS)
+    return _only(table, [column for column in candidates if column.length >= least], "text", key)
 
 
 def find_label_column(table: Table, key: str = "data.label_column", *, other_than: int | None = None) -> int:
@@ -89,10 +92,13 @@ def find_label_column(table: Table, key: str = "data.label_column", *, other_tha
     named = [column for column in columns if column.is_named(names.LABEL_WORDS, names.DETAIL_WORDS - {"id", "name"})]
     unnamed = [column for column in columns if column.has_classes and not column.words & names.NOT_LABEL_WORDS]
     # In a file that is sorted by label, the sample can hold one class.
-    varying = [column for column in unnamed if column.distinct > 1 or not table.sample_is_whole]
+    fewest = 2 if table.sample_is_whole else 1
+    varying = [column for column in unnamed if column.distinct >= fewest]
+    likely = [column for column in named if column.has_classes or column.words == {"label"}]
     choices = (
-        _without_respellings([column for column in named if column.has_classes]),
-        [column for column in named if column.words <= names.LABEL_WORDS - names.TEXT_WORDS and column.is_short],
+        _without_respellings([column for column in likely if column.distinct >= fewest]),
+        likely,
+        [column for column in named if column.words <= names.LABEL_WORDS - names.TEXT_WORDS],
         [column for column in varying if column.words & names.SECOND_CHOICE_LABEL_WORDS],
         varying,
         [column for column in unnamed if len(columns) == 1],

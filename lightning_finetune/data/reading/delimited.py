@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lightning_finetune.data.reading import limits
-from lightning_finetune.data.reading.layout import Pattern
+from lightning_finetune.data.reading.headers import Pattern
 from lightning_finetune.data.reading.table import Row
 
 _UP_TO_CLOSING_QUOTE = re.compile(r'[^"]*(?:""[^"]*)*')
@@ -50,13 +50,14 @@ class Splitter:
         while (line := self._next_line()) is not None:
             self._number += 1
             if quotes is Quotes.ARE_TEXT or '"' not in line:
-                yield Row(self._number, line.split(separator))
+                if line and not line.isspace():
+                    yield Row(self._number, line.split(separator))
                 continue
             fields = self._split_quoted(line)
             if fields is None or self._is_better_as_text(line, fields):
                 self._given_back.extendleft(reversed(self._taken))
                 self._taken.clear()
-                fields = self._split_line_alone(line) if fields is None else line.split(separator)
+                fields = (fields is None and self._split_quoted(line, alone=True)) or line.split(separator)
             yield Row(self._number, fields)
             self._number += len(self._taken)
             self._taken.clear()
@@ -64,11 +65,8 @@ class Splitter:
     def _next_line(self) -> str | None:
         return self._given_back.popleft() if self._given_back else next(self._lines, None)
 
-    def _split_line_alone(self, line: str) -> list[str]:
-        return self._split_quoted(line, alone=True) or []
-
     def _split_quoted(self, line: str, alone: bool = False) -> list[str] | None:
-        """The fields of the record that starts with `line`, or None if a quote took further lines and was not closed."""
+        """The fields of the record that starts with `line`; None if a quote took further lines and was not closed."""
         separator = self._dialect.separator
         fields: list[str] = []
         start = search_from = 0
@@ -123,10 +121,14 @@ class Splitter:
     def _is_better_as_text(self, line: str, fields: list[str]) -> bool:
         """Whether two stray quotes merged rows or fields, which leaves a record that is well formed and wrong."""
         pattern = self._dialect.pattern
-        if pattern is None or (self._dialect.quotes is Quotes.ENCLOSE and len(fields) == pattern.width):
+        if pattern is None:
             return False
+        is_trusted = self._dialect.quotes is Quotes.ENCLOSE and len(fields) == pattern.width
         if self._taken:
-            return self._are_rows([line, *self._taken])
+            # By chance, a text's lines can look like rows of two or three columns, but not of more.
+            return not (is_trusted and pattern.width <= 3) and self._are_rows([line, *self._taken])
+        if is_trusted:
+            return False
         plain = line.split(self._dialect.separator)
         if len(fields) != pattern.width:
             return pattern.fits(plain)

@@ -6,21 +6,17 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from lightning_finetune.data.reading import limits
-from lightning_finetune.data.reading.cells import is_number
+from lightning_finetune.data.reading.cells import is_blank, is_number
 from lightning_finetune.data.reading.delimited import Dialect, Quotes, Splitter
-from lightning_finetune.data.reading.layout import (
-    MAX_ROWS_ABOVE_HEADER,
-    Pattern,
-    is_blank,
-    table_from_grid,
-    usual_width,
-)
-from lightning_finetune.data.reading.names import is_usual_name
+from lightning_finetune.data.reading.grids import table_from_grid
+from lightning_finetune.data.reading.headers import MAX_ROWS_ABOVE_HEADER, Pattern, usual_width
+from lightning_finetune.data.reading.names import is_text_name, is_usual_header
 from lightning_finetune.data.reading.table import Row, Table, take_sample
 from lightning_finetune.data.reading.text import Text
 
 # Where two split the lines equally well, the one that is rarer in prose comes first.
 _SEPARATORS = ("\t", "::", "|", ";", ",")
+_PUNCTUATION = (";", ",")
 _NO_SEPARATOR = "\n"
 _CSV_SUFFIXES = (".csv", ".tsv")
 
@@ -37,8 +33,7 @@ class _Trial:
 
     def __post_init__(self) -> None:
         self.width = usual_width(self.records)
-        limits_of_header = self.records[:MAX_ROWS_ABOVE_HEADER]
-        self.has_names = any(sum(map(is_usual_name, record.values[:100])) >= 2 for record in limits_of_header)
+        self.has_names = any(is_usual_header(record.values[:100]) for record in self.records[:MAX_ROWS_ABOVE_HEADER])
         body = self.records[min(MAX_ROWS_ABOVE_HEADER, len(self.records) // 3) :]
         self.rows = [record.values for record in body if len(record.values) == self.width]
         self.agreement = len(self.rows) / len(body)
@@ -70,15 +65,22 @@ def _find_dialect(text: Text, lines: list[str], declared: str | None) -> Dialect
         return _dialect_of_one_column(text, lines)
     best = max(tables, key=lambda trial: (trial.has_names, round(trial.agreement, 1), not _is_punctuation(trial)))
     limits.check_width(text.path, best.width)
-    is_tab = best.dialect.separator == "\t"
-    quotes_everything = best.needless_quotes + best.needed_quotes >= 0.9 * len(best.records)
-    if quotes_everything or best.needed_quotes > 2 * best.stray_quotes:
-        quotes = Quotes.ENCLOSE
-    elif is_tab and best.stray_quotes >= 3 and best.stray_quotes > 10 * best.needed_quotes:
-        quotes = Quotes.ARE_TEXT
-    else:
-        quotes = Quotes.UNPROVEN
-    return replace(best.dialect, quotes=quotes, pattern=Pattern(best.records, best.width))
+    return replace(best.dialect, quotes=_meaning_of_quotes(best, lines), pattern=Pattern(best.records, best.width))
+
+
+def _meaning_of_quotes(trial: _Trial, lines: list[str]) -> Quotes:
+    enclosed = trial.needed_quotes + trial.needless_quotes
+    if trial.needed_quotes > 2 * trial.stray_quotes or enclosed > max(len(trial.records) / 4, 5 * trial.stray_quotes):
+        return Quotes.ENCLOSE
+    if trial.dialect.separator != "\t":
+        return Quotes.UNPROVEN
+    if trial.stray_quotes >= max(3, 10 * trial.needed_quotes):
+        return Quotes.ARE_TEXT
+    # Excel quotes a text with a comma even between tabs.
+    with_comma = [line for line in lines if "," in line]
+    if not trial.stray_quotes and len(with_comma) > 1 and all('"' in line for line in with_comma):
+        return Quotes.ENCLOSE
+    return Quotes.UNPROVEN
 
 
 def _try(text: Text, lines: list[str], separator: str) -> _Trial | None:
@@ -86,31 +88,51 @@ def _try(text: Text, lines: list[str], separator: str) -> _Trial | None:
     for backslash_escapes in (False, True) if any('\\"' in line for line in lines) else (False,):
         dialect = Dialect(separator, backslash_escapes=backslash_escapes)
         splitter = Splitter(text.path, lines, dialect)
-        if records := [record for record in splitter if not is_blank(record.values)]:
-            seen = splitter.seen
+        records, seen = [record for record in splitter if not is_blank(record.values)], splitter.seen
+        if seen["multi-line"] and seen["needed"] + seen["needless"] < len(lines) / 10:
+            # Two stray quotes can swallow most of the rows from which to learn what a row is.
+            plain = [Row(at, line.split(separator)) for at, line in enumerate(lines, start=1)]
+            width = usual_width(plain)
+            if width > 1 and sum(len(record.values) == width for record in plain) >= 0.9 * len(plain):
+                records = plain
+        if records:
             trials.append(_Trial(dialect, records, seen["stray"], seen["needed"], seen["needless"]))
     return min(trials, key=lambda trial: trial.stray_quotes, default=None)
 
 
 def _is_table(trial: _Trial, suffix: str) -> bool:
     """Whether the separator divides columns, and is not just a sign that texts contain."""
-    if trial.width == 1:
-        return False
-    if trial.has_names:
-        return True
-    first = trial.records[0].values
-    if len(first) == 1 and is_usual_name(first[0]) and not first[0].strip().lower().endswith("s"):
-        return False  # The header of a single column; "Reviews" is more likely a title.
-    if not _is_punctuation(trial):
+    if trial.has_names or trial.width == 1:
+        return trial.has_names
+    if trial.dialect.separator not in _PUNCTUATION:
         return trial.agreement >= (0.5 if suffix in _CSV_SUFFIXES or trial.dialect.separator == "\t" else 0.8)
-    # With a space after it, as in a sentence, it takes a column of numbers or single words to prove a table.
-    columns = zip(*trial.rows, strict=True)
-    has_tokens = any(all(re.fullmatch(r"\s*[\w.+-]*\w\s*", cell) for cell in column) for column in columns)
-    return trial.agreement >= 0.8 and has_tokens and (len(trial.rows) >= 3 or suffix in _CSV_SUFFIXES)
+    is_likely = suffix in _CSV_SUFFIXES and not _is_punctuation(trial)
+    first = trial.records[0].values
+    if is_likely and trial.agreement >= 0.8 and not (len(first) == 1 and is_text_name(first[0])):
+        return True
+    # Sentences have commas too, so it takes a column of numbers or of recurring words to prove a table.
+    columns = [[cell.strip() for cell in column] for column in zip(*trial.rows, strict=True)]
+    ends = columns[-1:] if _is_punctuation(trial) and suffix not in _CSV_SUFFIXES else columns
+    has_proof = any(map(_holds_numbers, columns)) or any(map(_holds_recurring_words, ends))
+    return (
+        has_proof
+        and trial.agreement >= (0.5 if is_likely else 0.8)
+        and (len(trial.rows) >= 2 or suffix in _CSV_SUFFIXES)
+    )
+
+
+def _holds_numbers(column: list[str]) -> bool:
+    return sum(is_number(cell) and cell[-1].isdigit() for cell in column) >= 0.8 * len(column)
+
+
+def _holds_recurring_words(column: list[str]) -> bool:
+    words = [cell for cell in column if re.fullmatch(r"[\w-]{1,30}", cell)]
+    return len(words) >= 0.9 * len(column) and len(set(words)) <= len(words) / 2
 
 
 def _is_punctuation(trial: _Trial) -> bool:
-    if trial.dialect.separator not in (",", ";"):
+    """Whether the separator is mostly followed by a space, as in a sentence."""
+    if trial.dialect.separator not in _PUNCTUATION:
         return False
     later_cells = [cell for row in trial.rows for cell in row[1:]]
     spaced = sum(cell.startswith(" ") for cell in later_cells)

@@ -34,7 +34,7 @@ _LETTERS_OF_LANGUAGE = {
     "Dutch": "áéèëíïóöúü",
     "Nordic": "åäæöøé",
     "Icelandic": "áðéíóúýþæö",
-    "Turkish": "âçğıîöşûü\u0307",  # noqa: RUF001
+    "Turkish": "âçğıîöşûü\u0307",
     "Polish": "ąćęłńóśźż",
     "Czech": "áčďéěíňóřšťúůýž",
     "Slovak": "áäčďéíĺľňóôšťúýž",
@@ -50,7 +50,7 @@ _LETTER = re.compile(r"[^\W\d\x00-\x7fªº²³¹µ¼½¾]")
 _USUAL_SIGNS = "\xa0\xad\xb4\u2013\u2014\u2018\u2019“”„…«»•·€£¥¢°®©™\xd7"
 # What a wrong code page leaves: a sign inside a word, a capital after a small letter, or a sign that nobody types.
 _GARBLE = re.compile(
-    rf"[a-z][^\w\x00-\x7f{_USUAL_SIGNS}]+[a-z]|[a-z][²³¹¼½¾][a-z]|[a-z][À-ÖØ-ÞŠŒŽŸ]|[\x80-\x9f\ufffd¤¦¨¬¯¸ƒ‡‰\u02c6\u02dc]"
+    rf"[a-z][^\w\x00-\x7f{_USUAL_SIGNS}]+[a-z]|[a-z][²³¹¼½¾][a-z]|[a-z][À-ÖØ-ÞŠŒŽŸ]|[\x80-\x9f\ufffd¤¦¨¬¯\xb8ƒ‡‰\u02c6\u02dc]"
 )
 
 
@@ -75,10 +75,11 @@ def guess_encoding(source: Source) -> str:
     """UTF-8 or Windows Western where the bytes fit; else the best guess, with a warning."""
     lines = _lines_beyond_ascii(source)
     # Text in another encoding is hardly ever valid UTF-8, so a fair share of valid lines settles it.
-    if 4 * sum(line.decode("utf-8", "ignore").encode() == line for line in lines) >= len(lines):
+    valid_lines = [line for line in lines if line.decode("utf-8", "ignore").encode() == line]
+    if 4 * len(valid_lines) >= len(lines):
         return "utf-8"
     misfits = {page: _count_misfits(lines, page) for page in _LATIN_CODE_PAGES}
-    if misfits[_WESTERN] <= len(lines) / 10:
+    if misfits[_WESTERN] <= len(lines) / 10 and not valid_lines:
         return _WESTERN
     evidence = b"\n".join(lines)
     in_runs = sum(map(len, re.findall(rb"[\x80-\xff]{3,}", evidence)))
@@ -87,7 +88,7 @@ def guess_encoding(source: Source) -> str:
     else:
         best = min(misfits, key=misfits.__getitem__)
         encoding = best if misfits[best] < misfits[_WESTERN] / 2 else _WESTERN
-    example = max(lines[:5], key=len).decode(encoding, "replace")
+    example = max((valid_lines or lines)[:5], key=len).decode(encoding, "replace")
     start = max(next(at for at, letter in enumerate(example + "é") if not letter.isascii()) - 20, 0)
     warnings.warn(
         f"{source.path} is not UTF-8, and is read as {encoding}: {example[start : start + 70]!r}. "
@@ -102,8 +103,9 @@ def _lines_beyond_ascii(source: Source) -> list[bytes]:
     lines: list[bytes] = []
     unfinished, chunks_seen = b"", 0
     for chunk in source.chunks():
-        # Pieces are cut at a space or line end, which no multi-byte character contains.
-        *pieces, unfinished = re.split(rb"[\r\n]|(?<=\}), ?(?=\{)", unfinished[-100_000:] + chunk)
+        # JSON can be one long line, so it is cut between records too.
+        *pieces, unfinished = re.split(rb"[\r\n]|\}, ?\{", unfinished + chunk)
+        unfinished = b"" if unfinished.isascii() else unfinished
         lines += [piece for piece in pieces if not piece.isascii()]
         chunks_seen += bool(lines) or not unfinished.isascii()
         if len(lines) >= _EVIDENCE_LINES or chunks_seen >= _EVIDENCE_CHUNKS:

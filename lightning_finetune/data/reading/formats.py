@@ -44,18 +44,18 @@ def open_table(
         elif source.head.startswith(b"PAR1\x15"):
             table = read_parquet(source)
         else:
-            _check_is_text(source)
+            _check_is_text(source, encoding)
             text = Text(source, encoding)
             table = read_json(text, search_keys_in) if is_json(text) else read_delimited(text)
         cleanup.callback(table.close)
         yield table
 
 
-def _check_is_text(source: Source) -> None:
+def _check_is_text(source: Source, encoding: str | None) -> None:
     for magic, description in _NOT_TABLES.items():
         if re.match(magic, source.head):
             raise DataError(f"{source.path} is {description}")
     start = source.head[:4096]
     controls = len(re.findall(rb"[\x01-\x08\x0e-\x19]", start))
-    if not unicode_encoding(start) and (controls > max(len(start) / 50, 2) or start.startswith(b"\0")):
+    if not (encoding or unicode_encoding(start)) and (controls > max(len(start) / 50, 2) or start.startswith(b"\0")):
         raise DataError(f"{source.path} is a binary file, and not a table. {_ADVICE}")

@@ -19,9 +19,12 @@ _LOOK_AHEAD = 65_536
 def document_records(text: Text) -> Iterator[tuple[int, Any]]:
     """The items of an array, of the one array in an object, or of a table by columns; or objects one after another."""
     scanner = _Scanner(text)
+    is_series = scanner.peek() == "{" and scanner.has_second_value()
     while mark := scanner.peek():
         if mark == "[":
             yield from scanner.items()
+        elif mark == "{" and is_series:
+            yield scanner.line, scanner.value(limits.MAX_ROW_CHARACTERS)
         elif mark == "{":
             yield from _object_records(scanner)
         elif not scanner.skip(","):
@@ -92,6 +95,13 @@ class _Scanner:
         found = self.peek() == mark
         self._at += found
         return found
+
+    def has_second_value(self) -> bool:
+        try:
+            end = DECODER.raw_decode(self._window, self._at)[1]
+        except (ValueError, RecursionError):
+            return False
+        return self._window[end:].lstrip(", \t\n").startswith("{")
 
     def at_array_of_objects(self) -> bool:
         return self.peek() == "[" and self._window[self._at + 1 : self._at + 1000].lstrip().startswith("{")

@@ -9,8 +9,8 @@ from typing import Any
 
 from lightning_finetune.data.reading import limits
 from lightning_finetune.data.reading.cells import tidy, to_cell
+from lightning_finetune.data.reading.grids import table_from_grid
 from lightning_finetune.data.reading.json_documents import DECODER, FILLER, document_records
-from lightning_finetune.data.reading.layout import table_from_grid
 from lightning_finetune.data.reading.table import Row, Table
 from lightning_finetune.data.reading.text import Text
 from lightning_finetune.errors import DataError
@@ -26,7 +26,9 @@ class _Unreadable(str):
 
 def is_json(text: Text) -> bool:
     start = _without_filler(text.head)
-    return bool(_START_OF_RECORDS.match(start)) or (text.suffix in _SUFFIXES and start.startswith(("[", "{", '"')))
+    if text.suffix in _SUFFIXES and (start.startswith(("[", "{", '"')) or "\n{" in start[:10_000]):
+        return True
+    return _START_OF_RECORDS.match(start) is not None
 
 
 def read_json(text: Text, search_keys_in: int | None) -> Table:
@@ -65,16 +67,16 @@ def _is_one_per_line(text: Text) -> bool:
     """Whether lines can be read each by itself, so that a broken one costs only its own row."""
     start = _without_filler(text.head)
     lines = [line for line in start.split("\n", 50)[:50] if _without_filler(line)]
-    if len(lines) == 1:
+    if len(lines) <= 1:
         return start.startswith(("{'", '"')) or (
             len(start) > 100_000 and text.suffix in _SUFFIXES[1:] and start[0] == "{"
         )
-    if re.match(r"\[\s*(\{|\[|$)", lines[0]) or lines[0].rstrip().endswith(("{", "[")):
-        return False
     try:
-        return 2 * sum(not isinstance(_parse_line(line), _Unreadable) for line in lines) >= len(lines)
+        is_whole = [not isinstance(_parse_line(line), _Unreadable) for line in lines]
     except RecursionError:
         return True
+    opens_a_document = not is_whole[0] and (lines[0][0] == "[" or lines[0].rstrip().endswith(("{", "[", "},")))
+    return not opens_a_document and 2 * sum(is_whole) >= len(lines)
 
 
 def _line_records(text: Text) -> Iterator[tuple[int, Any]]:

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 
 
 def _words(listing: str) -> frozenset[str]:
@@ -26,7 +27,7 @@ DETAIL_WORDS = _words(
     "asin sku count num number length len votes vote helpful helpfulness average avg mean total price vine "
     "marketplace split fold prediction predicted confidence"
 )
-NOT_TEXT_WORDS = DETAIL_WORDS | _words("title headline summary")
+NOT_TEXT_WORDS = DETAIL_WORDS | _words("title headline summary reply response")
 NOT_LABEL_WORDS = DETAIL_WORDS | _words("product verified purchase country language lang source")
 
 _KNOWN_WORDS = TEXT_WORDS | LABEL_WORDS | SECOND_CHOICE_LABEL_WORDS | NOT_TEXT_WORDS
@@ -41,8 +42,28 @@ def words_of(name: str) -> set[str]:
 
 def is_usual_name(cell: str) -> bool:
     """Whether the cell consists of words that name columns, as `star_rating` does and `great rating` does not."""
-    if len(cell) > 40 or cell.rstrip().endswith((".", "!")):
+    name = cell.strip()
+    if not name or len(name) > 40 or name[0].isdigit() or name.endswith((".", "!")):
         return False
-    words = words_of(cell)
-    is_identifier = re.fullmatch(r"\w+(\.\w+)*", cell.strip()) is not None
-    return bool(words & _KNOWN_WORDS) and (is_identifier or words <= _KNOWN_WORDS | {"product", "customer"})
+    words = words_of(name)
+    return bool(words & _KNOWN_WORDS) and (_is_identifier(name) or words <= _KNOWN_WORDS | {"product", "customer"})
+
+
+def is_text_name(cell: str) -> bool:
+    return is_usual_name(cell) and bool(words_of(cell) & TEXT_WORDS)
+
+
+def is_usual_header(cells: Sequence[str]) -> bool:
+    """Whether the cells name a text column and at least one more."""
+    usual = [cell for cell in cells if is_usual_name(cell)]
+    return len(usual) > 1 and any(map(is_text_name, usual))
+
+
+def header_score(cells: Sequence[str]) -> int:
+    """How surely the cells name texts and labels: `text,label` more than the title `Customer reviews, ratings`."""
+    roles = [cell for cell in cells if is_usual_name(cell) and words_of(cell) & (TEXT_WORDS | LABEL_WORDS)]
+    return len(roles) + sum(_is_identifier(cell.strip()) for cell in roles)
+
+
+def _is_identifier(name: str) -> bool:
+    return re.fullmatch(r"\w+(\.\w+)*", name) is not None

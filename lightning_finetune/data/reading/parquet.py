@@ -40,15 +40,17 @@ def read_parquet(source: Source) -> Table:
         return [to_cell(value) for value in column.to_pylist()]
 
     def read_rows() -> Iterator[Row]:
-        number = 0
+        number = unpacked = 0
         with open_file() as file:
             for batch in file.iter_batches(batch_size=_BATCH_ROWS, use_threads=False):
+                unpacked += batch.nbytes  # A value that is stored once can fill any number of rows.
+                limits.check_expansion(source.path, source.packed_bytes, unpacked)
                 for values in zip(*map(cells_of, flatten(arrow.Table.from_batches([batch])).columns), strict=True):
                     number += 1
                     yield Row(number, list(values))
 
     with open_file() as file:
         unpacked = sum(file.metadata.row_group(at).total_byte_size for at in range(file.num_row_groups))
-        limits.check_expansion(source.path, source.path.stat().st_size, unpacked)
+        limits.check_expansion(source.path, source.packed_bytes, unpacked)
         names = flatten(file.schema_arrow.empty_table()).column_names
     return Table(source.path, [tidy(name) or str(at + 1) for at, name in enumerate(names)], read_rows)

@@ -48,6 +48,7 @@ class Source:
                 with path.open("rb") as pipe, self._scratch_file() as copy:
                     shutil.copyfileobj(pipe, copy)
                 self._file = Path(copy.name)
+            self.packed_bytes = self._file.stat().st_size
             self.head = self._peel()
         name = PurePosixPath(self._name.lower())
         while name.suffix in _PACKED_SUFFIXES:
@@ -86,7 +87,7 @@ class Source:
         """What opens the archive's one table, or None if the archive is a workbook."""
         with zipfile.ZipFile(self.unpacked_file()) as archive:
             members = [member for member in archive.infolist() if not member.is_dir()]
-        limits.check_expansion(self.path, self.path.stat().st_size, sum(member.file_size for member in members))
+        limits.check_expansion(self.path, self.packed_bytes, sum(member.file_size for member in members))
         if any(member.filename in ("[Content_Types].xml", "mimetype") for member in members):
             return None
         tables = [member for member in members if not _BESIDE_THE_DATA.search(member.filename)]

@@ -8,9 +8,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from lightning_finetune.data.reading import names
-from lightning_finetune.data.reading.cells import to_cell
-from lightning_finetune.data.reading.layout import MAX_ROWS_ABOVE_HEADER, is_blank, table_from_grid
+from lightning_finetune.data.reading import limits
+from lightning_finetune.data.reading.cells import is_blank, to_cell
+from lightning_finetune.data.reading.grids import table_from_grid
+from lightning_finetune.data.reading.headers import MAX_ROWS_ABOVE_HEADER
+from lightning_finetune.data.reading.names import is_usual_header
 from lightning_finetune.data.reading.source import Source
 from lightning_finetune.data.reading.table import Row, Table, take_sample
 from lightning_finetune.errors import DataError
@@ -28,14 +30,14 @@ def read_workbook(source: Source, cleanup: ExitStack) -> Table:
     cleanup.callback(book.close)
 
     sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-    samples = {sheet: take_sample(_records(source.path, sheet)) for sheet in sheets}
+    samples = {sheet: take_sample(_records(source, sheet)) for sheet in sheets}
     sheet = _choose_sheet(source.path, {sheet: sample for sheet, sample in samples.items() if sample})
     # A sheet does not store empty cells at the end of a row, and the table need not start in column A.
     margin = min(next(at for at, cell in enumerate(record.values) if cell.strip()) for record in samples[sheet])
     width = max(len(record.values) for record in samples[sheet])
 
     def read_records() -> Iterator[Row]:
-        for line, cells, _ in _records(source.path, sheet):
+        for line, cells, _ in _records(source, sheet):
             problem = None if is_blank(cells[:margin]) else "has a value to the left of the table"
             yield Row(line, cells if problem else (cells + [""] * (width - len(cells)))[margin:], problem)
 
@@ -59,23 +61,22 @@ def _choose_sheet(path: Path, samples: dict[Any, list[Row]]) -> Any:
 
 
 def _has_text_header(sample: list[Row]) -> bool:
-    for record in sample[:-1][:MAX_ROWS_ABOVE_HEADER]:
-        usual = [cell for cell in record.values if names.is_usual_name(cell)]
-        if len(usual) > 1 and any(names.words_of(cell) & names.TEXT_WORDS for cell in usual):
-            return True
-    return False
+    return any(is_usual_header(record.values) for record in sample[:-1][:MAX_ROWS_ABOVE_HEADER])
 
 
-def _records(path: Path, sheet: Any) -> Iterator[Row]:
+def _records(source: Source, sheet: Any) -> Iterator[Row]:
     sheet.reset_dimensions()  # Some programs state a wrong size, and openpyxl would stop there.
     rows = enumerate(sheet.iter_rows(values_only=True), start=1)
+    unpacked = 0
     while True:
-        with _explained(path):
+        with _explained(source.path):
             batch = list(islice(rows, 100))
         if not batch:
             return
         for line, values in batch:
             cells = [_ESCAPED_CONTROL.sub(lambda code: chr(int(code[1], 16)), to_cell(value)) for value in values]
+            unpacked += sum(map(len, cells)) + len(cells)  # A text that is stored once can fill any number of cells.
+            limits.check_expansion(source.path, source.packed_bytes, unpacked)
             while cells and not cells[-1].strip():
                 cells.pop()
             if cells:

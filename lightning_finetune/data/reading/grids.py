@@ -1,0 +1,80 @@
+"""The table in a grid of cells, as delimited text and worksheets have it, and the rows that do not belong to it."""
+
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from lightning_finetune.data.reading import limits
+from lightning_finetune.data.reading.cells import is_blank, is_number, normalize_label, tidy
+from lightning_finetune.data.reading.headers import Pattern, find_header, usual_width
+from lightning_finetune.data.reading.table import Row, Table, take_sample
+from lightning_finetune.errors import DataError
+
+_TOTAL = re.compile(r"((grand |sub)?totals?|totale|sum|summe|gesamt|toplam|average|mean):?", re.IGNORECASE)
+
+
+def table_from_grid(path: Path, read_records: Callable[[], Iterator[Row]], *, expects_header: bool = True) -> Table:
+    """The table in records of any length. Titles above its header and records of bare separators are not rows."""
+
+    def read_filled() -> Iterator[Row]:
+        return (record for record in read_records() if len(record.values) == 1 or not is_blank(record.values))
+
+    sample = take_sample(read_filled())
+    if not sample:
+        raise DataError(f"{path} is empty. Save or export it again.")
+    limits.check_width(path, usual_width(sample))
+    pattern = Pattern(sample, usual_width(sample))
+    header = find_header(sample, pattern, expects_header=expects_header)
+    cells = header.values if header else [""] * pattern.width
+    columns = [tidy(name) or str(at + 1) for at, name in enumerate(cells)]
+
+    def read_rows() -> Iterator[Row]:
+        return _with_totals_marked(_rows(read_filled(), header, pattern), sample)
+
+    return Table(path, columns, read_rows, has_header=header is not None)
+
+
+def _rows(records: Iterator[Row], header: Row | None, pattern: Pattern) -> Iterator[Row]:
+    header_line, names = (header.line, header.values) if header else (0, [])
+    width = len(names) or pattern.width
+    last_name = names[-1] if len(names) > 1 else None
+    for record in records:
+        row = record if len(record.values) == width else _fitted(record, width)
+        if row.line <= header_line:
+            if row.line < header_line and pattern.is_typical(record.values):
+                yield row._replace(problem="is above the header")
+        elif row.values[-1] == last_name and list(map(tidy, row.values)) == list(map(tidy, names)):
+            yield row._replace(problem="repeats the header")
+        else:
+            yield row
+
+
+def _with_totals_marked(rows: Iterator[Row], sample: list[Row]) -> Iterator[Row]:
+    last = next(rows, None)
+    if last is None:
+        return
+    for row in rows:
+        yield last
+        last = row
+    yield last._replace(problem="is a row of totals") if _is_totals(last, sample) else last
+
+
+def _fitted(row: Row, width: int) -> Row:
+    count = len(row.values)
+    cells = row.values[:width] + [""] * (width - count)
+    if count > width and is_blank(row.values[width:]):
+        return row._replace(values=cells)
+    hint = "; a text that holds the separator needs quotes around it" if count > width else ""
+    return Row(row.line, cells, row.problem or f"has {count} field{'s' * (count > 1)}, not {width}{hint}")
+
+
+def _is_totals(last: Row, sample: list[Row]) -> bool:
+    """Whether the last row is "Total" and numbers that the rows above do not have."""
+    words = [cell.strip() for cell in last.values if cell.strip() and not is_number(cell)]
+    if len(words) != 1 or not _TOTAL.fullmatch(words[0]):
+        return False
+    above = [row.values for row in sample if row.line < last.line and len(row.values) >= len(last.values)]
+    return any(
+        is_number(cell) and normalize_label(cell) not in {normalize_label(row[at]) for row in above}
+        for at, cell in enumerate(last.values)
+    )

@@ -1,0 +1,92 @@
+import pytest
+
+from lightning_finetune import DataError
+from lightning_finetune.data import read_labelled_text
+from tests.data.reading.files import as_csv, read, read_grid, reviews, save, with_word_labels
+
+TITLES = [
+    "Teapots, as our customers see them\n",
+    "Teapots,\n,\n",
+    "Exported on March 3, 2024\n",
+    "Report,Teapots\nDate,2024-03-03\nRows,40\n\n",
+    "# made by hand\n# second edition\n",
+    '"A title\nof two lines"\n',
+]
+
+
+@pytest.mark.parametrize("title", [*TITLES, "Customer reviews, ratings\n", "About the review,About the author\n"])
+@pytest.mark.parametrize("rows", [reviews(), with_word_labels(reviews()), reviews(3)])
+def test_titles_above_a_usual_header(tmp_path, title, rows):
+    result = read_labelled_text(save(tmp_path, title + as_csv(rows)))
+    assert (result.text_column, result.label_column) == ("text", "label")
+    assert list(zip(result.texts, result.labels, strict=True)) == rows
+
+
+@pytest.mark.parametrize("title", ["", *TITLES])
+@pytest.mark.parametrize("header", [["Meinung", "Urteil"], ["What did you think of it?", "How would you sum it up?"]])
+@pytest.mark.parametrize("rows", [reviews(), with_word_labels(reviews())])
+def test_titles_above_a_header_of_unknown_words(tmp_path, title, header, rows):
+    assert read_grid(save(tmp_path, title + as_csv(rows, header))) == (header, [list(row) for row in rows])
+
+
+@pytest.mark.parametrize(
+    "first",
+    [("review", "5"), ("Great", "good"), ("This one has a label that no other has.", "unique"), ("No label", "")],
+)
+def test_the_first_row_is_not_taken_for_a_header(tmp_path, first):
+    rows = [first, *(with_word_labels(reviews()) if first[1].isalpha() else reviews())]
+    assert read_grid(save(tmp_path, as_csv(rows, None))) == (None, [list(row) for row in rows])
+
+
+def test_values_that_look_like_names(tmp_path):
+    rows = [[f"review_{at}", text, f"LABEL_{stars}"] for at, (text, stars) in enumerate(reviews())]
+    assert read_grid(save(tmp_path, as_csv(rows, None))) == (None, rows)
+
+
+@pytest.mark.parametrize("at", [0, 2])
+def test_a_mistyped_label_does_not_make_a_header(tmp_path, at):
+    rows = reviews()
+    content = as_csv([*rows[:at], ("It is about as good as the last one.", "about 4"), *rows[at:]], None)
+    assert read(save(tmp_path, content)) == (rows, [at + 1])
+
+
+def test_rows_above_a_header_are_reported(tmp_path):
+    rows = reviews()
+    assert read(save(tmp_path, as_csv(rows[:2], None) + as_csv(rows[2:]))) == (rows[2:], [1, 2])
+
+
+@pytest.mark.parametrize("rows", [reviews(), with_word_labels(reviews())])
+def test_joined_files_repeat_their_header(tmp_path, rows):
+    assert read(save(tmp_path, as_csv(rows[:5]) + "\ufeff" + as_csv(rows[5:]))) == (rows, [7])
+
+
+@pytest.mark.parametrize("header", [("", "text", "label"), ("text", "label"), ("", "0", "1")])
+def test_row_numbers_from_pandas_and_r(tmp_path, header):
+    rows = reviews()
+    assert read(save(tmp_path, as_csv([(at, *row) for at, row in enumerate(rows)], header))) == (rows, [])
+
+
+@pytest.mark.parametrize(("header_end", "row_end"), [(("",), ("",)), ((), ("",)), (("", ""), ())])
+def test_separators_at_the_ends_of_lines(tmp_path, header_end, row_end):
+    rows = reviews()
+    path = save(tmp_path, as_csv([row + row_end for row in rows], ("text", "label", *header_end)))
+    assert read_grid(path) == (["text", "label"], [list(row) for row in rows])
+
+
+def test_rows_of_units_and_totals_are_reported(tmp_path):
+    rows = reviews()
+    assert read(save(tmp_path, as_csv([("(words)", "(stars)"), *rows, ("Total", "123")]))) == (rows, [2, 43])
+
+
+def test_a_last_review_may_read_total(tmp_path):
+    rows = reviews(texts={39: "Average"})
+    assert read(save(tmp_path, as_csv(rows))) == (rows, [])
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [("", "empty"), ("\ufeff\n \n", "empty"), (",,\n,,\n", "empty|no "), ("text,label", "only a header")],
+)
+def test_no_rows(tmp_path, content, cause):
+    with pytest.raises(DataError, match=cause):
+        read(save(tmp_path, content))
