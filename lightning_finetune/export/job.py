@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -14,6 +13,7 @@ from lightning_finetune.export.probes import Probes
 from lightning_finetune.export.reference import Probe, Reference
 from lightning_finetune.export.signature import Inputs, Signature, with_signature
 from lightning_finetune.torchscript.capture import is_compiled, trace_mended
+from lightning_finetune.torchscript.mends import builtins_following_tensors
 from lightning_finetune.torchscript.reads import VALUES, Read, ReadRecorder
 
 
@@ -32,6 +32,7 @@ class Job:
         self.probes = Probes(self.reference)
         self.reference.require_repeatable(self.probes.typical)
         self.probes.all += given
+        self._reads_on: dict[Probe, list[Read]] = {}
         scout = self.scout(self.probes.typical)
         self.users_reads = scout.suspects()
         self.packs = scout.packs
@@ -42,29 +43,37 @@ class Job:
         """A copy whose caches no earlier attempt has filled."""
         return copy_model(self._model)
 
-    def scout(self, probe: Probe) -> ReadRecorder:
+    def trace(self, model: nn.Module, probe: Probe, recorder: ReadRecorder, *, keep_numbers: bool) -> Any:
+        """Trace a copy. With `keep_numbers`, `len`, `int`, `float`, `min`, `max` and `item` give tensors."""
+        with builtins_following_tensors([read.namespace for read in self.users_reads] if keep_numbers else []):
+            return trace_mended(
+                with_signature(model, self.signature), probe.inputs, recorder, keep_numbers=keep_numbers
+            )
+
+    def scout(self, probe: Probe, *, keep_numbers: bool = False) -> ReadRecorder:
         """Trace the model only to see what it reads from its tensors, as far as the trace gets."""
         model = self.fresh_model()
         recorder = ReadRecorder(model)
         with suppress(Exception):
-            trace_mended(with_signature(model, self.signature), probe.inputs, recorder)
+            self.trace(model, probe, recorder, keep_numbers=keep_numbers)
         return recorder
 
-    @cached_property
-    def _changing_sites(self) -> set[tuple[str, int, str]]:
-        """The reads that give another value on some probe than on another."""
-        seen: dict[tuple[str, int, str], list[frozenset[object]]] = {}
+    def _changes(self, read: Read) -> bool:
+        """Whether a read gives other values on some probe than on another."""
+        seen = set()
         for probe in self.probes.all:
-            with ReadRecorder(self._model) as recorder, suppress(Exception):
-                self.reference.output(probe.inputs)
-            for site in {read.site for read in recorder.reads}:
-                seen.setdefault(site, []).append(frozenset(r.value for r in recorder.reads if r.site == site))
-        return {site for site, values in seen.items() if len(set(values)) > 1}
+            if probe not in self._reads_on:
+                self._reads_on[probe] = self.scout(probe, keep_numbers=True).reads
+            if values := frozenset(other.value for other in self._reads_on[probe] if other.site == read.site):
+                seen.add(values)
+            if len(seen) > 1:
+                return True
+        return False
 
     def require_tested(self, constants: Sequence[Read]) -> None:
         """Refuse a trace that has fixed a value of the inputs that no probe changed: agreeing proves nothing there."""
         for read in constants:
-            if read.depends_on == VALUES and read.site not in self._changing_sites:
+            if read.depends_on == VALUES and not self._changes(read):
                 raise RouteError(
                     f"line {read.line} of {Path(read.file).name} depends on the input's values, and gave the same "
                     "on every input tried. If the result is right either way, show it with check_inputs",

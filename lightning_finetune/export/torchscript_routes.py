@@ -1,6 +1,8 @@
 """The ways to a TorchScript archive, the most faithful first."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections import namedtuple
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -14,41 +16,58 @@ from lightning_finetune.export.job import Job, NotApplicableError, Route
 from lightning_finetune.export.reference import Probe
 from lightning_finetune.export.signature import Signature, output_tensors, with_signature
 from lightning_finetune.torchscript import access
-from lightning_finetune.torchscript.capture import is_compiled, script_afresh, script_with_forward, trace_mended
+from lightning_finetune.torchscript.capture import (
+    can_be_saved,
+    is_compiled,
+    script_afresh,
+    script_under_hooks,
+    script_with_forward,
+    trace_mended,
+)
 from lightning_finetune.torchscript.devices import follow_weights
-from lightning_finetune.torchscript.mends import builtins_following_tensors, names_replaced
-from lightning_finetune.torchscript.reads import Read, ReadRecorder
+from lightning_finetune.torchscript.mends import names_replaced
+from lightning_finetune.torchscript.reads import VALUES, Read, ReadRecorder
 
 Captured = tuple[Any, Sequence[Read]]
 
 
-def _script_root(job: Job, model: nn.Module) -> Any:
+def _script_root(job: Job, model: nn.Module, probe: Probe) -> Captured:
     if not is_compiled(model) and (model._forward_hooks or model._forward_pre_hooks):
-        raise RouteError("the model has hooks, which a scripted forward would skip")
-    output = job.reference.output(job.probes.typical.inputs)
+        recorder = ReadRecorder(model)
+        module = script_under_hooks(model, with_signature(model, job.signature), probe.inputs, recorder)
+        return module, recorder.suspects()
+    output = job.reference.output(probe.inputs)
     paths = list(output_tensors(output))
-    is_flat = paths == [""] or (type(output) is tuple and len(output) > 1 and paths == _indexes(len(output)))
-    if is_flat and not job.signature.keywords:
-        return script_afresh(model)
+    is_flat_tuple = type(output) is tuple and len(paths) > 1 and paths == [f"[{i}]" for i in range(len(output))]
+    if (paths == [""] or is_flat_tuple) and not job.signature.keywords:
+        return script_afresh(model), ()
     if is_compiled(model):
         raise NotApplicableError
-    return script_with_forward(model, job.signature.names, job.signature.call_source(), paths)
-
-
-def _indexes(count: int) -> list[str]:
-    return [f"[{index}]" for index in range(count)]
+    stand_ins = {}
+    if dataclasses.is_dataclass(output) and not isinstance(output, Mapping):
+        # The compiler cannot build a dataclass, but a named tuple is written in the same way.
+        kind = type(output).__name__
+        stand_ins[kind] = namedtuple(kind, [field.name for field in dataclasses.fields(output)])  # type: ignore[misc]
+    with names_replaced([(getattr(model.forward, "__globals__", {}), stand_ins)]):
+        return script_with_forward(model, job.signature.names, job.signature.call_source(), paths), ()
 
 
 def scripted(job: Job, probe: Probe) -> Captured:
     """Compile the source, with all of its branches and loops."""
-    return _script_root(job, job.fresh_model()), ()
+    return _script_root(job, job.fresh_model(), probe)
 
 
 def _trace(job: Job, model: nn.Module, probe: Probe, *, keep_numbers: bool = False) -> Captured:
     recorder = ReadRecorder(model)
-    with builtins_following_tensors(read.namespace for read in job.users_reads if keep_numbers):
-        module = trace_mended(with_signature(model, job.signature), probe.inputs, recorder, keep_numbers=keep_numbers)
-    return module, [read for read in recorder.suspects() if not (keep_numbers and read.conversion == "item")]
+    module = job.trace(model, probe, recorder, keep_numbers=keep_numbers)
+    reads = recorder.suspects()
+    if keep_numbers:
+        return module, [read for read in reads if read.conversion != "item"]
+    for read in reads:
+        # Python may branch on such a number where we cannot watch. The route that keeps numbers can.
+        if read.depends_on == VALUES and read.conversion in ("item", "__int__", "__float__"):
+            raise RouteError(f"line {read.line} of {Path(read.file).name} turns a value into a constant")
+    return module, reads
 
 
 def traced(job: Job, probe: Probe) -> Captured:
@@ -61,6 +80,8 @@ def _script_part(model: nn.Module, name: str) -> bool:
     try:
         compiled = script_afresh(part)
     except Exception:
+        return False
+    if not can_be_saved(compiled):
         return False
     for parent in list(model.modules()):
         if not is_compiled(parent):
@@ -116,7 +137,8 @@ def scripted_with_traced_parts(job: Job, probe: Probe) -> Captured:
         reads, replaced = reads + recorder.suspects(), True
     if not replaced:
         raise NotApplicableError
-    return _script_root(job, model), reads
+    module, root_reads = _script_root(job, model, probe)
+    return module, [*reads, *root_reads]
 
 
 def _first_calls(job: Job, probe: Probe) -> dict[str, tuple[tuple[Any, ...], dict[str, Any]]]:

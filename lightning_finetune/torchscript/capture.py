@@ -1,11 +1,13 @@
 """Scripting and tracing that leave no mark on the process, for one attempt after another."""
 
+import inspect
 import io
 import linecache
 import types
 import uuid
 from collections.abc import Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -42,14 +44,35 @@ def script_afresh(module: nn.Module) -> Any:
     return _recursive.create_script_module(module, _recursive.infer_methods_to_compile, share_types=False)
 
 
+def can_be_saved(module: nn.Module) -> bool:
+    """Whether a TorchScript module is free of calls into Python."""
+    try:
+        access.save(module, io.BytesIO())
+    except RuntimeError:
+        return False
+    return True
+
+
+def _move_forward_aside(module: nn.Module, forward: Any) -> Any:
+    """Give the module a subclass with a new `forward`, and its own as `inner_forward`, which is returned."""
+    original = type(module)
+    own: Any = original.forward
+    # The compiler names a method after its function, so it takes a renamed twin to get a second one.
+    twin = types.FunctionType(own.__code__, own.__globals__, "inner_forward", own.__defaults__, own.__closure__)
+    twin.__annotations__ = {name: kind for name, kind in own.__annotations__.items() if name != "return"}
+    members = {"forward": forward, twin.__name__: twin, "__module__": original.__module__}
+    module.__class__ = type(original.__name__, (original,), members)
+    return twin
+
+
 def script_with_forward(module: nn.Module, names: Sequence[str], arguments: str, results: Sequence[str]) -> Any:
     """Script a module under a `forward(*names)` that calls its own with `arguments` and returns parts of the output.
 
-    Each of `results` leads from the output to a tensor, like `["scores"]`. The module's class changes.
+    Each of `results` leads from the output to a tensor, like `["scores"]`. The module is used up.
     """
     source = (
         f"def forward(self, {', '.join(names)}):\n"
-        f"    output = self.unflattened_forward({arguments})\n"
+        f"    output = self.inner_forward({arguments})\n"
         f"    return {', '.join(f'output{result}' for result in results)}\n"
     )
     # The compiler reads source through linecache.
@@ -58,18 +81,28 @@ def script_with_forward(module: nn.Module, names: Sequence[str], arguments: str,
     try:
         namespace: dict[str, Any] = {"__name__": __name__}
         exec(compile(source, file, "exec"), namespace)
-        original = type(module)
-        own: Any = original.forward
-        # The compiler names a method after its function, so it takes a renamed twin to get a second one.
-        twin = types.FunctionType(
-            own.__code__, own.__globals__, "unflattened_forward", own.__defaults__, own.__closure__
-        )
-        twin.__annotations__ = own.__annotations__
-        members = {"forward": namespace["forward"], twin.__name__: twin}
-        module.__class__ = type(original.__name__, (original,), {**members, "__module__": original.__module__})
+        _move_forward_aside(module, namespace["forward"])
         return script_afresh(module)
     finally:
         linecache.cache.pop(file, None)
+
+
+def script_under_hooks(module: nn.Module, caller: nn.Module, inputs: Sequence[Tensor], recorder: ReadRecorder) -> Any:
+    """Script a module's `forward`, and trace its hooks around it by way of `caller`. The module is used up."""
+    torch.jit.export(_move_forward_aside(module, nn.Module.forward))
+    with mock.patch.multiple(module, _forward_hooks={}, _forward_pre_hooks={}):
+        compiled = script_afresh(module)
+    vars(module)["forward"] = compiled.inner_forward
+    names = list(inspect.signature(caller.forward).parameters)
+
+    def call(*tensors: Tensor) -> Any:
+        with Mends(keep_numbers=False), recorder:
+            return caller(*tensors)
+
+    with torch.no_grad():
+        copies = tuple(tensor.clone() for tensor in inputs)
+        compiled._c._create_method_from_trace("forward", call, copies, lambda _: "", False, False, names, False)
+    return compiled
 
 
 def trace_mended(

@@ -19,6 +19,10 @@ _OUT_OF_PLACE = {
     **{f"{word}_": word for word in ("add", "sub", "mul", "div", "floor_divide", "remainder", "pow")},
     "__idiv__": "__truediv__",
 }
+_TAKE_SCALAR_LAST = {
+    *("full", "full_like", "new_full", "fill_", "masked_fill", "masked_fill_", "index_fill", "index_fill_"),
+    *("eq", "ne", "__eq__", "__ne__"),
+}
 
 
 class _ListOfTensor(list[Any]):
@@ -37,12 +41,21 @@ class Mends(TorchFunctionMode):
         self._keep_numbers = keep_numbers
         # The tensors that stand for Python numbers. Holding them keeps their ids from being used again.
         self._numbers: dict[int, Tensor] = {}
+        self._arrays: dict[int, tuple[Any, Any, Tensor]] = {}
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         if name in ("scatter", "scatter_"):
             return _scatter(func, args, kwargs)
+        if name in _TAKE_SCALAR_LAST:
+            args, kwargs = _without_bool_scalar(name, args, kwargs)
+        if func == Tensor.data.__get__:  # type: ignore[attr-defined]
+            return args[0].detach()  # A trace loses sight of `.data`.
+        if name == "numpy":
+            array = func(*args, **kwargs)
+            self._arrays[id(array)] = array, array.copy(), args[0]
+            return array
         if name == "tolist" and args[0].dim() > 0:
             return _ListOfTensor(args[0])
         if name in ("tensor", "as_tensor") and args and (source := self._tensor_behind(args[0])) is not None:
@@ -69,7 +82,21 @@ class Mends(TorchFunctionMode):
     def _tensor_behind(self, data: Any) -> Tensor | None:
         if isinstance(data, _ListOfTensor) and data == data.tensor.tolist():
             return data.tensor
+        if id(data) in self._arrays:
+            array, at_first, tensor = self._arrays[id(data)]
+            return tensor if (array == at_first).all() else None
         return data if id(data) in self._numbers else None
+
+
+def _without_bool_scalar(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Pass True and False as 1 and 0: TorchScript finds no operator that takes a bool for a number."""
+    keyword = next((key for key in ("value", "fill_value", "other") if key in kwargs), None)
+    value = args[-1] if keyword is None else kwargs[keyword]
+    if not isinstance(value, bool):
+        return args, kwargs
+    if name == "full" and kwargs.get("dtype") is None:
+        kwargs = {**kwargs, "dtype": torch.bool}
+    return ((*args[:-1], int(value)), kwargs) if keyword is None else (args, {**kwargs, keyword: int(value)})
 
 
 def _scatter(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

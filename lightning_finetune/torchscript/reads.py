@@ -172,5 +172,7 @@ class ReadRecorder(TorchFunctionMode):
         )
         if conversion != "__bool__" and depends_on == SIZES and is_users(frame):
             # Python goes on with the size where we cannot watch, as in range(0, length, self.chunk).
-            nearby = [*frame.f_code.co_consts, *(vars(owners[0]).values() if owners else ())]
+            code, attributes = frame.f_code, vars(owners[0]) if owners else {}
+            named = [scope.get(name) for scope in (frame.f_globals, attributes) for name in code.co_names]
+            nearby = [*code.co_consts, *named, *frame.f_locals.values()]
             self.limits.update(number for number in nearby if type(number) is int)

@@ -1,0 +1,128 @@
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lightning_finetune import Export, ExportError, FineTuneModule, Penalty, Regularize
+from lightning_finetune.export.examples import example_from_batch
+from lightning_finetune.torchscript import access
+from tests.export import models
+from tests.export.models import assert_agrees, other_series, series, tokens
+
+pytestmark = [pytest.mark.usefixtures("shared_process"), pytest.mark.filterwarnings("ignore")]
+
+QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+
+
+def fit(module, batches, *callbacks, checkpoint=None, **options):
+    trainer = Trainer(accelerator="cpu", max_epochs=1, callbacks=list(callbacks), **QUIET, **options)
+    trainer.fit(module, DataLoader(batches, batch_size=None), ckpt_path=checkpoint)
+    return trainer
+
+
+def labelled_series():
+    return [(*series(), torch.tensor([0, 1])) for _ in range(2)]
+
+
+class NoForward(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = models.Plain()
+
+    def training_step(self, batch):
+        return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.5)
+
+
+class Own(NoForward):
+    def forward(self, x):
+        return self.net(x) + torch.ones(2, device=self.device)
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true"])
+def test_a_users_module_is_exported_in_fp32_with_its_last_weights(precision, tmp_path):
+    module, export = Own(), Export(tmp_path / "model.pt")
+    fit(module, labelled_series(), export, Regularize({"*": Penalty(l2=0.1)}), precision=precision)
+    assert export.report.max_difference < 1e-5
+    assert_agrees(export.path, module.float(), other_series())
+
+
+class Gap(models.Words):
+    def forward(self, input_ids, cache=None, attention_mask=None):
+        return (self.words(input_ids) * attention_mask.unsqueeze(2)).sum(1)
+
+
+def test_a_mapping_is_passed_by_name_in_the_order_of_forward(tmp_path):
+    model, (ids, mask) = Gap(), tokens(3, 5)
+    batch = {"attention_mask": mask, "labels": torch.tensor([0, 1]), "input_ids": ids}
+    fit(FineTuneModule(model, nn.CrossEntropyLoss()), [batch], Export(tmp_path / "model.pt"))
+    archive = access.load(tmp_path / "model.pt")
+    assert list(archive.state_dict()) == ["words.weight"]
+    torch.testing.assert_close(archive(ids, mask), model(ids, attention_mask=mask))
+
+
+def test_a_finished_run_that_is_resumed_exports(tmp_path):
+    trained = Own()
+    fit(trained, labelled_series()).save_checkpoint(tmp_path / "last.ckpt")
+    fit(Own(), labelled_series(), Export(tmp_path / "model.pt"), checkpoint=tmp_path / "last.ckpt")
+    assert_agrees(tmp_path / "model.pt", trained, other_series())
+
+
+def test_a_given_example_and_check_inputs_are_used(tmp_path):
+    export = Export(tmp_path / "model.pt", series(), check_inputs=[(torch.ones(3),)])
+    with pytest.raises(ExportError, match=r"check_inputs\[0\]"):
+        fit(Own(), labelled_series(), export)
+    assert export.report is None
+
+
+def test_mistakes_show_before_training(tmp_path):
+    with pytest.raises(ExportError, match="names no format"):
+        Export(tmp_path / "model")
+    with pytest.raises(ExportError, match="has no forward"):
+        fit(NoForward(), labelled_series(), Export(tmp_path / "model.pt"))
+
+
+@pytest.mark.parametrize(
+    ("model", "batch", "count"),
+    [
+        (models.Plain(), torch.ones(1), 1),
+        (models.Plain(), [torch.ones(1)] * 3, 1),
+        (models.MaskedSum(), [torch.ones(1)] * 2, 2),
+        (Gap(), [torch.ones(1)] * 2, 1),
+        (models.Plain(), ({"x": torch.ones(1), "text": "unused"}, torch.ones(1)), 1),
+    ],
+)
+def test_a_batch_gives_what_forward_takes(model, batch, count):
+    assert len(example_from_batch(model, batch).inputs) == count
+
+
+@pytest.mark.parametrize("batch", ["text", {"y": torch.ones(1)}, (["text"], torch.ones(1))])
+def test_a_batch_with_no_inputs_asks_for_an_example(batch):
+    with pytest.raises(ExportError, match="example_inputs"):
+        example_from_batch(models.Plain(), batch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+def test_two_ranks_write_the_whole_model_once_and_share_an_error(strategy, tmp_path):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        group = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    command = [sys.executable, "-m", "tests.export.on_two_ranks", strategy, str(tmp_path)]
+    root = Path(__file__).parents[2]
+    ranks = [subprocess.Popen(command, cwd=root, env={**group, "LOCAL_RANK": rank}) for rank in "01"]
+    try:
+        assert [rank.wait(timeout=300) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert [file.name for file in tmp_path.iterdir()] == ["rank0.pt"]
