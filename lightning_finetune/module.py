@@ -105,10 +105,6 @@ class FineTuneModule(ModelWrapper):
             metric.update(output, target)
             self.log(name, metric, prog_bar=True, batch_size=rows)
 
-    def val_dataloader(self) -> Any:
-        """Fitting without validation data is fine, and no reason for Lightning to warn."""
-        return [] if self.trainer.state.fn == "fit" else super().val_dataloader()
-
     def configure_callbacks(self) -> list[Callback]:
         present = self.trainer.callbacks  # type: ignore[attr-defined]
         kinds: list[type[Callback]] = [CloneInferenceTensors, GradientCollector]

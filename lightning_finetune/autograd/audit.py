@@ -1,9 +1,9 @@
 """Deciding whether the gradients that did not arrive are a fault, and saying which."""
 
-import os
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 
 from torch import Tensor, nn
 from torch.autograd.graph import Node
@@ -16,6 +16,7 @@ from lightning_finetune.autograd.kept import (
     is_spent,
     memory_of,
     refuse_spent,
+    trainable_memory,
     viewed_weight,
 )
 from lightning_finetune.autograd.parameters import plain_name, some_of
@@ -106,6 +107,7 @@ class GradientAudit:
             for name in filter(None, map(tracer.name_of, leaves([node], set()))):
                 self._flat[name] = node.name().partition("Backward")[0].lower()
         outsiders = {id(leaf) for leaf in reached if tracer.name_of(leaf) is None and id(leaf) not in optimized}
+        weights = trainable_memory(self.model) if kept else set()
         for item in kept:
             weight = viewed_weight(item.tensor)
             if id(item.tensor if weight is None else weight) in outsiders:
@@ -114,33 +116,39 @@ class GradientAudit:
                     "Register it (nn.Parameter, nn.ParameterList, nn.ModuleList), look it up inside forward if the "
                     "model's own has been replaced, or set requires_grad=False."
                 )
-            if weight is None and (item.tensor.grad_fn in nodes or self._is_outdated(item.tensor)):
+            if weight is None and (item.tensor.grad_fn in nodes or self._is_outdated(item)):
                 raise GradientError(
                     f"'{item.path}' was computed from trainable weights before this step, and the loss still uses "
                     "it, so it does not follow the weights as they change.\n"
                     "Compute it inside forward at each training step, or detach() it if it is meant as a constant."
                 )
+            if not item.tensor.requires_grad and memory_of(item.tensor) in weights:
+                raise GradientError(
+                    f"The loss uses {item.label}, a detached view of a trainable weight, which passes no gradient.\n"
+                    "Keep the parameter itself. If no gradient is meant to pass, call detach() inside forward."
+                )
             if item.tensor.is_floating_point() and not item.tensor.requires_grad:
                 self._caches.append(item)
 
-    def _is_outdated(self, tensor: Tensor) -> bool:
-        """A single number that validation left, such as its loss, is taken to be meant as a constant."""
-        sources = CACHE_SOURCES.get(tensor, ()) if tensor.is_floating_point() and tensor.dim() else ()
+    def _is_outdated(self, item: KeptTensor) -> bool:
+        """Whether validation computed it from weights that still train, and this step has not replaced it."""
+        # Saved state, and a single number such as the validation loss, are taken to be meant as constants.
+        if item.is_saved or not item.tensor.is_floating_point() or not item.tensor.dim():
+            return False
+        sources = CACHE_SOURCES.get(item.tensor, ())
         parameters = self.parameters() if sources else {}
-        return any(name in parameters and parameters[name].requires_grad for name in sources)
+        still_train = any(name in parameters and parameters[name].requires_grad for name in sources)
+        return still_train and id(item.tensor) in find_kept(self.model).tensors
 
     def _check_caches(self, missing: list[str]) -> None:
         """A cache that was filled unwatched shows only as an unused weight beside a tensor that the loss needs."""
-        parameters = self.parameters()
         for cache in self._caches:
             below = [name for name in missing if not cache.holder or name.startswith(f"{cache.holder}.")]
             beside = [name for name in below if name.rpartition(".")[0] == cache.holder and not cache.is_saved]
-            memory = memory_of(cache.tensor)
-            aliased = [name for name in missing if memory and memory_of(parameters[name]) == memory]
-            cause = f"The loss uses '{cache.path}' instead, a tensor without a gradient that an earlier call left."
-            fix = f"Compute '{cache.path}' at each training step"
-            if certain := aliased or (below if cache.tensor in CACHE_SOURCES else beside):
-                raise _no_gradient(certain, cause, fix)
+            was_made_by_a_call = cache.tensor in CACHE_SOURCES or not cache.path
+            if certain := below if was_made_by_a_call else beside:
+                cause = f"The loss uses {cache.label} instead, which an earlier call left and which has no gradient."
+                raise _no_gradient(certain, cause, "Compute that at each training step")
             if below and not cache.is_saved:
                 self._warn(below, f"If '{cache.path}' was computed from it, compute that at each training step.")
 
@@ -159,7 +167,8 @@ class GradientAudit:
 
 
 def _common_part(names: list[str]) -> str:
-    return ".".join(os.path.commonprefix([name.split(".") for name in names]))
+    levels = zip(*(name.split(".") for name in names), strict=False)
+    return ".".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
 
 
 def _headline(names: list[str]) -> str:

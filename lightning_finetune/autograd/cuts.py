@@ -51,6 +51,7 @@ class CutTracer(Watcher):
         self._marks = WeakIdKeyDictionary()  # tensor -> one bit for each of the events
         self._bits: dict[Any, int] = {}
         self._escaped = 0
+        self._made_in_inference_mode = WeakIdKeyDictionary()
         self._parameters: dict[int, tuple[str | None, Tensor]] = {}
         self._learn_names()
 
@@ -87,8 +88,11 @@ class CutTracer(Watcher):
         outputs = tensors_in(result)
         if writes_first_argument(name) and args:
             written = tensors_in(args[0])
+            for tensor in written:
+                CACHE_SOURCES.pop(tensor, None)
             outputs += written + [tensor._base for tensor in written if tensor._base is not None]
         outputs = [tensor for tensor in outputs if self.name_of(tensor) is None]
+        self._made_in_inference_mode.update((tensor, True) for tensor in outputs if _is_inference_value(tensor))
         escapes = name in _ESCAPES and any(tensor.is_floating_point() for tensor in inputs)
         if not outputs and not escapes:
             return result
@@ -114,6 +118,10 @@ class CutTracer(Watcher):
                     "Keep the parameter itself and take the view inside forward, or use Regularize for a penalty."
                 )
             mark |= self._bit(id(tensor), lambda: kept)
+        elif _is_inference_value(tensor) and tensor not in self._made_in_inference_mode:
+            # No attribute shows it, so it comes from a closure or a global, unless it is the batch.
+            if not torch.is_inference_mode_enabled() and (holder := self.site().module):
+                mark |= self._bit(id(tensor), lambda: KeptTensor(holder, "", tensor, is_saved=False))
         if names := CACHE_SOURCES.get(tensor):
             mark |= self._bit((CACHE, names), lambda: Cut(CACHE, self.site(), [], names))
         return mark
@@ -124,7 +132,7 @@ class CutTracer(Watcher):
         elif torch.is_inference_mode_enabled():
             kind = INFERENCE_MODE
         else:
-            in_checkpoint = any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame in frames())
+            in_checkpoint = any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame, _ in frames())
             kind = CHECKPOINT if in_checkpoint else NO_GRAD
         return self._bit((kind, *map(id, sources)), lambda: Cut(kind, self.site(), sources))
 
@@ -155,6 +163,10 @@ def leaves(ends: Iterable[Tensor | Node], seen: set[Node], stop: tuple[str, ...]
                 yield end.variable
             elif not end.name().startswith(stop):
                 pending += [node for node, _ in end.next_functions if node is not None]
+
+
+def _is_inference_value(tensor: Tensor) -> bool:
+    return not is_lazy(tensor) and tensor.is_inference() and tensor.is_floating_point()
 
 
 def _graph_ends(tensors: list[Tensor]) -> list[Tensor | Node]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from lightning_finetune.autograd.kept import CACHE_SOURCES, memory_of
+from lightning_finetune.autograd.kept import CACHE_SOURCES, memory_of, trainable_memory
 from lightning_finetune.autograd.nested import map_attributes, map_batch, tensors_in
 from lightning_finetune.autograd.parameters import plain_name
 from lightning_finetune.autograd.watching import (
@@ -128,7 +128,7 @@ def _clone(tensor: Tensor) -> Tensor:
 def _on_same_memory(tensor: Tensor) -> Tensor:
     """A normal twin. It shares the memory, so it costs none, and tensors that overlapped still do."""
     if is_lazy(tensor):
-        return type(tensor)(requires_grad=tensor.requires_grad, device=tensor.device, dtype=tensor.dtype)  # type: ignore[call-overload]
+        return type(tensor)(requires_grad=tensor.requires_grad, device=tensor.device, dtype=tensor.dtype)  # type: ignore[call-arg]
     if memory_of(tensor) is None:
         normal = _clone(tensor)
     else:
@@ -169,9 +169,11 @@ def _recurrent_weights_released(model: nn.Module) -> Iterator[dict[int, Tensor]]
 def _refuse_views_of_weights(model: nn.Module, found: Iterable[tuple[str, Tensor]]) -> None:
     """Inference mode forgets whether such a tensor was a view or was detached, so no repair is sure to be right."""
     parameters = {id(parameter) for parameter in model.parameters()}
-    weights = {memory_of(parameter) for parameter in model.parameters() if parameter.requires_grad} - {None}
+    names = [name for name, _ in model.named_parameters() if name.endswith("_orig")]
+    weights = trainable_memory(model)
     for name, tensor in found:
-        if id(tensor) not in parameters and memory_of(tensor) in weights:
+        is_recomputed = any(other.endswith(f"{name}_orig") for other in names)  # as spectral_norm does at each call
+        if id(tensor) not in parameters and memory_of(tensor) in weights and not is_recomputed:
             raise GradientError(
                 f"'{name}' is a view of a trainable weight, made in inference mode, so no gradient can pass it.\n"
                 "Keep the parameter itself in that attribute, and take the view inside forward."

@@ -24,13 +24,17 @@ _MULTIPLE_VIEWS = ("Unbind", "Split", "Chunk")
 
 @dataclass
 class KeptTensor:
-    """A tensor in an attribute that is not a registered parameter."""
+    """A tensor from before this step that is not a registered parameter. Its path is empty if no attribute shows it."""
 
     holder: str
     path: str
     tensor: Tensor
     is_saved: bool
     """It is a buffer in the state_dict, so it is state of its own rather than a cache."""
+
+    @property
+    def label(self) -> str:
+        return f"'{self.path}'" if self.path else f"a cached tensor in '{self.holder}'"
 
 
 @dataclass
@@ -81,6 +85,11 @@ def memory_of(tensor: Tensor) -> int | None:
     if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_quantized:
         return None
     return None if tensor.is_nested else tensor.untyped_storage().data_ptr() or None
+
+
+def trainable_memory(model: nn.Module) -> set[int]:
+    addresses = (memory_of(parameter) for parameter in model.parameters() if parameter.requires_grad)
+    return set(filter(None, addresses))
 
 
 def viewed_weight(tensor: Tensor) -> Tensor | None:

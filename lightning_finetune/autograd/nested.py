@@ -67,12 +67,12 @@ class _Walk:
         if is_mapping or isinstance(value, list | tuple | deque):
             if self.in_place and len(value) > _MAX_KEPT_ITEMS:
                 return value
-            changes = {
+            items = {
                 key: new
                 for key, old in list(value.items() if is_mapping else enumerate(value))
                 if (new := self.value(old, f"{path}[{key!r}]", depth)) is not old
             }
-            return self.with_items(value, changes) if changes else value
+            return self.with_items(value, items) if items else value
         changes = {
             name: new
             for name, old in self.attributes(value).items()

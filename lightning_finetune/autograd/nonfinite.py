@@ -31,7 +31,7 @@ class BufferSnapshot:
         for (_, _, buffer), saved in zip(self._places, self._copies, strict=True):
             groups[buffer.device, buffer.dtype].append((saved, buffer.detach()))
         for pairs in groups.values():
-            torch._foreach_copy_(*zip(*pairs, strict=True))
+            torch._foreach_copy_([saved for saved, _ in pairs], [buffer for _, buffer in pairs])
 
     @torch.no_grad()
     def restore(self) -> None:

@@ -2,6 +2,7 @@
 
 import inspect
 import sysconfig
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -81,25 +82,24 @@ class Watcher(TorchFunctionMode):
                 stack.enter_context(self)
             yield
 
-    def site(self) -> Site:
+    def site(self, error: BaseException | None = None) -> Site:
+        """Where the running function was called, or where `error` was raised."""
         module, line = None, ""
-        for frame in frames():
+        stack = frames() if error is None else [*traceback.walk_tb(error.__traceback__)][::-1]
+        for frame, number in stack:
             code = frame.f_code
             if module is None and code.co_varnames[:1] == ("self",):
                 module = self._module_names.get(id(frame.f_locals.get("self")))
             if not line and not code.co_filename.startswith(_LIBRARY_FOLDERS):
-                line = f"{Path(code.co_filename).name}:{frame.f_lineno}"
+                line = f"{Path(code.co_filename).name}:{number}"
             if module is not None and line:
                 break
         return Site(module or "", line)
 
 
-def frames() -> Iterator[FrameType]:
-    """The call stack, from the inside out."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+def frames() -> Iterator[tuple[FrameType, int]]:
+    """The call stack with its line numbers, from the inside out."""
+    return traceback.walk_stack(inspect.currentframe())
 
 
 def function_name(function: Any) -> str:

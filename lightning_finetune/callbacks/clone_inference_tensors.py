@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from lightning_finetune.autograd.inference_tensors import InferenceGuard, repair_batch, repair_module
 from lightning_finetune.autograd.parameters import some_of
+from lightning_finetune.autograd.watching import Watcher
 from lightning_finetune.callbacks.gradient_collector import GradientCollector
 from lightning_finetune.callbacks.interception import InterceptingCallback
 from lightning_finetune.callbacks.replicas import first_of_ranks, on_any_rank
@@ -117,8 +118,9 @@ class CloneInferenceTensors(InterceptingCallback):
         except RuntimeError as error:
             if "inference tensor" not in str(error).lower():
                 raise
+            site = Watcher(trainer.lightning_module, name_prefix(trainer.lightning_module)).site(error)
             raise GradientError(
-                f"An inference tensor arose inside the training step, where it could not be cloned: {error}\n"
+                f"{site.part} met an inference tensor{site.at} that could not be cloned: {error}\n"
                 "Use torch.no_grad() in place of torch.inference_mode() where it is made. If only some steps make "
                 "it, CloneInferenceTensors(every_step=True) helps too."
             ) from error

@@ -35,8 +35,10 @@ class StepAudit:
         self._with_gradient: set[int] = set()
         self._unused: set[int] = set()
         self._warned = False
+        self._at_start: list[Tensor] = []
 
     def training_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._note_start()
         if self._stepped:
             self._audit.forget()
             self._watched = self._stepped = False
@@ -59,6 +61,7 @@ class StepAudit:
         if self._evaluated:
             return step(*args, **kwargs)
         self._evaluated = True
+        self._note_start()
         with self._audit.watching(training=False):
             return step(*args, **kwargs)
 
@@ -89,22 +92,30 @@ class StepAudit:
         except GradientError as error:
             return str(error)
         self._unused |= missing
-        self._warn_if_left_out()
-        return None
+        return self._left_out_fault()
+
+    def _note_start(self) -> None:
+        self._at_start = self._at_start or list(self._trainer.lightning_module.parameters())
 
     def _optimized(self) -> set[int]:
         return {id(weight) for optimizer in self._trainer.optimizers for weight in optimized_parameters(optimizer)}
 
-    def _warn_if_left_out(self) -> None:
-        optimized = self._optimized()
-        parameters = self._audit.parameters().items()
-        names = [name for name, weight in parameters if weight.grad is not None and id(weight) not in optimized]
+    def _left_out_fault(self) -> str | None:
+        """Leaving a parameter out of the optimizer may be a choice, but not if it did not exist at the time."""
+        optimized, known = self._optimized(), set(map(id, self._at_start))
+        parameters = self._audit.parameters()
+        names = [name for name, weight in parameters.items() if weight.grad is not None and id(weight) not in optimized]
+        if late := [name for name in names if id(parameters[name]) not in known]:
+            return (
+                f"{some_of(late)} came to exist after the optimizer was made, so nothing updates it.\n"
+                "Create it in __init__ or setup, or use a lazy layer such as nn.LazyLinear."
+            )
         if names and not self._warned:
             self._warned = True
             warnings.warn(
                 f"No optimizer holds {some_of(names)}, so the gradients are computed but never applied.\n"
-                "Create parameters before fitting and give them to the optimizer, use Unfreeze to start training "
-                "them later, or freeze them.",
+                "Give them to the optimizer, use Unfreeze to start training them later, or freeze them.",
                 FineTuneWarning,
                 stacklevel=2,
             )
+        return None

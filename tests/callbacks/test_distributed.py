@@ -1,0 +1,65 @@
+"""The callbacks under DDP and FSDP2 on two gloo processes, each compared with a hand-written loop in one."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+UNDER_BOTH = [
+    "unfreezing",
+    "unfreezing_resumed",
+    "unfreezing_by_another_callback",
+    "nan_on_one_rank",
+    "penalty_norm_and_clipping",
+    "fused_clipping_in_each_precision",
+    "overflow_on_one_rank",
+    "unused_parts",
+    "inference_tensors",
+    "cut_off_part",
+]
+SCENARIOS = {"ddp": [*UNDER_BOTH, "part_used_by_one_rank"], "fsdp2": UNDER_BOTH}
+
+
+def launch(strategy, folder, scenarios):
+    """Each process's exit status and output. No launcher watches them, so each has to end by itself."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    command = [sys.executable, "-m", "tests.callbacks.on_two_ranks", strategy, str(folder), *scenarios]
+    group = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "OMP_NUM_THREADS": "1"}
+    logs = [folder / f"rank{rank}.log" for rank in range(2)]
+    processes = []
+    try:
+        for rank, log in enumerate(logs):
+            with log.open("w") as output:
+                environment = {**group, "LOCAL_RANK": str(rank)}
+                root = Path(__file__).parents[2]
+                processes.append(subprocess.Popen(command, cwd=root, env=environment, stdout=output, stderr=output))
+        return [(process.wait(timeout=300), log.read_text()) for process, log in zip(processes, logs, strict=True)]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+@pytest.mark.parametrize("strategy", SCENARIOS)
+def test_scenarios(strategy, tmp_path):
+    """One pair of processes runs them all, because starting it takes longer than they do."""
+    for rank, (status, log) in enumerate(launch(strategy, tmp_path, SCENARIOS[strategy])):
+        assert status == 0, log
+        failures = json.loads((tmp_path / f"rank{rank}.json").read_text())
+        assert list(failures) == SCENARIOS[strategy]
+        assert not any(failures.values()), f"rank {rank}\n" + "\n".join(filter(None, failures.values()))
+
+
+@pytest.mark.parametrize("strategy", SCENARIOS)
+def test_an_error_on_one_rank_ends_both(strategy, tmp_path):
+    (first_status, _), (second_status, second_log) = launch(strategy, tmp_path, ["crash_on_one_rank"])
+    assert first_status != 0
+    assert second_status != 0
+    assert "'net.middle.rows[0]' keeps a view" in second_log

@@ -1,0 +1,183 @@
+import copy
+import warnings
+from functools import partial
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pack_padded_sequence
+from torchmetrics.classification import MulticlassAccuracy
+
+from lightning_finetune import ConfigError, DataError, FineTuneModule, GradientCollector, load_torchscript
+from lightning_finetune.torchscript import access
+from tests.training import (
+    MOMENTUM,
+    SIZE,
+    Through,
+    assert_same,
+    by_hand,
+    examples,
+    fit,
+    linear,
+    make_trainer,
+    network,
+    no_warning,
+    serve,
+)
+
+
+class Target(NamedTuple):
+    labels: torch.Tensor
+    weight: torch.Tensor
+
+
+def test_any_target_reaches_the_loss_and_nothing_warns():
+    model = network().eval()
+    batches = [{"input": features, "labels": Target(labels, torch.ones(()))} for features, labels in examples()]
+    module = FineTuneModule(model, lambda out, to: cross_entropy(out, to.labels) * to.weight, optimizer=MOMENTUM)
+    trainer = make_trainer()
+    with no_warning(Warning):
+        warnings.filterwarnings("ignore", ".*(does not have many workers|LeafSpec|GPU available)")
+        trainer.fit(module, serve(batches), serve(batches))
+    assert_same(model, by_hand(network(), examples()), 0)
+    assert set(trainer.callback_metrics) == {"train/loss", "train/grad_norm", "val/loss"}
+
+
+def test_losses_and_metrics_count_each_row_once():
+    model, batches = network(), [*examples(2), *examples(1, rows=2)]
+    module = FineTuneModule(model, cross_entropy, metrics={"accuracy": MulticlassAccuracy(2, average="micro")})
+    features, labels = (torch.cat(column) for column in zip(*batches, strict=True))
+    expected = {"loss": cross_entropy(model(features), labels), "accuracy": (model(features).argmax(1) == labels)}
+    trainer = make_trainer()
+    for stage, run in (("val", trainer.validate), ("test", trainer.test), ("val", trainer.validate)):
+        (scores,) = run(module, serve(batches), verbose=False)
+        assert scores == pytest.approx({f"{stage}/{name}": x.float().mean().item() for name, x in expected.items()})
+    for inputs in (batches, [features], [(features,)], [{"input": features}]):
+        torch.testing.assert_close(torch.cat(trainer.predict(module, serve(inputs))), model(features))
+
+
+def test_rates_by_pattern_and_decay_off_biases_and_norms():
+    def settings(**options):
+        model = network(lambda: nn.Sequential(nn.LayerNorm((2, 2)), linear().requires_grad_(False)))
+        optimizer = partial(torch.optim.AdamW, lr=0.5, weight_decay=0.1)
+        rates = {"head.bias": 3, "head.*": 2}
+        module = FineTuneModule(model, cross_entropy, optimizer=optimizer, learning_rates=rates, **options)
+        names = {parameter: name for name, parameter in model.named_parameters()}
+        groups = module.configure_optimizers().param_groups
+        return {names[weight]: (group["lr"], group["weight_decay"]) for group in groups for weight in group["params"]}
+
+    assert settings() == {
+        "body.weight": (0.5, 0.1),
+        "body.bias": (0.5, 0),
+        "middle.0.weight": (0.5, 0),
+        "middle.0.bias": (0.5, 0),
+        "head.weight": (2, 0.1),
+        "head.bias": (3, 0),
+    }
+    assert {decay for _, decay in settings(decay_biases_and_norms=True).values()} == {0.1}
+
+
+def test_schedulers_step_with_the_optimizer_or_on_the_validation_loss():
+    schedulers = torch.optim.lr_scheduler
+    for scheduler, steps in ((partial(schedulers.ExponentialLR, gamma=0.5), 4), (schedulers.ReduceLROnPlateau, 2)):
+        module = FineTuneModule(network(), cross_entropy, scheduler=scheduler)
+        trainer = fit(module, examples(), accumulate_grad_batches=2, validate=True)
+        assert trainer.lr_scheduler_configs[0].scheduler.last_epoch == steps
+
+
+@pytest.mark.parametrize("manage", [True, False])
+def test_modes(manage):
+    seen = []
+
+    def spy():
+        return Through(lambda self, x: seen.append(self.training) or x)
+
+    model = network(lambda: nn.Sequential(spy(), nn.Sequential(linear().requires_grad_(False), spy()), linear()))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*in eval mode at the start")
+        fit(FineTuneModule(model.eval(), cross_entropy, manage_modes=manage), examples(1))
+    assert seen == [manage, False] * 2
+
+
+def test_the_trainers_own_callback_is_kept_and_none_is_added_twice():
+    collector, module = GradientCollector(on_nonfinite="raise"), FineTuneModule(network(), cross_entropy)
+    trainer = fit(module, examples(), collector)
+    trainer.validate(module, serve(examples()), verbose=False)
+    assert [type(callback).__name__ for callback in trainer.callbacks] == ["GradientCollector", "CloneInferenceTensors"]
+    assert trainer.callbacks[0] is collector
+
+
+def test_the_parameters_of_the_loss_are_trained():
+    class Tempered(nn.Linear):
+        def forward(self, output, target):
+            return cross_entropy(super().forward(output), target)
+
+    loss = Tempered(2, 2)
+    before = loss.weight.clone()
+    fit(FineTuneModule(network(), loss), examples())
+    assert not torch.equal(loss.weight, before)
+
+
+def test_mistakes_are_named_together():
+    with pytest.raises(ConfigError, match=r"(?s)loss must be.*optimizer must be.*metrics must.*'head.\*' needs"):
+        optimizer = MOMENTUM(network().parameters())
+        FineTuneModule(network(), nn.MSELoss, optimizer=optimizer, metrics={"a": len}, learning_rates={"head.*": -1})
+    with pytest.raises(ConfigError, match=r"(?s)learning_rates: the pattern 'haed.\*'.*head.bias"):
+        fit(FineTuneModule(network(), cross_entropy, learning_rates={"haed.*": 1}), examples())
+    with pytest.raises(ConfigError, match="no trainable parameter"):
+        fit(FineTuneModule(network().requires_grad_(False), cross_entropy), examples())
+    with pytest.raises(DataError, match="no target"):
+        fit(FineTuneModule(network(), cross_entropy), [torch.ones(2, SIZE)])
+
+
+def bert(tmp_path):
+    from transformers import BertConfig, BertModel
+
+    config = BertConfig(vocab_size=9, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8)
+    parts = {"encoder": BertModel(config), "head": nn.Linear(8, 2)}
+    return Through(lambda self, ids: self.head(self.encoder(ids, ids > 0).last_hidden_state.mean(1)), **parts)
+
+
+def lora(tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    model = bert(tmp_path)
+    model.encoder = get_peft_model(model.encoder, LoraConfig(r=2, target_modules="all-linear", lora_dropout=0.1))
+    return model
+
+
+def packed_lstm(tmp_path):
+    def classify(self, ids):
+        packed = pack_padded_sequence(self.table(ids), (ids > 0).sum(1), batch_first=True, enforce_sorted=False)
+        return self.head(self.lstm(packed)[1][0][-1])
+
+    return Through(classify, table=nn.Embedding(9, 4), lstm=nn.LSTM(4, 4, 2, dropout=0.2), head=nn.Linear(4, 2))
+
+
+def archive_under_a_head(tmp_path):
+    encoder = nn.Sequential(nn.Embedding(9, 4), nn.Flatten(), nn.Linear(16, 4), nn.BatchNorm1d(4), nn.Dropout(0.2))
+    access.save(access.script(encoder), str(tmp_path / "encoder.pt"))
+    return nn.Sequential(load_torchscript(tmp_path / "encoder.pt"), nn.Linear(4, 2))
+
+
+@pytest.mark.parametrize("build", [bert, lora, packed_lstm, archive_under_a_head])
+def test_real_models_train_quietly_and_bit_for_bit_as_without_the_callbacks(build, tmp_path):
+    class Bare(FineTuneModule):
+        def configure_callbacks(self):
+            return []
+
+    ids = torch.tensor([[1, 2, 3, 4], [5, 6, 0, 0], [7, 8, 2, 0]])
+    batches = [(ids.roll(shift, 0), torch.tensor([0, 1, 1])) for shift in range(3)]
+    results = []
+    for kind in (FineTuneModule, Bare):
+        torch.manual_seed(0)
+        model = build(tmp_path)
+        start = copy.deepcopy(model.state_dict())
+        with no_warning():
+            fit(kind(model, cross_entropy), batches, validate=True, gradient_clip_val=0.1)
+        assert any(not torch.equal(value, start[name]) for name, value in model.state_dict().items())
+        results.append((model, torch.get_rng_state()))
+    assert_same(results[0][0], results[1][0], 0)
+    assert torch.equal(results[0][1], results[1][1])
