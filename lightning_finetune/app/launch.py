@@ -54,7 +54,7 @@ def _run_in_processes(settings: Settings, hardware: Hardware) -> Outcome:
     # The failure of one process breaks the others' connections, so a named cause stands for them all.
     failures = [each for each in outcomes if each.message]
     named = [each for each in failures if not each.message.startswith("Traceback")]
-    for message in dict.fromkeys(each.message for each in named or ([] if stopped_by else failures)):
+    for message in dict.fromkeys(each.message for each in named or ([] if stopped_by or status < 0 else failures)):
         console.say(message)
     if stopped_by:
         sys.exit(128 + stopped_by)

@@ -188,7 +188,7 @@ def _problems_of_values(settings: Settings, flat: dict[str, Any]) -> Iterator[st
         elif section in _SECTIONS - {"logger", "callbacks"} and rest[0] != "_target_":
             yield unknown_key(key, flat)
         elif section not in _SECTIONS and difflib.get_close_matches(
-            section, [*_SECTIONS, *RULES, *_GROUPS], cutoff=0.8
+            section, [*_SECTIONS, *RULES, *_GROUPS], cutoff=0.75
         ):
             # Other keys at the top are the user's own, for interpolation.
             yield unknown_key(key, flat)

@@ -14,7 +14,7 @@ def bert(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def reviews(tmp_path_factory):
-    return tiny.write_reviews(tmp_path_factory.mktemp("data") / "reviews.csv", count=303)
+    return tiny.write_reviews(tmp_path_factory.mktemp("data") / "reviews.csv", count=304)
 
 
 @pytest.fixture(scope="session")

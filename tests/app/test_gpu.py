@@ -28,4 +28,4 @@ def test_a_file_trained_on_a_gpu_is_fp32_and_predicts_without_one(command, quick
     }
     predict = [sys.executable, "-m", "lightning_finetune.app.predict_cli", run.folder / "model", reviews]
     done = subprocess.run(predict, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True)
-    assert done.returncode == 0 and len(done.stdout.splitlines()) == 304, done.stderr
+    assert done.returncode == 0 and len(done.stdout.splitlines()) == 305, done.stderr

@@ -69,7 +69,7 @@ def test_accumulation(command, quick, assert_as_one_process):
 def test_two_processes(command, quick, assert_as_one_process, strategy):
     run = command(*quick, *SAME, f"strategy={strategy}", "trainer.devices=2", "export.formats=[torchscript]")
     assert_as_one_process(run)
-    assert run.output.count("Read 303 rows") == run.output.count("result.json") == 1
+    assert run.output.count("Read 304 rows") == run.output.count("result.json") == 1
     assert [line for line in run.output.splitlines() if "warn" in line.lower() and "The model" not in line] == []
 
 

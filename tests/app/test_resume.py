@@ -57,7 +57,7 @@ def test_changes_are_named(command, quick, reviews):
 
     refused = command(*arguments, "data.batch_size=8", "optimizer.lr=0.1", status=2)
     assert "data.batch_size was 32 and is now 8" in refused.output and "optimizer.lr was 0.003" in refused.output
-    rows = tiny.review_rows(303)
+    rows = tiny.review_rows(304)
     tiny.write_csv("edited.csv", [(text.replace("tea", "dog"), label) for text, label in rows])
     assert "data changed" in command(*arguments, "data.path=edited.csv", status=2).output
     assert refused.files() == before

@@ -128,7 +128,7 @@ def test_dry_run_writes_the_data_alone_and_blocks_no_run(command, quick):
     run = command(*quick, "dry_run=true")
     assert [path.name for path in run.files()] == ["result.json"]
     assert set(run.result) == {"format_version", "data"}
-    assert run.result["data"]["classes"] == {"bad": 61, "good": 242}
+    assert run.result["data"]["classes"] == {"bad": 61, "good": 243}
     assert "test" in command(*quick, "trainer.max_steps=1").result
 
 
@@ -186,8 +186,9 @@ def test_a_sweep_gives_each_job_its_folder(command, quick):
 
 
 def test_bf16_changes_only_the_rounding(command, quick):
-    exact = command(*quick, "model.dropout=0", "precision=32").result
-    rounded = command(*quick, "model.dropout=0", "precision=bf16", into="bf16")
-    assert rounded.result["training"]["precision"] == "bf16-mixed"
-    assert 0 < abs(rounded.result["test"]["loss"] - exact["test"]["loss"]) < 0.02
+    arguments = [*quick, "model.dropout=0", "trainer.max_epochs=8"]
+    exact, rounded = (command(*arguments, f"precision={name}", into=name) for name in ("32", "bf16"))
+    first_losses = [run.checkpoint()["callbacks"]["History"]["losses"][:4] for run in (exact, rounded)]
+    assert first_losses[0] != first_losses[1] and first_losses[0] == pytest.approx(first_losses[1], abs=0.02)
+    assert rounded.result["test"]["accuracy"] == pytest.approx(exact.result["test"]["accuracy"], abs=0.01)
     assert {weight.dtype for weight in rounded.weights().values()} == {torch.float32}

@@ -1,0 +1,72 @@
+import gzip
+
+import numpy as np
+import pytest
+
+from lightning_finetune import ConfigError, DataError
+from lightning_finetune.data.features import Features, category
+from lightning_finetune.data.table import TableData
+from tests import tiny
+
+COLUMNS = {"label_column": "Stars", "sparse_columns": ["user"], "dense_columns": ["price"], "positive_from": 4}
+
+
+def loaded(path, **options):
+    data = TableData(path=str(path), **options)
+    data.load(seed=0)
+    return data
+
+
+@pytest.fixture
+def shop(tmp_path):
+    rows = [(f"u{row % 7}", row, 1 + row % 5) for row in range(200)]
+    rows[3], rows[4], rows[5], rows[6] = ("u1", "cheap", 2), ("u1", 3, ""), ("once", "", 5), ("u1", "inf", 5)
+    return tiny.write_csv(tmp_path / "shop.csv", rows, header=("user", "price", "stars"))
+
+
+def test_a_gzipped_criteo_log_with_missing_values(tmp_path):
+    path = tmp_path / "day_0.gz"
+    path.write_bytes(gzip.compress(tiny.write_criteo(tmp_path / "train.txt").read_bytes()))
+    data = loaded(path)
+    ids, dense = data.inputs(np.arange(600))
+    assert data.summary()["rows_dropped"] == 0 and ids.shape == (600, 26) and dense.shape == (600, 13)
+    assert data.features.vocabulary_sizes == [7] + [10] * 25
+    assert dense.isfinite().all() and 0.15 < (dense == 0).float().mean() < 0.25
+
+
+def test_any_table_given_its_columns(shop, tmp_path):
+    data = loaded(shop, **COLUMNS)
+    assert [(row.line, row.reason) for row in data.sources["train"].dropped] == [
+        (5, "price is 'cheap', which is not a number"),
+        (6, "no label"),
+        (8, "price is infinite"),
+    ]
+    assert data.label_ids[:5].tolist() == [0, 0, 0, 1, 0] and data.describe(3) == "user=once, price="
+    assert [tensor.tolist() for tensor in data.inputs(np.array([3]))] == [[[0]], [[0.0]]]
+    data.write_model_files(tmp_path)
+    assert Features.open(tmp_path) == data.features
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "expected"),
+    [
+        ({"positive_from": None}, DataError, "data.positive_from=4"),
+        ({"sparse_columns": None, "dense_columns": None}, DataError, "a Criteo log has 40"),
+        ({"sparse_columns": ["usr"]}, DataError, "user"),
+        ({"sparse_columns": ["price"], "dense_columns": ["user"]}, DataError, "move columns that hold words"),
+        ({"sparse_columns": ["user", "stars"]}, ConfigError, "'stars' is named twice"),
+    ],
+)
+def test_mistakes_are_named(shop, change, error, expected):
+    with pytest.raises(error, match=expected):
+        loaded(shop, **COLUMNS | change)
+
+
+def test_an_id_may_be_spelt_as_a_float_but_a_hash_is_no_number():
+    assert [category(cell) for cell in ("7.0", " 7", "007", "12e45670", "v1.0")] == [
+        "7",
+        "7",
+        "007",
+        "12e45670",
+        "v1.0",
+    ]
