@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_finetune.unpadding.override import Override, is_plain_cpu_tensor
+from lightning_finetune.unpadding.override import Override, is_plain_cpu_tensor, one_operation
 
 _LEVELS = 2**16
 # Nearer to 0 or 1 than this, rounding to a level would change the rate by more than 0.1%.
@@ -53,6 +53,11 @@ class _ApplyMask(torch.autograd.Function):
         return _ApplyMask.apply(gradient, ctx.saved_tensors[0], ctx.scale), None, None
 
 
+@one_operation
+def _dropout(values: Tensor, rate: float) -> Tensor:
+    return _ApplyMask.apply(values, draw_keep_mask(values.shape, rate), keep_scale(rate))
+
+
 class CheapDropout(Override):
     """The `forward` of an `nn.Dropout`."""
 
@@ -60,4 +65,4 @@ class CheapDropout(Override):
         dropout = self.module
         if not (dropout.training and 0 < dropout.p < 1 and is_plain_cpu_tensor(input)) or dropout.inplace:
             return self.stock(input)
-        return _ApplyMask.apply(input, draw_keep_mask(input.shape, dropout.p), keep_scale(dropout.p))
+        return _dropout(input, dropout.p)

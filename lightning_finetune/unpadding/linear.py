@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_finetune.unpadding.hardware import onednn_is_faster_than_blas
-from lightning_finetune.unpadding.override import Override, is_plain_cpu_tensor
+from lightning_finetune.unpadding.override import Override, is_plain_cpu_tensor, one_operation
 
 # oneDNN generates code for each new shape, which a smaller product does not pay back.
 _FEWEST_MULTIPLICATIONS = 2**24
@@ -60,13 +60,18 @@ class _Linear(torch.autograd.Function):
         return of_input, of_weight, of_bias
 
 
+@one_operation
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return _Linear.apply(input, weight, bias)
+
+
 class OneDnnLinear(Override):
     """The `forward` of an `nn.Linear`."""
 
     def run(self, input: Tensor) -> Tensor:
         weight, bias = self.module.weight, self.module.bias
         if _suits_onednn(input, weight):
-            return _Linear.apply(input, weight, bias)
+            return _linear(input, weight, bias)
         return torch.nn.functional.linear(input, weight, bias)
 
 

@@ -8,6 +8,10 @@ from torch import nn
 
 from lightning_finetune.torchscript.access import is_tracing
 
+# Shows a function to a `TorchFunctionMode` as one operation, like the one that it stands for. The modes that watch a
+# run's first steps then see its inputs, and do not follow the thousands of small operations inside.
+one_operation = torch.overrides.wrap_torch_function(lambda *inputs: inputs)
+
 
 class Override:
     """Set as a module's `forward`. Copies and pickles of the module get one of their own; deleting it undoes it.

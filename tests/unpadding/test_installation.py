@@ -251,3 +251,20 @@ def test_the_hugging_face_trainer_learns_the_same(tmp_path):
         transformers.Trainer(model, arguments, train_dataset=rows).train()
     assert not stock.classifier.weight.equal(tiny_model().classifier.weight)
     torch.testing.assert_close(unpadded.state_dict(), stock.state_dict(), atol=1e-4, rtol=1e-4)
+
+
+def test_a_function_mode_sees_as_many_operations_for_many_rows_as_for_few():
+    class Counter(torch.overrides.TorchFunctionMode):
+        count = 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            self.count += 1
+            return function(*args, **(kwargs or {}))
+
+    unpadded = stock_and_unpadded()[1].train()
+    counts = []
+    for batch in (batch_of(), batch_of(5 * MASKS["right"])):
+        with Counter() as counter:
+            unpadded(**batch)
+        counts.append(counter.count)
+    assert counts[0] == counts[1] > 0
