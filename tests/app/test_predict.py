@@ -122,7 +122,7 @@ def test_mistakes_end_with_status_2_and_touch_nothing(served, predict):
         "is the input file": predict("in.csv", "--output", "./in.csv"),
         "written as CSV": predict("in.csv", "--output", "answers.xlsx"),
         "nothing.csv": predict("nothing.csv", "--output", "answers.csv"),
-        "'label'": predict("in.csv", "--text-column", "body", "--output", "answers.csv"),
+        "has no column 'body'": predict("in.csv", "--text-column", "body", "--output", "answers.csv"),
         "does not exist": predict("in.csv", folder="nowhere"),
         "model.pt cannot be loaded": predict("in.csv", folder=broken),
     }.items():

@@ -57,6 +57,7 @@ def test_any_table_given_its_columns(shop, tmp_path):
         ({"sparse_columns": ["user", "stars"]}, ConfigError, "'stars' is named twice"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Too rare")
 def test_mistakes_are_named(shop, change, error, expected):
     with pytest.raises(error, match=expected):
         loaded(shop, **COLUMNS | change)
