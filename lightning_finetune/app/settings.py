@@ -164,7 +164,7 @@ def check_settings(settings: Settings, unknown_keys: Iterable[str] = ()) -> None
 def _hint_of_plus(key: str) -> str:
     section, _, argument = key.partition(".")
     if section == "trainer" and argument not in _KEY_FOR_TRAINER_ARGUMENT:
-        return f" Any other argument of Lightning's Trainer takes a plus: +trainer.NAME=VALUE."
+        return " Any other argument of Lightning's Trainer takes a plus: +trainer.NAME=VALUE."
     return f" A new entry takes a plus: +{key}=VALUE." if section in (*_NAMED_ENTRIES, "callbacks") else ""
 
 

@@ -1,6 +1,5 @@
 """CSV that a spreadsheet shows as it was meant: no cell runs as a formula, and no letter is garbled."""
 
-import codecs
 import csv
 import os
 import re
@@ -50,9 +49,8 @@ def csv_writer(path: str | os.PathLike[str] | None) -> Iterator[Callable[[Sequen
             to_file = csv.writer(body)
             yield write
             body.seek(0)
-            with scratch.open("wb") as file:
-                # Excel needs the byte order mark to see UTF-8, but it trips simple readers, so only where it matters.
-                file.write(b"" if all_ascii else codecs.BOM_UTF8)
-                shutil.copyfileobj(body.buffer, file)
+            # Excel needs the byte order mark to see UTF-8, but it trips simple readers, so only where it matters.
+            with scratch.open("w", encoding="utf-8" if all_ascii else "utf-8-sig", newline="") as file:
+                shutil.copyfileobj(body, file)
     except OSError as error:
         raise FineTuneError(f"Cannot write {path}: {error.strerror}. Make room, or name another output.") from error

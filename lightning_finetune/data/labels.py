@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -33,7 +34,7 @@ def listing(names: Sequence[str], most: int = 6) -> str:
 
 def require_classes(names: Sequence[str], counts: np.ndarray, where: str) -> None:
     """Refuse labels that no classifier can learn. `where` names the column and its file."""
-    present = [names[index] for index in np.flatnonzero(counts)]
+    present = list(compress(names, counts))
     rows = int(counts.sum())
     if len(present) < 2:
         raise DataError(
@@ -61,9 +62,9 @@ def check_coverage(names: Sequence[str], counts_of_split: Mapping[str, np.ndarra
     unseen = counts_of_split["train"] == 0
     for split in ("validation", "test"):
         counts = counts_of_split[split]
-        strangers = [names[index] for index in np.flatnonzero(unseen & (counts > 0))]
+        strangers = list(compress(names, unseen & (counts > 0)))
         if counts[unseen].sum() > counts.sum() / 2:
-            known = [names[index] for index in np.flatnonzero(~unseen)]
+            known = list(compress(names, ~unseen))
             raise DataError(
                 f"Most {split} rows have labels that no training row has: {listing(strangers)}. "
                 f"The training labels are {listing(known)}.\nSpell the labels the same way in all files."
@@ -75,7 +76,7 @@ def check_coverage(names: Sequence[str], counts_of_split: Mapping[str, np.ndarra
                 FineTuneWarning,
                 stacklevel=2,
             )
-    rare = [names[index] for index in np.flatnonzero(counts_of_split["test"] < _FEWEST_ROWS_TO_SCORE)]
+    rare = list(compress(names, counts_of_split["test"] < _FEWEST_ROWS_TO_SCORE))
     if rare:
         warnings.warn(
             f"Too rare to score, with fewer than {_FEWEST_ROWS_TO_SCORE} test rows each: {listing(rare)}. "

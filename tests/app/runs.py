@@ -30,6 +30,10 @@ class Run:
         return {path: path.read_bytes() for path in self.folder.rglob("*") if path.is_file()}
 
 
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
 def assert_same_bits(run, reference):
     for name in ("last", "best"):
         torch.testing.assert_close(run.weights(name), reference.weights(name), rtol=0, atol=0)

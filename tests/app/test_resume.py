@@ -1,4 +1,3 @@
-import os
 import random
 import resource
 import signal
@@ -10,7 +9,7 @@ import torch
 
 from tests import tiny
 from tests.app.hooks import DISTURB, Crash
-from tests.app.runs import TRAIN, Run, assert_same_bits
+from tests.app.runs import TRAIN, Run, assert_same_bits, names_in
 
 STAGED = ["+unfreeze.encoder.pattern=encoder.embeddings.*", "+unfreeze.encoder.epoch=1"]
 
@@ -99,7 +98,7 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(command, quick, monkeypatch
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "Cannot write run/checkpoints/last.ckpt" in failed.output
-    assert os.listdir(stopped.folder / "checkpoints") == ["last.ckpt"] and stopped.checkpoint()["global_step"] == 3
+    assert names_in(stopped.folder / "checkpoints") == ["last.ckpt"] and stopped.checkpoint()["global_step"] == 3
     assert_same_bits(command(*arguments), unbroken)
 
 
@@ -130,4 +129,4 @@ def test_killed_at_ten_random_moments_it_ends_with_the_same_bits(command, quick,
 
     assert steps == sorted(set(steps))
     assert_same_bits(command(*arguments, into="killed"), unbroken)
-    assert sorted(os.listdir(checkpoints)) == ["best.ckpt", "last.ckpt"]
+    assert names_in(checkpoints) == ["best.ckpt", "last.ckpt"]

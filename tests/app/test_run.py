@@ -1,6 +1,5 @@
 import csv
 import json
-import os
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -15,7 +14,7 @@ from lightning_finetune.callbacks import export as export_callback
 from lightning_finetune.data.text import TextData
 from lightning_finetune.models.encoder import pretrained_classifier
 from tests import tiny
-from tests.app.runs import TRAIN, Run
+from tests.app.runs import TRAIN, Run, names_in
 
 PLAIN_CLIENT = """
 import csv, json, sys, tokenizers, torch
@@ -170,7 +169,7 @@ def test_a_failed_export_keeps_the_weights_and_resume_makes_up_for_it(command, q
 
     again = command(*arguments, "resume=true")
     assert again.result["test"] == scores and again.result["training"]["steps"] == 3
-    assert sorted(os.listdir(again.folder / "model")) == [
+    assert names_in(again.folder / "model") == [
         "config.json",
         "model.pt",
         "serving.properties",
