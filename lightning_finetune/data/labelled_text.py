@@ -151,7 +151,8 @@ def _with_one_spelling(labels: Labels, table: Table) -> Labels:
     if len(ids_of_class) == len(labels.names):
         return labels
     counts = np.bincount(labels.ids)
-    names, new_ids, changes = [], np.empty_like(counts), []
+    names: list[str] = []
+    new_ids, changes = np.empty_like(counts), []
     for ids in ids_of_class.values():
         new_ids[ids] = len(names)
         names.append(labels.names[max(ids, key=counts.__getitem__)])

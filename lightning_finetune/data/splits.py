@@ -3,12 +3,14 @@
 import hashlib
 import unicodedata
 from collections.abc import Iterable, Sequence
+from itertools import combinations
 
 import numpy as np
 
 _ASCII_SPACE = bytes(code for code in range(128) if chr(code).isspace())
 # This many of the largest groups are placed one by one; the others are dealt out in bulk.
 _MAX_LARGE_GROUPS = 5_000
+_MAX_SWAPPED_GROUPS = 30
 _UNPLACED = -1
 
 
@@ -96,27 +98,30 @@ class _Placement:
         for group in largest:
             cells, size = self._cells_of(group), self.sizes[group]
             class_room = self.cell_sizes[cells] @ self.room[self.cell_classes[cells]] / size
-            fits = (self.total_room >= size) & (class_room >= self.cell_sizes[cells].max()) & (size_limit >= size)
+            has_room = self.total_room >= size
+            fits = has_room & (class_room >= self.cell_sizes[cells].max()) & (size_limit >= size)
             if fits.any():
                 weights = class_room * fits
                 part = rng.choice(len(weights), p=weights / weights.sum())
+            elif has_room.any():
+                part = int(np.where(has_room, class_room, -np.inf).argmax())
             else:
-                part = np.where(self.shares > 0, class_room + 2 * self.total_room, -np.inf).argmax()
-            self._place(group, int(part))
+                part = int(np.where(self.shares > 0, self.total_room, -np.inf).argmax())
+            self._place(group, part)
+        huge = largest[self.sizes[largest] > size_limit[self.shares > 0].min()]
+        self._swap_for_a_better_fit(huge[:_MAX_SWAPPED_GROUPS])
 
     def deal_out_the_rest(self) -> None:
         """Cut each class's groups into runs that match the room; what rounding leaves over passes to the next class."""
         groups = np.flatnonzero(self.part_of_group == _UNPLACED)
         classes = self.cell_classes[np.searchsorted(self.cell_groups, groups)]
-        groups = groups[np.argsort(classes, kind="stable")]
-        runs = np.split(groups, np.cumsum(np.bincount(classes, minlength=len(self.room)))[:-1])
-        by_size = sorted(range(len(runs)), key=lambda label: len(runs[label]))
+        by_class = groups[np.argsort(classes, kind="stable")]
+        runs = np.split(by_class, np.cumsum(np.bincount(classes, minlength=len(self.room)))[:-1])
+        targets = self._targets(np.bincount(classes, weights=self.sizes[groups], minlength=len(self.room)))
         carried = np.zeros(len(self.shares))
-        for label in by_size:
+        for label in sorted(np.unique(classes), key=lambda label: len(runs[label])):
             sizes = self.sizes[runs[label]]
-            carried += self.room[label]
-            if not len(sizes):
-                continue
+            carried += targets[label]
             wanted = np.maximum(carried, 0) * (self.shares > 0) + 1e-9 * self.shares
             bounds = np.cumsum(wanted) / wanted.sum() * sizes.sum()
             parts = np.searchsorted(bounds, np.cumsum(sizes) - sizes / 2)
@@ -135,11 +140,41 @@ class _Placement:
             if can_move.any():
                 self.part_of_group[np.where(can_move, self.sizes, np.inf).argmin()] = part
 
+    def _swap_for_a_better_fit(self, groups: np.ndarray) -> None:
+        """The last huge group to be placed gets whatever room is left, even if a rare class then fills a small part."""
+        misfit = self._misfit()
+        for one, other in combinations(groups, 2):
+            self._swap(one, other)
+            if (after := self._misfit()) < misfit - 1e-6:
+                misfit = after
+            else:
+                self._swap(one, other)
+
+    def _misfit(self) -> float:
+        squares = (self.room**2).sum(axis=0) + 2 * self.total_room**2
+        return float((squares / np.maximum(self.shares, 1e-9)).sum())
+
+    def _swap(self, one: int, other: int) -> None:
+        parts = self.part_of_group[[one, other]]
+        self._place(one, parts[1])
+        self._place(other, parts[0])
+
+    def _targets(self, rows_of_class: np.ndarray) -> np.ndarray:
+        """The room, scaled in turns until each class adds up to its remaining rows, and each part to its room."""
+        floor = 1e-6 * self.shares
+        targets = np.maximum(self.room, floor)
+        for _ in range(20):
+            targets *= np.maximum(self.total_room, floor) / np.maximum(targets.sum(axis=0), 1e-30)
+            targets *= (rows_of_class / np.maximum(targets.sum(axis=1), 1e-30))[:, None]
+        return targets
+
     def _cells_of(self, group: int) -> slice:
         return slice(*np.searchsorted(self.cell_groups, [group, group + 1]))
 
     def _place(self, group: int, part: int) -> None:
         cells = self._cells_of(group)
+        for changed, sign in ((self.part_of_group[group], 1), (part, -1)):
+            if changed != _UNPLACED:
+                self.room[self.cell_classes[cells], changed] += sign * self.cell_sizes[cells]
+                self.total_room[changed] += sign * self.sizes[group]
         self.part_of_group[group] = part
-        self.room[self.cell_classes[cells], part] -= self.cell_sizes[cells]
-        self.total_room[part] -= self.sizes[group]

@@ -70,6 +70,16 @@ def test_sizes_stay_near_the_fractions_with_huge_groups(seed, sizes):
     assert [len(part) / len(groups) for part in parts] == pytest.approx(FRACTIONS, abs=0.02)
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_huge_groups_leave_training_most_of_the_small_ones(seed):
+    groups = np.repeat(np.arange(130), [200] * 10 + [2] * 120)
+    labels = np.array([0] * 7 + [1, 1, 2] + [0, 0, 0, 1, 2, 3] * 20)[groups]
+    parts = split_rows(labels, FRACTIONS, seed=seed, groups=groups)
+    assert [len(part) for part in parts] == pytest.approx([1792, 224, 224], abs=4)
+    assert len(set(groups[parts[0]])) > 100
+    assert [np.bincount(labels[part]).argmax() for part in parts] == [0, 0, 0]
+
+
 @pytest.mark.parametrize("fractions", [(), (0, 1), (1.1, -0.1), (1, float("nan"))])
 def test_wrong_fractions(fractions):
     with pytest.raises(ValueError, match="fraction"):

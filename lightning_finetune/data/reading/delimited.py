@@ -11,10 +11,6 @@ from lightning_finetune.data.reading import limits
 from lightning_finetune.data.reading.headers import Pattern
 from lightning_finetune.data.reading.table import Row
 
-_UP_TO_CLOSING_QUOTE = re.compile(r'[^"]*(?:""[^"]*)*')
-_UP_TO_UNESCAPED_QUOTE = re.compile(r'[^"\\]*(?:(?:\\.?|"")[^"\\]*)*')
-_ESCAPE = re.compile(r'\\(["\\])|"(")')
-
 
 class Quotes(enum.Enum):
     """What a quote at the start of a field means in a file."""
@@ -28,6 +24,7 @@ class Quotes(enum.Enum):
 class Dialect:
     separator: str
     quotes: Quotes = Quotes.ENCLOSE
+    quote: str = '"'
     backslash_escapes: bool = False
     pattern: Pattern | None = None
 
@@ -40,7 +37,11 @@ class Splitter:
         self._path = path
         self._lines = iter(lines)
         self._dialect = dialect
-        self._content = _UP_TO_UNESCAPED_QUOTE if dialect.backslash_escapes else _UP_TO_CLOSING_QUOTE
+        self._quote = quote = dialect.quote
+        plain, escaped = (
+            (rf"[^{quote}\\]*", rf"\\.?|{quote * 2}") if dialect.backslash_escapes else (f"[^{quote}]*", quote * 2)
+        )
+        self._content = re.compile(f"{plain}(?:(?:{escaped}){plain})*")
         self._number = 0
         self._taken: list[str] = []  # Further lines of the current record.
         self._given_back: deque[str] = deque()
@@ -49,7 +50,7 @@ class Splitter:
         separator, quotes = self._dialect.separator, self._dialect.quotes
         while (line := self._next_line()) is not None:
             self._number += 1
-            if quotes is Quotes.ARE_TEXT or '"' not in line:
+            if quotes is Quotes.ARE_TEXT or self._quote not in line:
                 if line and not line.isspace():
                     yield Row(self._number, line.split(separator))
                 continue
@@ -70,7 +71,7 @@ class Splitter:
         separator = self._dialect.separator
         fields: list[str] = []
         start = search_from = 0
-        while (quote := line.find('"', search_from)) >= 0:
+        while (quote := line.find(self._quote, search_from)) >= 0:
             before = line[start:quote].split(separator)
             enclosed = None if before[-1].strip(" ") else self._read_enclosed(line, quote + 1, alone)
             if enclosed is None:
@@ -113,10 +114,10 @@ class Splitter:
         if pieces:
             self.seen["multi-line"] += 1
         else:
-            self.seen["needed" if '"' in content or separator in content else "needless"] += 1
+            self.seen["needed" if self._quote in content or separator in content else "needless"] += 1
         if self._dialect.backslash_escapes:
-            return _ESCAPE.sub(lambda match: match[1] or match[2], content), line, end
-        return content.replace('""', '"'), line, end
+            return re.sub(rf"\\([{self._quote}\\])|{self._quote}({self._quote})", r"\1\2", content), line, end
+        return content.replace(self._quote * 2, self._quote), line, end
 
     def _is_better_as_text(self, line: str, fields: list[str]) -> bool:
         """Whether two stray quotes merged rows or fields, which leaves a record that is well formed and wrong."""
@@ -133,7 +134,7 @@ class Splitter:
         if len(fields) != pattern.width:
             return pattern.fits(plain)
         # A program that writes tabs leaves out quotes that it does not need, so these are the author's.
-        return self._dialect.separator == "\t" and len(plain) == pattern.width and '""' not in line
+        return self._dialect.separator == "\t" and len(plain) == pattern.width and self._quote * 2 not in line
 
     def _are_rows(self, lines: list[str]) -> bool:
         pattern, separator = self._dialect.pattern, self._dialect.separator

@@ -34,6 +34,7 @@ class _Trial:
     def __post_init__(self) -> None:
         self.width = usual_width(self.records)
         self.has_names = any(is_usual_header(record.values[:100]) for record in self.records[:MAX_ROWS_ABOVE_HEADER])
+        self.quotes_often = self.needed_quotes + self.needless_quotes >= len(self.records) / 5
         body = self.records[min(MAX_ROWS_ABOVE_HEADER, len(self.records) // 3) :]
         self.rows = [record.values for record in body if len(record.values) == self.width]
         self.agreement = len(self.rows) / len(body)
@@ -84,9 +85,10 @@ def _meaning_of_quotes(trial: _Trial, lines: list[str]) -> Quotes:
 
 
 def _try(text: Text, lines: list[str], separator: str) -> _Trial | None:
+    quote = _find_quote(lines, separator)
     trials = []
-    for backslash_escapes in (False, True) if any('\\"' in line for line in lines) else (False,):
-        dialect = Dialect(separator, backslash_escapes=backslash_escapes)
+    for backslash_escapes in (False, True) if any(f"\\{quote}" in line for line in lines) else (False,):
+        dialect = Dialect(separator, quote=quote, backslash_escapes=backslash_escapes)
         splitter = Splitter(text.path, lines, dialect)
         records, seen = [record for record in splitter if not is_blank(record.values)], splitter.seen
         if seen["multi-line"] and seen["needed"] + seen["needless"] < len(lines) / 10:
@@ -100,13 +102,21 @@ def _try(text: Text, lines: list[str], separator: str) -> _Trial | None:
     return min(trials, key=lambda trial: trial.stray_quotes, default=None)
 
 
+def _find_quote(lines: list[str], separator: str) -> str:
+    """The apostrophe where it encloses fields all through the file, and else the double quote."""
+    bounded = [f"{separator}{line}{separator}" for line in lines]
+    double, single = (sum(separator + mark in line and mark + separator in line for line in bounded) for mark in "\"'")
+    return "'" if single > max(len(lines) / 3, 2 * double, 2) else '"'
+
+
 def _is_table(trial: _Trial, suffix: str) -> bool:
     """Whether the separator divides columns, and is not just a sign that texts contain."""
     if trial.has_names or trial.width == 1:
         return trial.has_names
     if trial.dialect.separator not in _PUNCTUATION:
         return trial.agreement >= (0.5 if suffix in _CSV_SUFFIXES or trial.dialect.separator == "\t" else 0.8)
-    is_likely = suffix in _CSV_SUFFIXES and not _is_punctuation(trial)
+    is_announced = suffix in _CSV_SUFFIXES or trial.dialect.separator == ";" or trial.quotes_often
+    is_likely = is_announced and not _is_punctuation(trial)
     first = trial.records[0].values
     if is_likely and trial.agreement >= 0.8 and not (len(first) == 1 and is_text_name(first[0])):
         return True
@@ -136,7 +146,7 @@ def _is_punctuation(trial: _Trial) -> bool:
         return False
     later_cells = [cell for row in trial.rows for cell in row[1:]]
     spaced = sum(cell.startswith(" ") for cell in later_cells)
-    return 2 * spaced > len(later_cells) and trial.needed_quotes + trial.needless_quotes < len(trial.records) / 5
+    return 2 * spaced > len(later_cells) and not trial.quotes_often
 
 
 def _dialect_of_one_column(text: Text, lines: list[str]) -> Dialect:

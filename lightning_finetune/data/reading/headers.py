@@ -52,7 +52,6 @@ class Pattern:
         return (
             self.fits(cells)
             and sum(not is_missing(cell) for cell in cells) > 1
-            and bool(self.numeric or self.recurring)
             and all(cells[at].strip() in values for at, values in self.recurring.items())
         )
 
@@ -81,7 +80,12 @@ class Pattern:
             return words_over_numbers > numbers or bool(words_over_numbers and usual_names)
         if numbers or any(cells[at] and cells[at] in values for at, values in self.recurring.items()):
             return False
-        return bool(usual_names) or all(len(cell.split()) <= 2 or cell.endswith(("?", ":")) for cell in filled)
+        # A survey names its columns by questions, but a single question is as likely a review.
+        if usual_names or sum(cell.endswith(("?", ":")) for cell in filled) > 1:
+            return True
+        most_words = 2 if self.recurring else 1
+        is_new = all(cell in unique for cell in filled)
+        return is_new and all(len(cell.split()) <= most_words and len(cell) <= 30 for cell in filled)
 
 
 def _shape(cell: str) -> str:
@@ -90,7 +94,12 @@ def _shape(cell: str) -> str:
 
 def _is_sentence(cell: str) -> bool:
     words = len(cell.split())
-    return cell.endswith("!") or (cell.endswith(".") and words > 2) or (words > 4 and not cell.endswith(("?", ":")))
+    return (
+        cell.endswith("!")
+        or len(cell) > 200
+        or (cell.endswith(".") and words > 2)
+        or (words > 4 and not cell.endswith(("?", ":")))
+    )
 
 
 def find_header(records: list[Row], pattern: Pattern, *, expects_header: bool) -> Row | None:

@@ -46,11 +46,15 @@ def read_json(text: Text, search_keys_in: int | None) -> Table:
     if not keys:
         raise DataError(f'{text.path} has no records with keys. Each row should be like {{"text": ..., "label": ...}}.')
 
+    column_of_key = {key: at for at, key in enumerate(keys)}
+
     def read_rows() -> Iterator[Row]:
         for line, record in read(text):
             if isinstance(record, dict):
-                cells = map(_flatten(text, line, record).get, keys)
-                values = [cell if type(cell) is str and cell.isascii() else to_cell(cell) for cell in cells]
+                values = [""] * len(keys)
+                for key, value in _flatten(text, line, record).items():
+                    if key in column_of_key:
+                        values[column_of_key[key]] = to_cell(value)
                 yield Row(line, values, text.problem_in("".join(values)) if text.has_bad_bytes else None)
             else:
                 yield Row(line, [""] * len(keys), _problem_of(record))

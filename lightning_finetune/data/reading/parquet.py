@@ -52,5 +52,5 @@ def read_parquet(source: Source) -> Table:
     with open_file() as file:
         unpacked = sum(file.metadata.row_group(at).total_byte_size for at in range(file.num_row_groups))
         limits.check_expansion(source.path, source.packed_bytes, unpacked)
-        names = flatten(file.schema_arrow.empty_table()).column_names
+        names = flatten(arrow.Table.from_batches([], file.schema_arrow)).column_names
     return Table(source.path, [tidy(name) or str(at + 1) for at, name in enumerate(names)], read_rows)

@@ -88,6 +88,12 @@ def test_excel_quotes_commas_between_tabs(tmp_path):
     assert read(save(tmp_path, content)) == (rows, [])
 
 
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_single_quotes(tmp_path, quoting):
+    rows = reviews(texts={3: "It's \"fine\", I'd say"})
+    assert read(save(tmp_path, as_csv(rows, quotechar="'", quoting=quoting))) == (rows, [])
+
+
 def test_backslash_escapes(tmp_path):
     rows = reviews(texts={3: 'They say "best", I do not', 8: 'A 9" lid'})
     assert read(save(tmp_path, as_csv(rows, quoting=csv.QUOTE_ALL, doublequote=False, escapechar="\\"))) == (rows, [])

@@ -38,6 +38,17 @@ def test_the_first_row_is_not_taken_for_a_header(tmp_path, first):
     assert read_grid(save(tmp_path, as_csv(rows, None))) == (None, [list(row) for row in rows])
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [["nice pot", "pos"], ["leaks badly", "neg"], ["good lid", "pos"]],
+        [["It keeps the tea warm for hours.", "pos"], ["Leaks", "neg"], ["It does what it should do.", "neutral"]],
+    ],
+)
+def test_a_tiny_file_with_no_header(tmp_path, rows):
+    assert read_grid(save(tmp_path, as_csv(rows, None))) == (None, rows)
+
+
 def test_values_that_look_like_names(tmp_path):
     rows = [[f"review_{at}", text, f"LABEL_{stars}"] for at, (text, stars) in enumerate(reviews())]
     assert read_grid(save(tmp_path, as_csv(rows, None))) == (None, rows)
