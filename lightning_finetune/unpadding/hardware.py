@@ -18,7 +18,7 @@ def bf16_is_faster_on_cpu() -> bool:
 
 
 def onednn_is_faster_than_blas() -> bool:
-    """Whether fp32 products should go to oneDNN. MKL, torch's default, leaves AVX-512 unused on AMD processors."""
+    """Whether fp32 products should go to oneDNN. On AMD with AVX-512, MKL, torch's default, has half its rate."""
     return _has_onednn() and torch.backends.mkl.is_available() and {"AuthenticAMD", "avx512f"} <= _processor_traits()
 
 

@@ -9,7 +9,7 @@ from torch import distributed
 from torch.distributed.fsdp import fully_shard
 
 from lightning_finetune import FineTuneWarning
-from lightning_finetune.unpadding import is_unpadded, unpad
+from lightning_finetune.unpadding import is_unpadded, linear, unpad
 from tests.unpadding.tiny import MASKS, batch_of, tiny_model, tokens_computed
 
 
@@ -22,6 +22,7 @@ def shard(model):
 
 def compare_on_rank(rank, store):
     warnings.simplefilter("error", FineTuneWarning)
+    linear._FEWEST_MULTIPLICATIONS = 1  # Where the processor suits oneDNN, these tiny layers use it too.
     timeout = datetime.timedelta(seconds=120)
     distributed.init_process_group("gloo", init_method=store, rank=rank, world_size=2, timeout=timeout)
     whole = batch_of(MASKS["right"] + MASKS["left"])
