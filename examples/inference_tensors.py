@@ -37,7 +37,8 @@ def accuracy_after_training(callbacks):
     model = Classifier()
     trainer = Trainer(max_epochs=5, callbacks=callbacks, logger=False, enable_checkpointing=False)
     trainer.fit(model, DataLoader(TensorDataset(features, labels), batch_size=32))
-    return (model(features).argmax(1) == labels).float().mean().item()
+    with torch.no_grad():
+        return (model(features).argmax(1) == labels).float().mean().item()
 
 
 if __name__ == "__main__":

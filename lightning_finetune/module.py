@@ -24,7 +24,7 @@ from lightning_finetune.autograd.parameters import (
 )
 from lightning_finetune.callbacks.clone_inference_tensors import CloneInferenceTensors
 from lightning_finetune.callbacks.gradient_collector import GradientCollector
-from lightning_finetune.callbacks.replicas import reshard
+from lightning_finetune.callbacks.shards import reshard
 from lightning_finetune.callbacks.target import ModelWrapper
 from lightning_finetune.errors import ConfigError
 

@@ -8,7 +8,8 @@ from itertools import takewhile
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from lightning_finetune.autograd.cuts import CACHE, CHECKPOINT, INFERENCE_MODE, NO_GRAD, Cut, CutTracer, leaves
+from lightning_finetune.autograd.cuts import CACHE, CHECKPOINT, INFERENCE_MODE, NO_GRAD, SCRIPT, Cut, CutTracer
+from lightning_finetune.autograd.graphs import leaves
 from lightning_finetune.autograd.kept import (
     CACHE_SOURCES,
     KeptTensor,
@@ -197,5 +198,10 @@ def _explain(cuts: list[Cut]) -> tuple[str, str]:
     if kind == CACHE:
         cause = f"{site.part} uses a result{site.at} that an earlier validation, test or prediction computed from it."
         return cause, "Compute that result at each training step"
+    if kind == SCRIPT:
+        return (
+            f"{site.part} is TorchScript code that uses it through detach or under no_grad.",
+            "Script it without that",
+        )
     name = kind.strip("_")
     return f"{site.part} passed the value through `{name}`{site.at}, which drops the gradient.", f"Do without `{name}`"

@@ -4,7 +4,7 @@ A cut is a function whose input has a gradient and whose output has none. Each t
 value came through. The marks on the loss then say which weights shaped it without being able to learn.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +14,23 @@ from torch.autograd.graph import Node
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_finetune.autograd.kept import CACHE_SOURCES, KeptTensor, view_fault
+from lightning_finetune.autograd.graphs import cut_inside, graph_ends, leaves
+from lightning_finetune.autograd.kept import CACHE_SOURCES, KeptTensor, memory_of, view_fault
 from lightning_finetune.autograd.nested import tensors_in
 from lightning_finetune.autograd.parameters import plain_name
-from lightning_finetune.autograd.watching import Site, Watcher, WholeCall, frames, function_name, writes_first_argument
+from lightning_finetune.autograd.watching import (
+    Site,
+    Watcher,
+    WholeCall,
+    frames,
+    function_name,
+    is_scripted,
+    writes_first_argument,
+)
 from lightning_finetune.errors import GradientError
 
 NO_GRAD, INFERENCE_MODE, CHECKPOINT, CACHE = "torch.no_grad()", "torch.inference_mode()", "checkpoint", "cache"
+SCRIPT = "TorchScript"
 
 # Their results leave torch, so no mark can follow them.
 _ESCAPES = frozenset({"item", "tolist", "numpy", "__float__", "__array__"})
@@ -51,7 +61,7 @@ class CutTracer(Watcher):
         self._marks = WeakIdKeyDictionary()  # tensor -> one bit for each of the events
         self._bits: dict[Any, int] = {}
         self._escaped = 0
-        self._made_in_inference_mode = WeakIdKeyDictionary()
+        self._by_memory = WeakIdKeyDictionary()  # storage -> the mark and the graph of what was put there
         self._parameters: dict[int, tuple[str | None, Tensor]] = {}
         self._learn_names()
 
@@ -70,7 +80,7 @@ class CutTracer(Watcher):
 
     def note_caches(self) -> None:
         """After a call without gradients, remember which weights the tensors that outlive it came from."""
-        for tensor, mark in list(self._marks.items()):
+        for tensor, mark in [item for item in self._marks.items() if item[1]]:
             cuts = [event for event in self._decode(mark) if isinstance(event, Cut)]
             if names := {name for cut in cuts for name in self.names_behind(cut, set())}:
                 CACHE_SOURCES[tensor] = tuple(sorted(names))
@@ -82,7 +92,7 @@ class CutTracer(Watcher):
         for tensor in inputs:
             mark |= self._mark_of(tensor)
         attached = [tensor for tensor in inputs if tensor.requires_grad]
-        sources = _graph_ends(attached) if name == "detach_" else None
+        sources = graph_ends(attached) if name == "detach_" else None
         result = function(*args, **kwargs)
 
         outputs = tensors_in(result)
@@ -92,16 +102,20 @@ class CutTracer(Watcher):
                 CACHE_SOURCES.pop(tensor, None)
             outputs += written + [tensor._base for tensor in written if tensor._base is not None]
         outputs = [tensor for tensor in outputs if self.name_of(tensor) is None]
-        self._made_in_inference_mode.update((tensor, True) for tensor in outputs if _is_inference_value(tensor))
         escapes = name in _ESCAPES and any(tensor.is_floating_point() for tensor in inputs)
         if not outputs and not escapes:
             return result
         if attached and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in outputs)):
-            mark |= self._cut(name, sources or _graph_ends(attached))
+            mark |= self._cut(name, sources or graph_ends(attached))
+        is_script = isinstance(function, WholeCall) and is_scripted(function.module) and torch.is_grad_enabled()
+        if is_script and (outside := cut_inside(function, args, kwargs, result)):  # type: ignore[arg-type]
+            mark |= self._cut(SCRIPT, graph_ends(outside))
         if escapes:
             self._escaped |= mark
-        for tensor in outputs if mark else ():
+        for tensor in outputs:
             self._marks[tensor] = self._marks.get(tensor, 0) | mark
+            if memory_of(tensor) and (mark or tensor.requires_grad):
+                self._by_memory[tensor.untyped_storage()] = (mark, graph_ends([tensor] if tensor.requires_grad else []))
         return result
 
     def _mark_of(self, tensor: Tensor) -> int:
@@ -110,7 +124,7 @@ class CutTracer(Watcher):
             self._parameters.setdefault(id(tensor), (None, tensor))
         if self.name_of(tensor) is not None:
             return 0
-        mark = self._marks.get(tensor, 0)
+        mark = self._marks[tensor] if tensor in self._marks else self._mark_of_newcomer(tensor)
         if kept := self.kept.get(id(tensor)):
             if torch.is_grad_enabled() and (fault := view_fault(tensor)):
                 raise GradientError(
@@ -118,13 +132,21 @@ class CutTracer(Watcher):
                     "Keep the parameter itself and take the view inside forward, or use Regularize for a penalty."
                 )
             mark |= self._bit(id(tensor), lambda: kept)
-        elif _is_inference_value(tensor) and tensor not in self._made_in_inference_mode:
-            # No attribute shows it, so it comes from a closure or a global, unless it is the batch.
-            if not torch.is_inference_mode_enabled() and (holder := self.site().module):
-                mark |= self._bit(id(tensor), lambda: KeptTensor(holder, "", tensor, is_saved=False))
         if names := CACHE_SOURCES.get(tensor):
             mark |= self._bit((CACHE, names), lambda: Cut(CACHE, self.site(), [], names))
         return mark
+
+    def _mark_of_newcomer(self, tensor: Tensor) -> int:
+        """For a tensor that no function of this step has returned."""
+        # Constructors such as nn.Parameter(x) cannot be watched, but their result shares the memory of x.
+        if memory_of(tensor) and (origin := self._by_memory.get(tensor.untyped_storage())):
+            mark, ends = origin
+            return mark | (self._cut(type(tensor).__name__, ends) if ends and tensor.is_leaf else 0)
+        is_old = tensor.is_inference() and not torch.is_inference_mode_enabled() and tensor.is_floating_point()
+        if is_old and id(tensor) not in self.kept and (holder := self.site().module):
+            # No attribute shows it, so it is a cache in a closure or a global.
+            return self._bit(id(tensor), lambda: KeptTensor(holder, "", tensor, is_saved=False))
+        return 0
 
     def _cut(self, name: str, sources: list[Tensor | Node]) -> int:
         if torch.is_grad_enabled():
@@ -148,34 +170,6 @@ class CutTracer(Watcher):
     def _learn_names(self) -> None:
         for name, parameter in self.model.named_parameters():
             self._parameters[id(parameter)] = (plain_name(name, self.prefix), parameter)
-
-
-def leaves(ends: Iterable[Tensor | Node], seen: set[Node], stop: tuple[str, ...] = ()) -> Iterator[Tensor]:
-    """The leaf tensors behind these ends of a graph. Adds each node to `seen`, and passes none named in `stop`."""
-    pending = list(ends)
-    while pending:
-        end = pending.pop()
-        if isinstance(end, Tensor):
-            yield end
-        elif end not in seen:
-            seen.add(end)
-            if hasattr(end, "variable"):
-                yield end.variable
-            elif not end.name().startswith(stop):
-                pending += [node for node, _ in end.next_functions if node is not None]
-
-
-def _is_inference_value(tensor: Tensor) -> bool:
-    return not is_lazy(tensor) and tensor.is_inference() and tensor.is_floating_point()
-
-
-def _graph_ends(tensors: list[Tensor]) -> list[Tensor | Node]:
-    ends: list[Tensor | Node] = []
-    for tensor in tensors:
-        # A view stands for its base here, since asking an outdated view for its node is an error.
-        base = tensor._base if tensor._base is not None and tensor._base.requires_grad else tensor
-        ends.append(base.grad_fn or base)
-    return ends
 
 
 def _value_inputs(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:

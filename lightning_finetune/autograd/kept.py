@@ -84,7 +84,10 @@ def memory_of(tensor: Tensor) -> int | None:
     """The address of a plain tensor's storage; None for other kinds and for empty ones."""
     if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_quantized:
         return None
-    return None if tensor.is_nested else tensor.untyped_storage().data_ptr() or None
+    try:
+        return None if tensor.is_nested else tensor.untyped_storage().data_ptr() or None
+    except RuntimeError:  # inside torch.vmap and the like
+        return None
 
 
 def trainable_memory(model: nn.Module) -> set[int]:

@@ -1,61 +1,17 @@
-"""Finding where a NaN or an infinity began, and undoing what its step wrote to buffers."""
+"""Finding where a NaN or an infinity began."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_finetune.autograd.nested import map_batch, tensors_in
-from lightning_finetune.autograd.norms import is_sharded, local_values
+from lightning_finetune.autograd.norms import local_values
 from lightning_finetune.autograd.parameters import some_of
+from lightning_finetune.autograd.snapshots import leaving_no_trace
 from lightning_finetune.autograd.watching import Watcher, function_name
-
-
-class BufferSnapshot:
-    """The buffers of the modules in train mode, such as the running statistics of batch norm."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._places = [
-            (module, name, buffer)
-            for module in model.modules()
-            if module.training
-            for name, buffer in module.named_buffers(recurse=False)
-            if not is_lazy(buffer) and not is_sharded(buffer) and buffer.layout == torch.strided
-        ]
-        self._copies = [torch.empty_like(buffer) for _, _, buffer in self._places]
-        groups = defaultdict(list)
-        for (_, _, buffer), saved in zip(self._places, self._copies, strict=True):
-            groups[buffer.device, buffer.dtype].append((saved, buffer.detach()))
-        for pairs in groups.values():
-            torch._foreach_copy_([saved for saved, _ in pairs], [buffer for _, buffer in pairs])
-
-    @torch.no_grad()
-    def restore(self) -> None:
-        for (module, name, buffer), saved in zip(self._places, self._copies, strict=True):
-            if buffer.shape != saved.shape:
-                buffer.resize_as_(saved)
-            if not torch.equal(buffer, saved):  # a constant may be an expanded tensor, which cannot be written
-                buffer.copy_(saved)
-            if getattr(module, name, None) is not buffer:
-                setattr(module, name, buffer)
-
-
-class RandomState:
-    """The state of torch's generators for the CPU and for one device."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._cpu = torch.get_rng_state()
-        self._cuda = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
-
-    def restore(self) -> None:
-        torch.set_rng_state(self._cpu)
-        if self._cuda is not None:
-            torch.cuda.set_rng_state(self._cuda, self._device)
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -98,7 +54,7 @@ def origin_in_forward(model: nn.Module, prefix: str, step: Callable[[], Any]) ->
     """Run the step again up to its first NaN. What comes after that, such as updating metrics, does not run twice."""
     finder = _NanFinder(model, prefix)
     # This is only a search for a better message, so a step that cannot be repeated must not end the training.
-    with _attributes_restored(model), suppress(Exception, _Found), finder.watching():
+    with leaving_no_trace(model), suppress(Exception, _Found), finder.watching():
         step()
     return finder.origin
 
@@ -129,16 +85,3 @@ class _NanFinder(Watcher):
         if has_nan or is_loss:
             raise _Found
         return result
-
-
-@contextmanager
-def _attributes_restored(model: nn.Module) -> Iterator[None]:
-    buffers = BufferSnapshot(model)
-    attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
-    try:
-        yield
-    finally:
-        for current, before in attributes:
-            current.clear()
-            current.update(before)
-        buffers.restore()

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -21,6 +22,7 @@ from lightning_finetune.callbacks.replicas import (
     follow_trainable_parameters,
     on_any_rank,
 )
+from lightning_finetune.callbacks.shards import load_sharded_checkpoint
 from lightning_finetune.callbacks.step_audit import StepAudit
 from lightning_finetune.callbacks.step_record import StepRecord
 from lightning_finetune.callbacks.target import name_prefix, require_lightning
@@ -86,6 +88,8 @@ class GradientCollector(InterceptingCallback):
             self._intercept(trainer.strategy, "training_step", partial(self._training_step, trainer))
             self._intercept(trainer.precision_plugin, "backward", partial(self._backward, trainer))
             self._intercept(trainer.precision_plugin, "clip_gradients", partial(clip_gradients, trainer))
+            if isinstance(trainer.strategy, ModelParallelStrategy):
+                self._intercept(trainer.strategy, "load_checkpoint", partial(load_sharded_checkpoint, trainer))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         follow_trainable_parameters(trainer)

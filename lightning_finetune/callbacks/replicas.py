@@ -46,13 +46,6 @@ def follow_trainable_parameters(trainer: Trainer) -> None:
         _REDUCED_PARAMETERS[strategy.model] = trainable  # type: ignore[index]
 
 
-def reshard(model: nn.Module) -> None:
-    """FSDP2 may leave gathered copies in place after a call, and a change to those would be lost."""
-    for module in model.modules():
-        if any(base.__name__ == "FSDPModule" for base in type(module).__mro__):
-            module.reshard()  # type: ignore[operator]
-
-
 class UnusedParameters:
     """Lets DDP finish a backward pass that did not reach every parameter.
 

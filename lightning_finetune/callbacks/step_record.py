@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_finetune.autograd import nonfinite
 from lightning_finetune.autograd.parameters import plain_name
+from lightning_finetune.autograd.snapshots import BufferSnapshot, RandomState
 from lightning_finetune.callbacks.target import name_prefix
 
 # Bounds the memory where manual optimization steps rarely, or never through Lightning.
@@ -19,7 +20,7 @@ _MAX_BATCHES = 64
 @dataclass
 class _Batch:
     args: tuple[Any, ...]
-    random_state: nonfinite.RandomState
+    random_state: RandomState
     losses: list[Tensor] = field(default_factory=list)
 
 
@@ -27,10 +28,10 @@ class StepRecord:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._batches: deque[_Batch] = deque(maxlen=_MAX_BATCHES)
-        self.buffers = nonfinite.BufferSnapshot(trainer.lightning_module)
+        self.buffers = BufferSnapshot(trainer.lightning_module)
 
     def add_batch(self, args: tuple[Any, ...]) -> None:
-        self._batches.append(_Batch(args, nonfinite.RandomState(self._trainer.strategy.root_device)))
+        self._batches.append(_Batch(args, RandomState(self._trainer.strategy.root_device)))
 
     def add_loss(self, loss: Tensor) -> None:
         self._batches[-1].losses.append(loss.detach())
@@ -74,13 +75,9 @@ class StepRecord:
             return None
 
         def step() -> None:
-            vars(module)["log"] = lambda *args, **kwargs: None  # origin_in_forward puts attributes back
+            vars(module)["log"] = lambda *args, **kwargs: None  # origin_in_forward puts everything back
+            batch.random_state.restore()
             with torch.enable_grad(), trainer.precision_plugin.train_step_context():
                 module.training_step(*batch.args)
 
-        now = nonfinite.RandomState(trainer.strategy.root_device)
-        batch.random_state.restore()
-        try:
-            return nonfinite.origin_in_forward(module, name_prefix(module), step)
-        finally:
-            now.restore()
+        return nonfinite.origin_in_forward(module, name_prefix(module), step)

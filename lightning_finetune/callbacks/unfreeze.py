@@ -2,10 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
@@ -15,7 +13,8 @@ from lightning_finetune.autograd.inference_tensors import is_inference
 from lightning_finetune.autograd.modes import frozen_parts
 from lightning_finetune.autograd.parameters import parameters_by_name, require_patterns, some_of, values_by_name
 from lightning_finetune.callbacks.interception import InterceptingCallback
-from lightning_finetune.callbacks.replicas import follow_trainable_parameters, reshard
+from lightning_finetune.callbacks.replicas import follow_trainable_parameters
+from lightning_finetune.callbacks.shards import follow_unfrozen_shards, load_sharded_checkpoint, reshard
 from lightning_finetune.callbacks.target import require_lightning, target_model
 from lightning_finetune.errors import ConfigError
 
@@ -27,6 +26,7 @@ class Unfreeze(InterceptingCallback):
 
     Where patterns overlap, the one with the fewest matches wins. Frozen batch norm keeps its running statistics.
     The optimizer holds the waiting parameters from the start, so its groups and schedulers never change shape.
+    What is frozen follows from the epoch alone, so there is no state to save.
     """
 
     def __init__(self, schedule: Mapping[str, int | None]) -> None:
@@ -39,13 +39,6 @@ class Unfreeze(InterceptingCallback):
         self._epoch: int | None = None
         self._held_norms: list[tuple[nn.Module, bool]] | None = None
 
-    @property
-    def state_key(self) -> str:
-        return self._generate_state_key(patterns=list(self.schedule))
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"version": 1, "epoch": self._epoch}
-
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         require_lightning(trainer, pl_module)
         self._release()
@@ -54,7 +47,7 @@ class Unfreeze(InterceptingCallback):
         # The model is complete only when the strategy sets up, after the module's setup and configure_model.
         self._intercept(trainer.strategy, "setup", self._set_up_strategy)
         if isinstance(trainer.strategy, ModelParallelStrategy):
-            self._intercept(trainer.strategy, "load_checkpoint", partial(self._load_sharded, trainer))
+            self._intercept(trainer.strategy, "load_checkpoint", partial(load_sharded_checkpoint, trainer))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._complete_optimizer(trainer)
@@ -78,15 +71,6 @@ class Unfreeze(InterceptingCallback):
         self._set_trainable(trainer, lambda start: start is not None)
         set_up(trainer)
 
-    def _load_sharded(self, trainer: Trainer, load: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
-        """Sharded optimizer state loads only into the trainable set that it was saved from, and before callbacks do."""
-        file = Path(trainer.strategy.broadcast(path))
-        saved = torch.load(file / "meta.pt" if file.is_dir() else file, "cpu", weights_only=True, mmap=True)
-        epoch = saved.get("callbacks", {}).get(self.state_key, {}).get("epoch")
-        if epoch is not None:
-            self._enter(trainer, epoch)
-        return load(path, *args, **kwargs)
-
     def _enter(self, trainer: Trainer, epoch: int) -> None:
         if epoch == self._epoch:
             return
@@ -94,6 +78,8 @@ class Unfreeze(InterceptingCallback):
         self._set_trainable(trainer, lambda start: start is not None and start <= epoch)
         self._free_norms()
         follow_trainable_parameters(trainer)
+        if epoch:
+            follow_unfrozen_shards(trainer.lightning_module)
 
     def _starts(self, trainer: Trainer) -> list[tuple[str, nn.Parameter, int | None]]:
         model = target_model(trainer.lightning_module)

@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import ModelParallelStrategy
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.functional import cross_entropy
 
 from lightning_finetune import (
@@ -45,11 +45,13 @@ RANK = int(os.environ["LOCAL_RANK"])
 
 
 class Sharding:
+    policy = MixedPrecisionPolicy()
+
     def configure_model(self):
         if STRATEGY == "fsdp2":
             model = next(self.children())
             for part in (model.body, model):
-                fully_shard(part, mesh=self.device_mesh["data_parallel"])
+                fully_shard(part, mesh=self.device_mesh["data_parallel"], mp_policy=self.policy)
 
 
 class OwnModule(Sharding, Own):
@@ -82,15 +84,25 @@ def unfreezing():
     assert_same(model, by_hand(network(), examples(), each_epoch=thaw_body))
 
 
+def unfreezing_shards_that_compute_in_bf16():
+    module = OwnModule(network())
+    module.policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    fit_halves(module, examples(), Unfreeze({"net.body.*": 1}))
+    assert_same(module.net, by_hand(network(), examples(), each_epoch=thaw_body), 0.01)
+
+
 def unfreezing_resumed():
-    reference = by_hand(network(), examples(), ADAM, epochs=3, each_epoch=thaw_body)
+    def build():
+        return network(lambda: Through(lambda self, x: x.tanh(), unused=linear()))
+
+    reference = by_hand(build(), examples(), ADAM, epochs=3, each_epoch=thaw_body)
     for one_file in (False, True) if STRATEGY == "fsdp2" else (True,):
         folder = FOLDER / f"one_file_{one_file}"
         saver = ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
-        module = Wrapped(network(), cross_entropy, optimizer=ADAM)
+        module = Wrapped(build(), cross_entropy, optimizer=ADAM)
         fit_halves(module, examples(), Unfreeze({"body.*": 1}), saver, enable_checkpointing=True, one_file=one_file)
         for epoch in (0, 1):
-            module = Wrapped(network(), cross_entropy, optimizer=ADAM)
+            module = Wrapped(build(), cross_entropy, optimizer=ADAM)
             path = folder / f"epoch={epoch}.ckpt"
             fit_halves(module, examples(), Unfreeze({"body.*": 1}), max_epochs=3, ckpt_path=path, one_file=one_file)
             assert_same(module.model, reference)

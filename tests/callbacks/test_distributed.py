@@ -23,7 +23,10 @@ UNDER_BOTH = [
     "inference_tensors",
     "cut_off_part",
 ]
-SCENARIOS = {"ddp": [*UNDER_BOTH, "part_used_by_one_rank"], "fsdp2": UNDER_BOTH}
+SCENARIOS = {
+    "ddp": [*UNDER_BOTH, "part_used_by_one_rank"],
+    "fsdp2": [*UNDER_BOTH, "unfreezing_shards_that_compute_in_bf16"],
+}
 
 
 def launch(strategy, folder, scenarios):

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_finetune import ConfigError, FineTuneWarning, GradientCollector, GradientError, Penalty, Regularize
+from lightning_finetune.torchscript import access
 from tests.training import (
     ADAM,
     FUSED,
@@ -56,6 +57,9 @@ CUTS = {
     "detach": (lambda self, x: x + self.part(x).tanh().detach(), r"`detach` \(test_gradient_collector.py:\d+\)"),
     "detach_": (lambda self, x: x + self.part(x).tanh().detach_(), "`detach`"),
     "new leaf": (lambda self, x: x + self.part(x).detach().requires_grad_(), "`detach`"),
+    "constructor": (lambda self, x: x + nn.Parameter(self.part(x)), "`Parameter`"),
+    "legacy": (lambda self, x: x + torch.autograd.Variable(self.part(x).data), "`data`"),
+    "deepcopy": (lambda self, x: x + copy.deepcopy(self.part)(x), "`data`"),
     "data": (assign_into, "`data`"),
     "item": (lambda self, x: x * self.part(x).mean().item(), "`item`"),
     "numpy": (lambda self, x: x + torch.from_numpy(self.part(x).detach().numpy()), "`detach`"),
@@ -73,8 +77,8 @@ SOUND = {
     "straight through": lambda self, x: (y := self.part(x)) + (y.round() - y).detach(),
     "reentrant checkpoint": lambda self, x: checkpoint(self.part, x, use_reentrant=True),
     "checkpoint": lambda self, x: checkpoint(self.part, x, use_reentrant=False),
+    "vmap": lambda self, x: torch.vmap(self.part)(x),
     "some batches": lambda self, x: self.part(x) if x[0, 0] > 0 else x,
-    "average kept in every mode": lambda self, x: x + update_average(self, self.part(x)),
     "keeps its output": lambda self, x: setattr(self, "seen", self.part(x)) or self.seen,
 }
 
@@ -99,6 +103,45 @@ def test_sound_models_train_quietly(case):
     with no_warning():
         fit(Own(model), examples(), GradientCollector(), validate=True)
     assert_same(model, by_hand(around_part(SOUND[case]), examples()), 0)
+
+
+def test_state_that_both_validation_and_training_update_is_no_cache():
+    watched, stock = (around_part(lambda self, x: update_average(self, self.part(x))) for _ in range(2))
+    with no_warning():
+        fit(Own(watched), examples(), GradientCollector(), validate=True)
+    fit(Own(stock), examples(), validate=True)
+    assert_same(watched, stock, 0)
+
+
+class Scripted(nn.Module):
+    def __init__(self, detaches):
+        super().__init__()
+        self.detaches = detaches
+        self.part, self.norm, self.dropout = linear(), nn.BatchNorm1d(SIZE), nn.Dropout()
+
+    def forward(self, x):
+        return self.dropout(self.norm(x + self.part(x).detach() if self.detaches else x))
+
+
+def test_a_cut_inside_torchscript_is_told_from_an_unused_part():
+    with pytest.raises(GradientError, match=r"(?s)'net.middle.part.weight'.*'net.middle' is TorchScript"):
+        fit(Own(network(lambda: access.script(Scripted(detaches=True)))), examples(), GradientCollector())
+    models = []
+    for callbacks in ([GradientCollector()], []):
+        models.append(network(lambda: access.script(Scripted(detaches=False))))
+        with no_warning():
+            fit(Own(models[-1]), examples(), *callbacks)
+    assert_same(*models, 0)
+
+
+def test_a_nan_step_leaves_no_trace_in_a_plain_attribute():
+    def build():
+        return network(lambda: Through(update_average, average=torch.zeros(SIZE)))
+
+    model = build()
+    with pytest.warns(FineTuneWarning, match="skipped"):
+        fit(Own(model), with_nan(examples(), 0), GradientCollector())
+    assert_same(model, by_hand(build(), examples()[1:]), 0)
 
 
 def test_a_penalty_does_not_hide_a_cut():
