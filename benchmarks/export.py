@@ -10,6 +10,7 @@ import warnings
 from pathlib import Path
 
 import torch
+import transformers
 
 from lightning_finetune import export_model
 from lightning_finetune.models.encoder import TextClassifier, load_encoder
@@ -24,6 +25,7 @@ def main():
     parser.add_argument("--length", type=int, default=256)
     options = parser.parse_args()
 
+    transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
     model = TextClassifier(load_encoder(options.model), classes=2, dropout=0.1).eval()
     mask = (torch.arange(options.length) < torch.randint(1, options.length + 1, (options.batch_size, 1))).long()

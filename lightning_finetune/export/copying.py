@@ -121,7 +121,8 @@ class _Copier:
             return self._compiled(module)
         # Sharding swaps in a subclass of the model's class.
         kind = next(base for base in type(module).__mro__ if not _is_sharding_class(base))
-        duplicate = self._memo[id(module)] = object.__new__(kind)
+        duplicate: nn.Module = object.__new__(kind)
+        self._memo[id(module)] = duplicate
         state = vars(duplicate)
         # Weights and children come first, so that other attributes that hold them find their copies.
         for name in dict.fromkeys(["_parameters", "_buffers", "_modules", *vars(module)]):

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from lightning_finetune.atomic import atomic_path
 from lightning_finetune.errors import ExportError
 from lightning_finetune.export import graph_routes, torchscript_routes
-from lightning_finetune.export.copying import copy_model, plain_tensor
+from lightning_finetune.export.copying import copy_model, plain_tensor, unwrapped
 from lightning_finetune.export.diagnosis import RouteError, export_error, first_changed_read, summarize
 from lightning_finetune.export.job import Job, NotApplicableError, Route
 from lightning_finetune.export.signature import Inputs, Signature
@@ -124,7 +124,7 @@ def export_gathered(
                 raise ExportError(f"{path} cannot be written: {error}") from error
             given = [f"check_inputs: {len(checks)}"] if checks else []
             return ExportReport(route.name, gap, (*job.probes.varied, *given), tuple(job.probes.not_varied))
-        raise export_error(type(stock).__name__, path, failures, _line_to_blame(job, failures.values()))
+        raise export_error(type(unwrapped(model)).__name__, path, failures, _line_to_blame(job, failures.values()))
 
 
 @contextmanager

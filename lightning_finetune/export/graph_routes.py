@@ -102,7 +102,7 @@ def _write_onnx_from_torchscript(capture: Callable[..., Any], job: Job, probe: P
         module.eval(),
         tuple(tensor.clone() for tensor in probe.inputs),
         buffer,
-        input_names=job.signature.names,
+        input_names=list(job.signature.names),
         output_names=_output_names(job),
         dynamic_axes=dict(zip(job.signature.names, _axis_names(job), strict=True)),
         opset_version=_TORCHSCRIPT_OPSET,

@@ -81,6 +81,8 @@ class InputMaker:
                 extent = shapes[counted[0]][counted[1]]
                 starts = torch.arange(shape[0]) * extent // shape[0]
                 made = real(shape[0], extent).sum(1) if role is Role.LENGTHS else starts
+            elif role is Role.MASK and cautious and not tensor.any():
+                made = torch.zeros(shape)  # Such as token types, of which a model may know only one.
             elif role is Role.MASK:
                 # Most masks mark the real tokens, but those of nn.Transformer mark the padding.
                 made = real(*shape) if tensor[:, 0].any() or tensor[:, -1].all() else ~real(*shape)
@@ -121,7 +123,7 @@ class InputMaker:
 
     def _tokens(self, tensor: Tensor, real: Tensor, cautious: bool) -> Tensor:
         mask = self._mask_of(tensor)
-        hidden = tensor[mask == 0].unique() if mask is not None else ()
+        hidden = tensor[mask == 0].unique() if mask is not None else torch.empty(0)
         pad = int(hidden[0]) if len(hidden) == 1 else 0
         pool = tensor[tensor != pad] if (tensor != pad).any() else tensor.flatten()
         if cautious:

@@ -54,7 +54,7 @@ class Probes:
 
         self._find_axes()
         # A small padded input with no size of 1 makes the most general trace.
-        self.typical = self._derive("a typical input", {}) or reference.example
+        self.typical = self._derive("a typical input", self._sizes) or reference.example
         self.all = list(dict.fromkeys([self.typical, reference.example]))
         self._vary_sizes()
         self._vary_padding()
@@ -83,7 +83,7 @@ class Probes:
 
     def _derive(self, label: str, sizes: Mapping[Dimension, int], padding: Padding = Padding.RIGHT) -> Probe | None:
         attempts = [(padding, False), (padding, True)]
-        if sizes or label == "a typical input":
+        if sizes:  # Another size is worth having even if the model takes no padding.
             attempts.append((Padding.NONE, True))
         for style, cautious in attempts:
             inputs = self._maker.make({**self._sizes, **sizes}, style, cautious=cautious)
@@ -145,12 +145,12 @@ class Probes:
     def _add_size(self, axis: Axis, size: int) -> bool:
         if size in self._tried[axis]:
             return True
-        sizes = dict.fromkeys(axis.dimensions, size)
-        if size > 32 and axis.name != "batch" and self.axes[0].name == "batch":
-            sizes.update(dict.fromkeys(self.axes[0].dimensions, 2))
         if not self._is_affordable(axis, size):
             return False
-        if probe := self._derive(f"{axis.name.replace('_', ' ')} {size}", sizes):
+        label, sizes, probe = f"{axis.name.replace('_', ' ')} {size}", dict.fromkeys(axis.dimensions, size), None
+        if size > _LARGE_BATCH:  # Keep the cost down, if the model takes small sizes elsewhere.
+            probe = self._derive(label, dict.fromkeys(self._sizes, 2) | sizes)
+        if probe := probe or self._derive(label, sizes):
             self.all.append(probe)
             self._tried[axis].add(size)
         return probe is not None

@@ -52,7 +52,7 @@ def _pad(
 
 def _last_cell(rows: _Rows, outputs: Tensor, hidden: Tensor, cell: Tensor, weights: list[Tensor]) -> Tensor:
     """An LSTM's cell at each row's end. The outputs give all gates, and the cell sums what they let in."""
-    biases = weights[2:] or [None, None]
+    biases: list[Any] = weights[2:] or [None, None]
     before = torch.cat([hidden, outputs]).index_select(0, torch.arange(outputs.size(0)))
     gates = functional.linear(rows.steps, weights[0], biases[0]) + functional.linear(before, weights[1], biases[1])
     admit, forget, candidate, _ = gates.chunk(4, dim=-1)

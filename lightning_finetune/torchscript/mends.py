@@ -102,7 +102,7 @@ def _without_bool_scalar(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[
 def _scatter(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Scatter a single value as a tensor of the index's shape: TorchScript mistakes or rejects the other forms."""
     given = {**dict(zip(("input", "dim", "index", "src"), args, strict=False)), **kwargs}
-    value = given.get("value", given.get("src"))
+    value: Any = given.get("value", given.get("src"))
     if "reduce" in given or (isinstance(value, Tensor) and value.dim() > 0):
         return func(*args, **kwargs)
     target, index = given["input"], given["index"]

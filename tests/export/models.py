@@ -130,6 +130,11 @@ class Cube(torch.autograd.Function):
         ctx.save_for_backward(x)
         return x.sin() ** 3
 
+    @staticmethod
+    def backward(ctx, gradient):
+        (x,) = ctx.saved_tensors
+        return gradient * 3 * x.sin() ** 2 * x.cos()
+
 
 cube = Cube.apply
 
@@ -175,7 +180,7 @@ class FilledCache(Plain):
         self.ramp = None
         self(*series(steps=400))
 
-    def forward(self, x):
+    def forward(self, x, **extra):
         if self.ramp is None or len(self.ramp) < x.size(1):
             self.ramp = torch.arange(x.size(1)).unsqueeze(1).cos()
         return self.out(x * self.ramp[: x.size(1)])

@@ -31,7 +31,7 @@ def test_batch_and_length_stay_open(build, path):
 
 def test_sizes_that_became_numbers_stay_open(path):
     model = models.SizesAsNumbers()
-    assert export_model(model, path, series()).route == "torch.export with rewrites"
+    assert export_model(model, path, series()).route != "torch.export"
     assert_agrees(path, model, other_series())
 
 

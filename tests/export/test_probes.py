@@ -56,6 +56,12 @@ def test_a_models_own_limits_are_reported_and_kept():
     assert "values of input_ids: doubled (the model rejects this)" in probes.not_varied
 
 
+def test_padding_varies_beside_token_types_that_must_stay_zero():
+    table, (ids, mask) = nn.Embedding(1, 2), tokens(4)
+    probes = probes_of(Calling(lambda ids, mask, types: table(types) * mask[..., None]), ids, mask, mask * 0)
+    assert not probes.typical.inputs[1].all()
+
+
 def test_a_limit_out_of_reach_is_reported():
     probes = probes_of(models.Plain(), *models.series())
     probes.cross([500, 10**6])
