@@ -1,7 +1,6 @@
 """The base of every task's DataModule: it splits, checks, weighs and batches the rows that a subclass reads."""
 
 import hashlib
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,10 +12,11 @@ import torch
 from lightning.pytorch import LightningDataModule
 
 from lightning_finetune.data import labels as label_rules
+from lightning_finetune.data.copies import Copies
 from lightning_finetune.data.loaders import EvaluationLoader, TrainingLoader
 from lightning_finetune.data.plan import Share, TrainingPlan
 from lightning_finetune.data.splits import split_rows
-from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
+from lightning_finetune.errors import ConfigError, DataError
 from lightning_finetune.export.folder import write_model_config
 
 SPLITS = ("train", "validation", "test")
@@ -103,8 +103,13 @@ class TaskData(LightningDataModule, ABC):
         )
         self.splits = self._split()
         label_rules.check_coverage(self.labels, {split: self.class_counts(self.splits[split]) for split in SPLITS})
-        self._rows_overlapping = self._count_overlap()
         self.encode()
+        self._rows_overlapping = 0
+        keys = [source.keys for source in self.sources.values() if source.keys is not None]
+        if len(keys) == len(self.sources):
+            copies = Copies(np.concatenate(keys), self.splits, self.describe)
+            self._rows_overlapping = copies.count_overlap(warn=self.warn_of_overlap)
+            copies.warn_of_few_distinct_test_rows()
 
     def class_counts(self, rows: np.ndarray | slice) -> np.ndarray:
         return np.bincount(self.label_ids[rows], minlength=len(self.labels))
@@ -184,25 +189,6 @@ class TaskData(LightningDataModule, ABC):
                     "Add rows, or give data.validation_path and data.test_path."
                 )
         return splits
-
-    def _count_overlap(self) -> int:
-        keys_of_sources = [source.keys for source in self.sources.values() if source.keys is not None]
-        if len(keys_of_sources) < len(self.sources):
-            return 0
-        keys = np.concatenate(keys_of_sources)
-        overlapping = np.zeros(len(keys), dtype=bool)
-        for later, earlier in (("validation", "train"), ("test", "train"), ("test", "validation")):
-            rows = self.splits[later]
-            copies = rows[np.isin(keys[rows], keys[self.splits[earlier]])]
-            overlapping[copies] = True
-            if len(copies) and self.warn_of_overlap:
-                warnings.warn(
-                    f"The splits overlap: {len(copies):,} of {len(rows):,} {later} rows are also {earlier} rows, such "
-                    f"as {self.describe(copies[0])[:60]!r}. That flatters the scores. Remove them from one file.",
-                    FineTuneWarning,
-                    stacklevel=2,
-                )
-        return int(overlapping.sum())
 
 
 def given_paths(path: str | None, validation_path: str | None, test_path: str | None) -> dict[str, str]:

@@ -32,6 +32,11 @@ def test_copies_of_a_text_stay_on_one_side(tmp_path):
     assert len(train) + len(validation) + len(test) == len(train | validation | test) == 150
 
 
+def test_a_test_split_of_mostly_copies_is_warned_of(tmp_path):
+    with pytest.warns(FineTuneWarning, match="test rows hold only 10 distinct ones"):
+        loaded(path=tiny.write_csv(tmp_path / "r.csv", tiny.review_rows(100) * 3))
+
+
 def test_the_word_tokenizer_learns_from_training_rows_alone(tmp_path):
     test_rows = [(f"{text} zebra zebra", label) for text, label in tiny.review_rows(40, seed=1)]
     data = loaded(path=tiny.write_reviews(tmp_path / "a.csv"), test_path=tiny.write_csv(tmp_path / "b.csv", test_rows))
