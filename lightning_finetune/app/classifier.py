@@ -45,6 +45,11 @@ class Classifier(FineTuneModule):
         for unit in dict.fromkeys([*layers, self.model]):
             fully_shard(unit, mesh=strategy.device_mesh["data_parallel"])
 
+    def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
+        super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
+        # Lightning would hold the gradients through the next forward pass, where memory peaks.
+        optimizer.zero_grad()
+
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:  # type: ignore[override]
         *inputs, target = batch
         probabilities = self.model(*inputs).cpu().double().softmax(dim=1)

@@ -18,6 +18,7 @@ from lightning_finetune.app.settings import Settings
 from lightning_finetune.app.training import Training, assemble, require_extras
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import ConfigError, ExportError
+from lightning_finetune.unpadding.hardware import keep_freed_memory
 
 _NOTHING_TO_ACT_ON = (
     r".*isinstance\(treespec, LeafSpec\)",
@@ -28,6 +29,7 @@ _NOTHING_TO_ACT_ON = (
 
 def run(settings: Settings, hardware: Hardware) -> float | None:
     """Returns the best validation score."""
+    keep_freed_memory()
     ranks.connect(hardware)
     with console.own_warnings(show=ranks.is_first()) as warned, ExitStack() as until_the_end:
         _quieten_libraries()
