@@ -25,10 +25,9 @@ def load_torchscript(path: str | os.PathLike[str], *, map_location: str | torch.
     """
     if problem := why_not_an_archive(Path(path)):
         raise ConfigError(f"'{path}' {problem}")
-    if map_location is None and not torch.cuda.is_available():
-        map_location = "cpu"
+    device = _device(map_location)
     with torch.inference_mode(False):
-        loaded = _read(path, map_location)
+        loaded = _read(path, device)
         if problem := _why_not_trainable(loaded):
             raise ConfigError(f"'{path}' {problem}")
         use_trainable_operators(loaded)
@@ -41,8 +40,16 @@ def load_torchscript(path: str | os.PathLike[str], *, map_location: str | torch.
     return archive
 
 
-def _read(path: str | os.PathLike[str], map_location: str | torch.device | None) -> Any:
-    device = None if map_location is None else torch.device(map_location)
+def _device(map_location: str | torch.device | None) -> torch.device | None:
+    if map_location is None:
+        return None if torch.accelerator.is_available() else torch.device("cpu")
+    try:
+        return torch.empty(0, device=map_location).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise ConfigError(f"map_location={map_location!r} is not a device of this machine. Use 'cpu'.") from error
+
+
+def _read(path: str | os.PathLike[str], device: torch.device | None) -> Any:
     try:
         return access.load(os.fspath(path), device)
     except (RuntimeError, UnicodeDecodeError) as error:

@@ -104,3 +104,17 @@ def test_a_damaged_archive_is_refused_or_loads_unharmed(tmp_path):
         except ConfigError:
             refused += 1
     assert refused > 70
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "gpu"])
+def test_a_device_that_is_not_there_is_not_blamed_on_the_file(device, tmp_path):
+    with pytest.raises(ConfigError, match=f"map_location='{device}' is not a device"):
+        load_torchscript(save(Convolutional(), "scripted", tmp_path / "model.pt"), map_location=device)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantized_archive_is_refused(tmp_path):
+    quantization = pytest.importorskip("torch.ao.quantization")
+    access.save(access.script(quantization.quantize_dynamic(nn.Sequential(nn.Linear(4, 4)))), tmp_path / "model.pt")
+    with pytest.raises(ConfigError, match="is quantized"):
+        load_torchscript(tmp_path / "model.pt")

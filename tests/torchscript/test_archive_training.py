@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_finetune import FineTuneModule, Unfreeze, export_model, load_torchscript
+from lightning_finetune.torchscript import access
 from lightning_finetune.torchscript.archive_modes import set_dropout
 from tests.torchscript.archives import (
     WAYS,
@@ -79,6 +80,10 @@ def test_an_exported_bert_is_fine_tuned_and_exported_three_times(tmp_path):
         export_model(model, tmp_path / "model.pt", (torch.tensor([[1, 2, 3], [4, 5, 0]]),))
         model = train(load_torchscript(tmp_path / "model.pt"), data)
         torch.testing.assert_close(dict(model.named_parameters()), dict(train(twin, data).named_parameters()))
+    # What C++ and Java load has its dropout back too.
+    plain, input_ids = access.load(tmp_path / "model.pt"), data[0][0]
+    assert torch.equal(plain(input_ids), plain(input_ids))
+    assert not torch.equal(plain.train()(input_ids), plain(input_ids))
 
 
 @pytest.mark.slow
