@@ -199,9 +199,6 @@ def _explain(cuts: list[Cut]) -> tuple[str, str]:
         cause = f"{site.part} uses a result{site.at} that an earlier validation, test or prediction computed from it."
         return cause, "Compute that result at each training step"
     if kind == SCRIPT:
-        return (
-            f"{site.part} is TorchScript code that uses it through detach or under no_grad.",
-            "Script it without that",
-        )
+        return f"{site.part} is TorchScript code that detaches it or uses no_grad.", "Script it without that"
     name = kind.strip("_")
     return f"{site.part} passed the value through `{name}`{site.at}, which drops the gradient.", f"Do without `{name}`"

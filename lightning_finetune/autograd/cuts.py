@@ -61,6 +61,7 @@ class CutTracer(Watcher):
         self._marks = WeakIdKeyDictionary()  # tensor -> one bit for each of the events
         self._bits: dict[Any, int] = {}
         self._escaped = 0
+        self._overwritten = WeakIdKeyDictionary()  # storage -> the mark of what was copied over it
         self._by_memory = WeakIdKeyDictionary()  # storage -> the mark and the graph of what was put there
         self._parameters: dict[int, tuple[str | None, Tensor]] = {}
         self._learn_names()
@@ -95,6 +96,8 @@ class CutTracer(Watcher):
         sources = graph_ends(attached) if name == "detach_" else None
         result = function(*args, **kwargs)
 
+        if name in ("copy_", "data=") and len(args) > 1 and isinstance(args[1], Tensor):
+            self._note_overwrite(name, args[0], args[1])
         outputs = tensors_in(result)
         if writes_first_argument(name) and args:
             written = tensors_in(args[0])
@@ -123,7 +126,7 @@ class CutTracer(Watcher):
             self._learn_names()  # FSDP puts other objects in place for the time of a call
             self._parameters.setdefault(id(tensor), (None, tensor))
         if self.name_of(tensor) is not None:
-            return 0
+            return self._overwritten.get(tensor.untyped_storage(), 0) if memory_of(tensor) else 0
         mark = self._marks[tensor] if tensor in self._marks else self._mark_of_newcomer(tensor)
         if kept := self.kept.get(id(tensor)):
             if torch.is_grad_enabled() and (fault := view_fault(tensor)):
@@ -147,6 +150,13 @@ class CutTracer(Watcher):
             # No attribute shows it, so it is a cache in a closure or a global.
             return self._bit(id(tensor), lambda: KeptTensor(holder, "", tensor, is_saved=False))
         return 0
+
+    def _note_overwrite(self, name: str, target: Tensor, value: Tensor) -> None:
+        """The only way for a parameter to carry a mark is `weight.data = value` or `weight.copy_(value)`."""
+        if not is_lazy(value) and memory_of(target):
+            is_cut = value.requires_grad and (name == "data=" or not torch.is_grad_enabled())
+            cut = self._cut(name, graph_ends([value])) if is_cut else 0
+            self._overwritten[target.untyped_storage()] = self._mark_of(value) | cut
 
     def _cut(self, name: str, sources: list[Tensor | Node]) -> int:
         if torch.is_grad_enabled():

@@ -103,9 +103,11 @@ def frames() -> Iterator[tuple[FrameType, int]]:
 
 
 def function_name(function: Any) -> str:
-    """`add` for torch.add, and `data` for reading the property Tensor.data."""
+    """`add` for torch.add, `data` for reading the property Tensor.data, and `data=` for assigning to it."""
     name = getattr(function, "__name__", "")
-    return getattr(function.__self__, "__name__", name) if name == "__get__" else name
+    if name not in ("__get__", "__set__"):
+        return name
+    return getattr(function.__self__, "__name__", "") + ("=" if name == "__set__" else "")
 
 
 def writes_first_argument(name: str) -> bool:

@@ -144,6 +144,23 @@ def test_a_nan_step_leaves_no_trace_in_a_plain_attribute():
     assert_same(model, by_hand(build(), examples()[1:]), 0)
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight, value: setattr(weight, "data", value),
+        lambda weight, value: weight.data.copy_(value.detach()),
+        torch.no_grad()(lambda weight, value: weight.copy_(value)),
+    ],
+)
+def test_a_part_that_only_writes_another_parts_weight(write):
+    def generate(self, x):
+        write(self.target.bias, self.part(torch.ones(SIZE)))
+        return self.target(x)
+
+    with pytest.raises(GradientError, match=r"'net.middle.part.weight' and 1 more"):
+        fit(Own(around_part(generate, target=linear())), examples(), GradientCollector())
+
+
 def test_a_penalty_does_not_hide_a_cut():
     with pytest.raises(GradientError, match="detach"):
         fit(Own(around_part(CUTS["detach"][0])), examples(), Regularize({"*": Penalty(l2=1)}), GradientCollector())
