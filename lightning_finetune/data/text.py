@@ -124,4 +124,5 @@ class TextData(TaskData):
             labels=self.labels,
             max_length=self.max_length,
             pad_token_id=self.tokenizer.pad_token_id,
+            text_column=self._text_column,
         )

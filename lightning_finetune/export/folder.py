@@ -68,7 +68,13 @@ def read_model_config(folder: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def write_text_model_files(
-    folder: str | os.PathLike[str], *, tokenizer: "Tokenizer", labels: Sequence[str], max_length: int, pad_token_id: int
+    folder: str | os.PathLike[str],
+    *,
+    tokenizer: "Tokenizer",
+    labels: Sequence[str],
+    max_length: int,
+    pad_token_id: int,
+    **more: Any,
 ) -> None:
     """Write what a client needs beside model.pt to classify raw text. `tokenizer` is left as it is."""
     pad_token = tokenizer.id_to_token(pad_token_id)
@@ -81,7 +87,7 @@ def write_text_model_files(
     write_text(Path(folder) / "tokenizer.json", served.to_str())
     write_text(Path(folder) / "serving.properties", _DJL_PROPERTIES.format(max_length=max_length))
     write_model_config(
-        folder, task=TEXT_CLASSIFICATION, labels=labels, max_length=max_length, pad_token_id=pad_token_id
+        folder, task=TEXT_CLASSIFICATION, labels=labels, max_length=max_length, pad_token_id=pad_token_id, **more
     )
 
 

@@ -80,6 +80,9 @@ def _archive_of(encoder_name: str, example: tuple[torch.Tensor, ...]) -> nn.Modu
 
 def _classifier_on(path: Path, data: TextData, example: tuple[torch.Tensor, ...]) -> nn.Module:
     archive: Any = load_torchscript(path, map_location="cpu")
+    # What was frozen when the archive was saved says nothing about this run, which has `unfreeze` for that.
+    for weight in archive.parameters():
+        weight.requires_grad_(weight.is_floating_point())
     tokens = data.tokenizer.vocabulary_size
     most = tokens + _MOST_SPARE_ROWS if data.tokenizer.assumed else float("inf")
     if not any(weight.dim() == 2 and tokens <= len(weight) < most for weight in archive.parameters()):
