@@ -22,7 +22,7 @@ def tfidf_features(texts: Sequence[str], training_rows: np.ndarray) -> Callable[
     from sklearn.feature_extraction.text import TfidfVectorizer
 
     # Any other visible sign counts as a word too, so that no text is empty.
-    vectorizer = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True, token_pattern=r"\w+|\S", max_features=200_000)
+    vectorizer = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True, token_pattern=r"\w+|\S", max_features=20_000)
     vectorizer.fit(texts[row] for row in training_rows)
     return lambda rows: vectorizer.transform(texts[row] for row in rows)
 
