@@ -1,6 +1,5 @@
 """Packed sequences for `torch.export`, which cannot follow packing: the rows stay padded, beside their lengths."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import rnn
 
-from lightning_finetune.torchscript.mends import names_replaced
+from lightning_finetune.torchscript.mends import names_replaced, namespaces_of
 
 
 class _Rows(NamedTuple):
@@ -100,13 +99,9 @@ def packing_replaced(model: nn.Module) -> Iterator[None]:
         if type(module) in (nn.LSTM, nn.GRU):
             vars(module)["forward"] = partial(_recurrent_forward, module)
     stand_ins = {id(rnn.pack_padded_sequence): _pack, id(rnn.pad_packed_sequence): _pad}
-    homes = {rnn.__name__, *(kind.__module__ for module in model.modules() for kind in type(module).__mro__)}
-    namespaces = [vars(sys.modules[home]) for home in homes if home in sys.modules]
-    namespaces += [getattr(module.forward, "__globals__", {}) for module in model.modules()]
-    with names_replaced(
-        [
-            (namespace, {name: stand_ins[id(value)] for name, value in namespace.items() if id(value) in stand_ins})
-            for namespace in {id(namespace): namespace for namespace in namespaces}.values()
-        ]
-    ):
+    replacements = [
+        (namespace, {name: stand_ins[id(value)] for name, value in namespace.items() if id(value) in stand_ins})
+        for namespace in [vars(rnn), *namespaces_of(model)]
+    ]
+    with names_replaced(replacements):
         yield

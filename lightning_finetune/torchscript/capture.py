@@ -123,7 +123,7 @@ def trace_mended(
     with (
         module.register_forward_pre_hook(enter),
         module.register_forward_hook(leave, always_call=True),
-        autograd_functions_inlined(),
+        autograd_functions_inlined(recorder.model),
         torch.no_grad(),
     ):
         copies = tuple(tensor.clone() for tensor in inputs)

@@ -2,18 +2,21 @@
 
 import builtins
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import BuiltinMethodType, MethodType, ModuleType
 from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor
-from torch.autograd.function import FunctionCtx
+from torch import Tensor, nn
+from torch.autograd.function import Function, FunctionCtx
 from torch.overrides import TorchFunctionMode
 
 from lightning_finetune.torchscript.access import is_tracing
 
+_NOT_MODEL_CODE = {"torch", "numpy", "scipy", "sympy", *sys.stdlib_module_names} - {"__main__"}
 _OUT_OF_PLACE = {
     **{f"__i{word}__": f"__{word}__" for word in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")},
     **{f"{word}_": word for word in ("add", "sub", "mul", "div", "floor_divide", "remainder", "pow")},
@@ -118,21 +121,42 @@ class _Context(FunctionCtx):
         self.needs_input_grad = (False,) * inputs
 
 
+def _is_apply(value: Any) -> bool:
+    owner = value.__self__ if type(value) in (MethodType, BuiltinMethodType) else None
+    return isinstance(owner, type) and issubclass(owner, Function) and value.__name__ == "apply"
+
+
 @contextmanager
-def autograd_functions_inlined() -> Iterator[None]:
+def autograd_functions_inlined(model: nn.Module) -> Iterator[None]:
     """Trace the `forward` of each `autograd.Function`. The call itself would be Python, which cannot be saved."""
-    # Function.apply ends in super().apply, so patching the base also reaches aliases like `swish = Swish.apply`.
-    base: Any = torch.autograd.Function.__mro__[1]
+    original = vars(Function)["apply"]
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_tracing():
-            return super(base, cls).apply(*args, **kwargs)
-        if cls.setup_context is base.setup_context:
+            return original.__get__(None, cls)(*args, **kwargs)
+        if cls.setup_context is Function.setup_context:
             return cls.forward(_Context(len(args)), *args, **kwargs)
         return cls.forward(*args, **kwargs)
 
-    with mock.patch.object(base, "apply", classmethod(apply)):
+    # An alias like `swish = Swish.apply` is bound to the original.
+    aliases = [
+        (namespace, {name: MethodType(apply, value.__self__) for name, value in namespace.items() if _is_apply(value)})
+        for namespace in namespaces_of(model)
+    ]
+    with mock.patch.object(Function, "apply", classmethod(apply)), names_replaced(aliases):
         yield
+
+
+def namespaces_of(model: nn.Module) -> list[dict[str, Any]]:
+    """Where the model's code may keep a name for a function: its attributes, and the modules of any other package."""
+    namespaces = [
+        vars(module)
+        for name, module in list(sys.modules.items())
+        if isinstance(module, ModuleType) and name.partition(".")[0] not in _NOT_MODEL_CODE
+    ]
+    for part in model.modules():
+        namespaces += [vars(part), getattr(vars(type(part)).get("forward"), "__globals__", {})]
+    return list({id(namespace): namespace for namespace in namespaces}.values())
 
 
 @contextmanager

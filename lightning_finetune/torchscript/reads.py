@@ -123,6 +123,7 @@ class ReadRecorder(TorchFunctionMode):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
+        self.model = model
         self.reads: list[Read] = []
         self.limits: set[int] = set()
         self.packs = False

@@ -140,8 +140,12 @@ cube = Cube.apply
 
 
 class Cubed(Plain):
+    def __init__(self):
+        super().__init__()
+        self.cube = Cube.apply
+
     def forward(self, x):
-        return cube(self.out(x))
+        return cube(self.out(x)) + self.cube(x[..., :2]) + Cube.apply(x[..., 2:])
 
 
 class BranchAroundPython(nn.Module):
