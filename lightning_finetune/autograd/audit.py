@@ -1,5 +1,6 @@
 """Deciding whether the gradients that did not arrive are a fault, and saying which."""
 
+import re
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ from lightning_finetune.autograd.kept import (
     viewed_weight,
 )
 from lightning_finetune.autograd.parameters import plain_name, some_of
+from lightning_finetune.autograd.provenance import computed_from
 from lightning_finetune.autograd.watching import Site, is_compiled
 from lightning_finetune.errors import FineTuneWarning, GradientError
 
@@ -145,13 +147,23 @@ class GradientAudit:
         """A cache that was filled unwatched shows only as an unused weight beside a tensor that the loss needs."""
         for cache in self._caches:
             below = [name for name in missing if not cache.holder or name.startswith(f"{cache.holder}.")]
-            beside = [name for name in below if name.rpartition(".")[0] == cache.holder and not cache.is_saved]
             was_made_by_a_call = cache.tensor in CACHE_SOURCES or not cache.path
-            if certain := below if was_made_by_a_call else beside:
+            if not below or (cache.is_saved and not was_made_by_a_call):
+                continue
+            sources = self._sources_of(cache)
+            if sources is not None:
+                certain = [name for name in below if _attribute(name, cache.holder) in sources]
+            else:
+                certain = [name for name in below if was_made_by_a_call or name.rpartition(".")[0] == cache.holder]
+            if certain:
                 cause = f"The loss uses {cache.label} instead, which an earlier call left and which has no gradient."
                 raise _no_gradient(certain, cause, "Compute that at each training step")
-            if below and not cache.is_saved:
+            if not cache.is_saved and (sources is None or was_made_by_a_call):
                 self._warn(below, f"If '{cache.path}' was computed from it, compute that at each training step.")
+
+    def _sources_of(self, cache: KeptTensor) -> set[str] | None:
+        holders = {plain_name(name, self.prefix): module for name, module in self.model.named_modules()}
+        return computed_from(holders[cache.holder], _attribute(cache.path, cache.holder)) if cache.path else None
 
     def _check_compiled(self, missing: list[str]) -> None:
         compiled = [module for module in self.model.modules() if is_compiled(module)]
@@ -165,6 +177,11 @@ class GradientAudit:
             self._warned.update(names)
             message = f"{_headline(names)}\n{advice} If it is unused, freeze it."
             warnings.warn(message, FineTuneWarning, stacklevel=2)
+
+
+def _attribute(path: str, holder: str) -> str:
+    """The attribute of the module `holder` through which the path leads."""
+    return re.split(r"[.\[]", path.removeprefix(holder).lstrip("."))[0]
 
 
 def _common_part(names: list[str]) -> str:
