@@ -33,9 +33,9 @@ NO_GRAD, INFERENCE_MODE, CHECKPOINT, CACHE = "torch.no_grad()", "torch.inference
 SCRIPT = "TorchScript"
 
 # Their results leave torch, so no mark can follow them.
-_ESCAPES = frozenset({"item", "tolist", "numpy", "__float__", "__array__"})
-# Their results do not depend on the value of any argument.
-_VALUE_FREE = frozenset({"grad", "_grad", "_base", "new_zeros", "new_ones", "new_empty", "new_full"})
+_ESCAPES = frozenset({"item", "tolist", "numpy", "__float__", "__int__", "__array__"})
+# Their results do not depend on the value of the first argument; nor do those of `new_*` and `*_like`.
+_VALUE_FREE = frozenset({"grad", "_grad", "_base", "new", "shape", "size", "dim", "dtype", "device"})
 
 
 @dataclass(eq=False)
@@ -61,6 +61,7 @@ class CutTracer(Watcher):
         self._marks = WeakIdKeyDictionary()  # tensor -> one bit for each of the events
         self._bits: dict[Any, int] = {}
         self._escaped = 0
+        self._escaped_before = WeakIdKeyDictionary()  # tensor -> what had left torch when it was computed
         self._overwritten = WeakIdKeyDictionary()  # storage -> the mark of what was copied over it
         self._by_memory = WeakIdKeyDictionary()  # storage -> the mark and the graph of what was put there
         self._parameters: dict[int, tuple[str | None, Tensor]] = {}
@@ -72,7 +73,9 @@ class CutTracer(Watcher):
 
     def events_behind(self, loss: Tensor) -> list[Cut | KeptTensor]:
         """The cuts and kept tensors that the value of the loss came through, or may have."""
-        return self._decode(self._marks.get(loss, 0) | self._escaped)
+        if loss not in self._marks:
+            return self._decode(self._mark_of_newcomer(loss) | self._escaped)
+        return self._decode(self._marks[loss] | self._escaped_before.get(loss, 0))
 
     def names_behind(self, cut: Cut, seen: set[Node]) -> list[str]:
         """The parameters that the cut takes off the graph, but for those behind nodes in `seen`."""
@@ -117,6 +120,8 @@ class CutTracer(Watcher):
             self._escaped |= mark
         for tensor in outputs:
             self._marks[tensor] = self._marks.get(tensor, 0) | mark
+            if self._escaped:
+                self._escaped_before[tensor] = self._escaped
             if memory_of(tensor) and (mark or tensor.requires_grad):
                 self._by_memory[tensor.untyped_storage()] = (mark, graph_ends([tensor] if tensor.requires_grad else []))
         return result
@@ -184,8 +189,8 @@ class CutTracer(Watcher):
 
 def _value_inputs(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     """The arguments whose values matter, as opposed to those that only lend their shape, type or device."""
-    if name in _VALUE_FREE or name.endswith("_like") or name in ("shape", "size", "dim", "dtype", "device"):
-        return []
+    if name in _VALUE_FREE or name.startswith("new_") or name.endswith("_like"):
+        args, kwargs = args[1:], {key: value for key, value in kwargs.items() if key != "input"}
     inputs = tensors_in(args[:1] if name == "to" or name.endswith("_as") else (args, kwargs))
     if isinstance(function, WholeCall) and not torch.is_grad_enabled():
         inputs += function.module.parameters()

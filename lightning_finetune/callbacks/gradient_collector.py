@@ -118,7 +118,8 @@ class GradientCollector(InterceptingCallback):
         self._skipped_in_a_row.pop(index, None)
         self.last_norm = norm
         if not trainer.barebones:
-            pl_module.log("train/grad_norm" + (f"_{index}" if index else ""), norm, on_step=True, on_epoch=False)
+            name = "train/grad_norm" + (f"_{index}" if index else "")
+            pl_module.log(name, norm, on_step=True, on_epoch=False, batch_size=1)
 
     def _training_step(self, trainer: Trainer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         follow_trainable_parameters(trainer)

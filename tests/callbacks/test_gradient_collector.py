@@ -62,6 +62,8 @@ CUTS = {
     "deepcopy": (lambda self, x: x + copy.deepcopy(self.part)(x), "`data`"),
     "data": (assign_into, "`data`"),
     "item": (lambda self, x: x * self.part(x).mean().item(), "`item`"),
+    "int": (lambda self, x: x * int(self.part(x).sum()), "`int`"),
+    "fill value": (lambda self, x: x * torch.full_like(x, self.part(x).sum().detach()), "`detach`"),
     "numpy": (lambda self, x: x + torch.from_numpy(self.part(x).detach().numpy()), "`detach`"),
     "list": (lambda self, x: x + torch.tensor(self.part(x).tolist()), "`tolist`"),
     "argmax": (lambda self, x: x * self.part(x).argmax(1, keepdim=True), "`argmax`"),
@@ -73,6 +75,7 @@ SOUND = {
     "never called": lambda self, x: x,
     "result dropped": lambda self, x: (x, self.part(x))[0],
     "lends its type": lambda self, x: x.type_as(self.part.bias).to(self.part.bias) + torch.zeros_like(self.part.bias),
+    "lends its device": lambda self, x: x + self.part.bias.new_tensor(1) + self.part.bias.data.new(1).zero_(),
     "stop gradient on one path": lambda self, x: self.part(x) * self.part(x).detach(),
     "straight through": lambda self, x: (y := self.part(x)) + (y.round() - y).detach(),
     "reentrant checkpoint": lambda self, x: checkpoint(self.part, x, use_reentrant=True),
@@ -402,6 +405,30 @@ def test_sparse_gradients_are_measured_and_clipped_like_dense_ones(algorithm):
         results.append((model, collector.last_norm))
     assert_same(results[0][0], results[1][0])
     assert results[0][1] == pytest.approx(results[1][1], rel=1e-5)
+
+
+def test_logging_an_unused_weight_after_the_loss_is_no_cut():
+    class Logging(Own):
+        def training_step(self, batch):
+            loss = loss_of(self.net, batch)
+            self.log("size", sum(weight.norm().item() for weight in self.parameters()))
+            return loss
+
+    model = around_part(SOUND["never called"])
+    with no_warning():
+        fit(Logging(model), examples(), GradientCollector())
+    assert_same(model, by_hand(around_part(SOUND["never called"]), examples()), 0)
+
+
+@pytest.mark.filterwarnings("ignore:.*`dataloader_iter`")
+def test_a_step_that_takes_the_iterator():
+    class Fetching(Own):
+        def training_step(self, dataloader_iter):
+            return loss_of(self.net, next(dataloader_iter)[0])
+
+    model = network()
+    assert "train/grad_norm" in fit(Fetching(model), examples(), GradientCollector()).callback_metrics
+    assert_same(model, by_hand(network(), examples()), 0)
 
 
 def test_a_step_that_returns_none_is_no_fault():
