@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_finetune.autograd.kept import CACHE_SOURCES, memory_of, trainable_memory
 from lightning_finetune.autograd.nested import map_attributes, map_batch, tensors_in
@@ -15,6 +16,7 @@ from lightning_finetune.autograd.parameters import plain_name
 from lightning_finetune.autograd.watching import (
     Watcher,
     WholeCall,
+    frames,
     function_name,
     is_scripted,
     writes_first_argument,
@@ -91,18 +93,29 @@ def repair_module(model: nn.Module, optimizers: Iterable[Optimizer] = (), prefix
 
 
 class InferenceGuard(Watcher):
-    """Clones the inference tensors that arise during a step, at the function that would refuse them."""
+    """Makes what a step computes in inference mode normal at once, and clones older inference tensors where needed.
+
+    It reports only those that autograd would have refused.
+    """
 
     def __init__(self, model: nn.Module, prefix: str, report: Callable[[str], None]) -> None:
         super().__init__(model, prefix)
         self._report = report
         self._written: dict[int, tuple[Tensor, Tensor]] = {}
+        self._made_normal = WeakIdKeyDictionary()  # by storage, so that views count
 
     def handle(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tensors = [] if torch.is_inference_mode_enabled() else tensors_in((args, kwargs))
-        if not any(not is_lazy(tensor) and tensor.is_inference() for tensor in tensors):
-            return function(*args, **kwargs)
+        tensors = [tensor for tensor in tensors_in((args, kwargs)) if not is_lazy(tensor)]
+        if torch.is_inference_mode_enabled():
+            return map_batch(function(*args, **kwargs), lambda _, result: self._make_normal(result, tensors))
         writes = kwargs.get("inplace") or writes_first_argument(function_name(function))
+        if self._made_normal and any(map(self._was_made_normal, tensors)):
+            in_graph = isinstance(function, WholeCall) or any(tensor.requires_grad for tensor in tensors)
+            is_saved = in_graph if torch.is_grad_enabled() else _in_custom_function()
+            if is_saved or (writes and self._was_made_normal(tensors[0])):
+                self._note()
+        if not any(tensor.is_inference() for tensor in tensors):
+            return function(*args, **kwargs)
         if writes and tensors[0].is_inference() and id(tensors[0]) not in self._written:
             # The write must reach the original memory, and later readers must see the graph that it makes.
             self._written[id(tensors[0])] = (tensors[0], _on_same_memory(tensors[0]))
@@ -115,9 +128,26 @@ class InferenceGuard(Watcher):
                 self._note()
         return function(*args, **kwargs)
 
+    def _make_normal(self, result: Tensor, inputs: list[Tensor]) -> Tensor:
+        """Later may be too late: a custom autograd function saves its inputs where no watcher sees it."""
+        is_plain = type(result) is Tensor and memory_of(result) and not (result.is_conj() or result.is_neg())
+        if not is_plain or not result.is_inference() or result.requires_grad or any(result is t for t in inputs):
+            return result
+        self._made_normal[result.untyped_storage()] = True
+        # Unwatched, so that other watchers know the twin by its memory rather than as a new, empty tensor.
+        with torch.inference_mode(False), torch._C.DisableTorchFunction():
+            return _on_same_memory(result)
+
+    def _was_made_normal(self, tensor: Tensor) -> bool:
+        return bool(memory_of(tensor)) and tensor.untyped_storage() in self._made_normal
+
     def _note(self) -> None:
         site = self.site()
         self._report(f"an input of {site.module or 'the model'}{site.at}")
+
+
+def _in_custom_function() -> bool:
+    return any(frame.f_globals.get("__name__") == "torch.autograd.function" for frame, _ in frames())
 
 
 def _clone(tensor: Tensor) -> Tensor:

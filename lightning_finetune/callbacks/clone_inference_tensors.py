@@ -44,6 +44,7 @@ class CloneInferenceTensors(InterceptingCallback):
         self._steps_to_guard = 0
         self._arise_in_forward = False
         self._model_is_due = False
+        self._evaluated = False
         self._audit: StepAudit | None = None
         self._inference_loops: list[Any] = []
 
@@ -64,9 +65,11 @@ class CloneInferenceTensors(InterceptingCallback):
         self._inference_loops = [loop for loop in loops if loop.inference_mode]
         for loop in self._inference_loops:
             loop.inference_mode = False
+        self._steps_to_guard, self._evaluated = _FIRST_STEPS, False
+        for name in ("validation_step", "test_step", "predict_step"):
+            self._intercept(trainer.strategy, name, partial(self._evaluation_step, trainer))
         if stage != "fit":
             return
-        self._steps_to_guard = _FIRST_STEPS
         self._intercept(trainer.strategy, "training_step", partial(self._training_step, trainer))
         # A clone can turn a crash into a weight that silently never learns, so somebody has to look for that.
         if not any(isinstance(callback, GradientCollector) for callback in trainer.callbacks):  # type: ignore[attr-defined]
@@ -113,8 +116,10 @@ class CloneInferenceTensors(InterceptingCallback):
             self._repair_model(trainer)
         batch, paths = repair_batch(batch)
         self._note(paths)
+        is_due = self._steps_to_guard > 0
+        self._steps_to_guard -= is_due
         try:
-            output = self._guarded(trainer.lightning_module, partial(step, batch, *args))
+            output = self._run(trainer.lightning_module, partial(step, batch, *args), is_due)
         except RuntimeError as error:
             if "inference tensor" not in str(error).lower():
                 raise
@@ -127,10 +132,14 @@ class CloneInferenceTensors(InterceptingCallback):
         self._say(trainer)
         return output
 
-    def _guarded(self, module: LightningModule, step: Callable[[], Any]) -> Any:
-        if not (self._steps_to_guard or self._arise_in_forward or self.every_step):
+    def _evaluation_step(self, trainer: Trainer, step: Callable[..., Any], batch: Any, *args: Any) -> Any:
+        """Outside inference mode, an in-place operation refuses an inference tensor even with gradients off."""
+        is_due, self._evaluated = not self._evaluated, True
+        return self._run(trainer.lightning_module, partial(step, repair_batch(batch)[0], *args), is_due)
+
+    def _run(self, module: LightningModule, step: Callable[[], Any], guard_is_due: bool) -> Any:
+        if not (guard_is_due or self._arise_in_forward or self.every_step):
             return step()
-        self._steps_to_guard = max(self._steps_to_guard - 1, 0)
         guard = InferenceGuard(module, name_prefix(module), self._note_in_forward)
         with guard.watching():
             return step()

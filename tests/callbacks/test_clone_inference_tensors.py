@@ -9,6 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import parametrizations
+from torch.utils.checkpoint import checkpoint
 
 from lightning_finetune import CloneInferenceTensors, FineTuneModule, FineTuneWarning, GradientCollector, GradientError
 from tests.training import (
@@ -21,6 +22,7 @@ from tests.training import (
     examples,
     fit,
     linear,
+    loss_of,
     make_trainer,
     network,
     no_warning,
@@ -78,17 +80,63 @@ def as_view(context, self, x):
     return x @ features[:SIZE].T
 
 
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, gain):
+        ctx.save_for_backward(gain)
+        return x * gain
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0], None
+
+
+def into_custom_function(context, self, x):
+    return Product.apply(x, context()(self.frozen)(x))
+
+
+def into_checkpoint(context, self, x):
+    return checkpoint(torch.mul, x, context()(self.frozen)(x)[:], use_reentrant=False)
+
+
+def into_inplace_activation(context, self, x):
+    return x + nn.functional.relu(context()(self.frozen)(x), inplace=True)
+
+
 def with_frozen(function, context, frozen=linear):
     return network(
         lambda: Through(lambda *args: function(context, *args), frozen=frozen().requires_grad_(False).eval())
     )
 
 
-@pytest.mark.parametrize("function", [in_place, as_view])
+@pytest.mark.parametrize(
+    "function", [in_place, as_view, into_custom_function, into_checkpoint, into_inplace_activation]
+)
 def test_the_output_of_a_frozen_part_in_every_step(function):
     model = with_frozen(function, torch.inference_mode)
     fit(Own(model), examples(15), CloneInferenceTensors(), GradientCollector())
     assert_same(model, by_hand(with_frozen(function, torch.no_grad), examples(15)))
+
+
+def test_evaluation_may_write_to_what_inference_mode_made():
+    model = with_frozen(into_inplace_activation, torch.inference_mode)
+    model.body = nn.ReLU(inplace=True)
+    reference = with_frozen(into_inplace_activation, torch.no_grad)
+    reference.body = nn.ReLU()
+    batches = torch.inference_mode()(examples)()
+    outputs = make_trainer().predict(FineTuneModule(model, cross_entropy), serve(batches))
+    torch.testing.assert_close(outputs, [reference(features) for features, _ in examples()])
+
+
+def test_inference_mode_beside_the_graph_is_no_repair():
+    def measure(self, x):
+        with torch.inference_mode():
+            size = x.norm()
+        self.size = (size * 2).item()
+        return x
+
+    with no_warning():
+        fit(Own(network(lambda: Through(measure))), examples(), CloneInferenceTensors(), validate=True)
 
 
 def test_a_frozen_transformer_keeps_its_fast_path():
@@ -120,10 +168,18 @@ def test_one_that_first_arises_late_names_the_option_that_repairs_it():
     assert_same(model, by_hand(network(nn.Identity), examples(15)))
 
 
-def test_alone_it_does_not_hide_a_trainable_part_in_inference_mode():
+@pytest.mark.parametrize(
+    "kinds",
+    [[CloneInferenceTensors], [CloneInferenceTensors, GradientCollector], [GradientCollector, CloneInferenceTensors]],
+)
+def test_it_does_not_hide_a_trainable_part_in_inference_mode(kinds):
     model = network(lambda: Through(lambda self, x: torch.inference_mode()(self.part)(x), part=linear()))
     with pytest.raises(GradientError, match=r"'net.middle.part' ran under torch.inference_mode"):
-        fit(Own(model), examples(), CloneInferenceTensors())
+        fit(Own(model), examples(), *(kind() for kind in kinds))
+    whole = Own(network())
+    whole.training_step = torch.inference_mode()(lambda batch: loss_of(whole.net, batch))
+    with pytest.raises(GradientError, match="ran under torch.inference_mode"):
+        fit(whole, examples(), *(kind() for kind in kinds))
 
 
 def test_a_clone_of_a_cached_weight_is_refused():
