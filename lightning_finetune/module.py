@@ -7,8 +7,9 @@ from numbers import Real
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, Trainer
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torchmetrics import Metric, MetricCollection
@@ -39,7 +40,7 @@ class FineTuneModule(ModelWrapper):
         loss: Called as `loss(output, target)`. If it is a module, its parameters are trained too.
         optimizer: A callable from parameters to an optimizer. The default is AdamW at a rate of 5e-5.
         scheduler: A callable from the optimizer to a scheduler, which steps with the optimizer.
-            `ReduceLROnPlateau` steps once an epoch, on `val/loss`.
+            `ReduceLROnPlateau` steps after each epoch with a validation, on `val/loss`.
         metrics: torchmetrics metrics by name, logged as `val/NAME` and `test/NAME`.
         learning_rates: Rates by name pattern. Where patterns overlap, the one with the fewest matches wins.
         decay_biases_and_norms: Whether the optimizer's weight decay also applies to biases and norm layers.
@@ -69,6 +70,7 @@ class FineTuneModule(ModelWrapper):
         self.manage_modes = manage_modes
         self.val_metrics = _collection(metrics or {}, "val/")
         self.test_metrics = _collection(metrics or {}, "test/")
+        self._metrics_of_other_loaders: dict[tuple[str, int], MetricCollection] = {}
         self._trainable_when_modes_were_set: list[bool] | None = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -84,11 +86,11 @@ class FineTuneModule(ModelWrapper):
         self.log("train/loss", loss, prog_bar=True)
         return loss
 
-    def validation_step(self, batch: Any, batch_idx: int = 0) -> None:
-        self._evaluate(batch, "val/loss", self.val_metrics)
+    def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
+        self._evaluate(batch, "val/loss", self.val_metrics, dataloader_idx)
 
-    def test_step(self, batch: Any, batch_idx: int = 0) -> None:
-        self._evaluate(batch, "test/loss", self.test_metrics)
+    def test_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
+        self._evaluate(batch, "test/loss", self.test_metrics, dataloader_idx)
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
         """Takes a batch as in training, or one without a target: a tensor, a sequence of one, or a mapping."""
@@ -97,18 +99,31 @@ class FineTuneModule(ModelWrapper):
         inputs = (batch[:-1] or batch) if isinstance(batch, Sequence) else [batch]
         return primary_output(self.model(*inputs))
 
-    def _evaluate(self, batch: Any, loss_name: str, metrics: MetricCollection) -> None:
+    def _evaluate(self, batch: Any, loss_name: str, metrics: MetricCollection, loader: int) -> None:
+        if loader:
+            if (loss_name, loader) not in self._metrics_of_other_loaders:
+                self._metrics_of_other_loaders[loss_name, loader] = fresh = metrics.clone()
+                fresh.reset()
+            metrics = self._metrics_of_other_loaders[loss_name, loader].to(self.device)
         output, target = self.output_and_target(batch)
         rows = len(output) if isinstance(output, Tensor) and output.dim() else None
         self.log(loss_name, self.loss(output, target), prog_bar=True, batch_size=rows, sync_dist=True)
         for name, metric in metrics.items():
             metric.update(output, target)
-            self.log(name, metric, prog_bar=True, batch_size=rows)
+            self.log(name, metric, prog_bar=True, batch_size=rows, metric_attribute=name)
 
     def configure_callbacks(self) -> list[Callback]:
+        self._hide_validation_step(self.trainer.state.fn == "fit" and not _has_validation_data(self.trainer))
         present = self.trainer.callbacks  # type: ignore[attr-defined]
         kinds: list[type[Callback]] = [CloneInferenceTensors, GradientCollector]
         return [kind() for kind in kinds if not any(isinstance(callback, kind) for callback in present)]
+
+    def _hide_validation_step(self, hidden: bool) -> None:
+        """Right after `configure_callbacks`, Lightning warns about a validation step that has no data."""
+        if self.validation_step is None:
+            del self.validation_step
+        if hidden and getattr(self.validation_step, "__func__", None) is FineTuneModule.validation_step:
+            vars(self)["validation_step"] = None
 
     def configure_optimizers(self) -> Any:
         reshard(self)
@@ -123,7 +138,9 @@ class FineTuneModule(ModelWrapper):
         if self.make_scheduler is None:
             return optimizer
         scheduler = self.make_scheduler(optimizer)
-        timing = {"monitor": "val/loss"} if isinstance(scheduler, ReduceLROnPlateau) else {"interval": "step"}
+        timing: dict[str, Any] = {"interval": "step"}
+        if isinstance(scheduler, ReduceLROnPlateau):
+            timing = {"monitor": "val/loss", "frequency": self.trainer.check_val_every_n_epoch or 1}
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, **timing}}
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
@@ -136,6 +153,7 @@ class FineTuneModule(ModelWrapper):
             super().lr_scheduler_step(scheduler, metric)
 
     def on_fit_start(self) -> None:
+        self._hide_validation_step(False)
         self._trainable_when_modes_were_set = None
         if self.manage_modes:
             self.train()  # Lightning warns about parts in eval mode, so frozen ones go there after it has looked
@@ -143,15 +161,25 @@ class FineTuneModule(ModelWrapper):
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         if not self.manage_modes:
             return
-        trainable = [parameter.requires_grad for parameter in self.model.parameters()]
+        trainable = [parameter.requires_grad for parameter in self.parameters()]
         if trainable != self._trainable_when_modes_were_set or not self.model.training:
             self._trainable_when_modes_were_set = trainable
-            set_training_modes(self.model)
+            set_training_modes(self)  # a loss may hold a frozen network too
+
+
+def _has_validation_data(trainer: Trainer) -> bool:
+    """Lightning has no public way to ask before it loads the data."""
+    return trainer.fit_loop.epoch_loop.val_loop._data_source.is_defined()
 
 
 def _default_optimizer(parameters: list[Tensor]) -> Optimizer:
-    can_fuse = all(weight.dtype.is_floating_point and weight.device.type in ("cpu", "cuda") for weight in parameters)
-    return torch.optim.AdamW(parameters, lr=5e-5, fused=can_fuse)
+    return torch.optim.AdamW(parameters, lr=5e-5, fused=all(map(_can_fuse, parameters)) or None)
+
+
+def _can_fuse(weight: Tensor) -> bool:
+    """The fused kernel silently updates the wrong elements of a weight that has gaps in memory."""
+    is_dense = is_lazy(weight) or weight.is_contiguous()
+    return is_dense and weight.dtype.is_floating_point and weight.device.type in ("cpu", "cuda")
 
 
 def _collection(metrics: Mapping[str, Metric], prefix: str) -> MetricCollection:

@@ -101,6 +101,53 @@ def test_modes(manage):
     assert seen == [manage, False] * 2
 
 
+def test_a_frozen_network_in_the_loss_stays_in_eval_mode():
+    class Perceptual(nn.BatchNorm1d):
+        def forward(self, output, target):
+            return cross_entropy(super().forward(output), target)
+
+    loss = Perceptual(2).requires_grad_(False).eval()
+    fit(FineTuneModule(network(), loss), examples(), validate=True)
+    assert loss.num_batches_tracked == 0
+
+
+def test_fitting_without_validation_data_is_quiet_and_validation_works_afterwards():
+    module, trainer = FineTuneModule(network(), cross_entropy), make_trainer()
+    with no_warning(Warning):
+        warnings.filterwarnings("ignore", ".*(does not have many workers|LeafSpec|GPU available)")
+        trainer.fit(module, serve(examples()))
+    assert "validation_step" not in vars(module)
+    assert "val/loss" in trainer.validate(module, serve(examples()), verbose=False)[0]
+
+
+def test_several_loaders_are_scored_apart():
+    module = FineTuneModule(network(), cross_entropy, metrics={"accuracy": MulticlassAccuracy(2, average="micro")})
+    loaders = [serve(examples()), serve(examples(1, rows=5))]
+    trainer = make_trainer()
+    alone = [trainer.test(module, loader, verbose=False)[0] for loader in loaders]
+    assert alone[0]["test/accuracy"] != alone[1]["test/accuracy"]
+    for _ in range(2):
+        for index, scores in enumerate(trainer.test(module, loaders, verbose=False)):
+            assert scores == {f"{name}/dataloader_idx_{index}": value for name, value in alone[index].items()}
+
+
+def test_a_plateau_scheduler_waits_for_validation():
+    module = FineTuneModule(network(), cross_entropy, scheduler=torch.optim.lr_scheduler.ReduceLROnPlateau)
+    trainer = fit(module, examples(), validate=True, check_val_every_n_epoch=2, max_epochs=4)
+    assert trainer.lr_scheduler_configs[0].scheduler.last_epoch == 2
+
+
+def test_the_default_optimizer_on_a_weight_with_gaps_in_memory():
+    def build():
+        model = network()
+        model.head.weight = nn.Parameter(torch.randn(2, 2 * SIZE)[:, ::2])
+        return model
+
+    model = build()
+    fit(FineTuneModule(model, cross_entropy, decay_biases_and_norms=True), examples())
+    assert_same(model, by_hand(build(), examples(), partial(torch.optim.AdamW, lr=5e-5)), 1e-6)
+
+
 def test_the_trainers_own_callback_is_kept_and_none_is_added_twice():
     collector, module = GradientCollector(on_nonfinite="raise"), FineTuneModule(network(), cross_entropy)
     trainer = fit(module, examples(), collector)
