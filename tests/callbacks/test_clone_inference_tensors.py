@@ -178,7 +178,7 @@ def test_it_does_not_hide_a_trainable_part_in_inference_mode(kinds):
         fit(Own(model), examples(), *(kind() for kind in kinds))
     whole = Own(network())
     whole.training_step = torch.inference_mode()(lambda batch: loss_of(whole.net, batch))
-    with pytest.raises(GradientError, match="ran under torch.inference_mode"):
+    with pytest.raises(GradientError, match=r"ran under torch.inference_mode"):
         fit(whole, examples(), *(kind() for kind in kinds))
 
 
