@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from lightning_finetune.app.settings import PATH_KEYS
 
@@ -34,10 +35,14 @@ def _quoted_where_needed(override: str, sweeping: bool) -> str:
         return f"{key}=" + ",".join(f"'{each}'" if each.isdigit() else each for each in value.split(","))
     if key_of(key) not in _TEXT_KEYS or value in ("", "null") or value[0] in "'\"" or "${" in value:
         return override
+    if sweeping and re.fullmatch(r"(choice|sort|shuffle)\(.*\)", value):
+        return override
     # A name may hold spaces, brackets and letters of any script, or look like a number.
     return f"{key}=" + ",".join(map(_quote, value.split(",") if sweeping else [value]))
 
 
 def _quote(text: str) -> str:
+    # Only some shells expand a ~ after an equals sign.
+    text = str(Path.home()) + text[1:] if text.startswith("~/") else text
     # Hydra reads backslashes as they are, except before a quote.
     return "'" + re.sub(r"(\\*)('|\Z)", lambda found: found[1] * 2 + ("\\'" if found[2] else ""), text) + "'"

@@ -1,8 +1,8 @@
 """The run's checkpoints: the last state, to resume from, and the weights that validated best."""
 
-import signal
 import sys
 import time
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -14,11 +14,12 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_
 
 from lightning_finetune.app import console, ranks
 from lightning_finetune.app.classifier import Classifier
-from lightning_finetune.app.launch import STOP_SIGNALS
+from lightning_finetune.app.launch import handling_stop_signals
 from lightning_finetune.app.output import OutputFolder, writing
 from lightning_finetune.app.resume import RECORD_KEY
 from lightning_finetune.atomic import atomic_path
 from lightning_finetune.data.scores import is_better
+from lightning_finetune.errors import ConfigError, GradientError
 
 # Ctrl-C reaches a worker twice: from the terminal and from its launcher.
 _ECHO_SECONDS = 1.0
@@ -36,18 +37,30 @@ class AtomicCheckpointIO(TorchCheckpointIO):
                 raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
+def ending_on_signals(folder: OutputFolder) -> AbstractContextManager[None]:
+    """Outside the training loop nothing needs saving. Lightning would end Ctrl-C with status 1, and miss SIGTERM."""
+    return handling_stop_signals(lambda number, frame: _stop("Stopped", number, folder))
+
+
+def _stop(what_happened: str, signal_number: int, folder: OutputFolder) -> None:
+    if ranks.is_first():
+        console.say(f"{what_happened}. To go on, run the same command with:\n  output_dir={folder.root} resume=true")
+    sys.exit(128 + signal_number)
+
+
 class LastCheckpoint(Callback):
     """Saves after each epoch, every so many steps, and at the first step after SIGTERM or Ctrl-C."""
 
     def __init__(self, folder: OutputFolder, every_n_steps: int | None, record: dict[str, Any]) -> None:
         self._folder, self._every_n_steps, self._record = folder, every_n_steps, record
         self._signal, self._signal_time = 0, 0.0
+        self._handlers = ExitStack()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint[RECORD_KEY] = self._record
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._earlier_handlers = {number: signal.signal(number, self._note_signal) for number in STOP_SIGNALS}
+        self._handlers.enter_context(handling_stop_signals(self._note_signal))
         self._step = trainer.global_step
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *batch: Any) -> None:
@@ -63,8 +76,10 @@ class LastCheckpoint(Callback):
         self._save(trainer, due=True)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for number, handler in self._earlier_handlers.items():
-            signal.signal(number, handler)
+        self._handlers.close()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._handlers.close()
 
     def _note_signal(self, number: int, frame: FrameType | None) -> None:
         if not self._signal:
@@ -77,12 +92,7 @@ class LastCheckpoint(Callback):
         if due or stop:
             trainer.save_checkpoint(self._folder.last_checkpoint, weights_only=False)
         if stop:
-            if ranks.is_first():
-                console.say(
-                    f"\nStopped and saved after step {trainer.global_step}. To go on, run the same command with:\n"
-                    f"  output_dir={self._folder.root} resume=true"
-                )
-            sys.exit(128 + stop)
+            _stop(f"Stopped and saved after step {trainer.global_step}", stop, self._folder)
 
 
 class BestWeights(Callback):
@@ -99,6 +109,11 @@ class BestWeights(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.step, self.scores = state_dict["step"], state_dict["scores"]
+        if self.step is not None and not self._path.is_file():
+            raise ConfigError(
+                f"{self._path} is missing. It held the weights of step {self.step}, which validated best.\n"
+                "Put it back beside last.ckpt, or start anew with overwrite=true in place of resume=true."
+            )
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert isinstance(pl_module, Classifier)
@@ -119,6 +134,11 @@ class BestWeights(Callback):
         self._restore(trainer, pl_module)
 
     def _restore(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.step is not None and all(score is None for score in self.scores.values()):
+            raise GradientError(
+                "Training diverged: the model's outputs were NaN or infinite at every validation, so nothing is "
+                "exported.\nLower optimizer.lr, and start anew with overwrite=true."
+            )
         if self._restored or self.step in (None, trainer.global_step):
             return
         self._restored = True

@@ -7,6 +7,7 @@ from typing import Any
 
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_finetune.app.settings import unknown_key
 from lightning_finetune.errors import ConfigError
@@ -25,6 +26,14 @@ def factory(key: str, section: Any) -> Callable[..., Any]:
         ) from error
     require_arguments(key, bound.func, bound.keywords)
     return bound
+
+
+def build(key: str, section: Any) -> Any:
+    """Call the section's target, whose complaints about its arguments are the user's mistakes."""
+    try:
+        return factory(key, section)()
+    except (TypeError, ValueError, MisconfigurationException) as error:
+        raise ConfigError(f"{key}: {error}\nGive its arguments as +{key}.NAME=VALUE.") from error
 
 
 def require_arguments(key: str, target: Callable[..., Any], names: Iterable[str]) -> None:

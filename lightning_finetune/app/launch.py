@@ -12,6 +12,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -23,7 +25,6 @@ from lightning_finetune.app.hardware import Hardware, choose_hardware, launched_
 from lightning_finetune.app.settings import Settings
 from lightning_finetune.errors import ConfigError
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # After one process has failed, the others get this long to end by themselves.
 _GRACE_SECONDS = 10
 
@@ -32,6 +33,16 @@ class Outcome(NamedTuple):
     status: int = 0
     score: float | None = None
     message: str = ""
+
+
+@contextmanager
+def handling_stop_signals(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    earlier_handlers = {number: signal.signal(number, handler) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, earlier in earlier_handlers.items():
+            signal.signal(number, earlier)
 
 
 def launch(settings: Settings) -> Outcome:
@@ -98,19 +109,17 @@ def _wait_for(workers: list["subprocess.Popen[bytes]"]) -> tuple[int, int]:
         for worker in workers:
             worker.send_signal(number)
 
-    earlier_handlers = {number: signal.signal(number, pass_on) for number in STOP_SIGNALS}
     try:
-        while time.monotonic() < deadline:
-            statuses = [worker.poll() for worker in workers]
-            if not status and any(statuses):
-                status, deadline = min(filter(None, statuses)), time.monotonic() + _GRACE_SECONDS
-            if None not in statuses:
-                break
-            time.sleep(0.05)
+        with handling_stop_signals(pass_on):
+            while time.monotonic() < deadline:
+                statuses = [worker.poll() for worker in workers]
+                if not status and any(statuses):
+                    status, deadline = min(filter(None, statuses)), time.monotonic() + _GRACE_SECONDS
+                if None not in statuses:
+                    break
+                time.sleep(0.05)
     finally:
         for worker in workers:
             worker.kill()
             worker.communicate()
-        for number, handler in earlier_handlers.items():
-            signal.signal(number, handler)
     return status, stopped_by

@@ -49,10 +49,11 @@ class OutputFolder:
             files.append(self.result)
         return [file for file in files if file.exists()]
 
-    def clear(self) -> None:
+    def clear(self, *, keep_checkpoints: bool) -> None:
         """Remove an earlier run's files, and none of the user's own."""
         for file in self.files_of_a_run():
-            file.unlink()
+            if not (keep_checkpoints and file.suffix == ".ckpt"):
+                file.unlink()
 
 
 def refuse_used_folder(settings: Settings) -> None:

@@ -20,7 +20,7 @@ from lightning_finetune.data.reading import Row, Table, find_column, find_text_c
 from lightning_finetune.data.tokens import TokenRows, find_tokenizer
 from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
 from lightning_finetune.export.folder import TEXT_CLASSIFICATION, read_model_config
-from lightning_finetune.export.worker import _load as load_forward
+from lightning_finetune.export.worker import load_forward
 from lightning_finetune.extras import import_extra
 
 _ROWS_PER_WINDOW = 4096
@@ -152,7 +152,7 @@ class Predictor:
             hidden = not progress or (output is None and sys.stdout.isatty())
             with csv_writer(output) as write, progress_bar("Predicting", "row", disable=hidden) as bar:
                 write([*_column_titles(table), *_ADDED_COLUMNS])
-                rows = iter(table)
+                rows = table.with_blank_rows()
                 while window := list(islice(rows, _ROWS_PER_WINDOW)):
                     parsed = [self._parse_row(row, places) for row in window]
                     answers = iter(

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from lightning_finetune.app.training import RunExport, Training
+from lightning_finetune.app.exports import RunExport
+from lightning_finetune.app.training import Training
 from lightning_finetune.atomic import write_text
 from lightning_finetune.data.scores import TITLE_OF_BASELINE, TITLE_OF_SCORE, is_better, scores
 from lightning_finetune.data.task import TaskData

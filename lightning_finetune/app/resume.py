@@ -16,7 +16,12 @@ _FORMAT_VERSION = 1
 _DECISIVE_SECTIONS = ("seed", "model", "data", "optimizer", "regularize", "unfreeze", "callbacks", "trainer")
 # The fingerprint stands for these, so a file may move.
 _PLACES = (*PATH_KEYS, "data.tokenizer", "data.encoding", "data.text_column", "data.label_column")
-_OF_NO_CONSEQUENCE = ("trainer.enable_progress_bar", "trainer.log_every_n_steps", "trainer.max_time")
+_OF_NO_CONSEQUENCE = (
+    "trainer.enable_progress_bar",
+    "trainer.log_every_n_steps",
+    "trainer.max_time",
+    "trainer.limit_test_batches",
+)
 # A run goes on rightly when these change, but to other weights than it would have reached.
 _HARMLESS = (
     "trainer.max_epochs",
@@ -31,6 +36,8 @@ _HARMLESS = (
 def record_of(settings: Settings, hardware: Hardware, precision: str, data_fingerprint: str) -> dict[str, Any]:
     values = flatten({section: settings[section] for section in _DECISIVE_SECTIONS})
     values = {key: value for key, value in values.items() if key not in (*_PLACES, *_OF_NO_CONSEQUENCE)}
+    if (name := values.get("model.name")) and isinstance(name, str):
+        values["model.name"] = Path(name).as_posix()
     values |= {
         # One process and DDP store the optimizer's state alike, and FSDP2 does not.
         "strategy": "fsdp2" if hardware.strategy == "fsdp2" else "auto or ddp",

@@ -1,13 +1,19 @@
 """One job from its settings to its files. Every process of the job runs this, and the first one writes."""
 
+import inspect
 import logging
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
+from pathlib import Path
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from torch import nn
 
 from lightning_finetune.app import console, ranks, summary
+from lightning_finetune.app.checkpoints import ending_on_signals
 from lightning_finetune.app.components import factory, require_arguments
 from lightning_finetune.app.hardware import Hardware, choose_precision
 from lightning_finetune.app.output import OutputFolder, claim_folder, refuse_used_folder, writing
@@ -39,30 +45,52 @@ def run(settings: Settings, hardware: Hardware) -> float | None:
         make_model = factory("model", settings["model"])
         data = ranks.on_all(lambda: _load_data(settings))
         _tell(summary.data_lines(data))
-        if settings["dry_run"]:
-            ranks.on_first(lambda: _end_dry_run(settings, data, claim_folder(settings, until_the_end)))
-            return None
-
         torch.manual_seed(settings["seed"])
-        model = ranks.on_all(lambda: make_model(data))
+        model = ranks.on_all(lambda: _make_model(make_model, data))
         precision = choose_precision(settings["precision"]["mode"], hardware, model)
         record = record_of(settings, hardware, precision, data.fingerprint())
+
         folder = ranks.on_first(lambda: claim_folder(settings, until_the_end))
         resuming = settings["resume"] and ranks.on_first(folder.last_checkpoint.exists)
         if resuming:
             ranks.on_all(lambda: check_resumable(folder.last_checkpoint, record))
-        elif settings["resume"]:
+        if settings["dry_run"]:
+            assemble(
+                settings, Hardware(hardware.accelerator, hardware.devices[:1], 1, "auto"), data, model, folder, record
+            )
+            ranks.on_first(lambda: _end_dry_run(data, folder))
+            return None
+        if settings["resume"] and not resuming:
             _tell(f"{folder.root} holds no checkpoint yet, so the run starts from the beginning.")
 
         training = assemble(settings, hardware, data, model, folder, record)
         _tell(summary.start_line(hardware, precision, folder))
-        with writing(folder.root):
-            checkpoint = folder.last_checkpoint if resuming else None
-            training.trainer.fit(training.module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
-            training.trainer.test(training.module, datamodule=data, verbose=False)
+        with writing(folder.root), ending_on_signals(folder):
+            _fit_and_test(training, data, folder.last_checkpoint if resuming else None)
             if ranks.is_first():
                 _finish(settings, precision, data, training, folder, warned)
         return training.best.scores.get(data.score_names[0])
+
+
+def _fit_and_test(training: Training, data: TaskData, checkpoint: Path | None) -> None:
+    trainer = training.trainer
+    try:
+        trainer.fit(training.module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
+    except MisconfigurationException as error:
+        raise ConfigError(f"Lightning refuses the settings: {error}") from error
+    # Scores of some test rows could not stand beside the baselines' scores of all.
+    trainer.limit_test_batches = 1.0
+    trainer.test(training.module, datamodule=data, verbose=False)
+
+
+def _make_model(make_model: Callable[..., nn.Module], data: TaskData) -> nn.Module:
+    first = next(iter(inspect.signature(make_model).parameters.values()))
+    needs = first.annotation
+    if isinstance(needs, type) and issubclass(needs, TaskData) and not isinstance(data, needs):
+        raise ConfigError(
+            f"This model takes {needs.__name__}, but the data is {type(data).__name__}. Use +experiment=NAME."
+        )
+    return make_model(data)
 
 
 def _load_data(settings: Settings) -> TaskData:
@@ -75,8 +103,8 @@ def _load_data(settings: Settings) -> TaskData:
     return data
 
 
-def _end_dry_run(settings: Settings, data: TaskData, folder: OutputFolder) -> None:
-    if folder.files_of_a_run() and not settings["overwrite"]:
+def _end_dry_run(data: TaskData, folder: OutputFolder) -> None:
+    if folder.files_of_a_run():
         print(f"The config and the data are in order. The run in {folder.root} is left as it is.")
         return
     with writing(folder.result):

@@ -110,6 +110,7 @@ RULES = {
     "data.max_length": _optional(_whole(1)),
     "data.tokenizer": _either(_optional(_TEXT), _list_of(_optional(_TEXT))),
 }
+_REQUIRED = [key for key in RULES if "*" not in key and not key.startswith(("model.", "data."))]
 _GROUPS = ("experiment", "model", "data", "strategy", "precision", "logger")
 _SECTIONS = {key.partition(".")[0] for key in RULES if "." in key} | {"logger", "callbacks"}
 _NAMED_ENTRIES = {"regularize": ("pattern",), "unfreeze": ("pattern", "epoch")}
@@ -156,6 +157,11 @@ def check_settings(settings: Settings, unknown_keys: Iterable[str] = ()) -> None
     else:
         problems = [unknown_key(key, flat) + _hint_of_plus(key) for key in unknown_keys]
     problems += _problems_of_values(settings, flat)
+    problems += [
+        f"{key} was removed with ~, but the run needs it."
+        for key in _REQUIRED
+        if key not in flat and key.partition(".")[0] not in flat
+    ]
     problems = problems or list(_problems_of_combinations(settings))
     if problems:
         raise ConfigError(problems[0] if len(problems) == 1 else "\n- ".join([f"{len(problems)} problems:", *problems]))

@@ -30,9 +30,11 @@ def csv_writer(path: str | os.PathLike[str] | None) -> Iterator[Callable[[Sequen
         to_terminal = csv.writer(sys.stdout)
         yield lambda cells: to_terminal.writerow(map(as_text, cells))
         return
-    if Path(path).is_dir() or Path(path).suffix.lower() in _OTHER_FORMATS:
+    # The finished file takes the place of `path`, which must not happen to a folder, a pipe or a device.
+    if (Path(path).exists() and not Path(path).is_file()) or Path(path).suffix.lower() in _OTHER_FORMATS:
         raise ConfigError(
-            f"The answers are written as CSV, so the output cannot be {path}. Name a file such as answers.csv."
+            f"The answers are written as CSV, so the output cannot be {path}.\n"
+            "Name a file such as answers.csv, or none for the standard output."
         )
     all_ascii = True
 

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
@@ -18,38 +17,27 @@ from torch import nn
 from lightning_finetune.app import ranks
 from lightning_finetune.app.checkpoints import AtomicCheckpointIO, BestWeights, LastCheckpoint
 from lightning_finetune.app.classifier import Classifier
-from lightning_finetune.app.components import factory
+from lightning_finetune.app.components import build
+from lightning_finetune.app.exports import RunExport, export_of
 from lightning_finetune.app.hardware import Hardware
-from lightning_finetune.app.output import OutputFolder, writing
+from lightning_finetune.app.output import OutputFolder
 from lightning_finetune.app.progress import History, Progress, SeedEachBatch
-from lightning_finetune.app.settings import FILE_OF_FORMAT, Settings
+from lightning_finetune.app.settings import Settings
+from lightning_finetune.autograd.parameters import matching_names
 from lightning_finetune.autograd.penalty import Penalty
 from lightning_finetune.callbacks.clone_inference_tensors import CloneInferenceTensors
-from lightning_finetune.callbacks.export import Export
 from lightning_finetune.callbacks.gradient_collector import GradientCollector
 from lightning_finetune.callbacks.regularize import Regularize
 from lightning_finetune.callbacks.unfreeze import Unfreeze
 from lightning_finetune.data.task import TaskData
-from lightning_finetune.errors import ConfigError, ExportError, FineTuneError
+from lightning_finetune.errors import ConfigError
 from lightning_finetune.extras import import_extra
 from lightning_finetune.unpadding import is_unpadded
 
 # With no length given, a small file is gone through several times, since a few steps teach a model nothing.
 _ENOUGH_STEPS = 100
 _MOST_EPOCHS = 10
-
-
-class RunExport(Export):
-    """Keeps a failure for the end, so that the run still scores and reports the trained weights."""
-
-    error: FineTuneError | None = None
-
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        try:
-            with writing(self.path):
-                super().on_fit_end(trainer, pl_module)
-        except ExportError as error:
-            self.error = error
+_HEAD = "head.*"
 
 
 @dataclass
@@ -73,25 +61,24 @@ def assemble(
 ) -> Training:
     options = dict(settings["trainer"])
     plan = data.plan_training(options["accumulate_grad_batches"], group_by_length=not is_unpadded(model))
-    if options["max_epochs"] is None:
-        enough = min(math.ceil(_ENOUGH_STEPS / plan.steps_per_epoch), _MOST_EPOCHS)
-        options["max_epochs"] = enough if options["max_steps"] == -1 else -1
-    steps = min(limit for limit in (options["max_epochs"] * plan.steps_per_epoch, options["max_steps"]) if limit > 0)
+    batches = _batches_per_epoch(options, len(plan))
+    options["max_epochs"], steps = _length(options, batches)
+    _require_patterns(settings, model)
 
     collector, cloner = GradientCollector(), CloneInferenceTensors()
     history, best = History(plan, collector), BestWeights(folder, data.score_names[0])
-    exports = {name: _export(data, folder, name) for name in settings["export"]["formats"]}
+    exports = {name: export_of(name, model, data, folder) for name in settings["export"]["formats"]}
     callbacks = [SeedEachBatch(settings["seed"]), cloner, collector, *_chosen_callbacks(settings), history, best]
     if options.pop("enable_progress_bar", True) and ranks.is_first():
         callbacks.append(Progress(history, steps))
-    if settings["overwrite"]:
-        # As late as can be, so that a run that fails to start costs nothing.
-        callbacks.append(LambdaCallback(on_train_start=lambda *_: ranks.on_first(folder.clear)))
+    # Earlier results go only when the weights are about to change, so a run that fails to start costs nothing.
+    clear = partial(folder.clear, keep_checkpoints=settings["resume"])
+    callbacks.append(LambdaCallback(on_train_start=lambda *_: ranks.on_first(clear)))
     callbacks += [LastCheckpoint(folder, settings["checkpoint"]["every_n_steps"], record), *exports.values()]
 
     options = {
         "num_sanity_val_steps": 0,
-        "log_every_n_steps": min(10, len(plan)),
+        "log_every_n_steps": min(10, batches),
         "enable_model_summary": False,
         **options,
         **_placement(hardware),
@@ -111,6 +98,34 @@ def assemble(
     return Training(trainer, module, history, best, collector, cloner, exports)
 
 
+def _batches_per_epoch(options: Settings, batches: int) -> int:
+    limit, interval = options.get("limit_train_batches"), options.get("val_check_interval")
+    if type(limit) in (int, float):
+        batches = min(batches, limit if isinstance(limit, int) else int(batches * limit))
+    if batches < 1:
+        raise ConfigError(f"trainer.limit_train_batches={limit} leaves no batch to train on. Raise it.")
+    if type(interval) is int and interval > batches and options.get("check_val_every_n_epoch", 1) is not None:
+        raise ConfigError(f"trainer.val_check_interval is {interval}, but an epoch has only {batches} batches.")
+    return batches
+
+
+def _length(options: Settings, batches: int) -> tuple[int, int]:
+    """The Trainer's max_epochs, and the optimizer steps of the whole run."""
+    per_epoch, epochs = math.ceil(batches / options["accumulate_grad_batches"]), options["max_epochs"]
+    if epochs is None:
+        epochs = min(math.ceil(_ENOUGH_STEPS / per_epoch), _MOST_EPOCHS) if options["max_steps"] == -1 else -1
+    return epochs, min(limit for limit in (epochs * per_epoch, options["max_steps"]) if limit > 0)
+
+
+def _require_patterns(settings: Settings, model: nn.Module) -> None:
+    """The callbacks check these too, but a dry run never starts them."""
+    for section in ("regularize", "unfreeze"):
+        for name, entry in settings[section].items():
+            matching_names(model, entry["pattern"], f"{section}.{name}.pattern")
+    if settings["optimizer"]["head_lr_factor"] != 1:
+        matching_names(model, _HEAD, "optimizer.head_lr_factor")
+
+
 def _optimization(settings: Settings, steps: int) -> dict[str, Any]:
     warmup_steps = round(settings["warmup"] * steps)
 
@@ -123,7 +138,7 @@ def _optimization(settings: Settings, steps: int) -> dict[str, Any]:
     return {
         "optimizer": partial(torch.optim.AdamW, lr=settings["lr"], weight_decay=settings["weight_decay"], fused=True),
         "scheduler": partial(torch.optim.lr_scheduler.LambdaLR, lr_lambda=rate_factor),
-        "learning_rates": None if factor == 1 else {"head.*": settings["lr"] * factor},
+        "learning_rates": None if factor == 1 else {_HEAD: settings["lr"] * factor},
     }
 
 
@@ -133,20 +148,7 @@ def _chosen_callbacks(settings: Settings) -> list[Callback]:
         callbacks.append(Unfreeze(epochs))
     if entries := settings["regularize"].values():
         callbacks.append(Regularize({e["pattern"]: Penalty(l1=e.get("l1", 0), l2=e.get("l2", 0)) for e in entries}))
-    return callbacks + [factory(f"callbacks.{name}", section)() for name, section in settings["callbacks"].items()]
-
-
-def _export(data: TaskData, folder: OutputFolder, format_name: str) -> RunExport:
-    """Traced on two middling rows, and checked on real ones too: the shortest, the longest, and a mix."""
-    rows = data.splits["train"]
-    if data.lengths is not None:
-        rows = rows[np.argsort(data.lengths[rows], kind="stable")]
-
-    def inputs_at(*quantiles: float) -> tuple[torch.Tensor, ...]:
-        return data.inputs(rows[[round(quantile * (len(rows) - 1)) for quantile in quantiles]])
-
-    checks = [inputs_at(0), inputs_at(1), inputs_at(0.6, 0.1, 0.9, 0.3, 0.75)]
-    return RunExport(folder.model / FILE_OF_FORMAT[format_name], inputs_at(0.4, 0.2), check_inputs=checks)
+    return callbacks + [build(f"callbacks.{name}", section) for name, section in settings["callbacks"].items()]
 
 
 def _placement(hardware: Hardware) -> dict[str, Any]:
@@ -172,9 +174,8 @@ def _placement(hardware: Hardware) -> dict[str, Any]:
 
 
 def _logger(section: Settings, folder: OutputFolder) -> Any:
-    return (
-        section["_target_"] is not None
-        and factory("logger", {"save_dir": str(folder.root), "name": "logs", **section})()
+    return section["_target_"] is not None and build(
+        "logger", {"save_dir": str(folder.root), "name": "logs", **section}
     )
 
 

@@ -58,16 +58,18 @@ class Export(Callback):
         failure = None
         if trainer.is_global_zero:
             try:
-                inputs, names = self._example or example_from_batch(model, _any_batch(trainer, pl_module))
-                outcome = export_gathered(
-                    model, self.path, inputs, self._checks, names=names, whole_tensors=whole_tensors
-                )
+                example = self._example or example_from_batch(model, _any_batch(trainer, pl_module))
+                outcome = self._write(model, example, whole_tensors)
             except Exception as error:  # The other ranks wait below, and must hear of it.
                 failure, outcome = error, str(error) or type(error).__name__
         outcome = trainer.strategy.broadcast(outcome)
         if isinstance(outcome, str):
             raise failure or ExportError(outcome)
         self.report = outcome
+
+    def _write(self, model: nn.Module, example: Example, whole_tensors: dict[int, Tensor]) -> ExportReport:
+        inputs, names = example
+        return export_gathered(model, self.path, inputs, self._checks, names=names, whole_tensors=whole_tensors)
 
 
 def _gather_shards(model: nn.Module, *, keep: bool) -> dict[int, Tensor]:

@@ -10,12 +10,12 @@ import numpy as np
 
 from lightning_finetune.atomic import write_text
 from lightning_finetune.data.reading import Table, find_column, normalize_label
+from lightning_finetune.data.reading.cells import is_missing
 from lightning_finetune.errors import ConfigError
 
 FEATURES_FILE = "features.json"
 TABULAR_TASK = "tabular-classification"
 _FORMAT_VERSION = 1
-_MISSING = frozenset({"", "na", "n/a", "nan", "null", "none", "?"})
 _MOST_DEVIATIONS = 10
 
 CRITEO_DENSE = [f"I{number}" for number in range(1, 14)]
@@ -41,7 +41,7 @@ def number(cell: str, column: str) -> float:
     try:
         value = float(cell)
     except ValueError:
-        if cell.strip().lower() in _MISSING:
+        if is_missing(cell):
             return math.nan
         raise ValueError(f"{column} is {cell[:40]!r}, which is not a number") from None
     if math.isinf(value):

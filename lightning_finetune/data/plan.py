@@ -38,10 +38,6 @@ class TrainingPlan:
     def __len__(self) -> int:
         return -(-len(self.rows) // self.batch_size)
 
-    @property
-    def steps_per_epoch(self) -> int:
-        return -(-len(self) // self.accumulation)
-
     def batch(self, epoch: int, index: int) -> np.ndarray:
         return self._order(epoch)[index * self.batch_size : (index + 1) * self.batch_size]
 

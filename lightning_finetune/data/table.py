@@ -15,6 +15,7 @@ from lightning_finetune.data.features import Features
 from lightning_finetune.data.labelled_text import DroppedRow
 from lightning_finetune.data.labels import listing
 from lightning_finetune.data.reading import Row, normalize_label, open_table
+from lightning_finetune.data.reading.cells import is_missing
 from lightning_finetune.data.samples import sample_columns
 from lightning_finetune.data.strings import Strings
 from lightning_finetune.data.task import Source, TaskData, given_paths
@@ -72,7 +73,18 @@ class TableData(TaskData):
             sources = {"train": self._read_sample(str(self._sample), codes, numbers)}
         self._codes = np.asarray(codes).reshape(-1, len(self._sparse_columns))
         self._numbers = np.asarray(numbers).reshape(len(self._codes), len(self._dense_columns))
+        if len(sources) > 1:
+            self._mark_copies(sources)
         return sources
+
+    def _mark_copies(self, sources: dict[str, Source]) -> None:
+        """Where rows are nearly all distinct, equal ones are copies. In a table of few values they are just chance."""
+        cells = np.hstack([self._codes.astype(np.int64), self._numbers.view(np.int64)])
+        keys = np.fromiter((hash(tuple(row.tolist())) for row in cells), np.int64, len(cells))
+        parts = np.split(keys, np.cumsum([len(source.labels) for source in sources.values()])[:-1])
+        if len(np.unique(parts[0])) > 0.99 * len(parts[0]):
+            for source, part in zip(sources.values(), parts, strict=True):
+                source.keys = part
 
     def _read_file(self, path: str, codes: Any, numbers: Any) -> Source:
         with open_table(path, encoding=self._encoding) as table:
@@ -128,10 +140,9 @@ class TableData(TaskData):
     def _label_of(self, row: Row, place: int) -> str:
         if row.problem:
             raise ValueError(row.problem)
-        label = normalize_label(row.values[place])
+        label = "" if is_missing(row.values[place]) else normalize_label(row.values[place])
         if label and self._positive_from is not None:
-            value = encoding_rules.number(label, self._label_column)
-            label = "" if math.isnan(value) else str(int(value >= self._positive_from))
+            label = str(int(encoding_rules.number(label, self._label_column) >= self._positive_from))
         if not label:
             raise ValueError("no label")
         return label

@@ -64,6 +64,9 @@ class TextData(TaskData):
         return sources
 
     def _read_sample(self) -> dict[str, Source]:
+        for key, column in (("text_column", "review"), ("label_column", "score")):
+            if (named := self._reading[key]) is not None and str(named).casefold() != column:
+                raise ConfigError(f"data.{key}={named} names a column of your file, but data.path=FILE is missing.")
         sources = {}
         self.texts, self._text_column = Strings(), "review"
         for split in ("train", "test"):
@@ -92,7 +95,7 @@ class TextData(TaskData):
     def _choose_max_length(self) -> int:
         longest = self.tokenizer.longest
         if self._max_length is None:
-            return min(_USUAL_MAX_LENGTH, longest or _USUAL_MAX_LENGTH)
+            return self.tokenizer.trained_length or min(_USUAL_MAX_LENGTH, longest or _USUAL_MAX_LENGTH)
         shortest = self.tokenizer.backend.num_special_tokens_to_add(False) + 1
         if self._max_length < shortest or (longest and self._max_length > longest):
             allowed = f"from {shortest} to {longest}" if longest else f"at least {shortest}"

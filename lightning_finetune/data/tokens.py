@@ -28,6 +28,7 @@ class TextTokenizer:
     backend: Any
     pad_token_id: int
     longest: int | None = None
+    trained_length: int | None = None
     # True where the model came with no tokenizer, and this is the usual one.
     assumed: bool = False
 
@@ -40,6 +41,8 @@ def find_tokenizer(places: Sequence[str]) -> TextTokenizer:
     """The tokenizer of the first place that has one: a hub name, a folder, a tokenizer.json, or an archive's folder."""
     for index, place in enumerate(places):
         path = Path(place)
+        if path.suffix in (".pt", ".json") and not path.exists():
+            raise ConfigError(f"The file {place} does not exist. Check model.name and data.tokenizer.")
         is_archive = path.is_file() and path.suffix != ".json"
         folder = path.parent if path.is_file() else path
         if path.is_file() and not is_archive:
@@ -74,7 +77,8 @@ def _from_file(path: Path) -> TextTokenizer:
             f"{path} is not a tokenizer file: {error}\nSet data.tokenizer to a tokenizer.json."
         ) from error
     if (path.parent / "serving.properties").is_file() and (path.parent / "config.json").is_file():
-        return TextTokenizer(backend, read_model_config(path.parent).get("pad_token_id", 0))
+        config = read_model_config(path.parent)
+        return TextTokenizer(backend, config.get("pad_token_id", 0), trained_length=config.get("max_length"))
     if backend.padding:
         return TextTokenizer(backend, backend.padding["pad_id"])
     return TextTokenizer(backend, backend.token_to_id("[PAD]") or backend.token_to_id("<pad>") or 0)

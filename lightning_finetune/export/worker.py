@@ -27,7 +27,7 @@ def receive(stream: IO[bytes]) -> dict[str, Any] | None:
     return torch.load(io.BytesIO(body), weights_only=True) if length and len(body) == length else None
 
 
-def _load(path: str) -> Callable[..., Any]:
+def load_forward(path: str) -> Callable[..., Any]:
     if path.endswith(".pt"):
         from torch.jit._serialization import load
 
@@ -58,7 +58,7 @@ def main() -> None:
         try:
             if "path" in request:
                 torch.set_num_threads(request["threads"])
-                forward = _load(request["path"])
+                forward = load_forward(request["path"])
                 send(replies, {})
             else:
                 with torch.no_grad():

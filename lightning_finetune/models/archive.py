@@ -110,7 +110,7 @@ def _checked(action: Any, path: Path) -> Any:
         raise ConfigError(
             f"{path} cannot serve as a text encoder: {cause}\nIt must take input_ids and attention_mask of any batch "
             "size and of any length up to data.max_length, and give a vector per token or per row. "
-            "lightning_finetune.export_model writes such an archive."
+            "Lower data.max_length if it is past the archive's limit, or write the archive with export_model."
         ) from error
 
 

@@ -11,7 +11,7 @@ from lightning_finetune.data.hub import load_pretrained
 from lightning_finetune.data.labels import listing
 from lightning_finetune.data.text import TextData
 from lightning_finetune.errors import ConfigError, FineTuneWarning
-from lightning_finetune.extras import import_extra
+from lightning_finetune.models.adapters import with_adapters
 from lightning_finetune.models.pooling import mean_of_tokens
 
 HEAD_DROPOUT = 0.1
@@ -45,9 +45,7 @@ def pretrained_classifier(
     if unpad:
         unpadding.unpad(encoder)
     if lora_rank is not None:
-        peft = import_extra("peft", "lora", "LoRA")
-        config = peft.LoraConfig(r=lora_rank, lora_alpha=2 * lora_rank, target_modules="all-linear")
-        encoder = peft.get_peft_model(encoder, config)
+        encoder = with_adapters(encoder, lora_rank)
     return TextClassifier(encoder, len(data.labels), HEAD_DROPOUT if dropout is None else dropout)
 
 

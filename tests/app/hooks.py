@@ -21,5 +21,10 @@ class Disturb(Callback):
             raise Crash("as the test asked")
         os.kill(os.getpid(), getattr(signal, what))
 
+    def on_test_start(self, trainer, pl_module):
+        what, _, when = os.environ.get("DISTURB", "").partition("@")
+        if when == "test":
+            os.kill(os.getpid(), getattr(signal, what))
+
 
 DISTURB = "+callbacks.disturb._target_=tests.app.hooks.Disturb"

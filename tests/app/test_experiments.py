@@ -70,6 +70,16 @@ def test_an_archive_goes_in_and_our_own_is_fine_tuned_again(text_run, command, b
     moved = [(before[name] - after[name]).abs().max().item() for name in before if name.endswith("weight")]
     assert min(moved) > 0 and max(moved) < 0.01
 
+    refused = command(
+        "+experiment=torchscript_reviews",
+        "model.name=second/model",
+        "export.formats=[pt2]",
+        "data.path=test.csv",
+        into="pt2",
+        status=2,
+    )
+    assert "Keep export.formats to torchscript and onnx" in refused.output
+
     tiny.write_csv("three.csv", [(text, "abc"[len(text) % 3]) for text, _ in tiny.review_rows()])
     third = command(
         "+experiment=torchscript_reviews", "model.name=second/model", "data.path=three.csv", *SHORT, into="third"

@@ -94,6 +94,23 @@ def test_a_text_per_line_goes_to_the_standard_output(served, tmp_path):
     assert [(label, float(confidence)) for _, label, confidence in rows] == served[1]
 
 
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("text\ngreat tea\n\n\nawful tea\n\n", [["great tea"], [""], [""], ["awful tea"]]),
+        (
+            "id,text\n1,great tea\n,\n3,awful, stale tea\n4,fresh tea\n,\n",
+            [["1", "great tea"], ["", ""], ["3", "awful, stale tea"], ["4", "fresh tea"]],
+        ),
+    ],
+)
+def test_blank_and_malformed_rows_keep_their_place_and_their_text(predict, content, expected):
+    Path("in.csv").write_text(content)
+    predict("in.csv", "--output", "answers.csv")
+    rows = answers()[1:]
+    assert [row[:-2] for row in rows] == expected and [bool(row[-1]) for row in rows] == [True, False, False, True]
+
+
 def test_text_stays_text_in_a_spreadsheet(predict):
     records = [{"text": "=1+1 great tea", "@note": -5}, {"text": "çay, çok güzel", "@note": "+cmd"}]
     Path("in.json").write_text(json.dumps(records))

@@ -42,6 +42,9 @@ def test_stopped_again_and_again_it_ends_with_the_same_bits(command, quick, monk
         else:
             stopped = command(*arguments, status=128 + getattr(signal, what))
             assert "resume=true" in stopped.output and stopped.checkpoint()["global_step"] == step + 1
+    for what in ("SIGINT", "SIGTERM"):
+        monkeypatch.setenv("DISTURB", f"{what}@test")
+        assert "resume=true" in command(*arguments, status=128 + getattr(signal, what)).output
     monkeypatch.delenv("DISTURB")
     resumed = command(*arguments)
 
@@ -77,6 +80,8 @@ def test_a_run_cut_short_by_max_steps_can_be_lengthened(command, quick):
 def test_a_damaged_or_newer_checkpoint_is_named(command, quick):
     run = command(*quick, "trainer.max_steps=1")
     path, checkpoint = run.folder / "checkpoints" / "last.ckpt", run.checkpoint()
+    path.with_name("best.ckpt").unlink()
+    assert "best.ckpt is missing" in command(*quick, "trainer.max_steps=1", "resume=true", status=2).output
     checkpoint["lightning_finetune"]["format_version"] += 1
     torch.save(checkpoint, path)
     assert "newer lightning-finetune" in command(*quick, "resume=true", status=2).output

@@ -112,6 +112,18 @@ def test_max_steps_validates_the_last_weights_and_logs(command, quick):
     assert {"train/loss", "train/grad_norm", "test/accuracy"} <= logged[0].keys()
 
 
+def test_the_trainers_limits_shorten_the_schedule_but_not_the_test(command, quick):
+    limited = command(*quick, "+trainer.limit_train_batches=3", "+trainer.limit_test_batches=0", "data.batch_size=4")
+    whole = command(*quick, "+trainer.limit_train_batches=3", "data.batch_size=4", into="whole")
+    assert limited.result["test"] == whole.result["test"] != whole.result["validation"]
+    assert limited.result["training"]["steps"] == 6 and set(limited.checkpoint()["lr_schedulers"][0]["_last_lr"]) == {0}
+
+
+def test_a_model_that_diverged_is_not_exported(command, quick):
+    run = command(*quick, "optimizer.lr=1e9", "trainer.max_epochs=1", "export.formats=[torchscript]", status=1)
+    assert "Lower optimizer.lr" in run.output and not (run.folder / "model").exists()
+
+
 def test_tensorboard_and_no_logger(command, quick):
     assert list(command(*quick, "trainer.max_steps=1", "logger=tensorboard").folder.glob("logs/*/events.out*"))
     assert not (command(*quick, "trainer.max_steps=1", "logger=none", into="other").folder / "logs").exists()
@@ -141,6 +153,7 @@ def test_results_are_replaced_only_when_asked(command, quick):
     command(*quick, "overwrite=true", "data.label_column=nothing", status=2)
     command(*quick, "overwrite=true", "regularize.head.pattern=nothing", "logger=none", status=2)
     command(*quick, "resume=true", "dry_run=true")
+    command(*quick, "overwrite=true", "dry_run=true")
     assert first.files() == before
 
     assert command(*quick, "trainer.max_steps=2", "overwrite=true").result["training"]["steps"] == 2
@@ -175,6 +188,9 @@ def test_a_failed_export_keeps_the_weights_and_resume_makes_up_for_it(command, q
         "serving.properties",
         "tokenizer.json",
     ]
+
+    longer = command(*quick, "trainer.max_steps=5", "resume=true")
+    assert names_in(longer.folder / "model") == [], "files of the earlier weights must not pass for the new ones"
 
 
 def test_a_sweep_gives_each_job_its_folder(command, quick):

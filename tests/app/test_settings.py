@@ -84,13 +84,28 @@ def test_all_mistakes_are_named_at_once(command):
         ("+callbacks.mine._target_=no.such.Class", r"no.such.Class cannot be loaded"),
         ("optimizer.lr=${nothing}", r"optimizer.lr: .*nothing"),
         ("optimizer=3", r"optimizer"),
+        ("~optimizer.lr", r"optimizer.lr was removed"),
+        ("+trainer.val_check_interval=1000", r"an epoch has only 8 batches"),
+        ("+trainer.limit_train_batches=0.01", r"leaves no batch"),
+        ("+callbacks.stop._target_=lightning.pytorch.callbacks.EarlyStopping", r"callbacks.stop: .*monitor"),
+        ("model.name=nope.pt", r"nope.pt does not exist"),
         ("stray", r"'stray' cannot be read as KEY=VALUE"),
     ],
 )
 def test_a_mistake_ends_with_status_2_before_training(command, quick, mistake, expected):
+    # A dry run starts no processes, so it cannot miss their addresses.
+    assert "num_nodes" in mistake or re.search(expected, command(*quick, mistake, "dry_run=true", status=2).output)
     run = command(*quick, mistake, status=2)
     assert re.search(expected, run.output), run.output
     assert not (run.folder / "checkpoints").exists()
+
+
+def test_a_model_and_columns_need_the_data_that_they_are_for(command, reviews):
+    assert (
+        "takes TableData"
+        in command("+experiment=lstm_reviews", "model=deepfm", f"data.path={reviews}", status=2).output
+    )
+    assert "data.path=FILE is missing" in command("+experiment=lstm_reviews", "data.text_column=body", status=2).output
 
 
 def test_no_experiment_lists_them(command):

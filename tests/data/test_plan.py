@@ -23,7 +23,7 @@ def test_any_layout_gives_each_step_the_weighted_mean_of_the_same_rows(
         plan_of(count, batch_size, accumulation, grouped),
         plan_of(count, batch_size * accumulation, 1, grouped),
     )
-    assert plan.steps_per_epoch == len(whole)
+    assert -(-len(plan) // accumulation) == len(whole)
     assert sorted(row for step in range(len(whole)) for row in whole.batch(3, step)) == list(plan.rows)
 
     for step in range(len(whole)):

@@ -50,7 +50,9 @@ def read_delimited(text: Text) -> Table:
         for record in islice(Splitter(text.path, source, dialect), bool(declared), None):
             yield record._replace(problem=text.problem_in("".join(record.values))) if text.has_bad_bytes else record
 
-    return table_from_grid(text.path, read_records, expects_header=text.suffix in _CSV_SUFFIXES)
+    return table_from_grid(
+        text.path, read_records, expects_header=text.suffix in _CSV_SUFFIXES, separator=dialect.separator
+    )
 
 
 def _first_lines(text: Text) -> list[str]:

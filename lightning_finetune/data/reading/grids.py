@@ -13,7 +13,9 @@ from lightning_finetune.errors import DataError
 _TOTAL = re.compile(r"((grand |sub)?totals?|totale|sum|summe|gesamt|toplam|average|mean):?", re.IGNORECASE)
 
 
-def table_from_grid(path: Path, read_records: Callable[[], Iterator[Row]], *, expects_header: bool = True) -> Table:
+def table_from_grid(
+    path: Path, read_records: Callable[[], Iterator[Row]], *, expects_header: bool = True, separator: str = "\t"
+) -> Table:
     """The table in records of any length. Titles above its header and records of bare separators are not rows."""
 
     def read_filled() -> Iterator[Row]:
@@ -29,17 +31,27 @@ def table_from_grid(path: Path, read_records: Callable[[], Iterator[Row]], *, ex
     columns = [tidy(name) or str(at + 1) for at, name in enumerate(cells)]
 
     def read_rows() -> Iterator[Row]:
-        return _with_totals_marked(_rows(read_filled(), header, pattern), sample)
+        return _with_totals_marked(_rows(read_filled(), header, pattern, separator), sample)
 
-    return Table(path, columns, read_rows, has_header=header is not None)
+    def read_blank_lines() -> Iterator[int]:
+        """Records of bare separators and, where a line is a whole row, empty lines."""
+        after = 0
+        for line, values, _ in read_records():
+            if after and len(columns) == 1:
+                yield from range(after, line)
+            if len(values) > 1 and is_blank(values):
+                yield line
+            after = line + 1 + sum(cell.count("\n") for cell in values)
+
+    return Table(path, columns, read_rows, has_header=header is not None, read_blank_lines=read_blank_lines)
 
 
-def _rows(records: Iterator[Row], header: Row | None, pattern: Pattern) -> Iterator[Row]:
+def _rows(records: Iterator[Row], header: Row | None, pattern: Pattern, separator: str) -> Iterator[Row]:
     header_line, names = (header.line, header.values) if header else (0, [])
     width = len(names) or pattern.width
     last_name = names[-1] if len(names) > 1 else None
     for record in records:
-        row = record if len(record.values) == width else _fitted(record, width)
+        row = record if len(record.values) == width else _fitted(record, width, separator)
         if row.line <= header_line:
             if row.line < header_line and pattern.is_typical(record.values):
                 yield row._replace(problem="is above the header")
@@ -59,12 +71,16 @@ def _with_totals_marked(rows: Iterator[Row], sample: list[Row]) -> Iterator[Row]
     yield last._replace(problem="is a row of totals") if _is_totals(last, sample) else last
 
 
-def _fitted(row: Row, width: int) -> Row:
+def _fitted(row: Row, width: int, separator: str) -> Row:
     count = len(row.values)
     cells = row.values[:width] + [""] * (width - count)
     if count > width and is_blank(row.values[width:]):
         return row._replace(values=cells)
-    hint = "; a text that holds the separator needs quotes around it" if count > width else ""
+    hint = ""
+    if count > width:
+        # Prediction writes such a row back, and must not cut it short.
+        cells[-1] = separator.join(row.values[width - 1 :])
+        hint = "; a text that holds the separator needs quotes around it"
     return Row(row.line, cells, row.problem or f"has {count} field{'s' * (count > 1)}, not {width}{hint}")
 
 

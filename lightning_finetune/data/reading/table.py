@@ -1,6 +1,6 @@
 """What every format is read into."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -41,6 +41,7 @@ class Table:
         *,
         has_header: bool = True,
         may_lack_columns: bool = False,
+        read_blank_lines: Callable[[], Iterable[int]] = tuple,
     ) -> None:
         limits.check_width(path, len(columns))
         self.path = path
@@ -48,6 +49,7 @@ class Table:
         self.has_header = has_header
         self.may_lack_columns = may_lack_columns
         self._read_rows = read_rows
+        self._read_blank_lines = read_blank_lines
         self._passes: list[Generator[Row, None, None]] = []
         rows = iter(self)
         self.sample = take_sample(rows)
@@ -59,6 +61,18 @@ class Table:
     def __iter__(self) -> Iterator[Row]:
         self._passes.append(self._checked_rows())
         return self._passes[-1]
+
+    def with_blank_rows(self) -> Iterator[Row]:
+        """The rows, and the blank ones between them, so that a copy lines up with the original."""
+        blank_lines = iter(self._read_blank_lines())
+        blank, is_first = next(blank_lines, None), True
+        for row in self:
+            while blank is not None and blank < row.line:
+                if not is_first:
+                    yield Row(blank, [""] * len(self.columns), "the row is blank")
+                blank = next(blank_lines, None)
+            is_first = False
+            yield row
 
     def close(self) -> None:
         """End the iterations that are under way, and so close their files."""
