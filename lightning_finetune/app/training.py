@@ -100,7 +100,7 @@ def assemble(
 
 def _batches_per_epoch(options: Settings, batches: int) -> int:
     limit, interval = options.get("limit_train_batches"), options.get("val_check_interval")
-    if type(limit) in (int, float):
+    if isinstance(limit, int | float):
         batches = min(batches, limit if isinstance(limit, int) else int(batches * limit))
     if batches < 1:
         raise ConfigError(f"trainer.limit_train_batches={limit} leaves no batch to train on. Raise it.")

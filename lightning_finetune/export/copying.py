@@ -142,7 +142,20 @@ class _Copier:
         return duplicate
 
     def _compiled(self, module: nn.Module) -> nn.Module:
-        duplicate = self._memo[id(module)] = reloaded(module)
+        # Saving a compiled module with sharded weights would crash the process, so the whole ones stand in.
+        shards = [
+            (part, name, weight)
+            for part in module.modules()
+            for name, weight in part.named_parameters(recurse=False, remove_duplicate=False)
+            if hasattr(weight, "full_tensor")
+        ]
+        try:
+            for part, name, weight in shards:
+                setattr(part, name, self.copy(weight))
+            duplicate = self._memo[id(module)] = reloaded(module)
+        finally:
+            for part, name, weight in shards:
+                setattr(part, name, weight)
         for name in ("_forward_hooks", "_forward_pre_hooks"):
             for key, hook in getattr(module, name).items():
                 if not (isinstance(hook, torch.jit.ScriptFunction) or _serves_training(hook)):

@@ -80,9 +80,23 @@ class ArchivePart(RecursiveScriptModule):
             self._refresh_recurrent_weights()
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Any:
-        super()._apply(fn, recurse)
+        if any(hasattr(weight, "full_tensor") for weight in self.parameters(recurse=False)):
+            self._apply_to_shards(fn, recurse)
+        else:
+            super()._apply(fn, recurse)
         self._refresh_recurrent_weights()
         return self
+
+    @torch.no_grad()
+    def _apply_to_shards(self, fn: Callable[..., Any], recurse: bool) -> None:
+        """torch moves a sharded parameter by swapping it in place, which fails while compiled code holds it too."""
+        for child in self.children() if recurse else ():
+            child._apply(fn)
+        for name, weight in list(self.named_parameters(recurse=False)):
+            if (moved := fn(weight)) is not weight:
+                setattr(self, name, nn.Parameter(moved, weight.requires_grad))
+        for name, buffer in list(self.named_buffers(recurse=False)):
+            setattr(self, name, fn(buffer))
 
     def _refresh_recurrent_weights(self) -> None:
         # A scripted RNN computes with a list of its parameters, which must follow when one is replaced.

@@ -139,7 +139,9 @@ def test_every_model_trains_on_shards_as_in_one_process(command, bert, reviews, 
         "model.dropout=0",
         "trainer.max_steps=4",
         "trainer.accelerator=cpu",
-        "export.formats=[]",
     ]
     sharded = command(*arguments, "strategy=fsdp2", "trainer.devices=2")
-    assert sharded.result["test"] == pytest.approx(command(*arguments, into="reference").result["test"], abs=1e-4)
+    assert sharded.result["export"]["torchscript"]["max_difference"] < 1e-4
+    assert sharded.result["test"] == pytest.approx(
+        command(*arguments, "export.formats=[]", into="reference").result["test"], abs=1e-4
+    )
