@@ -37,7 +37,7 @@ def parse_options():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--precision", choices=["32", "bf16", "16"], default="32")
-    parser.add_argument("--steps", type=int, default=125 if torch.cuda.is_available() else 10, help="1 to 125")
+    parser.add_argument("--steps", type=int, default=125 if torch.cuda.is_available() else 20, help="1 to 125")
     parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
     if not 1 <= options.steps <= 125 or options.rounds < 1:
