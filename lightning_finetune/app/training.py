@@ -182,8 +182,5 @@ def _logger(section: Settings, folder: OutputFolder) -> Any:
 def require_extras(settings: Settings) -> None:
     """What only the end of the run needs must be there before it trains."""
     import_extra("sklearn", "text", "Scoring a model")
-    if "onnx" in settings["export"]["formats"]:
-        for module in ("onnx", "onnxscript", "onnxruntime"):
-            import_extra(module, "onnx", "export.formats=[onnx]")
     if str(settings["logger"]["_target_"]).endswith("TensorBoardLogger"):
         import_extra("tensorboard", "tensorboard", "logger=tensorboard")

@@ -9,6 +9,8 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
+from lightning_finetune.autograd.norms import is_sharded
+from lightning_finetune.callbacks.shards import reshard
 from lightning_finetune.callbacks.target import require_lightning, target_model
 from lightning_finetune.errors import ExportError
 from lightning_finetune.export.examples import Example, example_from_batch
@@ -74,14 +76,12 @@ class Export(Callback):
 
 def _gather_shards(model: nn.Module, *, keep: bool) -> dict[int, Tensor]:
     """The whole value of each sharded tensor, by its id. Every rank has to take part, but only one needs the result."""
-    for module in model.modules():
-        # After a forward pass with no backward, FSDP2 shows gathered weights in their compute precision.
-        if hasattr(type(module), "reshard"):
-            module.reshard()  # type: ignore[operator]
+    # After a forward pass with no backward, FSDP2 shows gathered weights in their compute precision.
+    reshard(model)
     whole = {}
     with torch.no_grad():
         for tensor in chain(model.parameters(), model.buffers()):
-            if hasattr(tensor, "full_tensor"):
+            if is_sharded(tensor):
                 # Lightning has moved the shards to the CPU by now, where the process group may not reach.
                 gathered = tensor.to(tensor.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
                 if keep:

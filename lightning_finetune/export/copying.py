@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_finetune.autograd.norms import is_sharded
 from lightning_finetune.errors import ExportError
 from lightning_finetune.torchscript.capture import is_compiled, reloaded
 
@@ -89,7 +90,7 @@ class _Copier:
         whole = self._whole_tensors.get(id(tensor), tensor)
         if nn.parameter.is_lazy(whole):
             raise ExportError("The model has lazy parameters with no shape yet. Call it once before you export it.")
-        if hasattr(whole, "full_tensor"):
+        if is_sharded(whole):
             raise ExportError(
                 "The model is sharded, so this process holds only a part of its weights.\n"
                 "Use the Export callback, which gathers them from all ranks."
@@ -147,7 +148,7 @@ class _Copier:
             (part, name, weight)
             for part in module.modules()
             for name, weight in part.named_parameters(recurse=False, remove_duplicate=False)
-            if hasattr(weight, "full_tensor")
+            if is_sharded(weight)
         ]
         try:
             for part, name, weight in shards:

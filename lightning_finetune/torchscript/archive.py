@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.jit import RecursiveScriptModule
 
+from lightning_finetune.autograd.norms import is_sharded
 from lightning_finetune.torchscript import access
 from lightning_finetune.torchscript.archive_graphs import attribute_types, compiled_module
 
@@ -80,7 +81,7 @@ class ArchivePart(RecursiveScriptModule):
             self._refresh_recurrent_weights()
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Any:
-        if any(hasattr(weight, "full_tensor") for weight in self.parameters(recurse=False)):
+        if any(is_sharded(weight) for weight in self.parameters(recurse=False)):
             self._apply_to_shards(fn, recurse)
         else:
             super()._apply(fn, recurse)
