@@ -6,10 +6,12 @@ a lambda pointing at the original.
 
 import copy
 import functools
+import inspect
 import types
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import torch
@@ -32,7 +34,9 @@ def plain_tensor(tensor: Tensor) -> Tensor:
 def copy_model(model: nn.Module, whole_tensors: Mapping[int, Tensor] | None = None) -> nn.Module:
     """Copy a model. `whole_tensors` gives the gathered value of each sharded tensor, by its id."""
     with torch.inference_mode(False):
-        return _Copier(whole_tensors or {}).copy(model).eval()
+        duplicate: nn.Module = _Copier(model, whole_tensors or {}).copy(model)
+        duplicate.eval()  # An override of `train` often returns nothing.
+    return duplicate
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -50,9 +54,31 @@ def _serves_training(value: Any) -> bool:
     return str(getattr(owner, "__module__", "")).startswith(_TRAINING_PACKAGES)
 
 
+def _is_mutable(value: Any) -> bool:
+    return isinstance(value, list | dict | set) or (hasattr(value, "__dict__") and not inspect.isroutine(value))
+
+
+def _contents(value: Any) -> Iterable[Any]:
+    """What a container or a function holds."""
+    if isinstance(value, list | tuple | dict):
+        return value.values() if isinstance(value, dict) else value
+    if isinstance(value, types.FunctionType):
+        return value.__closure__, value.__defaults__, value.__kwdefaults__
+    if isinstance(value, types.MethodType):
+        return (value.__self__,)
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, types.CellType):
+        with suppress(ValueError):  # An empty cell.
+            return (value.cell_contents,)
+    return ()
+
+
 class _Copier:
-    def __init__(self, whole_tensors: Mapping[int, Tensor]) -> None:
+    def __init__(self, model: nn.Module, whole_tensors: Mapping[int, Tensor]) -> None:
         self._whole_tensors = whole_tensors
+        attributes = (value for part in model.modules() for value in vars(part).values())
+        self._state = {id(value) for value in chain(filter(_is_mutable, attributes), model.buffers())}
         self._memo: dict[int, Any] = {}
 
     def copy(self, value: Any) -> Any:
@@ -76,6 +102,10 @@ class _Copier:
             return types.MethodType(value.__func__, self.copy(value.__self__))
         if isinstance(value, types.FunctionType):
             return self._function(value)
+        if isinstance(value, types.CellType):
+            cell = self._memo[id(value)] = types.CellType()  # Known first, as a function may hold itself.
+            cell.cell_contents = self.copy(value.cell_contents)
+            return cell
         if type(value) is functools.partial:
             return functools.partial(self.copy(value.func), *self.copy(value.args), **self.copy(value.keywords))
         memo = dict(self._memo)
@@ -90,6 +120,8 @@ class _Copier:
         whole = self._whole_tensors.get(id(tensor), tensor)
         if nn.parameter.is_lazy(whole):
             raise ExportError("The model has lazy parameters with no shape yet. Call it once before you export it.")
+        if whole.is_meta:
+            raise ExportError("The model has tensors on the meta device, which hold no values. Load its weights first.")
         if is_sharded(whole):
             raise ExportError(
                 "The model is sharded, so this process holds only a part of its weights.\n"
@@ -99,20 +131,27 @@ class _Copier:
             return nn.Parameter(plain_tensor(whole), requires_grad=tensor.requires_grad)
         return plain_tensor(whole)
 
+    def _leads_to_model(self, value: Any, seen: set[int]) -> bool:
+        if isinstance(value, nn.Module | nn.Parameter) or id(value) in self._state:
+            return True
+        if id(value) in seen:
+            return False
+        seen.add(id(value))
+        return any(self._leads_to_model(item, seen) for item in _contents(value))
+
     def _function(self, function: types.FunctionType) -> Any:
-        """The function, or a twin whose closure holds the copied modules and weights."""
+        """The function, or a twin whose closure and defaults hold the copy's modules, weights and attributes."""
         if hasattr(function, "_torchdynamo_orig_callable"):
             return self.copy(function._torchdynamo_orig_callable)
-        cells, changed = list(function.__closure__ or ()), False
-        for index, cell in enumerate(cells):
-            with suppress(ValueError):  # An empty cell.
-                held = cell.cell_contents
-                if isinstance(getattr(held, "__self__", held), nn.Module | nn.Parameter):
-                    cells[index], changed = types.CellType(self.copy(held)), True
-        if not changed:
+        if not self._leads_to_model(function, set()):
             return function
-        twin = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__, tuple(cells))
-        twin.__kwdefaults__ = function.__kwdefaults__
+
+        def moved(value: Any) -> Any:
+            return self.copy(value) if self._leads_to_model(value, set()) else value
+
+        defaults, cells = (tuple(map(moved, held or ())) for held in (function.__defaults__, function.__closure__))
+        twin = types.FunctionType(function.__code__, function.__globals__, None, defaults, cells)
+        twin.__kwdefaults__ = {name: moved(value) for name, value in (function.__kwdefaults__ or {}).items()}
         return functools.update_wrapper(twin, function)
 
     def _module(self, module: nn.Module) -> nn.Module:

@@ -26,6 +26,10 @@ from lightning_finetune.torchscript.reads import Read
 from lightning_finetune.unpadding import remove_unpadding
 
 _ROUTES = {".pt": torchscript_routes.ROUTES, ".onnx": graph_routes.ONNX_ROUTES, ".pt2": graph_routes.PT2_ROUTES}
+_INPUT_TYPES = {
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128),
+}
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,13 @@ def as_inputs(value: Any, what: str) -> Inputs:
     """Plain copies of a tuple of tensors."""
     items = (value,) if isinstance(value, Tensor) else value
     if isinstance(items, tuple | list) and items and all(isinstance(item, Tensor) for item in items):
+        for index, item in enumerate(items):
+            if item.layout != torch.strided or item.is_nested or item.is_meta or item.dtype not in _INPUT_TYPES:
+                raise ExportError(
+                    f"Tensor {index} of {what} is sparse, nested, on the meta device or of a type with few operators "
+                    f"({item.dtype}), so no other inputs can be made from it to verify a file.\n"
+                    "Pass a dense tensor of a usual type, and convert it in forward."
+                )
         with torch.inference_mode(False):
             return tuple(plain_tensor(item) for item in items)
     found = type(value).__name__

@@ -26,7 +26,7 @@ class Padding(enum.Enum):
     EVERY_ROW = "padding in every row"
 
 
-def _is_integer(tensor: Tensor) -> bool:
+def is_integer(tensor: Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex())
 
 
@@ -37,7 +37,7 @@ def _role(example: Inputs, position: int) -> tuple[Role, Dimension | None]:
         return Role.DATA, None
     if tensor.dim() == 2 and bool(((tensor == 0) | (tensor == 1)).all()):
         return Role.MASK, None
-    if tensor.dim() == 1 and _is_integer(tensor) and tensor.dtype != torch.bool:
+    if tensor.dim() == 1 and is_integer(tensor) and tensor.dtype != torch.bool:
         nearest_first = [*reversed(range(position)), *range(position + 1, len(example))]
         for rows in (0, 1):
             for other in nearest_first:
@@ -113,7 +113,7 @@ class InputMaker:
 
     def _holds_tokens(self, position: int, sizes: Mapping[Dimension, int]) -> bool:
         tensor = self.example[position]
-        if tensor.dim() != 2 or not _is_integer(tensor) or tensor.numel() == 0:
+        if tensor.dim() != 2 or not is_integer(tensor) or tensor.numel() == 0:
             return False
         return (position, 1) in sizes or (position, 1) in self._counted or self._mask_of(tensor) is not None
 
@@ -137,7 +137,7 @@ class InputMaker:
         if tensor.dim() == 0 or tensor.numel() == 0 or tensor.is_complex() or not tensor.isfinite().all():
             return _tiled(tensor, shape)
         uniform = torch.rand(shape, generator=self._random, dtype=torch.float64)
-        if _is_integer(tensor):
+        if is_integer(tensor):
             # Each column may index a table of its own, so it stays below its own largest value.
             lowest = min(0, int(tensor.min()))
             highest = _tiled(tensor.long().amax(0, keepdim=True), shape)

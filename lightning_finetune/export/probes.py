@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from lightning_finetune.export.inputs import Dimension, InputMaker, Padding, Role
+from lightning_finetune.export.inputs import Dimension, InputMaker, Padding, Role, is_integer
 from lightning_finetune.export.reference import Probe, Reference
 
 # Sizes above this, or inputs with more elements than this and than the example, would cost too much to check.
@@ -188,7 +188,7 @@ class Probes:
             if self._maker.roles[position] is not Role.DATA or tensor.numel() == 0:
                 continue
             name, taken = self._names[position], {}
-            for words, change in (_FLOAT_CHANGES if tensor.is_floating_point() else _INTEGER_CHANGES).items():
+            for words, change in (_INTEGER_CHANGES if is_integer(tensor) else _FLOAT_CHANGES).items():
                 inputs = list(self.typical.inputs)
                 inputs[position] = change(tensor).to(tensor.dtype)
                 taken[words] = self._add(self._reference.derived(f"values of {name} {words}", tuple(inputs)))

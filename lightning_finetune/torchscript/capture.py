@@ -87,6 +87,12 @@ def script_with_forward(module: nn.Module, names: Sequence[str], arguments: str,
         linecache.cache.pop(file, None)
 
 
+def _require_unbroken_trace(*_: Any) -> None:
+    # An operator that raises switches the tracer off, and torch then crashes the process as it ends the trace.
+    if not access.is_tracing():
+        raise RuntimeError("forward catches the error of a tensor operation, and a trace cannot hold try and except")
+
+
 def script_under_hooks(module: nn.Module, caller: nn.Module, inputs: Sequence[Tensor], recorder: ReadRecorder) -> Any:
     """Script a module's `forward`, and trace its hooks around it by way of `caller`. The module is used up."""
     torch.jit.export(_move_forward_aside(module, nn.Module.forward))
@@ -97,7 +103,9 @@ def script_under_hooks(module: nn.Module, caller: nn.Module, inputs: Sequence[Te
 
     def call(*tensors: Tensor) -> Any:
         with Mends(keep_numbers=False), recorder:
-            return caller(*tensors)
+            output = caller(*tensors)
+        _require_unbroken_trace()
+        return output
 
     with torch.no_grad():
         copies = tuple(tensor.clone() for tensor in inputs)
@@ -123,6 +131,7 @@ def trace_mended(
     with (
         module.register_forward_pre_hook(enter),
         module.register_forward_hook(leave, always_call=True),
+        module.register_forward_hook(_require_unbroken_trace),
         autograd_functions_inlined(recorder.model),
         torch.no_grad(),
     ):

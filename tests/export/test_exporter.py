@@ -100,6 +100,72 @@ def test_a_file_that_goes_wrong_on_a_later_call_is_refused(path, monkeypatch):
     assert export_model(nn.Identity(), path, series()).route == "trace"
 
 
+class TrainReturnsNothing(models.Plain):
+    def train(self, mode=True):
+        super().train(mode)
+
+
+class ReadsHookedFeatures(models.Plain):
+    def __init__(self):
+        super().__init__()
+        features = self.features = {}
+        self.out.register_forward_hook(lambda module, inputs, output: features.update(out=output))
+        self(*series())
+
+    def forward(self, x):
+        self.out(x)
+        return self.features["out"].mean(1)
+
+
+class LayersInFunctions(models.Plain):
+    def __init__(self):
+        super().__init__()
+        layers = [nn.Linear(4, 4), nn.Dropout(0.5)]
+        self.layers = nn.ModuleList(layers)
+
+        def through(x, depth=0):
+            return x if depth == len(layers) else through(layers[depth](x), depth + 1)
+
+        self.run = lambda x, out=self.out, *, body=through: out(body(x))
+
+    def forward(self, x):
+        return self.run(x)
+
+
+@pytest.mark.parametrize("build", [TrainReturnsNothing, ReadsHookedFeatures, LayersInFunctions])
+def test_the_copy_computes_what_the_model_does(build, path):
+    model = build()
+    features = getattr(model, "features", {}).get("out")
+    export_model(model, path, series())
+    assert getattr(model, "features", {}).get("out") is features
+    model.eval()
+    for inputs in other_series():
+        torch.testing.assert_close(access.load(path)(*inputs), model(*inputs))
+
+
+class CatchesAnError(models.Plain):
+    def forward(self, x):
+        try:
+            return self.out(x).topk(3, dim=1).values
+        except RuntimeError:
+            return self.out(x)
+
+
+def test_an_error_that_forward_catches_does_not_crash_the_tracer(path):
+    with pytest.raises(ExportError, match="the file fails on length 1"):
+        export_model(CatchesAnError(), path, series())
+
+
+def test_a_complex_input(path):
+    class Magnitude(models.Plain):
+        def forward(self, x):
+            return self.out(x.abs())
+
+    model = Magnitude()
+    export_model(model, path, (torch.randn(2, 5, 4, dtype=torch.complex64),))
+    assert_agrees(path, model, [(torch.randn(3, 1, 4, dtype=torch.complex64),)])
+
+
 class Noisy(nn.Module):
     def forward(self, x):
         return nn.functional.dropout(x)
@@ -121,6 +187,9 @@ class NoTensor(nn.Module):
         (models.Plain(), "model.pt", series(), [series() * 2], "has 2 tensors"),
         (torch.relu, "model.pt", series(), (), "must be a torch.nn.Module"),
         (nn.LazyLinear(2), "model.pt", series(), (), "lazy parameters"),
+        (nn.Linear(4, 2, device="meta"), "model.pt", series(), (), "tensors on the meta device"),
+        (nn.Linear(4, 2), "model.pt", (torch.eye(4).to_sparse(),), (), "Tensor 0 of example_inputs is sparse"),
+        (nn.Identity(), "model.pt", (torch.arange(4).to(torch.uint16),), (), "torch.uint16"),
         (Noisy(), "model.pt", series(), (), "Called twice"),
         (NoTensor(), "model.pt", series(), (), "returns no tensor"),
     ],
