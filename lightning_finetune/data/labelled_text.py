@@ -81,7 +81,18 @@ def _find_columns(table: Table, text_column: str | int | None, label_column: str
             f"data.text_column and data.label_column both name {table.columns[text_at]!r} in {table.path}. "
             "Name two different columns."
         )
-    return text_at, find_label_column(table, other_than=text_at) if label_at is None else label_at
+    if label_at is None:
+        label_at = find_label_column(table, other_than=text_at)
+    is_named = any(column is not None and not str(column).isdigit() for column in (text_column, label_column))
+    if (header := table.doubtful_header) and not is_named:
+        warnings.warn(
+            f"{table.path}, line {header.line}: {table.columns[text_at]!r:.60} and {table.columns[label_at]!r:.60} are "
+            "taken for the names of the columns, so the rows start below them. If they are a text and its label, add "
+            "a header as the first line. If they are names, set data.text_column to the first of them.",
+            FineTuneWarning,
+            stacklevel=3,
+        )
+    return text_at, label_at
 
 
 def _collect(table: Table, text_at: int, label_at: int, max_rows: int | None) -> LabelledText:
@@ -111,7 +122,21 @@ def _collect(table: Table, text_at: int, label_at: int, max_rows: int | None) ->
             "Mend these rows, or set data.text_column and data.label_column if the columns are the wrong ones."
         )
     labels = _with_one_spelling(Labels(list(classes.id_of_name), np.frombuffer(label_ids, np.int64)), table)
+    if not table.has_header and not (dropped and dropped[0].line == table.sample[0].line):
+        _warn_of_header_among_rows(labels, table)
     return LabelledText(texts, labels, dropped, text_column, label_column)
+
+
+def _warn_of_header_among_rows(labels: Labels, table: Table) -> None:
+    """A header of long or unusual names is read as a row, which then makes the only class of one."""
+    is_single = np.bincount(labels.ids) == 1
+    if len(labels) >= 10 and is_single[labels.ids[0]] and is_single.sum() == 1 and not is_number(labels[0]):
+        warnings.warn(
+            f"{table.path}, line {table.sample[0].line} is read as a row, but no other row has its label "
+            f"{labels[0]!r:.60}. If it is the header, rename its columns to 'text' and 'label'.",
+            FineTuneWarning,
+            stacklevel=4,
+        )
 
 
 class _Classes(dict[str, int | str]):

@@ -43,7 +43,14 @@ def table_from_grid(
                 yield line
             after = line + 1 + sum(cell.count("\n") for cell in values)
 
-    return Table(path, columns, read_rows, has_header=header is not None, read_blank_lines=read_blank_lines)
+    return Table(
+        path,
+        columns,
+        read_rows,
+        has_header=header is not None,
+        doubtful_header=header if header and pattern.could_be_row(header.values) else None,
+        read_blank_lines=read_blank_lines,
+    )
 
 
 def _rows(records: Iterator[Row], header: Row | None, pattern: Pattern, separator: str) -> Iterator[Row]:

@@ -24,6 +24,7 @@ class Pattern:
         # Equal rows count once, or a header that is repeated on every page would pass for data.
         rows = list(dict.fromkeys(tuple(map(str.strip, row.values)) for row in records if len(row.values) == width))
         self.width = width
+        self._last_rows = rows[-10:]
         self.numeric: set[int] = set()
         self.recurring: dict[int, set[str]] = {}
         self._filled: set[int] = set()
@@ -64,11 +65,12 @@ class Pattern:
             return len(filled) > 3 or (len(filled) > 1 and any(cells[at] for at in self._filled - self.numeric))
         if 2 * len(filled) <= len(self._filled - {0}):
             return False
-        if names.is_usual_header(cells) and names.header_score(cells) >= 4 and not re.search(r"\d", "".join(cells)):
+        named = ["" if self._is_code(at, cell) else cell for at, cell in enumerate(cells)]
+        if names.is_usual_header(named) and names.header_score(named) >= 4 and not re.search(r"\d", "".join(cells)):
             return True
         # `review_1` and `LABEL_0` are no names where the column goes on in that way.
         unique = [cell for at, cell in enumerate(cells) if self._shapes[at][_shape(cell)] <= 1]
-        usual_names = sum(map(names.is_usual_name, unique))
+        usual_names = sum(names.is_usual_name(cell) and cell in named for cell in unique)
         numbers = sum(map(is_number, filled))
         if usual_names >= 2 and usual_names > numbers:
             return True
@@ -80,12 +82,31 @@ class Pattern:
             return words_over_numbers > numbers or bool(words_over_numbers and usual_names)
         if numbers or any(cells[at] and cells[at] in values for at, values in self.recurring.items()):
             return False
+        if self._has_usual_class(cells) and not any(map(names.is_text_name, cells)):
+            return False
         # A survey names its columns by questions, but a single question is as likely a review.
         if usual_names or sum(cell.endswith(("?", ":")) for cell in filled) > 1:
             return True
         most_words = 2 if self.recurring else 1
         is_new = all(cell in unique for cell in filled)
         return is_new and all(len(cell.split()) <= most_words and len(cell) <= 30 for cell in filled)
+
+    def could_be_row(self, header: list[str]) -> bool:
+        """Whether nothing but short, new cells speak for the header, and `Meh,so-so` has those as `Saying,mood` has."""
+        is_numbered = len({_shape(cell.strip()) for cell in header if cell.strip()}) == 1  # Such as `v1,v2`.
+        return not (names.header_score(header) or is_numbered or len(self.numeric) > 1)
+
+    def _has_usual_class(self, cells: list[str]) -> bool:
+        return any(
+            names.is_usual_class(cells[at]) and any(map(names.is_usual_class, values))
+            for at, values in self.recurring.items()
+        )
+
+    def _is_code(self, at: int, cell: str) -> bool:
+        """Whether the cell only looks like a name, as `user_kim` does in a column that goes on with `user_lee`."""
+        if not (names.is_usual_name(cell) and names.has_unknown_word(cell)):
+            return False
+        return sum(names.is_usual_name(row[at]) for row in self._last_rows) > max(len(self._last_rows) / 2, 1)
 
 
 def _shape(cell: str) -> str:

@@ -29,6 +29,8 @@ DETAIL_WORDS = _words(
 )
 NOT_TEXT_WORDS = DETAIL_WORDS | _words("title headline summary reply response")
 NOT_LABEL_WORDS = DETAIL_WORDS | _words("product verified purchase country language lang source")
+# Where a column holds some of these, another of them is one more class and not the column's name.
+_CLASS_WORDS = _words("positive negative neutral mixed pos neg neu good bad ok okay other unknown unsure")
 
 _KNOWN_WORDS = TEXT_WORDS | LABEL_WORDS | SECOND_CHOICE_LABEL_WORDS | NOT_TEXT_WORDS
 
@@ -47,6 +49,14 @@ def is_usual_name(cell: str) -> bool:
         return False
     words = words_of(name)
     return bool(words & _KNOWN_WORDS) and (_is_identifier(name) or words <= _KNOWN_WORDS | {"product", "customer"})
+
+
+def is_usual_class(cell: str) -> bool:
+    return cell.lower().removesuffix(".") in _CLASS_WORDS
+
+
+def has_unknown_word(cell: str) -> bool:
+    return not words_of(cell) <= _KNOWN_WORDS
 
 
 def is_text_name(cell: str) -> bool:

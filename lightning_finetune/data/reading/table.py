@@ -31,7 +31,10 @@ def take_sample(rows: Iterator[Row]) -> list[Row]:
 
 
 class Table:
-    """Named columns, a `sample` of the first rows, and iteration that streams every row from the first."""
+    """Named columns, a `sample` of the first rows, and iteration that streams every row from the first.
+
+    `doubtful_header` is the record that gave the names, if it could as well be a row.
+    """
 
     def __init__(
         self,
@@ -40,6 +43,7 @@ class Table:
         read_rows: Callable[[], Iterator[Row]],
         *,
         has_header: bool = True,
+        doubtful_header: Row | None = None,
         may_lack_columns: bool = False,
         read_blank_lines: Callable[[], Iterable[int]] = tuple,
     ) -> None:
@@ -47,6 +51,7 @@ class Table:
         self.path = path
         self.columns = columns
         self.has_header = has_header
+        self.doubtful_header = doubtful_header
         self.may_lack_columns = may_lack_columns
         self._read_rows = read_rows
         self._read_blank_lines = read_blank_lines

@@ -12,6 +12,7 @@ from tests.data.reading.files import as_csv, read, read_grid, reviews, save, unq
 AWKWARD = {2: 'A 9" lid, "sturdy"\n\nthey say;\tno|yes', 7: '"Quoted"', 11: "NA", 12: "ends in a backslash, \\"}
 
 
+@pytest.mark.filterwarnings("ignore:.*taken for the names")
 @pytest.mark.parametrize("separator", [",", ";", "\t", "|"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])

@@ -1,6 +1,6 @@
 import pytest
 
-from lightning_finetune import DataError
+from lightning_finetune import DataError, FineTuneWarning
 from lightning_finetune.data import read_labelled_text
 from tests.data.reading.files import as_csv, read, read_grid, reviews, save, with_word_labels
 
@@ -47,6 +47,48 @@ def test_the_first_row_is_not_taken_for_a_header(tmp_path, first):
 )
 def test_a_tiny_file_with_no_header(tmp_path, rows):
     assert read_grid(save(tmp_path, as_csv(rows, None))) == (None, rows)
+
+
+@pytest.mark.parametrize("first", [("Meh", "neutral"), ("Not bad", "Mixed"), ("Price", "other")])
+def test_a_short_first_row_with_a_usual_class_is_kept(tmp_path, first):
+    rows = [first, *with_word_labels(reviews())]
+    with pytest.warns(FineTuneWarning, match="line 1 is read as a row"):
+        assert read(save(tmp_path, as_csv(rows, None))) == (rows, [])
+
+
+@pytest.mark.parametrize("rows", [reviews(), with_word_labels(reviews())])
+def test_a_header_that_could_be_a_row_is_warned_of(tmp_path, rows):
+    path = save(tmp_path, "\n" + as_csv(rows, ("Meh", "so-so")))
+    for options in ({}, {"text_column": 1, "label_column": "2"}):
+        with pytest.warns(FineTuneWarning, match="line 2: 'Meh' and 'so-so' are taken for the names"):
+            assert read(path, **options) == (rows, [])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("header", "options"),
+    [
+        (("Saying", "mood"), {"text_column": "saying"}),
+        (("v1", "v2"), {}),
+        (("Review", "Good"), {}),
+        (("Saying", "label"), {}),
+    ],
+)
+def test_a_header_beyond_doubt_is_not_warned_of(tmp_path, header, options):
+    rows = with_word_labels(reviews())
+    assert read(save(tmp_path, as_csv(rows, header)), **options) == (rows, [])
+
+
+def test_a_header_that_is_read_as_a_row_is_warned_of(tmp_path):
+    with pytest.warns(FineTuneWarning, match="line 1 is read as a row, but no other row has its label 'Tone'"):
+        read(save(tmp_path, as_csv(with_word_labels(reviews()), ("What did you think?", "Tone"))))
+
+
+@pytest.mark.parametrize("header", [["review_id", "user_name", "opinion", "label"], None])
+def test_codes_that_look_like_names(tmp_path, header):
+    codes = [first + second for first in "abcdefgh" for second in "vwxyz"]
+    rows = [[f"review_{code}", f"user_{code}", *row] for code, row in zip(codes, reviews(), strict=True)]
+    assert read_grid(save(tmp_path, as_csv(rows, header))) == (header, rows)
 
 
 def test_values_that_look_like_names(tmp_path):
