@@ -73,7 +73,8 @@ class Splitter:
         start = search_from = 0
         while (quote := line.find(self._quote, search_from)) >= 0:
             before = line[start:quote].split(separator)
-            enclosed = None if before[-1].strip(" ") else self._read_enclosed(line, quote + 1, alone)
+            # Files that were joined keep their byte order marks.
+            enclosed = None if before[-1].strip(" \ufeff") else self._read_enclosed(line, quote + 1, alone)
             if enclosed is None:
                 if self._taken:
                     return None

@@ -7,10 +7,12 @@ from pathlib import Path
 from lightning_finetune.data.reading import limits
 from lightning_finetune.data.reading.cells import is_blank, is_number, normalize_label, tidy
 from lightning_finetune.data.reading.headers import Pattern, find_header, usual_width
+from lightning_finetune.data.reading.names import LABEL_WORDS, TEXT_WORDS, header_score, is_text_name, is_usual_header
 from lightning_finetune.data.reading.table import Row, Table, take_sample
 from lightning_finetune.errors import DataError
 
 _TOTAL = re.compile(r"((grand |sub)?totals?|totale|sum|summe|gesamt|toplam|average|mean):?", re.IGNORECASE)
+_RULE = re.compile(r"\s*(:?-{2,}:?)?\s*")
 
 
 def table_from_grid(
@@ -31,7 +33,7 @@ def table_from_grid(
     columns = [tidy(name) or str(at + 1) for at, name in enumerate(cells)]
 
     def read_rows() -> Iterator[Row]:
-        return _with_totals_marked(_rows(read_filled(), header, pattern, separator), sample)
+        return _with_totals_marked(_rows(path, read_filled(), header, pattern, separator), sample)
 
     def read_blank_lines() -> Iterator[int]:
         """Records of bare separators and, where a line is a whole row, empty lines."""
@@ -53,19 +55,51 @@ def table_from_grid(
     )
 
 
-def _rows(records: Iterator[Row], header: Row | None, pattern: Pattern, separator: str) -> Iterator[Row]:
+def _rows(path: Path, records: Iterator[Row], header: Row | None, pattern: Pattern, separator: str) -> Iterator[Row]:
     header_line, names = (header.line, header.values) if header else (0, [])
     width = len(names) or pattern.width
-    last_name = names[-1] if len(names) > 1 else None
+    # Its last cell rules out nearly every row as a header. An empty one is too common for that, unless it is the name.
+    ends = {_start(name) for name in names if name.strip()} | set(map(_start, names[-1:])) | TEXT_WORDS | LABEL_WORDS
     for record in records:
         row = record if len(record.values) == width else _fitted(record, width, separator)
         if row.line <= header_line:
             if row.line < header_line and pattern.is_typical(record.values):
                 yield row._replace(problem="is above the header")
-        elif row.values[-1] == last_name and list(map(tidy, row.values)) == list(map(tidy, names)):
-            yield row._replace(problem="repeats the header")
+        elif row.line == header_line + 1 and names and width > 1 and all(map(_RULE.fullmatch, row.values)):
+            yield row._replace(problem="underlines the header")
+        elif width > 1 and _start(row.values[-1]) in ends and _is_header_again(row, names, pattern):
+            _check_same_order(path, row, names)
+            yield row._replace(problem="repeats the header" if names else "is a header")
         else:
             yield row
+
+
+def _is_header_again(row: Row, names: list[str], pattern: Pattern) -> bool:
+    """Whether the row is the header of a file that was appended, in any case or order, or with other usual names."""
+    if max(map(len, row.values)) > max([40, *map(len, names)]) + 10:
+        return False
+    if sorted(_folded(row.values)) == sorted(_folded(names)):
+        return True
+    return is_usual_header(row.values) and header_score(row.values) >= 4 and not pattern.is_typical(row.values)
+
+
+def _check_same_order(path: Path, row: Row, names: list[str]) -> None:
+    first, second = _folded(names), _folded(row.values)
+    has_moved = any(new and new != old and new in first for old, new in zip(first, second, strict=False))
+    texts = [{at for at, cell in enumerate(cells) if is_text_name(cell)} for cells in (names, row.values)]
+    if has_moved or (all(texts) and texts[0].isdisjoint(texts[1])):
+        raise DataError(
+            f"{path}, line {row.line}: a second header has its columns in another order: {', '.join(second):.200}. "
+            f"The first has {', '.join(first):.200}.\nGive the joined files the same order of columns."
+        )
+
+
+def _start(cell: str) -> str:
+    return cell[:40].strip().lower()
+
+
+def _folded(cells: list[str]) -> list[str]:
+    return [tidy(cell).lower() for cell in cells]
 
 
 def _with_totals_marked(rows: Iterator[Row], sample: list[Row]) -> Iterator[Row]:

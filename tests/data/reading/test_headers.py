@@ -1,3 +1,5 @@
+import csv
+
 import pytest
 
 from lightning_finetune import DataError, FineTuneWarning
@@ -111,6 +113,27 @@ def test_rows_above_a_header_are_reported(tmp_path):
 @pytest.mark.parametrize("rows", [reviews(), with_word_labels(reviews())])
 def test_joined_files_repeat_their_header(tmp_path, rows):
     assert read(save(tmp_path, as_csv(rows[:5]) + "\ufeff" + as_csv(rows[5:]))) == (rows, [7])
+
+
+@pytest.mark.parametrize("first", [("text", "label"), None])
+@pytest.mark.parametrize("second", [("text", "label"), ("Text", " LABEL"), ("review", "sentiment"), None])
+def test_joined_files_with_marks_quotes_and_other_names(tmp_path, first, second):
+    rows = with_word_labels(reviews(80))
+    parts = as_csv(rows[:40], first, quoting=csv.QUOTE_ALL), as_csv(rows[40:], second, quoting=csv.QUOTE_ALL)
+    assert read(save(tmp_path, "\ufeff".join(parts))) == (rows, [41 + bool(first)] if second else [])
+
+
+@pytest.mark.parametrize("second", [("title", "text", "label"), ("headline", "review", "stars")])
+def test_joined_files_with_their_columns_in_another_order_are_refused(tmp_path, second):
+    content = as_csv([(text, "A title", stars) for text, stars in reviews()], ("text", "title", "label"))
+    content += as_csv([("A title", *row) for row in reviews()], second)
+    with pytest.raises(DataError, match="line 42: a second header has its columns in another order"):
+        read(save(tmp_path, content))
+
+
+def test_a_rule_below_the_header_is_reported(tmp_path):
+    rows = with_word_labels(reviews())
+    assert read(save(tmp_path, as_csv([("----", "-----"), *rows]))) == (rows, [2])
 
 
 @pytest.mark.parametrize("header", [("", "text", "label"), ("text", "label"), ("", "0", "1")])
