@@ -11,6 +11,8 @@ from lightning_finetune.data.reading import limits
 from lightning_finetune.data.reading.headers import Pattern
 from lightning_finetune.data.reading.table import Row
 
+_CUT_SHORT = "opens a quote that is never closed, so the file may be cut short"
+
 
 class Quotes(enum.Enum):
     """What a quote at the start of a field means in a file."""
@@ -45,6 +47,7 @@ class Splitter:
         self._number = 0
         self._taken: list[str] = []  # Further lines of the current record.
         self._given_back: deque[str] = deque()
+        self._ended_in_quotes = False
 
     def __iter__(self) -> Iterator[Row]:
         separator, quotes = self._dialect.separator, self._dialect.quotes
@@ -54,12 +57,14 @@ class Splitter:
                 if line and not line.isspace():
                     yield Row(self._number, line.split(separator))
                 continue
+            self._ended_in_quotes = False
             fields = self._split_quoted(line)
+            problem = _CUT_SHORT if self._ended_in_quotes and self._is_cut_short() else None
             if fields is None or self._is_better_as_text(line, fields):
                 self._given_back.extendleft(reversed(self._taken))
                 self._taken.clear()
                 fields = (fields is None and self._split_quoted(line, alone=True)) or line.split(separator)
-            yield Row(self._number, fields)
+            yield Row(self._number, fields, problem)
             self._number += len(self._taken)
             self._taken.clear()
 
@@ -104,6 +109,7 @@ class Splitter:
                     raise limits.field_too_long(self._path, self._number)
                 return None
             if alone or (following := self._next_line()) is None:
+                self._ended_in_quotes = not alone
                 return None
             self._taken.append(following)
             line, start = following, 0
@@ -119,6 +125,13 @@ class Splitter:
         if self._dialect.backslash_escapes:
             return re.sub(rf"\\([{self._quote}\\])|{self._quote}({self._quote})", r"\1\2", content), line, end
         return content.replace(self._quote * 2, self._quote), line, end
+
+    def _is_cut_short(self) -> bool:
+        """Whether a quote that is open at the end of the file is in its last record, and is no stray one."""
+        pattern, separator = self._dialect.pattern, self._dialect.separator
+        if pattern is None or self._dialect.quotes is not Quotes.ENCLOSE:
+            return False
+        return not any(pattern.fits(line.split(separator)) for line in self._taken)
 
     def _is_better_as_text(self, line: str, fields: list[str]) -> bool:
         """Whether two stray quotes merged rows or fields, which leaves a record that is well formed and wrong."""

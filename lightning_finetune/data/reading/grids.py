@@ -61,7 +61,7 @@ def _rows(path: Path, records: Iterator[Row], header: Row | None, pattern: Patte
     # Its last cell rules out nearly every row as a header. An empty one is too common for that, unless it is the name.
     ends = {_start(name) for name in names if name.strip()} | set(map(_start, names[-1:])) | TEXT_WORDS | LABEL_WORDS
     for record in records:
-        row = record if len(record.values) == width else _fitted(record, width, separator)
+        row = record if len(record.values) == width else _fitted(record, width, pattern, separator)
         if row.line <= header_line:
             if row.line < header_line and pattern.is_typical(record.values):
                 yield row._replace(problem="is above the header")
@@ -112,10 +112,10 @@ def _with_totals_marked(rows: Iterator[Row], sample: list[Row]) -> Iterator[Row]
     yield last._replace(problem="is a row of totals") if _is_totals(last, sample) else last
 
 
-def _fitted(row: Row, width: int, separator: str) -> Row:
+def _fitted(row: Row, width: int, pattern: Pattern, separator: str) -> Row:
     count = len(row.values)
     cells = row.values[:width] + [""] * (width - count)
-    if count > width and is_blank(row.values[width:]):
+    if count > width and is_blank(row.values[width:]) and not pattern.has_spilled(row.values):
         return row._replace(values=cells)
     hint = ""
     if count > width:

@@ -56,6 +56,11 @@ class Pattern:
             and all(cells[at].strip() in values for at, values in self.recurring.items())
         )
 
+    def has_spilled(self, cells: list[str]) -> bool:
+        """Whether a comma in a text pushed its rest into a column that is usually empty, as in `5,Good, but loud,`."""
+        spare = cells[max(self._filled, default=self.width) + 1 :]
+        return len(cells) > self.width and any(cell.startswith(" ") and cell.strip() for cell in spare)
+
     def is_header(self, cells: list[str]) -> bool:
         cells = [cell.strip() for cell in cells]
         filled = [cell for cell in cells if cell]

@@ -83,6 +83,21 @@ def test_a_quote_that_is_never_closed_costs_at_most_its_row(tmp_path):
     assert read(path) == (rows, [11])
 
 
+@pytest.mark.parametrize(("end", "dropped"), [("It was cut sho", [42]), ("It was\ncut sho", [42, 43])])
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_a_file_that_ends_inside_quotes_does_not_keep_half_a_text(tmp_path, end, dropped, quoting):
+    rows = reviews()
+    content = as_csv([row[::-1] for row in rows], ("label", "text"), quoting=quoting)
+    assert read(save(tmp_path, f'{content}3,"{end}')) == (rows, dropped)
+
+
+def test_a_comma_that_pushes_a_text_into_an_empty_column_is_reported(tmp_path):
+    rows = reviews()
+    content = as_csv([(stars, text, "") for text, stars in rows], ("label", "text", "note"))
+    path = save(tmp_path, content + "1,Good, but it broke,\n5,Good as it is,checked,\n")
+    assert read(path) == ([*rows, ("Good as it is", "5")], [42])
+
+
 def test_excel_quotes_commas_between_tabs(tmp_path):
     rows = [(f"Good, very {at}" if at in (4, 9) else f"Good one {at}", str(at % 2)) for at in range(40)]
     content = unquoted([(f'"{text}"' if "," in text else text, label) for text, label in rows])
