@@ -2,15 +2,18 @@
 
 import codecs
 import re
+import warnings
 from collections.abc import Iterator
 from itertools import chain
 
 from lightning_finetune.data.reading import limits
 from lightning_finetune.data.reading.encodings import guess_encoding, unicode_encoding
 from lightning_finetune.data.reading.source import Source
-from lightning_finetune.errors import DataError
+from lightning_finetune.errors import DataError, FineTuneWarning
 
 _REPLACEMENT = "\ufffd"
+# Accents and curly quotes in UTF-8. Two patterns with a fixed start are found far faster than one with a choice.
+_UTF8_SIGNS = (re.compile(rb"\xc3[\x80-\xbf]"), re.compile(rb"\xe2\x80[\x80-\xbf]"))
 
 
 class Text:
@@ -29,6 +32,7 @@ class Text:
                     f"data.encoding={encoding} is not a known encoding. Usual ones are utf-8, utf-16 and cp1252."
                 ) from None
         self._encoding = unicode_encoding(source.head) or encoding
+        self._may_hide_utf8 = self._encoding is None
         start = next(self._decoded(), "")
         # Where lines end with a line feed, a lone carriage return is part of a text.
         first_end = re.search(r"\r*\n|\r", start)
@@ -85,8 +89,22 @@ class Text:
                 continue
             self._encoding = self._encoding or guess_encoding(self._source)
             decoder = decoder or codecs.getincrementaldecoder(self._encoding)()
+            if self._may_hide_utf8 and self._encoding == "cp1252":
+                self._warn_of_utf8(chunk)
             text = self._decode(decoder, chunk)
             yield text if number else text.lstrip("\ufeff")
+
+    def _warn_of_utf8(self, chunk: bytes) -> None:
+        """The guess rests on the first lines, and UTF-8 that was appended to them decodes with no error."""
+        if found := next(filter(None, (signs.search(chunk) for signs in _UTF8_SIGNS)), None):
+            self._may_hide_utf8 = False
+            example = chunk[max(found.start() - 40, 0) : found.end() + 20].decode("cp1252", "replace")
+            warnings.warn(
+                f"{self.path} is read as cp1252, but part of it is UTF-8 and comes out garbled: {example!r}. "
+                "Save all of its parts in one encoding.",
+                FineTuneWarning,
+                stacklevel=2,
+            )
 
     def _decode(self, decoder: codecs.IncrementalDecoder, chunk: bytes) -> str:
         state = decoder.getstate()

@@ -64,6 +64,13 @@ def test_a_little_utf8_in_a_western_file_is_shown(tmp_path):
         read(save(tmp_path, content))
 
 
+def test_utf8_that_is_appended_to_a_long_western_file_is_shown(tmp_path):
+    content = as_csv(reviews(texts=dict(enumerate(WESTERN * 200)), count=1000)).encode("cp1252")
+    with pytest.warns(FineTuneWarning, match="part of it is UTF-8.*cafÃ©") as caught:
+        read(save(tmp_path, content + "Un café,5\n".encode()))
+    assert len(caught) == 1
+
+
 @pytest.mark.parametrize("encoding", ["utf-9", "hex", "utf-16"])
 def test_a_wrong_encoding_is_named(tmp_path, encoding):
     with pytest.raises(DataError, match=rf"data\.encoding.*{encoding}|{encoding}.*data\.encoding"):
