@@ -1,6 +1,7 @@
 """The texts and labels of a user's file, and every row that had to be left out."""
 
 import os
+import re
 import sys
 import unicodedata
 import warnings
@@ -67,9 +68,13 @@ def read_labelled_text(
 
 def _find_columns(table: Table, text_column: str | int | None, label_column: str | int | None) -> tuple[int, int]:
     if len(table.columns) == 1:
+        first = table.sample[0].values[0]
+        fix = "Separate the two by a tab, a comma, a semicolon or a bar."
+        if first.startswith("[{"):
+            fix = f"Save the records in {table.columns[0]!r} as one JSON array, or one per line."
         raise DataError(
-            f"{table.path} has one column, but training needs a text and a label. Its first row is "
-            f"{table.sample[0].values[0]!r:.80}.\nSeparate the two by a tab, a comma, a semicolon or a bar."
+            f"{table.path} has one column, but training needs a text and a label. "
+            f"Its first row is {first!r:.80}.\n{fix}"
         )
     label_at = None if label_column is None else find_column(table, label_column, "data.label_column")
     if text_column is None:
@@ -121,6 +126,7 @@ def _collect(table: Table, text_at: int, label_at: int, max_rows: int | None) ->
             f"label in {label_column!r}; {len(dropped):,} cannot be used:{examples}\n"
             "Mend these rows, or set data.text_column and data.label_column if the columns are the wrong ones."
         )
+    _warn_of_joined_codes(classes, table)
     labels = _with_one_spelling(Labels(list(classes.id_of_name), np.frombuffer(label_ids, np.int64)), table)
     if not table.has_header and not (dropped and dropped[0].line == table.sample[0].line):
         _warn_of_header_among_rows(labels, table)
@@ -165,6 +171,20 @@ class _Classes(dict[str, int | str]):
         if self._are_numbers and not is_number(name) and name not in self._recurring:
             return f"the label {name!r:.40} is not a number, as the others are"
         return None
+
+
+def _warn_of_joined_codes(classes: _Classes, table: Table) -> None:
+    """`1.1` and `1.10` are one number, but two entries in a numbered list of topics."""
+    for cell, verdict in classes.items():
+        code = cell.strip()
+        if re.fullmatch(r"\d+\.\d*[1-9]0+", code) and isinstance(verdict, int) and code.rstrip("0") in classes:
+            warnings.warn(
+                f"{table.path} has the labels {code.rstrip('0')!r} and {code!r}, which count as one number. "
+                "If they are different classes, give them names that are not numbers.",
+                FineTuneWarning,
+                stacklevel=4,
+            )
+            return
 
 
 def _with_one_spelling(labels: Labels, table: Table) -> Labels:

@@ -39,6 +39,12 @@ def test_respelt_labels_join_their_class_with_a_warning(tmp_path):
         assert read(path) == ([("First of all", "good"), *rows, ("At last", "bad")], [])
 
 
+def test_numbered_topics_that_are_one_number_are_warned_of(tmp_path):
+    rows = [(text, "1.10" if stars == "5" else f"1.{stars}") for text, stars in reviews()]
+    with pytest.warns(FineTuneWarning, match=r"'1\.1' and '1\.10'"):
+        read(save(tmp_path, as_csv(rows)))
+
+
 def test_columns_by_position(tmp_path):
     rows = reviews()
     path = save(tmp_path, as_csv([(stars, "x", text) for text, stars in rows], None))

@@ -36,6 +36,11 @@ def _object_records(scanner: "_Scanner") -> Iterator[tuple[int, Any]]:
     members: dict[str, Any] = {}
     streamed = None
     for key in scanner.keys():  # noqa: SIM118
+        if isinstance(members.get(key), dict | list):
+            raise DataError(
+                f"{scanner.path}, line {scanner.line}: the key {key!r:.60} is there twice, so one of its values would "
+                "be lost. Give each a key of its own, or save the records as an array."
+            )
         if not scanner.at_array_of_objects():
             members[key] = scanner.value(limits.MAX_JSON_VALUE_CHARACTERS)
         elif streamed is None:

@@ -11,11 +11,11 @@ from typing import Any
 from lightning_finetune.data.reading import limits
 from lightning_finetune.data.reading.cells import is_blank, to_cell
 from lightning_finetune.data.reading.grids import table_from_grid
-from lightning_finetune.data.reading.headers import MAX_ROWS_ABOVE_HEADER
+from lightning_finetune.data.reading.headers import MAX_ROWS_ABOVE_HEADER, Pattern, usual_width
 from lightning_finetune.data.reading.names import is_usual_header
 from lightning_finetune.data.reading.source import Source
 from lightning_finetune.data.reading.table import Row, Table, take_sample
-from lightning_finetune.errors import DataError
+from lightning_finetune.errors import DataError, FineTuneWarning
 from lightning_finetune.extras import import_extra
 
 _ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-Fa-f])_")
@@ -32,6 +32,7 @@ def read_workbook(source: Source, cleanup: ExitStack) -> Table:
     sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
     samples = {sheet: take_sample(_records(source, sheet)) for sheet in sheets}
     sheet = _choose_sheet(source.path, {sheet: sample for sheet, sample in samples.items() if sample})
+    _warn_of_rows_left_out(source.path, sheet, samples)
     # A sheet does not store empty cells at the end of a row, and the table need not start in column A.
     margin = min(next(at for at, cell in enumerate(record.values) if cell.strip()) for record in samples[sheet])
     width = max(len(record.values) for record in samples[sheet])
@@ -58,6 +59,26 @@ def _choose_sheet(path: Path, samples: dict[Any, list[Row]]) -> Any:
             "Hide the others, or save that sheet as a file of its own."
         )
     return candidates[0]
+
+
+def _warn_of_rows_left_out(path: Path, chosen: Any, samples: dict[Any, list[Row]]) -> None:
+    """A table can go on in another sheet with no header, and the sheet that has one can be a mere example."""
+    others = {sheet: sample for sheet, sample in samples.items() if sample and sheet is not chosen}
+    if not others:
+        return
+    pattern = Pattern(samples[chosen], usual_width(samples[chosen]))
+    alike = [
+        repr(sheet.title)
+        for sheet, sample in others.items()
+        if 2 * sum(pattern.fits(record.values) for record in sample) > len(sample) > 2
+    ]
+    if alike:
+        warnings.warn(
+            f"{path}: only the sheet {chosen.title!r} is read, but rows like its own are also in {', '.join(alike)}. "
+            "Copy all rows into one sheet, or hide the sheets that are not to be read.",
+            FineTuneWarning,
+            stacklevel=2,
+        )
 
 
 def _has_text_header(sample: list[Row]) -> bool:

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lightning_finetune import ConfigError, DataError
+from lightning_finetune import ConfigError, DataError, FineTuneWarning
 from lightning_finetune.data.reading import limits, open_table
 from tests.data.reading.files import HEADER, as_csv, as_json_lines, as_records, read, read_grid, reviews, save
 
@@ -98,6 +98,14 @@ def test_a_pipe(tmp_path):
     assert read(path) == (ROWS, [])
 
 
+@pytest.mark.parametrize("cut", [3, 30])
+def test_rows_that_go_on_in_another_sheet_are_warned_of(tmp_path, cut):
+    path = save(tmp_path, as_workbook(first=[HEADER, *ROWS[:cut]], second=ROWS[cut:]), "a.xlsx")
+    with pytest.warns(FineTuneWarning, match="only the sheet 'first' is read.*also in 'second'"):
+        assert read(path) == (ROWS[:cut], [])
+
+
+@pytest.mark.filterwarnings("error")
 def test_a_workbook_with_notes_a_title_and_a_margin(tmp_path):
     data = [[], [None, "Teapots"], [], [None, *HEADER], *([None, *row] for row in ROWS), [None, "No label"]]
     path = save(tmp_path, as_workbook(notes=[["Made by", "the shop"], ["Year", 2024]], data=data, empty=[]), "a.xlsx")

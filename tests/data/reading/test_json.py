@@ -80,10 +80,12 @@ def test_half_an_emoji_is_replaced(tmp_path):
         (LAYOUTS["indented array"][:-1], "line 162: not valid JSON.*cut short"),
         (LAYOUTS["indented array"].replace('"label"', "label", 1), "line 4: not valid JSON"),
         (json.dumps({"train": RECORDS, "test": RECORDS}), "'train' and 'test'"),
+        ('{"r1": {"text": "Good", "label": 1},\n"r1": {"text": "Bad", "label": 0}}', "line 2: the key 'r1' is there"),
+        (json.dumps({"data": {"reviews": RECORDS}}), "Save the records in 'reviews' as one JSON array"),
         ("[]", "no records"),
         ("{}", "no records"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_documents_with_no_right_answer(tmp_path, content, cause):
     with pytest.raises(DataError, match=cause):
