@@ -141,7 +141,7 @@ class Splitter:
         is_trusted = self._dialect.quotes is Quotes.ENCLOSE and len(fields) == pattern.width
         if self._taken:
             # By chance, a text's lines can look like rows of two or three columns, but not of more.
-            return not (is_trusted and pattern.width <= 3) and self._are_rows([line, *self._taken])
+            return not (is_trusted and pattern.width <= 3) and self._are_rows([line, *self._taken], strict=is_trusted)
         if is_trusted:
             return False
         plain = line.split(self._dialect.separator)
@@ -150,9 +150,11 @@ class Splitter:
         # A program that writes tabs leaves out quotes that it does not need, so these are the author's.
         return self._dialect.separator == "\t" and len(plain) == pattern.width and self._quote * 2 not in line
 
-    def _are_rows(self, lines: list[str]) -> bool:
+    def _are_rows(self, lines: list[str], *, strict: bool = False) -> bool:
         pattern, separator = self._dialect.pattern, self._dialect.separator
         if pattern is None or not (pattern.numeric or pattern.recurring or separator == "\t"):
             return False
-        fitting = sum(pattern.fits(line.split(separator)) for line in lines)
+        # A text's first and last lines carry the record's real cells, so one known class in each proves nothing.
+        fits = pattern.is_typical if strict and not pattern.numeric else pattern.fits
+        fitting = sum(fits(line.split(separator)) for line in lines)
         return fitting >= 2 and 2 * fitting > sum(map(bool, lines))

@@ -80,7 +80,7 @@ def _is_header_again(row: Row, names: list[str], pattern: Pattern) -> bool:
         return False
     if sorted(_folded(row.values)) == sorted(_folded(names)):
         return True
-    return is_usual_header(row.values) and header_score(row.values) >= 4 and not pattern.is_typical(row.values)
+    return is_usual_header(row.values) and header_score(row.values) >= 4 and not pattern.fits(row.values)
 
 
 def _check_same_order(path: Path, row: Row, names: list[str]) -> None:

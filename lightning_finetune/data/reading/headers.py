@@ -148,7 +148,9 @@ def _best_header(records: list[Row], pattern: Pattern) -> Row | None:
     best, best_rank, data_above = None, (0, 0), False
     for at, record in enumerate(records[:MAX_ROWS_ABOVE_HEADER]):
         cells = _aligned(record.values, records[at + 1 :], pattern.width)
-        if pattern.is_header(cells):
+        # Below a header or a row, `Review,feedback` is a row if other rows have that class.
+        is_row = bool(best or data_above) and bool(pattern.recurring) and pattern.is_typical(record.values)
+        if not is_row and pattern.is_header(cells):
             rank = (names.header_score(cells), sum(bool(cell.strip()) for cell in cells))
             # Export details end with a blank line. One of them can look like a header, or like a row.
             follows_details = 0 < at <= 10 and record.line > records[at - 1].line + 1 and rank[1] >= best_rank[1]

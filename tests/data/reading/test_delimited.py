@@ -71,6 +71,12 @@ def test_a_quoted_text_whose_lines_look_like_rows_stays_whole(tmp_path):
     assert read(save(tmp_path, as_csv(rows))) == (rows, [])
 
 
+def test_a_quoted_text_whose_lines_have_as_many_commas_as_rows_stays_whole(tmp_path):
+    rows = with_word_labels(reviews(texts={5: "Light, small, quiet\nCheap, too"}))
+    content = as_csv([("US", text, label, "web") for text, label in rows], ("country", "text", "label", "source"))
+    assert read(save(tmp_path, content)) == (rows, [])
+
+
 @pytest.mark.parametrize("text", ['Late "and" rare', "Late\nand rare", "Late\tand rare"])
 def test_the_first_quotes_come_long_after_the_sample(tmp_path, text):
     rows = reviews(1500, texts={1400: text})

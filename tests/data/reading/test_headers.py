@@ -93,6 +93,13 @@ def test_codes_that_look_like_names(tmp_path, header):
     assert read_grid(save(tmp_path, as_csv(rows, header))) == (header, rows)
 
 
+@pytest.mark.parametrize("header", [["Saying", "mood"], None])
+def test_a_class_that_is_also_a_usual_name(tmp_path, header):
+    rows = [[text, "feedback" if stars > "3" else "billing"] for text, stars in reviews()]
+    rows[5] = ["Review", "feedback"]
+    assert read_grid(save(tmp_path, as_csv(rows, header))) == (header, rows)
+
+
 def test_values_that_look_like_names(tmp_path):
     rows = [[f"review_{at}", text, f"LABEL_{stars}"] for at, (text, stars) in enumerate(reviews())]
     assert read_grid(save(tmp_path, as_csv(rows, None))) == (None, rows)
