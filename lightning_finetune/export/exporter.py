@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_finetune.atomic import atomic_path
-from lightning_finetune.errors import ExportError
+from lightning_finetune.errors import ExportError, FineTuneWarning
 from lightning_finetune.export import graph_routes, torchscript_routes
 from lightning_finetune.export.copying import copy_model, plain_tensor, unwrapped
 from lightning_finetune.export.diagnosis import RouteError, export_error, first_changed_read, summarize
@@ -22,7 +22,7 @@ from lightning_finetune.export.job import Job, NotApplicableError, Route
 from lightning_finetune.export.signature import Inputs, Signature
 from lightning_finetune.export.verification import Verifier
 from lightning_finetune.extras import import_extra
-from lightning_finetune.torchscript.reads import Read
+from lightning_finetune.torchscript.reads import SIZES, Read
 from lightning_finetune.unpadding import remove_unpadding
 
 _ROUTES = {".pt": torchscript_routes.ROUTES, ".onnx": graph_routes.ONNX_ROUTES, ".pt2": graph_routes.PT2_ROUTES}
@@ -125,7 +125,7 @@ def export_gathered(
         failures: dict[str, RouteError] = {}
         for route in _ROUTES[path.suffix]:
             try:
-                gap = _follow(route, job, path, verifier)
+                gap, fixes_sizes = _follow(route, job, path, verifier)
             except NotApplicableError:
                 continue
             except RouteError as failure:
@@ -133,9 +133,19 @@ def export_gathered(
                 continue
             except OSError as error:
                 raise ExportError(f"{path} cannot be written: {error}") from error
-            given = [f"check_inputs: {len(checks)}"] if checks else []
-            return ExportReport(route.name, gap, (*job.probes.varied, *given), tuple(job.probes.not_varied))
-        raise export_error(type(unwrapped(model)).__name__, path, failures, _line_to_blame(job, failures.values()))
+            break
+        else:
+            raise export_error(type(unwrapped(model)).__name__, path, failures, _line_to_blame(job, failures.values()))
+    if fixes_sizes and (limit := job.probes.untried_limit()):
+        warnings.warn(
+            f"{path.name} is not verified for sizes above {limit}, a number that the model's code uses with its sizes. "
+            "The file keeps the course that the model takes below it.\n"
+            "If you will serve such inputs, put one in check_inputs.",
+            FineTuneWarning,
+            stacklevel=3,
+        )
+    given = [f"check_inputs: {len(checks)}"] if checks else []
+    return ExportReport(route.name, gap, (*job.probes.varied, *given), tuple(job.probes.not_varied))
 
 
 @contextmanager
@@ -157,8 +167,8 @@ def _undisturbed() -> Iterator[None]:
         logging.disable(level)
 
 
-def _follow(route: Route, job: Job, path: Path, verifier: Verifier) -> float:
-    """Write and verify the file of one route, and return its largest difference."""
+def _follow(route: Route, job: Job, path: Path, verifier: Verifier) -> tuple[float, bool]:
+    """Write and verify the file of one route. Return its largest difference, and whether it fixed a read of sizes."""
     captured_on, failures = [job.probes.typical], list[RouteError]()
     while True:
         try:
@@ -172,8 +182,11 @@ def _follow(route: Route, job: Job, path: Path, verifier: Verifier) -> float:
                 # What failed before is the likeliest to fail again, so it goes first.
                 probes = list(dict.fromkeys([*captured_on, *job.probes.all]))
                 gap = verifier.verify(scratch, probes, job.reference)
+                fixes_sizes = any(read.depends_on == SIZES for read in constants)
+                if fixes_sizes and (largest := job.probes.stretch()):
+                    gap = max(gap, verifier.verify(scratch, largest, job.reference))
                 job.require_tested(constants)
-            return gap
+            return gap, fixes_sizes
         except RouteError as failure:
             failures.append(failure)
             if len(failures) == route.attempts or failure.probe is None or failure.probe in captured_on:

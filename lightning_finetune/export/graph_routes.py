@@ -16,7 +16,7 @@ from lightning_finetune.export.reference import Probe
 from lightning_finetune.export.signature import with_signature
 from lightning_finetune.export.unpacked import packing_replaced
 from lightning_finetune.torchscript.mends import builtins_following_tensors
-from lightning_finetune.torchscript.reads import Read
+from lightning_finetune.torchscript.reads import SIZES, Read
 
 _LARGEST_ONNX_BYTES = 2**31
 _TORCHSCRIPT_OPSET = 18
@@ -70,9 +70,14 @@ def _program(job: Job, probe: Probe, *, rewrite: bool) -> Any:
         return torch.export.export(with_signature(model, job.signature), inputs, dynamic_shapes=shapes, strict=False)
 
 
+def _reads_of_sizes(job: Job) -> Sequence[Read]:
+    """What torch.export may have fixed. A read of values it keeps open, or refuses."""
+    return [read for read in job.users_reads if read.depends_on == SIZES]
+
+
 def _write_pt2(job: Job, probe: Probe, path: Path, *, rewrite: bool) -> Sequence[Read]:
     torch.export.save(_program(job, probe, rewrite=rewrite), path)
-    return ()
+    return _reads_of_sizes(job)
 
 
 def _write_onnx(job: Job, probe: Probe, path: Path, *, rewrite: bool) -> Sequence[Read]:
@@ -90,7 +95,7 @@ def _write_onnx(job: Job, probe: Probe, path: Path, *, rewrite: bool) -> Sequenc
         symbols.update({str(value.shape[dim]): name for dim, name in names.items()})
     converted.rename_axes({symbol: name for symbol, name in symbols.items() if symbol.isidentifier()})
     converted.save(path, external_data=False)
-    return ()
+    return _reads_of_sizes(job)
 
 
 def _write_onnx_from_torchscript(capture: Callable[..., Any], job: Job, probe: Probe, path: Path) -> Sequence[Read]:

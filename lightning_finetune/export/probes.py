@@ -1,6 +1,8 @@
 """Chooses the inputs on which a file is compared with its model: other sizes, padding and values."""
 
 import itertools
+import math
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -14,6 +16,7 @@ _LARGEST_SIZE = 4100
 _MOST_ELEMENTS = 2**19
 _LARGE_BATCH, _LARGE_LENGTH = 70, 300
 _MOST_GROUPINGS = 16
+_SECONDS_TO_STOP_GROWING = 1.0
 
 _FLOAT_CHANGES: dict[str, Callable[[Tensor], Tensor]] = {
     "a hundredth": lambda x: x / 100,
@@ -45,12 +48,15 @@ class Probes:
         self._reference = reference
         self._names = reference.signature.names
         self._example = reference.example.inputs
+        self._most_elements = max(_MOST_ELEMENTS, sum(tensor.numel() for tensor in self._example))
         self._maker = InputMaker(self._example)
         self._sizes: dict[Dimension, int] = {}
         self._tried: dict[Axis, set[int]] = {}
         self._varied: list[str] = []
         self.not_varied: list[str] = []
         self.axes: list[Axis] = []
+        self._limits_out_of_reach: list[int] = []
+        self._is_stretched = False
 
         self._find_axes()
         # A small padded input with no size of 1 makes the most general trace.
@@ -70,9 +76,53 @@ class Probes:
         for limit in sorted(limit for limit in limits if limit > 1 and self.axes):
             within_reach = [axis for axis in self.axes if self._is_affordable(axis, limit + 1)]
             for axis, size in itertools.product(within_reach, (limit, limit + 1)):
-                self._add_size(axis, size)
+                if size not in self._tried[axis]:
+                    self._reference.forget()  # A short input may have switched the model for good, as it does BigBird.
+                    self._add_size(axis, size)
             if len(within_reach) < len(self.axes):
+                self._limits_out_of_reach.append(limit)
                 self.not_varied.append(f"sizes above {limit}, a number that the model's code uses with its sizes")
+
+    def untried_limit(self) -> int | None:
+        """The lowest limit that was too large to try, and that no size of the user's own inputs exceeds."""
+        longest = max((size for probe in self.all for tensor in probe.inputs for size in tensor.shape), default=0)
+        return next((limit for limit in self._limits_out_of_reach if limit >= longest), None)
+
+    def stretch(self) -> list[Probe]:
+        """Add and return, once, the largest probes within reach: for each axis, and for all axes together.
+
+        They cross the limits that no single number shows: on a size after pooling, on two sizes, or in a config.
+        """
+        if self._is_stretched:
+            return []
+        self._is_stretched = True
+        groups = dict.fromkeys([*((axis,) for axis in self.axes), tuple(self.axes)])
+        largest = [probe for axes in groups if axes and (probe := self._grown(axes))]
+        self.all += largest
+        return largest
+
+    def _grown(self, axes: tuple[Axis, ...]) -> Probe | None:
+        """Double the axes until the model rejects the input, or it becomes too large or too slow."""
+        sizes, largest = {dimension: self._sizes[dimension] for axis in axes for dimension in axis.dimensions}, None
+        while max(sizes.values()) < _LARGEST_SIZE:
+            sizes = {dimension: min(2 * size, _LARGEST_SIZE) for dimension, size in sizes.items()}
+            started = time.perf_counter()
+            if self._elements(sizes) > self._most_elements or not (probe := self._derive("a large input", sizes)):
+                break
+            largest = probe
+            if time.perf_counter() - started > _SECONDS_TO_STOP_GROWING:
+                break
+        if largest is not None:
+            for axis in axes:
+                position, dim = axis.dimensions[0]
+                self._tried[axis].add(largest.inputs[position].size(dim))
+        return largest
+
+    def _elements(self, sizes: Mapping[Dimension, int]) -> int:
+        return sum(
+            math.prod(sizes.get((position, dim), size) for dim, size in enumerate(tensor.shape))
+            for position, tensor in enumerate(self.typical.inputs)
+        )
 
     def _size(self, dimension: Dimension) -> int:
         return self._example[dimension[0]].size(dimension[1])
@@ -139,8 +189,7 @@ class Probes:
     def _is_affordable(self, axis: Axis, size: int) -> bool:
         growth = size / self._sizes[axis.dimensions[0]]
         elements = growth * sum(tensor.numel() for tensor in self.typical.inputs)
-        allowed = max(_MOST_ELEMENTS, sum(tensor.numel() for tensor in self._example))
-        return growth <= 2 or (size <= _LARGEST_SIZE and elements <= allowed)
+        return growth <= 2 or (size <= _LARGEST_SIZE and elements <= self._most_elements)
 
     def _add_size(self, axis: Axis, size: int) -> bool:
         if size in self._tried[axis]:

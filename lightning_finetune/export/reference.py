@@ -52,10 +52,15 @@ class Reference:
     def __init__(self, model: nn.Module, signature: Signature, example: Inputs) -> None:
         self.signature = signature
         self.slowest_call = 0.0
-        self._model = copy_model(model)
+        self._untouched = model
+        self.forget()
         self.example = self.given("the example", example)
         if not self.example.expected:
             raise ExportError("The model returns no tensor. Return a tensor, or a tuple, dict or dataclass of them.")
+
+    def forget(self) -> None:
+        """Drop what earlier inputs have left in the copy."""
+        self._model = copy_model(self._untouched)
 
     def output(self, inputs: Inputs) -> object:
         """The model's output, as it returns it."""

@@ -17,14 +17,18 @@ from lightning_finetune.torchscript.access import is_tracing
 
 CONSTANT, SIZES, VALUES = "constant", "sizes", "values"
 
-_OF_SIZE = {"__len__", "__iter__"}
+_OF_SIZE = {"__len__", "__iter__", "split"}
 _OF_VALUE = {
     *("__bool__", "__int__", "__float__", "__index__", "__contains__", "__array__"),
     *("item", "tolist", "numpy", "equal", "allclose", "is_nonzero"),
 }
-_COMPARISONS = {name for word in ("lt", "le", "gt", "ge", "eq", "ne") for name in (word, f"__{word}__")}
+_ORDERINGS = {name for word in ("lt", "le", "gt", "ge") for name in (word, f"__{word}__")}
+_COMPARISONS = {*_ORDERINGS, "eq", "ne", "__eq__", "__ne__"}
 _TORCH = Path(torch.__file__).parent
-_PLUMBING = tuple(map(str, (Path(__file__).parent, _TORCH / "overrides.py", _TORCH / "_tensor.py")))
+_PLUMBING = (
+    str(Path(__file__).parent),
+    *(str(_TORCH / f"{name}.py") for name in ("overrides", "_tensor", "functional")),
+)
 _LIBRARIES = {"torch", "transformers", "peft"}
 _MACHINERY = ("lightning_finetune.export", "lightning_finetune.torchscript", "contextlib")
 
@@ -105,6 +109,11 @@ def _is_of_sizes(value: Any) -> bool:
     return is_tracing() and isinstance(value, Tensor) and value.dim() == 0 and dependence(value) == SIZES
 
 
+def _is_limit(comparison: str, frame: FrameType) -> bool:
+    """Whether the model may change course at a size. A library's models do too, as to stretch their positions."""
+    return is_users(frame) or (comparison in _ORDERINGS and not frame.f_code.co_filename.startswith(str(_TORCH)))
+
+
 def _frames(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         if not frame.f_code.co_filename.startswith(_PLUMBING):
@@ -132,11 +141,16 @@ class ReadRecorder(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
-        if name in _OF_SIZE or name in _OF_VALUE:
+        if name == "split":
+            # A trace fixes the number of pieces. With a single one, the split is there for larger inputs.
+            if len(result) == 1 and type(size := args[1] if len(args) > 1 else None) is int:
+                self.limits.add(size)
+                self._record(name, args, len(result))
+        elif name in _OF_SIZE or name in _OF_VALUE:
             self._record(name, args, result)
         elif name == "_pack_padded_sequence":
             self.packs = True
-        elif name in _COMPARISONS and _is_of_sizes(result) and is_users(next(_frames(sys._getframe()))):
+        elif name in _COMPARISONS and _is_of_sizes(result) and _is_limit(name, next(_frames(sys._getframe()))):
             self.limits.update(int(side) for side in args if abs(side) < 2**31)
         return result
 

@@ -1,10 +1,12 @@
+import warnings
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
-from lightning_finetune import ExportError, export_model, load_torchscript, unpad
+from lightning_finetune import ExportError, FineTuneWarning, export_model, load_torchscript, unpad
 from lightning_finetune.torchscript import access
 from tests.export import models
 from tests.export.models import assert_agrees, other_series, other_tokens, series, tokens
@@ -84,6 +86,99 @@ def test_a_refusal_names_the_line(build, line, path):
         export_model(build(), path, series())
     assert line in str(caught.value)
     assert list(path.parent.iterdir()) == []
+
+
+class CutsAfterPooling(models.Plain):
+    def forward(self, x, **extra):
+        x = x[:, ::4]
+        return self.out(x[:, :100] if x.size(1) > 100 else x).mean(1)
+
+
+def window_means(x):
+    return torch.stack([window.mean(1) for window in torch.split(x, 512, dim=1)], 1)
+
+
+class WindowsInFunction(models.Plain):
+    def forward(self, x, **extra):
+        return self.out(window_means(x))
+
+
+@pytest.mark.parametrize("build", [CutsAfterPooling, WindowsInFunction])
+def test_a_model_that_changes_course_on_large_inputs_is_right_on_them(build, path):
+    model = build()
+    export_model(model, path, series())
+    assert_agrees(path, model, [series(2, 1100), *other_series()])
+
+
+class WindowsFromConfig(models.Plain):
+    config = SimpleNamespace(window=512)
+
+    def forward(self, x):
+        starts = range(0, x.size(1), self.config.window)
+        return self.out(torch.stack([x[:, start : start + self.config.window].mean(1) for start in starts], 1))
+
+
+class Windows(models.Plain):
+    def forward(self, x, **extra):
+        return self.out(torch.stack([window.mean(1) for window in x.split(512, 1)], 1))
+
+
+class LongBatches(models.Plain):
+    def forward(self, x, **extra):
+        return self.out(x[:, ::2] if x.size(0) > 8 and x.size(1) > 64 else x).mean(1)
+
+
+@pytest.mark.parametrize(
+    ("build", "suffix", "line"),
+    [
+        (WindowsFromConfig, ".pt", "starts = range"),
+        (Windows, ".pt", "x.split(512, 1)"),
+        (LongBatches, ".pt", "x.size(0) > 8"),
+        (LongBatches, ".onnx", "x.size(0) > 8"),
+    ],
+)
+def test_a_file_that_is_wrong_only_on_large_inputs_is_refused(build, suffix, line, path):
+    if suffix == ".onnx":
+        pytest.importorskip("onnxruntime")
+    with pytest.raises(ExportError) as caught:
+        export_model(build(), path.with_suffix(suffix), series())
+    assert line in str(caught.value)
+
+
+class CutsFarOut(models.Plain):
+    def forward(self, x, **extra):
+        return self.out(x[:, :8192] if x.size(1) > 8192 else x).mean(1)
+
+
+def test_a_limit_too_large_to_try_warns_until_an_input_crosses_it(path):
+    model, long = CutsFarOut(), series(1, 9000)
+    with pytest.warns(FineTuneWarning, match="not verified for sizes above 8192"):
+        export_model(model, path, series())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        export_model(model, path, series(), check_inputs=[long])
+    assert_agrees(path, model, [long, *other_series()])
+
+
+def tiny_transformer(kind, **options):
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=99, initializer_range=0.5, **sizes, **options)
+    return transformers.AutoModelForSequenceClassification.from_config(config)
+
+
+def test_a_limit_in_a_librarys_model_is_crossed(path):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
+    model = tiny_transformer("llama", pad_token_id=0, max_position_embeddings=400, rope_parameters=rope)
+    export_model(model, path, tokens(4, 2))
+    assert_agrees(path, model, [tokens(3, 9), tokens(600, 450)])
+
+
+def test_a_model_that_short_inputs_switch_for_good_is_refused(path):
+    model = tiny_transformer("big_bird", block_size=32, num_random_blocks=3)
+    with pytest.raises(ExportError, match="on length 353"):
+        export_model(model, path, tokens(4, 2))
 
 
 def test_check_inputs_can_show_the_other_side_of_a_branch(path):
