@@ -7,7 +7,14 @@ from pathlib import Path
 from lightning_finetune.data.reading import limits
 from lightning_finetune.data.reading.cells import is_blank, is_number, normalize_label, tidy
 from lightning_finetune.data.reading.headers import Pattern, find_header, usual_width
-from lightning_finetune.data.reading.names import LABEL_WORDS, TEXT_WORDS, header_score, is_text_name, is_usual_header
+from lightning_finetune.data.reading.names import (
+    LABEL_WORDS,
+    TEXT_WORDS,
+    header_score,
+    is_text_name,
+    is_usual_header,
+    words_of,
+)
 from lightning_finetune.data.reading.table import Row, Table, take_sample
 from lightning_finetune.errors import DataError
 
@@ -58,20 +65,28 @@ def table_from_grid(
 def _rows(path: Path, records: Iterator[Row], header: Row | None, pattern: Pattern, separator: str) -> Iterator[Row]:
     header_line, names = (header.line, header.values) if header else (0, [])
     width = len(names) or pattern.width
-    # Its last cell rules out nearly every row as a header. An empty one is too common for that, unless it is the name.
-    ends = {_start(name) for name in names if name.strip()} | set(map(_start, names[-1:])) | TEXT_WORDS | LABEL_WORDS
+    ends = _header_ends(names) if width > 1 else set()
+    longest_end = max(map(len, ends), default=0)
+    rule_line = header_line + 1 if len(names) > 1 else 0
     for record in records:
         row = record if len(record.values) == width else _fitted(record, width, pattern, separator)
         if row.line <= header_line:
             if row.line < header_line and pattern.is_typical(record.values):
                 yield row._replace(problem="is above the header")
-        elif row.line == header_line + 1 and names and width > 1 and all(map(_RULE.fullmatch, row.values)):
+        elif row.line == rule_line and all(map(_RULE.fullmatch, row.values)):
             yield row._replace(problem="underlines the header")
-        elif width > 1 and _start(row.values[-1]) in ends and _is_header_again(row, names, pattern):
+        elif len(last := row.values[-1]) <= longest_end and last in ends and _is_header_again(row, names, pattern):
             _check_same_order(path, row, names)
             yield row._replace(problem="repeats the header" if names else "is a header")
         else:
             yield row
+
+
+def _header_ends(names: list[str]) -> set[str]:
+    """The cells that a second header can end in, spelt out so that one look-up rules out nearly every row."""
+    words = {tidy(name) for name in names if name.strip()} | TEXT_WORDS | LABEL_WORDS
+    spellings = {spell(word) for word in words for spell in (str, str.lower, str.upper, str.title, str.capitalize)}
+    return spellings | {f" {word}" for word in spellings} | set(names[-1:])
 
 
 def _is_header_again(row: Row, names: list[str], pattern: Pattern) -> bool:
@@ -80,7 +95,8 @@ def _is_header_again(row: Row, names: list[str], pattern: Pattern) -> bool:
         return False
     if sorted(_folded(row.values)) == sorted(_folded(names)):
         return True
-    return is_usual_header(row.values) and header_score(row.values) >= 4 and not pattern.fits(row.values)
+    has_label = not (LABEL_WORDS - TEXT_WORDS).isdisjoint(words_of(" ".join(row.values)))
+    return has_label and is_usual_header(row.values) and header_score(row.values) >= 4 and not pattern.fits(row.values)
 
 
 def _check_same_order(path: Path, row: Row, names: list[str]) -> None:
@@ -92,10 +108,6 @@ def _check_same_order(path: Path, row: Row, names: list[str]) -> None:
             f"{path}, line {row.line}: a second header has its columns in another order: {', '.join(second):.200}. "
             f"The first has {', '.join(first):.200}.\nGive the joined files the same order of columns."
         )
-
-
-def _start(cell: str) -> str:
-    return cell[:40].strip().lower()
 
 
 def _folded(cells: list[str]) -> list[str]:

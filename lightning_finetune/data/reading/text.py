@@ -12,8 +12,8 @@ from lightning_finetune.data.reading.source import Source
 from lightning_finetune.errors import DataError, FineTuneWarning
 
 _REPLACEMENT = "\ufffd"
-# Accents and curly quotes in UTF-8. Two patterns with a fixed start are found far faster than one with a choice.
-_UTF8_SIGNS = (re.compile(rb"\xc3[\x80-\xbf]"), re.compile(rb"\xe2\x80[\x80-\xbf]"))
+# Accents and curly quotes in UTF-8. Each is searched for only where its first byte occurs, which is far faster.
+_UTF8_SIGNS = {0xC3: re.compile(rb"\xc3[\x80-\xbf]"), 0xE2: re.compile(rb"\xe2\x80[\x80-\xbf]")}
 
 
 class Text:
@@ -96,7 +96,8 @@ class Text:
 
     def _warn_of_utf8(self, chunk: bytes) -> None:
         """The guess rests on the first lines, and UTF-8 that was appended to them decodes with no error."""
-        if found := next(filter(None, (signs.search(chunk) for signs in _UTF8_SIGNS)), None):
+        matches = (signs.search(chunk) for first, signs in _UTF8_SIGNS.items() if first in chunk)
+        if found := next(filter(None, matches), None):
             self._may_hide_utf8 = False
             example = chunk[max(found.start() - 40, 0) : found.end() + 20].decode("cp1252", "replace")
             warnings.warn(
