@@ -97,9 +97,11 @@ class Pattern:
         return is_new and all(len(cell.split()) <= most_words and len(cell) <= 30 for cell in filled)
 
     def could_be_row(self, header: list[str]) -> bool:
-        """Whether nothing but short, new cells speak for the header, and `Meh,so-so` has those as `Saying,mood` has."""
+        """Whether the header is a guess: nothing tells `Saying,mood` from the row `Meh,so-so`."""
         is_numbered = len({_shape(cell.strip()) for cell in header if cell.strip()}) == 1  # Such as `v1,v2`.
-        return not (names.header_score(header) or is_numbered or len(self.numeric) > 1)
+        # One usual name beside a sentence can be a class, such as `feedback`.
+        is_named = names.header_score(header) > (2 if any(map(_is_sentence, header)) else 0)
+        return not (is_named or is_numbered or len(self.numeric) > 1)
 
     def _has_usual_class(self, cells: list[str]) -> bool:
         return any(

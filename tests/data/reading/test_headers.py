@@ -66,6 +66,12 @@ def test_a_header_that_could_be_a_row_is_warned_of(tmp_path, rows):
             assert read(path, **options) == (rows, [])
 
 
+def test_a_sentence_beside_a_usual_name_is_warned_of(tmp_path):
+    path = save(tmp_path, as_csv(with_word_labels(reviews()), ("It pours well enough.", "feedback")))
+    with pytest.warns(FineTuneWarning, match="line 1: .* and 'feedback' are taken for the names"):
+        read(path, text_column=1, label_column=2)
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("header", "options"),
