@@ -25,10 +25,13 @@ from lightning_finetune.torchscript.capture import is_compiled, reloaded
 _TRAINING_PACKAGES = ("torch.distributed.", "lightning_finetune.callbacks.", "lightning_finetune.autograd.")
 
 
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
 def plain_tensor(tensor: Tensor) -> Tensor:
     """A copy on the CPU with no history, and with half precision widened."""
-    half = tensor.dtype in (torch.float16, torch.bfloat16)
-    return tensor.detach().to("cpu", torch.float32 if half else tensor.dtype, copy=True)
+    return tensor.detach().to("cpu", _widened(tensor.dtype), copy=True)
 
 
 def copy_model(model: nn.Module, whole_tensors: Mapping[int, Tensor] | None = None) -> nn.Module:
@@ -161,6 +164,10 @@ class _Copier:
             return self._compiled(module)
         # Sharding swaps in a subclass of the model's class.
         kind = next(base for base in type(module).__mro__ if not _is_sharding_class(base))
+        if vars(module).get("_trainer") is not None:
+            # With no Trainer these would read 0, and a schedule in forward would be back at its start.
+            progress = {name: getattr(module, name) for name in ("current_epoch", "global_step") if hasattr(kind, name)}
+            kind = type(kind.__name__, (kind,), {**progress, "__module__": kind.__module__})
         duplicate: nn.Module = object.__new__(kind)
         self._memo[id(module)] = duplicate
         state = vars(duplicate)
@@ -169,6 +176,8 @@ class _Copier:
             value = vars(module)[name]
             if name in ("_trainer", "_fabric", "_compiled_call_impl"):
                 state[name] = None
+            elif name == "_dtype" and isinstance(value, torch.dtype):  # A LightningModule's `dtype`.
+                state[name] = _widened(value)
             elif name in ("_backward_hooks", "_backward_pre_hooks"):
                 state[name] = OrderedDict()
             elif name.endswith("_hooks") and isinstance(value, dict):

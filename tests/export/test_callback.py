@@ -45,7 +45,7 @@ class NoForward(LightningModule):
 
 class Own(NoForward):
     def forward(self, x):
-        return self.net(x) + torch.ones(2, device=self.device)
+        return self.net(x.to(self.dtype)) + torch.ones(2, device=self.device)
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true"])
@@ -54,6 +54,18 @@ def test_a_users_module_is_exported_in_fp32_with_its_last_weights(precision, tmp
     fit(module, labelled_series(), export, Regularize({"*": Penalty(l2=0.1)}), precision=precision)
     assert export.report.max_difference < 1e-5
     assert_agrees(export.path, module.float(), other_series())
+
+
+class Annealed(NoForward):
+    def forward(self, x):
+        return self.net(x) * (1 + self.global_step) + self.current_epoch
+
+
+def test_a_schedule_in_forward_is_exported_as_it_stands(tmp_path):
+    module = Annealed()
+    trainer = fit(module, labelled_series(), Export(tmp_path / "model.pt"))
+    assert (trainer.current_epoch, trainer.global_step) == (1, 2)
+    assert_agrees(tmp_path / "model.pt", module, other_series())
 
 
 class Gap(models.Words):
