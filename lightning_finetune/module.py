@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torchmetrics import Metric, MetricCollection
 
 from lightning_finetune.autograd.batches import TARGET_KEY, primary_output, split_batch
-from lightning_finetune.autograd.groups import biases_and_norms, regroup
+from lightning_finetune.autograd.groups import biases_and_norms, optimized_parameters, regroup
 from lightning_finetune.autograd.modes import set_training_modes
 from lightning_finetune.autograd.parameters import (
     gather_parameters,
@@ -82,7 +82,7 @@ class FineTuneModule(ModelWrapper):
         return primary_output(self.model(*args, **kwargs)), target
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
-        loss = self.loss(*self.output_and_target(batch))
+        loss = self._one_loss(*self.output_and_target(batch))
         self.log("train/loss", loss, prog_bar=True)
         return loss
 
@@ -99,6 +99,15 @@ class FineTuneModule(ModelWrapper):
         inputs = (batch[:-1] or batch) if isinstance(batch, Sequence) else [batch]
         return primary_output(self.model(*inputs))
 
+    def _one_loss(self, output: Any, target: Any) -> Tensor:
+        loss = self.loss(output, target)
+        if isinstance(loss, Tensor) and loss.numel() != 1:
+            raise ConfigError(
+                f"FineTuneModule: loss must return one number, but it returned a tensor of shape {list(loss.shape)}.\n"
+                'End it with .mean(), or leave out reduction="none".'
+            )
+        return loss
+
     def _evaluate(self, batch: Any, loss_name: str, metrics: MetricCollection, loader: int) -> None:
         if loader:
             if (loss_name, loader) not in self._metrics_of_other_loaders:
@@ -107,7 +116,7 @@ class FineTuneModule(ModelWrapper):
             metrics = self._metrics_of_other_loaders[loss_name, loader].to(self.device)
         output, target = self.output_and_target(batch)
         rows = len(output) if isinstance(output, Tensor) and output.dim() else None
-        self.log(loss_name, self.loss(output, target), prog_bar=True, batch_size=rows, sync_dist=True)
+        self.log(loss_name, self._one_loss(output, target), prog_bar=True, batch_size=rows, sync_dist=True)
         for name, metric in metrics.items():
             metric.update(output, target)
             self.log(name, metric, prog_bar=True, batch_size=rows, metric_attribute=name)
@@ -142,6 +151,13 @@ class FineTuneModule(ModelWrapper):
         if isinstance(scheduler, ReduceLROnPlateau):
             timing = {"monitor": "val/loss", "frequency": self.trainer.check_val_every_n_epoch or 1}
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, **timing}}
+
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        # AdamW refuses the sparse gradient of an embedding, and its state is dense anyway.
+        if self.make_optimizer is _default_optimizer:
+            for weight in optimized_parameters(optimizer):
+                if weight.grad is not None and weight.grad.is_sparse:
+                    weight.grad = weight.grad.to_dense()
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
         if self.global_step > 1:

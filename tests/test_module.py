@@ -228,3 +228,22 @@ def test_real_models_train_quietly_and_bit_for_bit_as_without_the_callbacks(buil
         results.append((model, torch.get_rng_state()))
     assert_same(results[0][0], results[1][0], 0)
     assert torch.equal(results[0][1], results[1][1])
+
+
+def test_the_default_optimizer_trains_a_sparse_embedding_like_a_dense_one():
+    batches = [(torch.tensor([0, 2, 2, 1, 2, 0]), labels) for _, labels in examples()]
+    tables = []
+    for sparse in (True, False):
+        torch.manual_seed(0)
+        tables.append(nn.Embedding(4, 2, sparse=sparse))
+        start = tables[-1].weight.clone()
+        fit(FineTuneModule(tables[-1], cross_entropy), batches)
+    assert not tables[0].weight.equal(start)
+    assert_same(*tables, 1e-7)
+
+
+@pytest.mark.parametrize("stage", ["fit", "validate"])
+def test_a_loss_per_row_is_refused(stage):
+    module = FineTuneModule(network(), nn.CrossEntropyLoss(reduction="none"))
+    with pytest.raises(ConfigError, match=r"one number.*shape \[6\]"):
+        getattr(make_trainer(), stage)(module, serve(examples()))
