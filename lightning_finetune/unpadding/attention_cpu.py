@@ -1,5 +1,7 @@
 """Attention on a CPU, one row at a time, so that a row's scores stay in the cache and none is padding."""
 
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -37,38 +39,37 @@ class _RowAttention(torch.autograd.Function):
         dropout: float,
         reach: int | None,
     ) -> Tensor:
-        queries, keys, values = _by_head(query) * scale, _by_head(key), _by_head(value)
+        queries, keys, values = map(_by_head, (query, key, value))
         output = value.new_zeros(value.shape)
         outputs = output.transpose(0, 1)
-        masks = []
-        for row in packing.rows:
-            weights = _weights(queries, keys, row, packing.out_of_reach(row, reach))
-            masks.append(draw_keep_mask(weights.shape, dropout) if dropout else None)
-            attended = torch.bmm(_dropped(weights, masks[-1]), values[:, row.keys])
+        keep = draw_keep_mask([sum(_score_counts(queries, packing))], dropout) if dropout else None
+        for row, row_keep, (weights, dropped) in _rows(queries, packing, keep, buffers=2):
+            _weigh(queries, keys, row, scale, packing.out_of_reach(row, reach), out=weights, spare=dropped)
+            attended = torch.bmm(_drop(weights, row_keep, out=dropped), values[:, row.keys])
             torch.mul(attended, keep_scale(dropout), out=outputs[:, row.queries])
-        ctx.save_for_backward(query, key, value, *masks)
+        ctx.save_for_backward(query, key, value, keep)
         ctx.settings = packing, scale, dropout, reach
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, *masks = ctx.saved_tensors
+        query, key, value, keep = ctx.saved_tensors
         packing, scale, dropout, reach = ctx.settings
-        queries, keys, values = _by_head(query) * scale, _by_head(key), _by_head(value)
-        of_attended = _by_head(gradient) * keep_scale(dropout)
+        queries, keys, values, of_attended = map(_by_head, (query, key, value, gradient))
         gradients = [tensor.new_zeros(tensor.shape) for tensor in (query, key, value)]
         of_queries, of_keys, of_values = (tensor.transpose(0, 1) for tensor in gradients)
+        kept = keep_scale(dropout)
         with torch.autocast("cpu", enabled=False):
-            for row, keep in zip(packing.rows, masks, strict=True):
-                weights = _weights(queries, keys, row, packing.out_of_reach(row, reach))
-                dropped = _dropped(weights, keep)
-                of_values[:, row.keys] = torch.bmm(dropped.mT, of_attended[:, row.queries])
+            for row, row_keep, (weights, dropped, of_scores) in _rows(queries, packing, keep, buffers=3):
+                _weigh(queries, keys, row, scale, packing.out_of_reach(row, reach), out=weights, spare=dropped)
+                dropped = _drop(weights, row_keep, out=dropped)
+                torch.mul(torch.bmm(dropped.mT, of_attended[:, row.queries]), kept, out=of_values[:, row.keys])
                 # Dropout's derivative and then softmax's, in place.
-                of_scores = torch.bmm(of_attended[:, row.queries], values[:, row.keys].mT).mul_(dropped)
+                torch.bmm(of_attended[:, row.queries], values[:, row.keys].mT, out=of_scores).mul_(dropped)
                 of_scores.addcmul_(weights, of_scores.sum(-1, keepdim=True), value=-1)
-                torch.mul(torch.bmm(of_scores, keys[:, row.keys]), scale, out=of_queries[:, row.queries])
-                of_keys[:, row.keys] = torch.bmm(of_scores.mT, queries[:, row.queries])
+                torch.mul(torch.bmm(of_scores, keys[:, row.keys]), kept * scale, out=of_queries[:, row.queries])
+                torch.mul(torch.bmm(of_scores.mT, queries[:, row.queries]), kept * scale, out=of_keys[:, row.keys])
         return *gradients, None, None, None, None
 
 
@@ -77,16 +78,38 @@ def _by_head(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32)).transpose(0, 1)
 
 
-def _weights(queries: Tensor, keys: Tensor, row: Row, out_of_reach: Tensor | None) -> Tensor:
-    scores = torch.bmm(queries[:, row.queries], keys[:, row.keys].mT)
-    if out_of_reach is None:
-        return scores.softmax(-1)
-    weights = scores.add_(torch.where(out_of_reach, -torch.inf, 0.0)).softmax(-1)
-    if out_of_reach[0].all():
+def _score_counts(queries: Tensor, packing: Packing) -> list[int]:
+    return [len(queries) * math.prod(row.shape) for row in packing.rows]
+
+
+def _rows(
+    queries: Tensor, packing: Packing, keep: Tensor | None, buffers: int
+) -> Iterator[tuple[Row, Tensor | None, tuple[Tensor, ...]]]:
+    """Each row, its part of the dropout mask, and buffers of its scores' shape.
+
+    All rows share the buffers' memory. Tensors of their own, each of another size, would leave gaps in the heap.
+    """
+    counts = _score_counts(queries, packing)
+    memory = queries.new_empty(buffers * max(counts))
+    start = 0
+    for row, count in zip(packing.rows, counts, strict=True):
+        shape = len(queries), *row.shape
+        row_keep = None if keep is None else keep[start : start + count].view(shape)
+        yield row, row_keep, memory[: buffers * count].view(buffers, *shape).unbind()
+        start += count
+
+
+def _weigh(
+    queries: Tensor, keys: Tensor, row: Row, scale: float, out_of_reach: Tensor | None, out: Tensor, spare: Tensor
+) -> None:
+    scores = spare.baddbmm_(queries[:, row.queries], keys[:, row.keys].mT, beta=0, alpha=scale)
+    if out_of_reach is not None:
+        scores.add_(torch.where(out_of_reach, -torch.inf, 0.0))
+    torch.softmax(scores, -1, out=out)
+    if out_of_reach is not None and out_of_reach[0].all():
         # A first position with no real token in reach gets zeros, as from torch's own attention.
-        weights[:, 0] = 0
-    return weights
+        out[:, 0] = 0
 
 
-def _dropped(weights: Tensor, keep: Tensor | None) -> Tensor:
-    return weights if keep is None else keep.to(weights.dtype).mul_(weights)
+def _drop(weights: Tensor, keep: Tensor | None, out: Tensor) -> Tensor:
+    return weights if keep is None else out.copy_(keep).mul_(weights)

@@ -3,10 +3,10 @@
 torch draws one number per element, on one thread, which takes a third of a padding-free step.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,17 +15,22 @@ from lightning_finetune.unpadding.override import Override, is_plain_cpu_tensor,
 _LEVELS = 2**16
 # Nearer to 0 or 1 than this, rounding to a level would change the rate by more than 0.1%.
 _SMALLEST_RATE = 500 / _LEVELS
+_DECISIONS_AT_ONCE = 2**17  # Their integers fit the cache.
 
 
 def draw_keep_mask(shape: Sequence[int], rate: float) -> Tensor:
-    """Independent bytes from torch's global generator: 0 with probability `rate`, else 1."""
+    """Independent bytes that torch's global generator decides: 0 with probability `rate`, else 1."""
+    keep = torch.empty(shape, dtype=torch.uint8, device="cpu")
     if not _fits_levels(rate):
-        return torch.empty(shape, dtype=torch.uint8, device="cpu").bernoulli_(1 - rate)
-    count = math.prod(shape)
-    words = torch.empty(-(-count // 4), dtype=torch.int64, device="cpu").random_(-(2**63), None)
-    levels = words.view(torch.int16)[:count].view(tuple(shape))
-    # In place, as only a comparison that keeps its dtype is vectorized.
-    return levels.ge_(round(rate * _LEVELS) - _LEVELS // 2).to(torch.uint8)
+        return keep.bernoulli_(1 - rate)
+    # NumPy's generator is several times as fast. Seeded from torch's, it follows manual_seed and checkpointing.
+    generator = np.random.SFC64(torch.empty(2, dtype=torch.int64, device="cpu").random_().tolist())
+    decisions, lowest_kept = keep.view(-1).numpy().view(np.bool_), round(rate * _LEVELS)
+    for start in range(0, len(decisions), _DECISIONS_AT_ONCE):
+        part = decisions[start : start + _DECISIONS_AT_ONCE]
+        levels = generator.random_raw(-(-len(part) // 4)).view(np.uint16)
+        np.greater_equal(levels[: len(part)], lowest_kept, out=part)
+    return keep
 
 
 def keep_scale(rate: float) -> float:

@@ -14,6 +14,10 @@ class Row(NamedTuple):
     queries: slice
     keys: slice
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.queries.stop - self.queries.start, self.keys.stop - self.keys.start
+
 
 def _filler_for(tokens: int) -> int:
     """How many tokens round the count up to six significant bits, which adds less than one in 32.
