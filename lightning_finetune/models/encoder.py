@@ -13,6 +13,7 @@ from lightning_finetune.data.text import TextData
 from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.models.adapters import with_adapters
 from lightning_finetune.models.pooling import mean_of_tokens
+from lightning_finetune.unpadding.hardware import forget_old_shapes
 
 HEAD_DROPOUT = 0.1
 
@@ -35,6 +36,7 @@ def pretrained_classifier(
     data: TextData, *, name: str, dropout: float | None = None, unpad: bool = True, lora_rank: int | None = None
 ) -> TextClassifier:
     """The model of `bert_reviews` and, with a rank, of `bert_reviews_lora`."""
+    forget_old_shapes()
     encoder = load_encoder(name, dropout)
     known_tokens = encoder.get_input_embeddings().num_embeddings
     if data.tokenizer.vocabulary_size > known_tokens:

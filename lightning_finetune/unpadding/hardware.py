@@ -10,6 +10,9 @@ import torch
 
 _CPU_INFO = Path("/proc/cpuinfo")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+# oneDNN's own cache of generated code, and that of ideep, through which torch calls it. Each holds 1,024 by default.
+_CACHE_CAPACITIES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
+_SHAPES_OF_ONE_LAYER = 32  # with room for LoRA's
 
 
 def bf16_is_faster_on_cpu() -> bool:
@@ -33,6 +36,16 @@ def keep_freed_memory() -> bool:
         return False
     mallopt = ctypes.CDLL(None).mallopt
     return bool(mallopt(_M_MMAP_THRESHOLD, 2**28) and mallopt(_M_TRIM_THRESHOLD, 2**31 - 1))
+
+
+def forget_old_shapes() -> None:
+    """Have oneDNN keep generated code for the latest shapes only, unless the environment says how many to keep.
+
+    Each token count brings new code, whose small blocks lie scattered over the heap and split the space that tensors
+    need. oneDNN reads the limit once per process, so call this before the first forward pass, and before `unpad`.
+    """
+    if not {*_CACHE_CAPACITIES, "DNNL_PRIMITIVE_CACHE_CAPACITY"} & set(os.environ):
+        os.environ.update(dict.fromkeys(_CACHE_CAPACITIES, str(_SHAPES_OF_ONE_LAYER)))
 
 
 def _has_onednn() -> bool:

@@ -1,3 +1,4 @@
+import os
 import platform
 import subprocess
 import sys
@@ -54,3 +55,26 @@ del block
 assert psutil.Process().memory_info().rss > before + 2**26
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_users_cache_size_wins(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"DNNL_PRIMITIVE_CACHE_CAPACITY": "500"})
+    hardware.forget_old_shapes()
+    assert os.environ == {"DNNL_PRIMITIVE_CACHE_CAPACITY": "500"}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="torch sends GELU to oneDNN on x86 processors")
+@pytest.mark.parametrize(("call", "generated"), [("", 100), ("forget_old_shapes()", 101)])
+def test_code_is_generated_again_for_an_old_shape_but_not_for_a_recent_one(call, generated):
+    program = f"""
+import torch
+from lightning_finetune.unpadding.hardware import forget_old_shapes
+{call}
+for tokens in [*range(1, 101), 80, 1]:
+    torch.nn.functional.gelu(torch.ones(tokens, 8))
+"""
+    environment = {name: value for name, value in os.environ.items() if not name.endswith("CACHE_CAPACITY")}
+    environment["ONEDNN_VERBOSE"] = "profile_create"
+    log = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True, check=True)
+    assert log.stdout.count("create:cache_miss,cpu,eltwise") == generated
