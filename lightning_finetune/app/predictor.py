@@ -48,7 +48,15 @@ class _TextInputs:
         if text_column is None and table.has_header and trained_on in filter(None, map(str.casefold, table.columns)):
             text_column = trained_on
         key = "--text-column"
-        return [find_text_column(table, key) if text_column is None else find_column(table, text_column, key)]
+        at = find_text_column(table, key) if text_column is None else find_column(table, text_column, key)
+        if (header := table.doubtful_header) and (text_column is None or str(text_column).isdigit()):
+            warnings.warn(
+                f"{table.path}, line {header.line}: {table.columns[at]!r:.60} is taken for the name of the column, so "
+                f"it gets no prediction. If it is a text, add a header as the first line. If not, pass it as {key}.",
+                FineTuneWarning,
+                stacklevel=3,
+            )
+        return [at]
 
     def cells(self, row: Any) -> list[str]:
         if not isinstance(row, str):

@@ -111,6 +111,13 @@ def test_blank_and_malformed_rows_keep_their_place_and_their_text(predict, conte
     assert [row[:-2] for row in rows] == expected and [bool(row[-1]) for row in rows] == [True, False, False, True]
 
 
+def test_a_first_row_that_may_be_a_text_is_not_left_out_in_silence(predict):
+    rows = "".join(f"{text},{label}\n" for text, label in tiny.review_rows(30))
+    Path("in.csv").write_text(f"Meh,so-so\n{rows}")
+    assert "line 1: 'Meh' is taken for the name" in predict("in.csv", "--output", "answers.csv")[1]
+    assert predict("in.csv", "--output", "answers.csv", "--text-column", "Meh")[1].startswith("Wrote 30 rows")
+
+
 def test_text_stays_text_in_a_spreadsheet(predict):
     records = [{"text": "=1+1 great tea", "@note": -5}, {"text": "çay, çok güzel", "@note": "+cmd"}]
     Path("in.json").write_text(json.dumps(records))
