@@ -136,7 +136,7 @@ def export_gathered(
             break
         else:
             raise export_error(type(unwrapped(model)).__name__, path, failures, _line_to_blame(job, failures.values()))
-    if fixes_sizes and (limit := job.probes.untried_limit()):
+    if (fixes_sizes or path.suffix != ".pt") and (limit := job.probes.untried_limit()):
         warnings.warn(
             f"{path.name} is not verified for sizes above {limit}, a number that the model's code uses with its sizes. "
             "The file keeps the course that the model takes below it.\n"

@@ -67,7 +67,10 @@ def _program(job: Job, probe: Probe, *, rewrite: bool) -> Any:
             stack.enter_context(builtins_following_tensors(read.namespace for read in job.users_reads))
         shapes = tuple(dict.fromkeys(names, torch.export.Dim.AUTO) for names in _axis_names(job))
         inputs = tuple(tensor.clone() for tensor in probe.inputs)
-        return torch.export.export(with_signature(model, job.signature), inputs, dynamic_shapes=shapes, strict=False)
+        program = torch.export.export(with_signature(model, job.signature), inputs, dynamic_shapes=shapes, strict=False)
+    # For a slice like x[:, :512], torch.export assumes that x is shorter, and the file does not cut it.
+    job.probes.cross(int(sizes.upper) + 1 for sizes in program.range_constraints.values() if sizes.upper < 2**31)
+    return program
 
 
 def _reads_of_sizes(job: Job) -> Sequence[Read]:
@@ -117,24 +120,25 @@ def _write_onnx_from_torchscript(capture: Callable[..., Any], job: Job, probe: P
     return reads
 
 
-def _write_pt2_from_size_one(job: Job, probe: Probe, path: Path) -> Sequence[Read]:
-    """torch.export takes each size to be at least 2, and some operators then reject a batch of one."""
+def _write_from_size_one(write: Callable[..., Sequence[Read]], job: Job, probe: Probe, path: Path) -> Sequence[Read]:
+    """Keep torch.export from assuming that each size is at least 2, and that no slice reaches its end."""
     from torch.fx.experimental import _config
 
     if job.holds_torchscript:
         raise NotApplicableError
     with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-        return _write_pt2(job, probe, path, rewrite=bool(job.users_reads or job.packs))
+        return write(job, probe, path, rewrite=bool(job.users_reads or job.packs))
 
 
 PT2_ROUTES = (
     Route("torch.export", partial(_write_pt2, rewrite=False)),
     Route("torch.export with rewrites", partial(_write_pt2, rewrite=True)),
-    Route("torch.export from size 1", _write_pt2_from_size_one),
+    Route("torch.export from size 1", partial(_write_from_size_one, _write_pt2)),
 )
 ONNX_ROUTES = (
     Route("torch.export", partial(_write_onnx, rewrite=False)),
     Route("torch.export with rewrites", partial(_write_onnx, rewrite=True)),
+    Route("torch.export from size 1", partial(_write_from_size_one, _write_onnx)),
     Route("script", partial(_write_onnx_from_torchscript, torchscript_routes.scripted)),
     Route("trace", partial(_write_onnx_from_torchscript, torchscript_routes.traced)),
 )

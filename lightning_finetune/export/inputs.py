@@ -147,6 +147,8 @@ class InputMaker:
 
 
 def _tiled(tensor: Tensor, shape: list[int]) -> Tensor:
+    if tensor.numel() == 0:  # Such as a cache with no steps yet.
+        return tensor.new_ones(shape)
     for dim, size in enumerate(shape):
         if size != tensor.size(dim):
             tensor = tensor.index_select(dim, torch.arange(size) % tensor.size(dim))

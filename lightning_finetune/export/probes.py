@@ -79,14 +79,14 @@ class Probes:
                 if size not in self._tried[axis]:
                     self._reference.forget()  # A short input may have switched the model for good, as it does BigBird.
                     self._add_size(axis, size)
-            if len(within_reach) < len(self.axes):
+            if len(within_reach) < len(self.axes) and limit not in self._limits_out_of_reach:
                 self._limits_out_of_reach.append(limit)
                 self.not_varied.append(f"sizes above {limit}, a number that the model's code uses with its sizes")
 
     def untried_limit(self) -> int | None:
         """The lowest limit that was too large to try, and that no size of the user's own inputs exceeds."""
         longest = max((size for probe in self.all for tensor in probe.inputs for size in tensor.shape), default=0)
-        return next((limit for limit in self._limits_out_of_reach if limit >= longest), None)
+        return min((limit for limit in self._limits_out_of_reach if limit >= longest), default=None)
 
     def stretch(self) -> list[Probe]:
         """Add and return, once, the largest probes within reach: for each axis, and for all axes together.
@@ -149,7 +149,7 @@ class Probes:
             if dimension in self._sizes:
                 continue
             alike = [d for d in dimensions if d not in self._sizes and self._size(d) == self._size(dimension)]
-            if self._size(dimension) == 0 or not any(map(self._try_axis, _groupings(dimension, alike))):
+            if not any(map(self._try_axis, _groupings(dimension, alike))):
                 fixed.append(dimension)
         self.not_varied += [
             f"{self._names[position]} dim {dim}: the model took no size but {self._size((position, dim))}"
@@ -160,8 +160,8 @@ class Probes:
     def _try_axis(self, group: tuple[Dimension, ...]) -> bool:
         size, is_batch = self._size(group[0]), not self.axes and group[0][1] == 0
         small = 3 if is_batch else 24 if size > 24 else 5
-        candidates = [*([small] if is_batch or size > 24 or size == 1 else []), size + 1, 2 * size, size - 1]
-        for other in dict.fromkeys(each for each in candidates if each not in (0, 1, size)):
+        candidates = [*([small] if is_batch or size > 24 or size <= 1 else []), size + 1, 2 * size, size - 1]
+        for other in dict.fromkeys(each for each in candidates if each > 1 and each != size):
             if self._derive("", dict.fromkeys(group, other)):
                 self._sizes.update(dict.fromkeys(group, other))
                 for part in [group] if is_batch else self._independent_parts(group, size):

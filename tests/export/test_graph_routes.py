@@ -35,6 +35,22 @@ def test_sizes_that_became_numbers_stay_open(path):
     assert_agrees(path, model, other_series())
 
 
+class KeepsTheEnd(models.Plain):
+    def forward(self, x):
+        return self.out(x[:, -1000:]).mean(1)
+
+
+def test_a_pt2_file_that_would_fail_beyond_a_slice_is_refused(tmp_path):
+    with pytest.raises(ExportError, match="fails on length 1000"):
+        export_model(KeepsTheEnd(), tmp_path / "model.pt2", series())
+
+
+def test_a_slice_cuts_longer_inputs_in_onnx(tmp_path):
+    model, path = KeepsTheEnd(), tmp_path / "model.onnx"
+    export_model(model, path, series())
+    assert_agrees(path, model, [series(2, 1000), series(2, 1500), *other_series()])
+
+
 def test_a_table_with_no_dense_columns(path):
     model = DeepFM([3, 9], 0, 4, [5], 0.5)
     export_model(model, path, (torch.tensor([[2, 8]]), torch.zeros(1, 0)))

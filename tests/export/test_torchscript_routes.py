@@ -145,6 +145,16 @@ def test_a_file_that_is_wrong_only_on_large_inputs_is_refused(build, suffix, lin
     assert line in str(caught.value)
 
 
+def test_an_axis_that_is_empty_in_the_example_varies(path):
+    class WithPast(models.Plain):
+        def forward(self, x, past, **extra):
+            return self.out(torch.cat([past, x], 1) if past.size(1) > 0 else x).mean(1)
+
+    model = WithPast()
+    export_model(model, path, (*series(), *series(steps=0)))
+    assert_agrees(path, model, [(*series(3, 4), *series(3, steps)) for steps in (0, 1, 7)])
+
+
 class CutsFarOut(models.Plain):
     def forward(self, x, **extra):
         return self.out(x[:, :8192] if x.size(1) > 8192 else x).mean(1)
