@@ -47,9 +47,14 @@ class PackedAttention(Override):
     may share and which is saved, is never changed: the stock code is only shown a view that names our attention.
     """
 
-    def run(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if "packing" not in kwargs:
             return self.stock(*args, **kwargs)
+        # A layer that is compiled on its own gets the flat row too, which stock attention cannot serve.
+        run = torch.compiler.disable(self.run) if torch.compiler.is_compiling() else self.run
+        return run(*args, **kwargs)
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
         _register()
         config = _View(self.module.config, _attn_implementation=_IMPLEMENTATION)
         return type(self.module).forward(_View(self.module, config=config), *args, **kwargs)

@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from lightning_finetune.unpadding.dropout import draw_keep_mask, keep_scale
 from lightning_finetune.unpadding.override import one_operation
@@ -52,10 +51,27 @@ class _RowAttention(torch.autograd.Function):
         return output
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, keep = ctx.saved_tensors
-        packing, scale, dropout, reach = ctx.settings
+        return *_RowGradients.apply(gradient, *ctx.saved_tensors, ctx.settings), None, None, None, None
+
+
+class _RowGradients(torch.autograd.Function):
+    """The backward pass of `_RowAttention`, as a node that every second derivative must pass through.
+
+    `once_differentiable` would not do: `torch.autograd.grad` skips its error, and leaves out attention's share.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        gradient: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        keep: Tensor | None,
+        settings: tuple[Packing, float, float, int | None],
+    ) -> tuple[Tensor, ...]:
+        packing, scale, dropout, reach = settings
         queries, keys, values, of_attended = map(_by_head, (query, key, value, gradient))
         gradients = [tensor.new_zeros(tensor.shape) for tensor in (query, key, value)]
         of_queries, of_keys, of_values = (tensor.transpose(0, 1) for tensor in gradients)
@@ -70,7 +86,14 @@ class _RowAttention(torch.autograd.Function):
                 of_scores.addcmul_(weights, of_scores.sum(-1, keepdim=True), value=-1)
                 torch.mul(torch.bmm(of_scores, keys[:, row.keys]), kept * scale, out=of_queries[:, row.queries])
                 torch.mul(torch.bmm(of_scores.mT, queries[:, row.queries]), kept * scale, out=of_keys[:, row.keys])
-        return *gradients, None, None, None, None
+        return tuple(gradients)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
+        raise RuntimeError(
+            "unpad: attention on a CPU has no second derivative.\n"
+            'Call lightning_finetune.unpadding.remove_unpadding(model) and model.set_attn_implementation("eager").'
+        )
 
 
 def _by_head(tensor: Tensor) -> Tensor:

@@ -192,3 +192,25 @@ def test_filler_after_the_last_row_changes_nothing(family):
     batch = batch_of(MASKS["left"] + 5 * MASKS["right"])
     assert tokens_computed(unpadded, batch) == 168  # 164 real tokens and 3 first positions, rounded up
     assert_same(unpadded, stock, batch)
+
+
+def test_a_second_derivative_raises_and_never_leaves_out_attention():
+    stock, unpadded = stock_and_unpadded(attn_implementation="eager")
+    expected, actual = (
+        torch.autograd.grad(model(**batch_of()).logits.sum(), list(model.parameters()), create_graph=True)
+        for model in (stock, unpadded)
+    )
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(actual[0].square().sum(), unpadded.get_input_embeddings().weight)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
+def test_layers_that_are_compiled_one_by_one():
+    stock, unpadded = stock_and_unpadded()
+    for layer in unpadded.bert.encoder.layer:
+        layer.compile(backend="aot_eager")
+    for mask in ("right", "left"):
+        assert_same(unpadded, stock, batch_of(MASKS[mask]))
+    assert tokens_computed(unpadded, batch_of()) == batch_of()["attention_mask"].sum()
