@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lightning_finetune.errors import FineTuneWarning
 from lightning_finetune.unpadding.attention import Kernel, kernels_for
-from lightning_finetune.unpadding.override import Override
+from lightning_finetune.unpadding.override import Override, is_transforming
 from lightning_finetune.unpadding.packed_call import CannotPack, call_packed, plan_packing, tokens_of
 from lightning_finetune.unpadding.self_check import find_fault
 
@@ -27,6 +27,9 @@ class PackedEncoder(Override):
         inputs = self._by_name(args, kwargs)
         tokens = tokens_of(inputs)
         if not isinstance(tokens, Tensor) or tokens.is_meta:
+            return self.stock(*args, **kwargs)
+        if is_transforming():
+            self._warn_once("computes on padding under torch.func and forward-mode differentiation")
             return self.stock(*args, **kwargs)
         # Before the mask is looked at, so that all ranks of a sharded model check themselves in the same call.
         kernel = self.kernel_on(tokens.device)

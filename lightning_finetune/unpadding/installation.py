@@ -10,7 +10,7 @@ from lightning_finetune.unpadding.attention import PackedAttention, is_attention
 from lightning_finetune.unpadding.dropout import CheapDropout
 from lightning_finetune.unpadding.encoder import PackedEncoder
 from lightning_finetune.unpadding.linear import OneDnnLinear
-from lightning_finetune.unpadding.override import override_of
+from lightning_finetune.unpadding.override import override_of, remove_override
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -57,8 +57,7 @@ def is_unpadded(model: nn.Module) -> bool:
 def remove_unpadding(model: Model) -> Model:
     """Make `model` the stock model again. Works in place, and returns `model`."""
     for module in model.modules():
-        if override_of(module) is not None:
-            del module.forward
+        remove_override(module)
     return model
 
 
@@ -71,7 +70,7 @@ def _is_known_encoder(module: nn.Module) -> bool:
 def _find_obstacle(model: nn.Module, encoders: list[Any]) -> str | None:
     if not encoders:
         return f"it holds none of transformers' {', '.join(_FAMILY_OF_CLASS.values())} encoders"
-    if any(type(module).__name__.endswith("ForQuestionAnswering") for module in model.modules()):
+    if any(cls.__name__.endswith("ForQuestionAnswering") for module in model.modules() for cls in type(module).__mro__):
         return "the loss of question answering reads the padding too"
     for encoder in encoders:
         if getattr(encoder.config, "is_decoder", False) or getattr(encoder.config, "is_causal", False):

@@ -20,13 +20,14 @@ class Override:
     """
 
     __name__ = "forward"
+    removed = False
 
     def __init__(self, module: nn.Module) -> None:
         self.module: Any = module
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Our paths depend on the values of the mask, which a recorded graph would keep for ever.
-        if torch.compiler.is_compiling() or is_tracing():
+        if self.removed or torch.compiler.is_compiling() or is_tracing():
             return self.stock(*args, **kwargs)
         return self.run(*args, **kwargs)
 
@@ -56,10 +57,35 @@ class Override:
 
 
 def override_of(module: nn.Module) -> Override | None:
+    """Also where another tool has wrapped it since, as accelerate does for autocast."""
     forward = vars(module).get("forward")
-    return forward if isinstance(forward, Override) else None
+    if forward is None or isinstance(forward, Override):
+        return forward
+    inner = inspect.unwrap(forward, stop=lambda each: isinstance(each, Override))
+    # A copy of the module may share the wrapper, and with it the original's override.
+    return inner if isinstance(inner, Override) and inner.module is module and not inner.removed else None
+
+
+def remove_override(module: nn.Module) -> None:
+    override = override_of(module)
+    if override is None:
+        return
+    if module.forward is override:
+        del module.forward
+    else:
+        override.removed = True  # The other tool's wrapper stays, and reaches the stock `forward` from now on.
+
+
+def is_transforming() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work. Our kernels have no rules for either."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def is_plain_cpu_tensor(tensor: torch.Tensor) -> bool:
-    """False for other devices, and for sharded, quantized or sparse tensors, which bring their own kernels."""
-    return type(tensor) in (torch.Tensor, nn.Parameter) and tensor.is_cpu and tensor.layout == torch.strided
+    """False for other devices, and for sharded, quantized, sparse or transformed tensors, which need other kernels."""
+    return (
+        type(tensor) in (torch.Tensor, nn.Parameter)
+        and tensor.is_cpu
+        and tensor.layout == torch.strided
+        and not is_transforming()
+    )

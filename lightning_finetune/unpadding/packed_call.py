@@ -28,6 +28,8 @@ def plan_packing(encoder: Any, inputs: dict[str, Any]) -> Packing:
             raise CannotPack(f"it was called with {name}")
     if inputs.get("output_attentions", encoder.config.output_attentions):
         raise CannotPack("its config asks for output_attentions")
+    if encoder.training and hasattr(encoder.get_input_embeddings(), "neftune_noise_alpha"):
+        raise CannotPack("NEFTune scales its noise by the padded length")
 
     tokens = tokens_of(inputs)
     for name, dimensions in _PER_TOKEN_INPUTS.items():

@@ -1,6 +1,7 @@
 """What unpad leaves alone, what it refuses, and what copies, files and graphs of an unpadded model hold."""
 
 import copy
+import functools
 import inspect
 import pickle
 import subprocess
@@ -10,6 +11,8 @@ import warnings
 import pytest
 import torch
 import transformers
+from torch.autograd import forward_ad
+from transformers.integrations.neftune import activate_neftune
 
 from lightning_finetune import ConfigError, FineTuneWarning
 from lightning_finetune.torchscript import access
@@ -36,6 +39,10 @@ class Logits(torch.nn.Module):
 
     def forward(self, input_ids, attention_mask):
         return self.model(input_ids, attention_mask).logits
+
+
+class Reader(transformers.BertForQuestionAnswering):
+    pass
 
 
 def is_stock(model):
@@ -147,6 +154,7 @@ def test_onnx_holds_the_stock_graph():
         (lambda: tiny_model(is_decoder=True), "decoder"),
         (lambda: tiny_model(chunk_size_feed_forward=2), "chunk_size_feed_forward"),
         (lambda: tiny_model(kind="AutoModelForQuestionAnswering"), "question answering"),
+        (lambda: Reader(tiny_model().config), "question answering"),
     ],
 )
 def test_other_models_stay_stock_with_one_warning(build, reason):
@@ -163,6 +171,18 @@ def test_a_forward_that_another_tool_set_is_kept():
     with pytest.warns(FineTuneWarning, match="replaced its forward"):
         remove_unpadding(unpad(model))
     assert model.forward is theirs
+
+
+def test_a_wrapper_that_another_tool_adds_later_is_seen_through_and_kept():
+    stock, model = stock_and_unpadded(kind="AutoModel")
+    ours = model.forward
+    model.forward = theirs = functools.wraps(ours)(lambda **inputs: ours(**inputs))
+    remove_unpadding(copy.deepcopy(model))
+    assert is_unpadded(unpad(model))
+    assert tokens_computed(model, batch_of()) == REAL_TOKENS
+    assert not is_unpadded(remove_unpadding(model))
+    assert model.forward is theirs
+    assert model(**batch_of()).last_hidden_state.equal(stock(**batch_of()).last_hidden_state)
 
 
 def test_a_name_is_not_a_model():
@@ -189,6 +209,48 @@ def test_other_calls_take_the_stock_path_with_one_warning(change, reason):
     assert len(caught) == 1
     torch.testing.assert_close(dict(outputs[1]), dict(stock(**batch)))
     assert tokens_computed(unpadded, batch_of()) == REAL_TOKENS
+
+
+def gradients_of_each_row(model):
+    def loss(weights, ids):
+        return torch.func.functional_call(model, weights, ids[None]).logits.sum()
+
+    of_rows = torch.func.vmap(torch.func.grad(loss), in_dims=(None, 0), randomness="different")
+    return of_rows(dict(model.named_parameters()), batch_of()["input_ids"])
+
+
+def forward_derivative(model):
+    with forward_ad.dual_level():
+        embedded = forward_ad.make_dual(*torch.randn(2, 4, 12, 16))
+        logits = model(inputs_embeds=embedded, attention_mask=batch_of()["attention_mask"]).logits
+        return forward_ad.unpack_dual(logits).tangent
+
+
+@pytest.mark.parametrize("transform", [gradients_of_each_row, forward_derivative])
+def test_transforms_take_the_stock_path_with_one_warning(transform):
+    def seeded(model):
+        torch.manual_seed(0)
+        return transform(model.train())
+
+    stock, unpadded = stock_and_unpadded(attn_implementation="eager")
+    with pytest.warns(FineTuneWarning, match="torch.func") as caught:
+        results = [seeded(unpadded) for _ in range(2)]
+    assert sum(each.category is FineTuneWarning for each in caught) == 1
+    torch.testing.assert_close(results[1], seeded(stock))
+    assert tokens_computed(unpadded, batch_of()) == REAL_TOKENS
+
+
+def test_neftune_keeps_the_size_of_its_noise():
+    def logits(model):
+        torch.manual_seed(0)
+        return model.train()(**batch_of()).logits
+
+    stock, unpadded = stock_and_unpadded(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    for model in (stock, unpadded):
+        activate_neftune(model, 5.0)
+    with pytest.warns(FineTuneWarning, match="NEFTune"):
+        torch.testing.assert_close(logits(unpadded), logits(stock))
+    assert tokens_computed(unpadded.eval(), batch_of()) == REAL_TOKENS
 
 
 def test_wrong_inputs_get_the_stock_errors():
