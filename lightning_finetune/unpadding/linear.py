@@ -32,6 +32,8 @@ def onednn_linear_works() -> bool:
 
 
 class _Linear(torch.autograd.Function):
+    """Takes a matrix. Of more dimensions the operator returns a view, which autograd would let nobody change."""
+
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         # A frozen layer needs no record of its input.
@@ -44,25 +46,24 @@ class _Linear(torch.autograd.Function):
         # The grad mode is on here only for a second derivative.
         linear = torch.nn.functional.linear if torch.is_grad_enabled() else onednn_linear
         gradient = gradient.contiguous()
-        by_output = gradient.flatten(0, -2)
         of_input = of_weight = of_bias = None
         if ctx.needs_input_grad[0]:
             of_input = linear(gradient, weight.T)
         if ctx.needs_input_grad[1]:
-            rows = input.contiguous().flatten(0, -2)
+            rows = input.contiguous()
             # The operator copies its first argument into row order, so that should be the narrower one.
-            if rows.shape[1] < by_output.shape[1]:
-                of_weight = linear(rows.T, by_output.T).T.contiguous()
+            if rows.shape[1] < gradient.shape[1]:
+                of_weight = linear(rows.T, gradient.T).T.contiguous()
             else:
-                of_weight = linear(by_output.T, rows.T)
+                of_weight = linear(gradient.T, rows.T)
         if ctx.needs_input_grad[2]:
-            of_bias = by_output.sum(0)
+            of_bias = gradient.sum(0)
         return of_input, of_weight, of_bias
 
 
 @one_operation
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return _Linear.apply(input, weight, bias)
+    return _Linear.apply(input.flatten(0, -2), weight, bias).unflatten(0, input.shape[:-1])
 
 
 class OneDnnLinear(Override):

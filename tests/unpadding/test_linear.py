@@ -51,6 +51,18 @@ def test_a_frozen_layer_computes_no_gradient_of_its_own(products):
     assert len(products) == 2
 
 
+@pytest.mark.parametrize("shape", [(6, 5), (1, 6, 5), (2, 1, 3, 5)])
+def test_the_output_can_be_changed_in_place(shape):
+    rows = torch.linspace(-1, 1, 30).view(shape)
+    gradients = [torch.autograd.grad(layer(rows).relu_().sum(), layer.weight) for layer in stock_and_fast(5, 9)]
+    torch.testing.assert_close(*gradients)
+
+
+def test_torch_func_is_left_to_torch(products):
+    torch.testing.assert_close(*(torch.func.jacrev(layer)(torch.ones(3, 5)) for layer in stock_and_fast(5, 9)))
+    assert not products
+
+
 def test_second_derivative():
     results = []
     for layer in stock_and_fast(5, 9):
