@@ -83,11 +83,12 @@ class _Copier:
         attributes = (value for part in model.modules() for value in vars(part).values())
         self._state = {id(value) for value in chain(filter(_is_mutable, attributes), model.buffers())}
         self._memo: dict[int, Any] = {}
+        self._originals: list[Any] = []  # Kept alive, so that no other object takes an id that the memo knows.
 
     def copy(self, value: Any) -> Any:
         if id(value) not in self._memo:
             self._memo[id(value)] = self._new(value)
-            self._memo.setdefault(id(self), []).append(value)  # Alive, so that no other object takes its id.
+            self._originals.append(value)
         return self._memo[id(value)]
 
     def _new(self, value: Any) -> Any:
@@ -116,6 +117,7 @@ class _Copier:
             duplicate = copy.deepcopy(value, memo)
         except Exception:  # Such as a lock or an open file, which the copy can share.
             return value
+        self._originals += memo.pop(id(memo), [])  # deepcopy's own such list, under an id that will be free again.
         self._memo = memo
         return duplicate
 
