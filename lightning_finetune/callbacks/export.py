@@ -1,5 +1,6 @@
 """The callback that writes a verified file when fitting ends."""
 
+import gc
 import os
 from collections.abc import Iterable, Sequence
 from itertools import chain
@@ -64,6 +65,7 @@ class Export(Callback):
                 outcome = self._write(model, example, whole_tensors)
             except Exception as error:  # The other ranks wait below, and must hear of it.
                 failure, outcome = error, str(error) or type(error).__name__
+            gc.collect()  # Cycles hold several copies of the weights, and the program goes on to test or export.
         outcome = trainer.strategy.broadcast(outcome)
         if isinstance(outcome, str):
             raise failure or ExportError(outcome)

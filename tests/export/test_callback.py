@@ -1,3 +1,4 @@
+import gc
 import os
 import socket
 import subprocess
@@ -66,6 +67,21 @@ def test_a_schedule_in_forward_is_exported_as_it_stands(tmp_path):
     trainer = fit(module, labelled_series(), Export(tmp_path / "model.pt"))
     assert (trainer.current_epoch, trainer.global_step) == (1, 2)
     assert_agrees(tmp_path / "model.pt", module, other_series())
+
+
+def test_no_copy_of_the_model_outlives_the_export(tmp_path):
+    class Counted(nn.Linear):
+        pass
+
+    module = Own()
+    module.spare = Counted(2, 2)
+    module.spare.call = module.spare.forward  # A cycle, as an unpadded or a compiled model has.
+    gc.disable()
+    try:
+        fit(module, labelled_series(), Export(tmp_path / "model.pt"))
+        assert [each for each in gc.get_objects() if type(each) is Counted] == [module.spare]
+    finally:
+        gc.enable()
 
 
 class Gap(models.Words):
