@@ -1,7 +1,8 @@
 """What the routes of one export share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,7 +33,7 @@ class Job:
         self.probes = Probes(self.reference)
         self.reference.require_repeatable(self.probes.typical)
         self.probes.all += given
-        self._reads_on: dict[Probe, list[Read]] = {}
+        self._reads: dict[Probe, list[Read]] = {}
         scout = self.scout(self.probes.typical)
         self.users_reads = scout.suspects()
         self.packs = scout.packs
@@ -58,21 +59,33 @@ class Job:
             self.trace(model, probe, recorder, keep_numbers=keep_numbers)
         return recorder
 
+    def _reads_on(self, probe: Probe) -> list[Read]:
+        if probe not in self._reads:
+            self._reads[probe] = self.scout(probe, keep_numbers=True).suspects()
+        return self._reads[probe]
+
     def _changes(self, read: Read) -> bool:
         """Whether a read gives other values on some probe than on another."""
         seen = set()
         for probe in self.probes.all:
-            if probe not in self._reads_on:
-                self._reads_on[probe] = self.scout(probe, keep_numbers=True).reads
-            if values := frozenset(other.value for other in self._reads_on[probe] if other.site == read.site):
+            same = (r for r in self._reads_on(probe) if r.site == read.site and r.condition == read.condition)
+            if values := frozenset(r.value for r in same):
                 seen.add(values)
             if len(seen) > 1:
                 return True
         return False
 
+    def _branches_left_out(self, constants: Sequence[Read]) -> Iterator[Read]:
+        """The branches that some probe meets on the side of a fixed branch that the file does not hold."""
+        if all(read.conversion == "__float__" for read in constants):  # No branch, as in sqrt(x.size(-1)).
+            return
+        compiled = {read.place for read in self.users_reads} - {read.place for read in constants}
+        for probe in self.probes.all:
+            yield from (r for r in self._reads_on(probe) if r.conversion == "__bool__" and r.place not in compiled)
+
     def require_tested(self, constants: Sequence[Read]) -> None:
         """Refuse a trace that has fixed a value of the inputs that no probe changed: agreeing proves nothing there."""
-        for read in constants:
+        for read in chain(constants, self._branches_left_out(constants)):
             if read.depends_on == VALUES and not self._changes(read):
                 raise RouteError(
                     f"line {read.line} of {Path(read.file).name} depends on the input's values, and gave the same "

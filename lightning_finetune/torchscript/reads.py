@@ -1,6 +1,7 @@
 """The places where `forward` turns a tensor into a Python value, which a trace then keeps as a constant."""
 
 import ast
+import dis
 import linecache
 import sys
 from collections.abc import Callable, Hashable, Iterator
@@ -48,10 +49,17 @@ class Read:
     function: FunctionType | None = field(default=None, compare=False)
     """The function that holds the line, unless it is a method."""
     namespace: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    condition: int | None = field(default=None, compare=False)
+    """Tells the conditions of one line apart, as in `if a and b`."""
 
     @property
     def site(self) -> tuple[str, int, str]:
         return self.file, self.line, self.conversion
+
+    @property
+    def place(self) -> Hashable:
+        """The function or else the module that holds the line. TorchScript compiles all of it or none."""
+        return self.function or self.modules[:1]
 
 
 def _checking_lines(file: str) -> set[int]:
@@ -121,6 +129,12 @@ def _frames(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def _condition(frame: FrameType) -> int | None:
+    """The offset of the running instruction if it tests for truth. That of a call moves as Python optimizes it."""
+    operation = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    return frame.f_lasti if "JUMP" in operation or operation == "TO_BOOL" else None
+
+
 def _summary(conversion: str, tensor: Tensor, result: Any) -> Hashable:
     if isinstance(result, bool | int | float):
         return result
@@ -183,6 +197,7 @@ class ReadRecorder(TorchFunctionMode):
                 modules=tuple(dict.fromkeys(self._names[id(owner)] for owner in owners)),
                 function=function if getattr(function, "__code__", None) is frame.f_code else None,
                 namespace=frame.f_globals,
+                condition=_condition(frame),
             )
         )
         if conversion != "__bool__" and depends_on == SIZES and is_users(frame):
