@@ -49,7 +49,7 @@ class _TextInputs:
             text_column = trained_on
         key = "--text-column"
         at = find_text_column(table, key) if text_column is None else find_column(table, text_column, key)
-        if (header := table.doubtful_header) and (text_column is None or str(text_column).isdigit()):
+        if header := table.unconfirmed_header(text_column):
             warnings.warn(
                 f"{table.path}, line {header.line}: {table.columns[at]!r:.60} is taken for the name of the column, so "
                 f"it gets no prediction. If it is a text, add a header as the first line. If not, pass it as {key}.",

@@ -88,8 +88,7 @@ def _find_columns(table: Table, text_column: str | int | None, label_column: str
         )
     if label_at is None:
         label_at = find_label_column(table, other_than=text_at)
-    is_named = any(column is not None and not str(column).isdigit() for column in (text_column, label_column))
-    if (header := table.doubtful_header) and not is_named:
+    if header := table.unconfirmed_header(text_column, label_column):
         warnings.warn(
             f"{table.path}, line {header.line}: {table.columns[text_at]!r:.60} and {table.columns[label_at]!r:.60} are "
             "taken for the names of the columns, so the rows start below them. If they are a text and its label, add "

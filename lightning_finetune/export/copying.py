@@ -214,8 +214,8 @@ class _Copier:
         for listing in (nn.Module.named_parameters, nn.Module.named_buffers):
             copies = dict(listing(duplicate, remove_duplicate=False))
             for name, tensor in listing(module, remove_duplicate=False):
-                if copies[name].dtype in (torch.float16, torch.bfloat16):
-                    copies[name].data = copies[name].data.float()
+                if (dtype := _widened(copies[name].dtype)) != copies[name].dtype:
+                    copies[name].data = copies[name].data.to(dtype)
                 self._memo.setdefault(id(tensor), copies[name])
         return duplicate
 

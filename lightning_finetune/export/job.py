@@ -68,8 +68,7 @@ class Job:
         """Whether a read gives other values on some probe than on another."""
         seen = set()
         for probe in self.probes.all:
-            same = (r for r in self._reads_on(probe) if r.site == read.site and r.condition == read.condition)
-            if values := frozenset(r.value for r in same):
+            if values := frozenset(other.value for other in self._reads_on(probe) if other.site == read.site):
                 seen.add(values)
             if len(seen) > 1:
                 return True

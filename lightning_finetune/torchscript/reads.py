@@ -53,8 +53,8 @@ class Read:
     """Tells the conditions of one line apart, as in `if a and b`."""
 
     @property
-    def site(self) -> tuple[str, int, str]:
-        return self.file, self.line, self.conversion
+    def site(self) -> tuple[str, int, str, int | None]:
+        return self.file, self.line, self.conversion, self.condition
 
     @property
     def place(self) -> Hashable:

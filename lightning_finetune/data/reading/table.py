@@ -51,7 +51,7 @@ class Table:
         self.path = path
         self.columns = columns
         self.has_header = has_header
-        self.doubtful_header = doubtful_header
+        self._doubtful_header = doubtful_header
         self.may_lack_columns = may_lack_columns
         self._read_rows = read_rows
         self._read_blank_lines = read_blank_lines
@@ -62,6 +62,11 @@ class Table:
         self.close()
         if not self.sample:
             raise DataError(f"{path} has {'only a header and ' if columns else ''}no rows. Save or export it again.")
+
+    def unconfirmed_header(self, *chosen: str | int | None) -> Row | None:
+        """The doubtful header, unless the user confirmed it by choosing a column by its name."""
+        is_named = any(column is not None and not str(column).isdigit() for column in chosen)
+        return None if is_named else self._doubtful_header
 
     def __iter__(self) -> Iterator[Row]:
         self._passes.append(self._checked_rows())
