@@ -51,7 +51,8 @@ def test_the_axes_are_those_that_the_model_lets_vary(model, example, axes):
 
 
 def test_a_models_own_limits_are_reported_and_kept():
-    probes = probes_of(models.tiny_bert(), *tokens(20, 3))
+    ids, mask = tokens(20, 3)
+    probes = probes_of(models.tiny_bert(), ids.clamp(max=models.WORDS - 2), mask)  # Leaves room for "plus one".
     assert max(probe.inputs[0].size(1) for probe in probes.all) == 20
     assert "values of input_ids: doubled (the model rejects this)" in probes.not_varied
 
