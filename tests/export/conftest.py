@@ -15,3 +15,8 @@ def verifier():
 def shared_process(verifier, monkeypatch):
     """All exports verify in one other process: starting it takes longer than they do."""
     monkeypatch.setattr(exporter, "Verifier", lambda: nullcontext(verifier))
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.pt"

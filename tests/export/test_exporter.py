@@ -16,12 +16,6 @@ from tests.export.models import assert_agrees, other_series, series
 pytestmark = pytest.mark.usefixtures("shared_process")
 
 
-@pytest.fixture
-def path(tmp_path):
-    torch.manual_seed(0)
-    return tmp_path / "model.pt"
-
-
 def test_one_output_is_one_tensor_and_the_file_is_in_eval_mode(path):
     model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.5))
     report = export_model(model, str(path), series())

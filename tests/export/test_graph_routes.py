@@ -17,7 +17,6 @@ pytestmark = pytest.mark.usefixtures("shared_process")
 
 @pytest.fixture(params=["onnx", "pt2"])
 def path(request, tmp_path):
-    torch.manual_seed(0)
     return tmp_path / f"model.{request.param}"
 
 

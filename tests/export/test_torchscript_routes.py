@@ -14,12 +14,6 @@ from tests.export.models import assert_agrees, other_series, other_tokens, serie
 pytestmark = pytest.mark.usefixtures("shared_process")
 
 
-@pytest.fixture
-def path(tmp_path):
-    torch.manual_seed(0)
-    return tmp_path / "model.pt"
-
-
 def assert_same_parameters(path, model):
     torch.testing.assert_close(dict(access.load(path).named_parameters()), dict(model.named_parameters()))
 

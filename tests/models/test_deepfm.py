@@ -6,7 +6,6 @@ from lightning_finetune.models.deepfm import DeepFM
 
 
 def test_the_logit_is_the_sum_of_the_three_parts():
-    torch.manual_seed(0)
     model = DeepFM([3, 4, 5], dense_columns=2, embedding_size=6, hidden_sizes=[8], dropout=0.0)
     for weight in model.parameters():
         torch.nn.init.normal_(weight)

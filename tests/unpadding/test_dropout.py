@@ -11,11 +11,6 @@ from tests.unpadding.tiny import batch_of, mask_of, outputs_and_gradients, stock
 CPU = torch.device("cpu")
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def assert_rate(events, rate):
     """To within five standard deviations."""
     assert abs(events.double().mean() - rate) <= 5 * math.sqrt(rate * (1 - rate) / events.numel())
