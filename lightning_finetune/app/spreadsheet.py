@@ -13,14 +13,19 @@ from pathlib import Path
 from lightning_finetune.atomic import atomic_path
 from lightning_finetune.errors import ConfigError, FineTuneError
 
-_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_FORMULA_SIGN = r"[=+\-@\uff1d\uff0b\uff0d\uff20]"
+_FORMULA = re.compile(rf"[\t\r\n]|\s*{_FORMULA_SIGN}")
+# A spreadsheet that splits at semicolons or tabs ignores the quotes of our cells, and starts cells inside them.
+_BREAK_BEFORE_FORMULA = re.compile(rf'[;\t\r\n](?=(?:"|[^\S\t\r\n])*{_FORMULA_SIGN})')
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 _OTHER_FORMATS = (".xlsx", ".xls", ".json", ".jsonl", ".parquet", ".gz", ".zip", ".tsv")
 
 
 def as_text(cell: str) -> str:
-    """A leading apostrophe tells a spreadsheet that the cell is text."""
-    return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
+    """A leading apostrophe tells a spreadsheet that a cell is text, so one goes wherever a formula could start."""
+    if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell):
+        cell = f"'{cell}"
+    return _BREAK_BEFORE_FORMULA.sub(r"\g<0>'", cell)
 
 
 @contextmanager
