@@ -18,6 +18,7 @@ SIZE = 5
 MOMENTUM = partial(torch.optim.SGD, lr=0.05, momentum=0.8)
 ADAM = partial(torch.optim.Adam, lr=0.01)
 FUSED = partial(torch.optim.AdamW, lr=0.01, weight_decay=0.0, fused=True)
+SILENT = dict.fromkeys(["logger", "enable_checkpointing", "enable_model_summary", "enable_progress_bar"], False)
 
 
 class Through(nn.Module):
@@ -96,8 +97,7 @@ class Manual(Own):
 def make_trainer(*callbacks, **options):
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    silent = dict.fromkeys(["logger", "enable_checkpointing", "enable_model_summary", "enable_progress_bar"], False)
-    return Trainer(**{"accelerator": "cpu", "max_epochs": 2, "callbacks": list(callbacks), **silent, **options})
+    return Trainer(**{"accelerator": "cpu", "max_epochs": 2, "callbacks": list(callbacks), **SILENT, **options})
 
 
 def serve(batches):

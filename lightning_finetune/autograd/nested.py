@@ -18,7 +18,9 @@ _MAX_DEPTH = 12
 _MAX_KEPT_ITEMS = 10_000
 _MODULE_BOOKKEEPING = frozenset(vars(nn.Module()))
 # Objects of these packages lead to the whole process (the Trainer, loggers, process groups) and to no model state.
-_FOREIGN_PACKAGES = frozenset({"lightning", "logging", "omegaconf", "torch", "threading"})
+_FOREIGN_PACKAGES = frozenset(
+    {"lightning", "pytorch_lightning", "lightning_fabric", "logging", "omegaconf", "torch", "threading"}
+)
 
 
 def tensors_in(value: Any) -> list[Tensor]:

@@ -51,7 +51,7 @@ def _flows(kind: type) -> dict[str, set[str]]:
 
 def _methods(kind: type) -> Iterator[ast.FunctionDef]:
     for base in kind.__mro__:
-        if base is nn.Module or base.__module__.startswith("lightning."):
+        if base is nn.Module or base.__module__.startswith(("lightning.", "pytorch_lightning.")):
             continue
         for member in vars(base).values():
             function = member.fget if isinstance(member, property) else member

@@ -16,7 +16,7 @@ from lightning_finetune.callbacks.gradient_collector import GradientCollector
 from lightning_finetune.callbacks.interception import InterceptingCallback
 from lightning_finetune.callbacks.replicas import first_of_ranks, on_any_rank
 from lightning_finetune.callbacks.step_audit import StepAudit
-from lightning_finetune.callbacks.target import name_prefix, require_lightning
+from lightning_finetune.callbacks.target import name_prefix
 from lightning_finetune.errors import FineTuneWarning, GradientError
 
 _FIRST_STEPS = 10
@@ -57,7 +57,6 @@ class CloneInferenceTensors(InterceptingCallback):
         self._arise_in_forward = state_dict["arise_in_forward"]
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        require_lightning(trainer, pl_module)
         self._release()
         # Before a checkpoint is loaded into the parameters, and before a strategy or an optimizer takes them.
         self._repair_model(trainer)

@@ -7,18 +7,19 @@ from itertools import chain
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from lightning_finetune.autograd.norms import is_sharded
+from lightning_finetune.callbacks.packages import EitherCallback
 from lightning_finetune.callbacks.shards import reshard
-from lightning_finetune.callbacks.target import require_lightning, target_model
+from lightning_finetune.callbacks.target import has_forward, target_model
 from lightning_finetune.errors import ExportError
 from lightning_finetune.export.examples import Example, example_from_batch
 from lightning_finetune.export.exporter import ExportReport, as_checks, as_inputs, checked_path, export_gathered
 
 
-class Export(Callback):
+class Export(EitherCallback):
     """Calls `export_model` when fitting ends, with the weights of that moment, and keeps its result as `.report`.
 
     It exports `.model` of a FineTuneModule, and else the LightningModule. With no `example_inputs` it takes them from
@@ -39,12 +40,11 @@ class Export(Callback):
         self._checks = as_checks(check_inputs)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        require_lightning(trainer, pl_module)
         if stage != "fit":
             return
         self.report, self._example = None, self._given
         model = target_model(pl_module)
-        if getattr(model.forward, "__func__", None) is LightningModule.forward:
+        if not has_forward(model):
             raise ExportError(
                 f"{type(model).__name__} has no forward, so there is nothing to export.\n"
                 "Add a forward that takes the inputs as tensors and returns the predictions."

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -15,6 +14,7 @@ from lightning_finetune.autograd.groups import optimized_parameters
 from lightning_finetune.autograd.kept import find_kept, refuse_spent
 from lightning_finetune.autograd.norms import total_norm
 from lightning_finetune.callbacks.interception import InterceptingCallback
+from lightning_finetune.callbacks.packages import is_a
 from lightning_finetune.callbacks.precision import active_scaler, clip_gradients, unscale
 from lightning_finetune.callbacks.replicas import (
     UnusedParameters,
@@ -25,7 +25,7 @@ from lightning_finetune.callbacks.replicas import (
 from lightning_finetune.callbacks.shards import load_sharded_checkpoint
 from lightning_finetune.callbacks.step_audit import StepAudit
 from lightning_finetune.callbacks.step_record import StepRecord
-from lightning_finetune.callbacks.target import name_prefix, require_lightning
+from lightning_finetune.callbacks.target import name_prefix
 from lightning_finetune.errors import ConfigError, FineTuneWarning, GradientError
 
 
@@ -77,7 +77,6 @@ class GradientCollector(InterceptingCallback):
         self._skipped_in_a_row = dict(state_dict["skipped_in_a_row"])
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        require_lightning(trainer, pl_module)
         self._release()
         self._audit = StepAudit(trainer)
         for step in ("validation_step", "test_step", "predict_step"):
@@ -88,7 +87,7 @@ class GradientCollector(InterceptingCallback):
             self._intercept(trainer.strategy, "training_step", partial(self._training_step, trainer))
             self._intercept(trainer.precision_plugin, "backward", partial(self._backward, trainer))
             self._intercept(trainer.precision_plugin, "clip_gradients", partial(clip_gradients, trainer))
-            if isinstance(trainer.strategy, ModelParallelStrategy):
+            if is_a(trainer.strategy, "ModelParallelStrategy"):
                 self._intercept(trainer.strategy, "load_checkpoint", partial(load_sharded_checkpoint, trainer))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -6,7 +6,9 @@ A callback's hooks cannot replace a batch or hold a context open around a step. 
 from collections.abc import Callable
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
+
+from lightning_finetune.callbacks.packages import EitherCallback
 
 
 class _Interception:
@@ -19,7 +21,7 @@ class _Interception:
         return self.around(self.inner, *args, **kwargs) if self.around else self.inner(*args, **kwargs)
 
 
-class InterceptingCallback(Callback):
+class InterceptingCallback(EitherCallback):
     """A callback whose interceptions end with the run, also with one that fails."""
 
     def __init__(self) -> None:

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.plugins import MixedPrecision
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_finetune.autograd.groups import optimized_parameters
 from lightning_finetune.autograd.norms import clip_by_norm, clip_by_value, is_sharded
+from lightning_finetune.callbacks.packages import is_a
 
 
 def active_scaler(trainer: Trainer) -> GradScaler | None:
@@ -42,7 +42,7 @@ def clip_gradients(
     parameters = [parameter for parameter in optimized_parameters(optimizer) if parameter.grad is not None]
     if not parameters:
         return
-    refused = isinstance(trainer.precision_plugin, MixedPrecision) and _is_fused(optimizer)
+    refused = is_a(trainer.precision_plugin, "MixedPrecision") and _is_fused(optimizer)
     if refused or any(is_sharded(weight) or weight.grad.is_sparse for weight in parameters):  # type: ignore[union-attr]
         unscale(trainer, optimizer)
         (clip_by_value if gradient_clip_algorithm == "value" else clip_by_norm)(parameters, clip_val)

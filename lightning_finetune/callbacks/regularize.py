@@ -12,7 +12,7 @@ from lightning_finetune.autograd.parameters import matching_names, parameters_by
 from lightning_finetune.autograd.penalty import Penalty, add_penalty_gradient
 from lightning_finetune.callbacks.interception import InterceptingCallback
 from lightning_finetune.callbacks.precision import active_scaler, unscale
-from lightning_finetune.callbacks.target import require_lightning, target_model
+from lightning_finetune.callbacks.target import target_model
 from lightning_finetune.errors import ConfigError
 
 _EXAMPLE = '{"embedding.*": Penalty(l2=1e-5)}'
@@ -37,7 +37,6 @@ class Regularize(InterceptingCallback):
         self._applied_early: set[int] = set()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        require_lightning(trainer, pl_module)
         self._release()
         self._applied_early = set()
         if stage == "fit" and not pl_module.automatic_optimization:

@@ -6,9 +6,10 @@ from weakref import WeakKeyDictionary
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+
+from lightning_finetune.callbacks.packages import is_a
 
 _REDUCED_PARAMETERS: WeakKeyDictionary[DistributedDataParallel, list[nn.Parameter]] = WeakKeyDictionary()
 
@@ -36,13 +37,13 @@ def follow_trainable_parameters(trainer: Trainer) -> None:
     The first call must come before any change.
     """
     strategy, wrapper = trainer.strategy, trainer.strategy.model
-    if not (isinstance(strategy, DDPStrategy) and isinstance(wrapper, DistributedDataParallel)):
+    if not (is_a(strategy, "DDPStrategy") and isinstance(wrapper, DistributedDataParallel)):
         return
     trainable = [parameter for parameter in wrapper.module.parameters() if parameter.requires_grad]
     if list(map(id, _REDUCED_PARAMETERS.setdefault(wrapper, trainable))) != list(map(id, trainable)):
         wrapper._remove_autograd_hooks()  # the old wrapper may live on in a reference cycle
         strategy.model = wrapper.module
-        strategy.configure_ddp()
+        strategy.configure_ddp()  # type: ignore[attr-defined]
         _REDUCED_PARAMETERS[strategy.model] = trainable  # type: ignore[index]
 
 

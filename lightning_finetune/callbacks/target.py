@@ -3,7 +3,7 @@
 from lightning.pytorch import LightningModule
 from torch import nn
 
-from lightning_finetune.errors import ConfigError
+from lightning_finetune.callbacks.packages import lightning_class
 
 
 class ModelWrapper(LightningModule):
@@ -17,15 +17,10 @@ def target_model(pl_module: nn.Module) -> nn.Module:
     return pl_module.model if isinstance(pl_module, ModelWrapper) else pl_module
 
 
-def require_lightning(*objects: object) -> None:
-    """Refuse a Trainer or a module of the `pytorch_lightning` package, whose classes are not those of `lightning`."""
-    for value in objects:
-        if any(base.__module__.startswith("pytorch_lightning.") for base in type(value).__mro__):
-            raise ConfigError(
-                f"This {type(value).__name__} comes from pytorch_lightning, but lightning-finetune is built on "
-                "lightning.pytorch, and the two cannot be mixed.\n"
-                "Replace `import pytorch_lightning as pl` by `import lightning.pytorch as pl`. The API is the same."
-            )
+def has_forward(model: nn.Module) -> bool:
+    """Whether a LightningModule defines `forward`. Other modules are taken to."""
+    stock = getattr(lightning_class(model, "LightningModule"), "forward", None)
+    return stock is None or getattr(model.forward, "__func__", None) is not stock
 
 
 def name_prefix(pl_module: nn.Module) -> str:

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 
 from lightning_finetune.autograd.groups import optimized_parameters
@@ -13,9 +12,10 @@ from lightning_finetune.autograd.inference_tensors import is_inference
 from lightning_finetune.autograd.modes import frozen_parts
 from lightning_finetune.autograd.parameters import parameters_by_name, require_patterns, some_of, values_by_name
 from lightning_finetune.callbacks.interception import InterceptingCallback
+from lightning_finetune.callbacks.packages import is_a
 from lightning_finetune.callbacks.replicas import follow_trainable_parameters
 from lightning_finetune.callbacks.shards import follow_unfrozen_shards, load_sharded_checkpoint, reshard
-from lightning_finetune.callbacks.target import require_lightning, target_model
+from lightning_finetune.callbacks.target import target_model
 from lightning_finetune.errors import ConfigError
 
 _EXAMPLE = '{"encoder.*": 2, "embedding.*": None}'
@@ -40,13 +40,12 @@ class Unfreeze(InterceptingCallback):
         self._held_norms: list[tuple[nn.Module, bool]] | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        require_lightning(trainer, pl_module)
         self._release()
         if stage != "fit":
             return
         # The model is complete only when the strategy sets up, after the module's setup and configure_model.
         self._intercept(trainer.strategy, "setup", self._set_up_strategy)
-        if isinstance(trainer.strategy, ModelParallelStrategy):
+        if is_a(trainer.strategy, "ModelParallelStrategy"):
             self._intercept(trainer.strategy, "load_checkpoint", partial(load_sharded_checkpoint, trainer))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
