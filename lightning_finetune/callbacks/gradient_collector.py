@@ -1,6 +1,5 @@
 """The callback that checks every optimizer step's gradients."""
 
-import math
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +12,7 @@ from torch.optim import Optimizer
 from lightning_finetune.autograd.groups import optimized_parameters
 from lightning_finetune.autograd.kept import find_kept, refuse_spent
 from lightning_finetune.autograd.norms import total_norm
+from lightning_finetune.callbacks.host_read import on_host, read_step
 from lightning_finetune.callbacks.interception import InterceptingCallback
 from lightning_finetune.callbacks.packages import is_a
 from lightning_finetune.callbacks.precision import active_scaler, clip_gradients, unscale
@@ -56,12 +56,15 @@ class GradientCollector(InterceptingCallback):
         self.on_nonfinite = on_nonfinite
         self.max_skipped_in_a_row = max_skipped_in_a_row
         self.last_norm: float | None = None
+        self.last_loss = 0.0  # the sum of the latest step's losses in this process, also if the step was skipped
         self.skipped_steps = 0
         self._skipped_in_a_row: dict[int, int] = {}  # by optimizer
         self._unused = UnusedParameters()
         self._audit: StepAudit | None = None
         self._record: StepRecord | None = None
         self._stepped = self._skipped = False
+        self._losses: list[Tensor] = []
+        self._to_log: dict[str, Tensor] = {}
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -85,6 +88,7 @@ class GradientCollector(InterceptingCallback):
             refuse_spent(find_kept(pl_module, name_prefix(pl_module)).generators)
             self._intercept(trainer.strategy, "training_step", self._audit.training_step)
             self._intercept(trainer.strategy, "training_step", partial(self._training_step, trainer))
+            self._intercept(trainer.strategy, "backward", self._note_loss)
             self._intercept(trainer.precision_plugin, "backward", partial(self._backward, trainer))
             self._intercept(trainer.precision_plugin, "clip_gradients", partial(clip_gradients, trainer))
             if is_a(trainer.strategy, "ModelParallelStrategy"):
@@ -94,9 +98,8 @@ class GradientCollector(InterceptingCallback):
         follow_trainable_parameters(trainer)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        if self._audit and self._record:
+        if self._audit:
             self._audit.before_backward(loss)
-            self._record.add_loss(loss)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         self._stepped = True
@@ -106,19 +109,33 @@ class GradientCollector(InterceptingCallback):
         gradients = [weight.grad for weight in optimized_parameters(optimizer) if weight.grad is not None]
         if gradients:
             unscale(trainer, optimizer)
-        norm = total_norm(gradients).item()  # the one wait for the device
-        has_fault, is_broken = on_any_rank(trainer, fault is not None, not math.isfinite(norm))
-        if has_fault:
+        values = read_step(trainer, total_norm(gradients), self._losses, fault is not None, self._to_log)
+        self._losses, self._to_log = [], {}
+        self.last_loss = values.loss
+        for name, value in values.others.items():
+            pl_module.log(name, on_host(value), prog_bar=True, on_step=True, on_epoch=False, batch_size=1)
+        if values.has_fault:
             raise GradientError(first_of_ranks(trainer, fault))
         index = next((index for index, other in enumerate(trainer.optimizers) if other is optimizer), 0)
-        if is_broken:
+        if values.is_broken:
             self._leave_out(trainer, optimizer, index, self._record)
             return
         self._skipped_in_a_row.pop(index, None)
-        self.last_norm = norm
+        self.last_norm = values.norm
         if not trainer.barebones:
             name = "train/grad_norm" + (f"_{index}" if index else "")
-            pl_module.log(name, norm, on_step=True, on_epoch=False, batch_size=1)
+            pl_module.log(name, on_host(values.norm), on_step=True, on_epoch=False, batch_size=1)
+
+    def log_after_read(self, name: str, value: Tensor) -> None:
+        """Send a number to the loggers and the progress bar with the step's one read, so that they need none."""
+        self._to_log[name] = value.detach()
+
+    def _note_loss(self, backward: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """`on_before_backward` would see it multiplied by the scale of fp16."""
+        if self._record:
+            self._record.add_loss(loss)
+            self._losses.append(loss.detach())
+        return backward(loss, *args, **kwargs)
 
     def _training_step(self, trainer: Trainer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         follow_trainable_parameters(trainer)
@@ -163,3 +180,4 @@ class GradientCollector(InterceptingCallback):
     def _release(self) -> None:
         super()._release()
         self._audit = self._record = None
+        self._losses, self._to_log = [], {}

@@ -75,13 +75,20 @@ class UnusedParameters:
         if unreached := [parameter for parameter in parameters if id(parameter) not in reached]:
             sparse = {id(m.weight) for m in trainer.lightning_module.modules() if getattr(m, "sparse", None) is True}
             torch.autograd.backward(unreached, [_zeros(weight, id(weight) in sparse) for weight in unreached])
-        for parameter, here, anywhere in zip(
-            parameters, has_gradient, on_any_rank(trainer, *has_gradient), strict=True
-        ):
+        for parameter, here, anywhere in zip(parameters, has_gradient, _anywhere(trainer, has_gradient), strict=True):
             if not anywhere:
                 parameter.grad = None  # a zero would still let momentum and weight decay move it
             elif not here:
                 self.borrowed.add(id(parameter))
+
+
+def _anywhere(trainer: Trainer, flags: list[bool]) -> list[bool]:
+    """`on_any_rank`, with no wait for the device in a process that knows the answer because it has set every flag."""
+    if trainer.world_size == 1 or not all(flags):
+        return on_any_rank(trainer, *flags)
+    ones = torch.ones(len(flags), dtype=torch.float32, device=trainer.strategy.root_device)
+    trainer.strategy.reduce(ones, reduce_op="sum")
+    return flags
 
 
 def _waits_for_every_parameter(wrapper: nn.Module | None) -> bool:

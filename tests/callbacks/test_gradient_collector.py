@@ -6,6 +6,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from lightning_finetune import ConfigError, FineTuneWarning, GradientCollector, GradientError, Penalty, Regularize
@@ -467,3 +468,42 @@ def test_nothing_stays_patched_after_a_run_or_an_error():
 def test_bad_arguments(options):
     with pytest.raises(ConfigError, match=next(iter(options))):
         GradientCollector(**options)
+
+
+@pytest.mark.filterwarnings("ignore::lightning_finetune.FineTuneWarning")
+def test_last_loss_is_the_unscaled_sum_of_a_steps_losses():
+    collector, returned, read = GradientCollector(), [], []
+
+    def note(trainer, module, outputs, batch, index):
+        returned.append(outputs["loss"].item())
+        read.append(collector.last_loss)
+
+    options = {"plugins": [half_precision(256.0)], "accumulate_grad_batches": 2, "max_epochs": 1}
+    fit(Own(network()), with_nan(examples(6), 3), collector, LambdaCallback(on_train_batch_end=note), **options)
+    sums = [first + second for first, second in zip(returned[::2], returned[1::2], strict=True)]
+    assert read[1::2] == pytest.approx(sums, nan_ok=True)
+    assert collector.skipped_steps == 1
+
+
+def test_an_ordinary_step_reads_once_and_that_read_carries_what_is_to_be_logged():
+    collector, calls = GradientCollector(), []
+
+    class Counting(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            calls.append(getattr(function, "__name__", ""))
+            return function(*args, **kwargs or {})
+
+    class Counted(Own):
+        def training_step(self, batch):
+            loss = loss_of(self.net, batch)
+            collector.log_after_read("double", 2 * loss)
+            return loss
+
+        def optimizer_step(self, *args):
+            calls.clear()
+            with Counting():
+                super().optimizer_step(*args)
+
+    trainer = fit(Counted(network()), examples(14), collector, max_epochs=1)
+    assert [name for name in calls if name in ("item", "tolist", "__bool__", "__float__", "cpu", "equal")] == ["tolist"]
+    assert trainer.progress_bar_metrics["double"] == pytest.approx(2 * collector.last_loss)

@@ -1,0 +1,42 @@
+"""The one read by the host in an ordinary step. On an accelerator each read waits for all queued work."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightning_finetune.autograd.norms import local_values
+
+
+class StepValues(NamedTuple):
+    norm: float
+    loss: float
+    """The sum of this process's losses."""
+    has_fault: bool
+    """On any process."""
+    is_broken: bool
+    """Whether the norm is NaN or infinite on any process."""
+    others: dict[str, float]
+
+
+@torch.no_grad()
+def read_step(
+    trainer: Trainer, norm: Tensor, losses: list[Tensor], has_fault: bool, others: Mapping[str, Tensor]
+) -> StepValues:
+    """Bring all that a step needs to the host at once, with no upload. Every process must call this."""
+    device = trainer.strategy.root_device
+    norm = norm.to(device)
+    numbers = [local_values(tensor).to(norm).sum() for tensor in (*others.values(), *losses)]
+    flags = torch.stack([torch.full_like(norm, has_fault), norm.isfinite().logical_not().to(norm)])
+    if trainer.world_size > 1:
+        flags = trainer.strategy.reduce(flags.float(), reduce_op="sum").to(norm)
+    faults, broken, norm_value, *values = torch.cat([flags, torch.stack([norm, *numbers])]).tolist()
+    named = dict(zip(others, values, strict=False))
+    return StepValues(norm_value, sum(values[len(others) :], 0.0), faults > 0, broken > 0, named)
+
+
+def on_host(value: float) -> Tensor:
+    """For `log`, which would upload a float to the model's device, and read it back for each logger."""
+    return torch.tensor(value, device="cpu")
