@@ -16,7 +16,7 @@ from torchmetrics import Metric, MetricCollection
 
 from lightning_finetune.autograd.batches import TARGET_KEY, primary_output, split_batch
 from lightning_finetune.autograd.groups import biases_and_norms, optimized_parameters, regroup
-from lightning_finetune.autograd.modes import set_training_modes
+from lightning_finetune.autograd.modes import resume_dropout, set_training_modes
 from lightning_finetune.autograd.parameters import (
     gather_parameters,
     parameters_by_name,
@@ -181,6 +181,9 @@ class FineTuneModule(ModelWrapper):
         if trainable != self._trainable_when_modes_were_set or not self.model.training:
             self._trainable_when_modes_were_set = trainable
             set_training_modes(self)  # a loss may hold a frozen network too
+
+    def on_train_end(self) -> None:
+        resume_dropout(self)
 
 
 def _has_validation_data(trainer: Trainer) -> bool:

@@ -1,5 +1,8 @@
 """A bidirectional LSTM over packed sequences, trained from nothing."""
 
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
@@ -23,9 +26,17 @@ class LSTMClassifier(nn.Module):
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
         lengths = attention_mask.sum(dim=1).cpu()
         words = self.dropout(self.embedding(input_ids))
-        packed, _ = self.lstm(pack_padded_sequence(words, lengths, batch_first=True, enforce_sorted=False))
+        with _without_unscaled_fp16(words.device.type):
+            packed, _ = self.lstm(pack_padded_sequence(words, lengths, batch_first=True, enforce_sorted=False))
         hidden, _ = pad_packed_sequence(packed, batch_first=True, total_length=input_ids.size(1))
         return self.head(self.dropout(mean_of_tokens(hidden, attention_mask)))
+
+
+def _without_unscaled_fp16(device_type: str) -> AbstractContextManager[Any]:
+    """Under bf16, autocast would run cuDNN's LSTM in fp16, with no loss scaling to keep gradients from vanishing."""
+    if device_type != "cpu" and torch.get_autocast_dtype(device_type) == torch.bfloat16:
+        return torch.autocast(device_type, enabled=False)
+    return nullcontext()
 
 
 def lstm_classifier(data: TextData, *, embedding_size: int, hidden_size: int, dropout: float | None) -> LSTMClassifier:

@@ -16,6 +16,7 @@ from torch.jit import RecursiveScriptModule
 from lightning_finetune.autograd.norms import is_sharded
 from lightning_finetune.torchscript import access
 from lightning_finetune.torchscript.archive_graphs import attribute_types, compiled_module
+from lightning_finetune.torchscript.archive_modes import rate_attributes
 
 _TENSOR_TYPES = {"Tensor", "Optional[Tensor]", "List[Tensor]"}
 _MADE_BY_LOADING = {"_c", "_concrete_type", "_initializing", "_modules", "_parameters", "_buffers"}
@@ -74,6 +75,10 @@ class ArchivePart(RecursiveScriptModule):
                     vars(part)[name].update(value)
                 else:
                     setattr(part, name, value)
+
+    @property
+    def names_of_dropout_rates(self) -> set[str]:
+        return rate_attributes(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)

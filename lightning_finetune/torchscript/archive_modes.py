@@ -82,7 +82,7 @@ def set_dropout(module: nn.Module, rate: float) -> None:
         if isinstance(part, nn.Dropout):
             part.p = rate
         elif isinstance(part, torch.jit.ScriptModule):
-            for name in _rate_attributes(part):
+            for name in rate_attributes(part):
                 compiled_module(part).setattr(name, float(rate))
 
 
@@ -98,7 +98,7 @@ def _rate_position(node: Any) -> int | None:
     return None
 
 
-def _rate_attributes(part: Any) -> set[str]:
+def rate_attributes(part: Any) -> set[str]:
     floats = {name for name, kind in attribute_types(part).items() if kind == "float"}
     names = {name for name in floats if _RATE_ATTRIBUTE.fullmatch(name)}
     for graph in method_graphs(part) if floats - names else ():
