@@ -1,8 +1,8 @@
 """Files that appear whole or not at all."""
 
 import os
+import secrets
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,8 +15,10 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a scratch path with the same name, which replaces `path` if the block ends without an error."""
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
-    # A folder beside the target keeps the rename on one file system, and gives the file the user's usual permissions.
-    staging = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=target.parent))
+    # A folder beside the target keeps the rename on one file system. mkdtemp's would be for its owner only, and on
+    # Windows the file would inherit that.
+    staging = target.parent / f"{STAGING_PREFIX}{secrets.token_hex(6)}"
+    staging.mkdir()
     try:
         scratch = staging / target.name
         yield scratch

@@ -18,3 +18,11 @@ def test_a_failed_write_keeps_the_old_file_and_leaves_nothing(tmp_path):
 def test_missing_folders_are_made(tmp_path):
     write_text(tmp_path / "a" / "b.txt", "çé")
     assert (tmp_path / "a" / "b.txt").read_text(encoding="utf-8") == "çé"
+
+
+def test_the_scratch_folder_has_the_usual_rights(tmp_path):
+    """On Windows a file keeps the rights of the folder that it was made in."""
+    (tmp_path / "usual").mkdir()
+    with atomic_path(tmp_path / "result.json") as scratch:
+        scratch.touch()
+        assert scratch.parent.stat().st_mode == (tmp_path / "usual").stat().st_mode

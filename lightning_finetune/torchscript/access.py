@@ -6,7 +6,8 @@ torch 2.16 no longer offers them in `torch.jit`, so they come from the modules t
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import IO, Any
 
 import torch
@@ -20,6 +21,13 @@ def _without_deprecation_notices() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=r"`torch\.jit\.\w+` is deprecated")
         yield
+
+
+def _for_torch(path_or_buffer: PathOrBuffer, mode: str) -> AbstractContextManager[Any]:
+    """On Windows, TorchScript's C++ opens only ASCII paths. A file object costs a copy of the file in memory."""
+    if isinstance(path_or_buffer, str | os.PathLike) and not str(Path(path_or_buffer).absolute()).isascii():
+        return Path(path_or_buffer).open(mode)
+    return nullcontext(path_or_buffer)
 
 
 def trace(module_or_function: Any, example_inputs: Any, **options: Any) -> Any:
@@ -36,14 +44,14 @@ def script(module_or_function: Any) -> Any:
 
 def load(path_or_buffer: PathOrBuffer, map_location: str | torch.device | None = None) -> Any:
     """`torch.jit.load`."""
-    with _without_deprecation_notices():
-        return _serialization.load(path_or_buffer, map_location=map_location)
+    with _without_deprecation_notices(), _for_torch(path_or_buffer, "rb") as source:
+        return _serialization.load(source, map_location=map_location)
 
 
 def save(module: Any, path_or_buffer: PathOrBuffer) -> None:
     """`torch.jit.save`."""
-    with _without_deprecation_notices():
-        _serialization.save(module, path_or_buffer)
+    with _without_deprecation_notices(), _for_torch(path_or_buffer, "wb") as target:
+        _serialization.save(module, target)
 
 
 def is_tracing() -> bool:

@@ -21,7 +21,7 @@ def load_torchscript(path: str | os.PathLike[str], *, map_location: str | torch.
 
     It has the parameter names, the mode and the frozen parameters that it was saved with. If all were frozen, as is
     usual for serving, all become trainable. `map_location` is the device to load to: by default the one it was saved
-    on, or the CPU on a machine with no GPU. An archive is a program, so load only those that you trust.
+    on, or the CPU on a machine that lacks it. An archive is a program, so load only those that you trust.
     """
     if problem := why_not_an_archive(Path(path)):
         raise ConfigError(f"'{path}' {problem}")
@@ -53,6 +53,9 @@ def _read(path: str | os.PathLike[str], device: torch.device | None) -> Any:
     try:
         return access.load(os.fspath(path), device)
     except (RuntimeError, UnicodeDecodeError) as error:
+        if device is None:
+            # It may have been saved on a GPU that this machine lacks, as when a Mac gets a file from CUDA.
+            return _read(path, torch.device("cpu"))
         cause = next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
         raise ConfigError(
             f"'{path}' is a TorchScript archive that torch {torch.__version__} cannot load: {cause}\n"

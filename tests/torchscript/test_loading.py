@@ -2,6 +2,7 @@ import copy
 import inspect
 import io
 import pickle
+import zipfile
 
 import pytest
 import torch
@@ -191,3 +192,19 @@ def test_a_trace_from_the_cpu_has_the_same_gradients_on_a_gpu(make, tmp_path):
     moved(features().cuda()).sum().backward()
     for expected, parameter in zip(archive.parameters(), moved.parameters(), strict=True):
         torch.testing.assert_close(parameter.grad.cpu(), expected.grad, rtol=1e-2, atol=1e-2)
+
+
+def test_an_archive_from_cuda_loads_on_a_machine_with_another_accelerator(tmp_path, monkeypatch):
+    if torch.cuda.is_available():
+        pytest.skip("needs a machine with no CUDA")
+    twin = Convolutional()
+    with (
+        zipfile.ZipFile(save(twin, "scripted", tmp_path / "cpu.pt")) as old,
+        zipfile.ZipFile(tmp_path / "cuda.pt", "w") as new,
+    ):
+        for name in old.namelist():
+            new.writestr(name, old.read(name).replace(b"X\x03\0\0\0cpu", b"X\x06\0\0\0cuda:0"))
+    with pytest.raises(RuntimeError):
+        access.load(tmp_path / "cuda.pt")
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    assert_same_state(load_torchscript(tmp_path / "cuda.pt"), twin)
