@@ -15,6 +15,7 @@ output_dir: null
 overwrite: false
 resume: false
 dry_run: false
+compile: false
 
 trainer:
   accelerator: auto

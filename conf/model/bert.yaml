@@ -1,5 +1,6 @@
 _target_: lightning_finetune.models.encoder.pretrained_classifier
 name: sentence-transformers/all-MiniLM-L6-v2
+revision: null
 dropout: null
 unpad: true
 lora_rank: null

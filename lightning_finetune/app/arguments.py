@@ -6,7 +6,15 @@ from pathlib import Path
 
 from lightning_finetune.app.settings import PATH_KEYS
 
-_TEXT_KEYS = (*PATH_KEYS, "output_dir", "model.name", "data.text_column", "data.label_column", "data.encoding")
+_TEXT_KEYS = (
+    *PATH_KEYS,
+    "output_dir",
+    "model.name",
+    "model.revision",
+    "data.text_column",
+    "data.label_column",
+    "data.encoding",
+)
 _FLAGS_WITH_VALUE = ("--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn", "--package", "-p")
 
 

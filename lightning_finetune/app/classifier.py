@@ -12,6 +12,7 @@ from lightning_finetune.app import ranks
 from lightning_finetune.data.scores import scores
 from lightning_finetune.data.task import Target, TaskData
 from lightning_finetune.module import FineTuneModule
+from lightning_finetune.transfers import on_host
 
 
 class Predictions(NamedTuple):
@@ -53,8 +54,8 @@ class Classifier(FineTuneModule):
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:  # type: ignore[override]
         *inputs, target = batch
         probabilities = self.model(*inputs).cpu().double().softmax(dim=1)
-        real = target.weights.cpu() > 0
-        self._seen.append(Predictions(target.rows.cpu()[real].numpy(), probabilities[real].numpy()))
+        real = on_host(target.weights) > 0
+        self._seen.append(Predictions(on_host(target.rows)[real].numpy(), probabilities[real].numpy()))
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:  # type: ignore[override]
         # The test scores are those of the exported file, which is fp32.

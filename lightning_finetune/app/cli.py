@@ -73,6 +73,7 @@ class _Command:
 def main() -> None:
     # Otherwise Hydra prints the error itself, and ends with status 1.
     os.environ["HYDRA_FULL_ERROR"] = "1"
+    console.print_any_letter()
     command = _Command()
     try:
         command.run(for_hydra(sys.argv[1:]))

@@ -1,15 +1,14 @@
 """Objects that the config names by their `_target_`."""
 
 import inspect
+import pkgutil
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from hydra.errors import InstantiationException
-from hydra.utils import instantiate
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from lightning_finetune.app.settings import unknown_key
+from lightning_finetune.app.settings import is_built_in, unknown_key
 from lightning_finetune.errors import ConfigError
 
 
@@ -18,14 +17,28 @@ def factory(key: str, section: Any) -> Callable[..., Any]:
     if not isinstance(section, Mapping) or not section.get("_target_"):
         raise ConfigError(f"{key} needs a class or a function to call: +{key}._target_=package.module.Name.")
     try:
-        bound: partial[Any] = instantiate(section, _partial_=True, _convert_="all")
-    except InstantiationException as error:
+        bound = _bind(section)
+    except (ImportError, AttributeError) as error:
         raise ConfigError(
-            f"{key}._target_={section['_target_']} cannot be loaded: {error.__cause__ or error}\n"
+            f"{key}._target_={section['_target_']} cannot be loaded: {error}\n"
             "Check the spelling, and that its module is installed or on PYTHONPATH."
         ) from error
     require_arguments(key, bound.func, bound.keywords)
     return bound
+
+
+def _bind(section: Mapping[str, Any]) -> partial[Any]:
+    if is_built_in(section) and not any(isinstance(value, Mapping) for value in section.values()):
+        # So the built-in experiments run where Hydra cannot be installed, as on a GPU machine with no network.
+        arguments = dict(section)
+        return partial(pkgutil.resolve_name(arguments.pop("_target_")), **arguments)
+    from hydra.errors import InstantiationException
+    from hydra.utils import instantiate
+
+    try:
+        return instantiate(section, _partial_=True, _convert_="all")
+    except InstantiationException as error:
+        raise ImportError(error.__cause__ or error) from error
 
 
 def build(key: str, section: Any) -> Any:

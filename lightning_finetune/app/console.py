@@ -18,6 +18,12 @@ def say(message: str) -> None:
     tqdm.write(message, file=sys.stderr)
 
 
+def print_any_letter() -> None:
+    """Have a console that lacks a letter of a path or a label show its escape code, as the error stream does."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
 def progress_bar(title: str, unit: str, **options: Any) -> tqdm:
     """A bar on a terminal, and a line now and then in a log file."""
     if sys.stderr.isatty():

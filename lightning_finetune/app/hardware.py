@@ -1,17 +1,15 @@
-"""The devices and the precision that this machine can give a run."""
+"""The devices that this machine can give a run."""
 
 import os
 from dataclasses import dataclass
 
 import torch
-from torch import nn
 
+from lightning_finetune.app.cluster import ClusterTask, launched_as_rank
 from lightning_finetune.app.settings import Settings
 from lightning_finetune.errors import ConfigError
-from lightning_finetune.unpadding.hardware import bf16_is_faster_on_cpu
 
-# In narrower layers, the casts to bf16 cost a CPU more than its faster products save.
-_SMALLEST_LAYER_FOR_CPU_BF16 = 256 * 1024
+_ALL_DEVICES = ("auto", -1)
 
 
 @dataclass(frozen=True)
@@ -27,48 +25,30 @@ class Hardware:
         return self.strategy != "auto"
 
 
-def launched_as_rank() -> bool:
-    """Whether torchrun, or our own launcher, started this process."""
-    return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"))
-
-
-def choose_hardware(settings: Settings) -> Hardware:
+def choose_hardware(settings: Settings, task: ClusterTask | None = None) -> Hardware:
     """Resolve every "auto", and refuse what the machine cannot run."""
     trainer, strategy = settings["trainer"], settings["strategy"]["name"]
-    asks_for_several = strategy != "auto" or trainer["devices"] not in ("auto", -1, 1) or launched_as_rank()
+    is_one_of_several = task is not None or launched_as_rank()
+    asks_for_several = strategy != "auto" or trainer["devices"] not in (*_ALL_DEVICES, 1) or is_one_of_several
     accelerator = _accelerator(trainer["accelerator"], asks_for_several)
-    devices, nodes = _devices(trainer["devices"], accelerator), trainer["num_nodes"]
-    if launched_as_rank():
-        per_node, in_all = int(os.environ["LOCAL_WORLD_SIZE"]), int(os.environ["WORLD_SIZE"])
-        if trainer["devices"] in ("auto", -1):
-            devices = _devices(per_node, accelerator)
-        if len(devices) != per_node or nodes not in (1, in_all // per_node):
-            raise ConfigError(
-                f"torchrun started {in_all // per_node} x {per_node} processes, but trainer.num_nodes={nodes} and "
-                f"trainer.devices={trainer['devices']}.\nLeave both keys out: they then follow torchrun."
-            )
-        nodes = in_all // per_node
+    if task is not None:
+        devices, nodes = _devices_of_task(trainer, accelerator, task), task.count
+    elif launched_as_rank():
+        devices, nodes = _devices_under_torchrun(trainer, accelerator)
+    else:
+        devices, nodes = _devices(trainer["devices"], accelerator), trainer["num_nodes"]
     if strategy == "auto" and len(devices) * nodes > 1:
         strategy = "ddp"
-    _require_precision(settings["precision"]["mode"], accelerator)
     return Hardware(accelerator, devices, nodes, strategy)
 
 
-def choose_precision(mode: str, hardware: Hardware, model: nn.Module) -> str:
-    if mode != "auto":
-        return mode
-    if hardware.accelerator == "cuda":
-        if _cuda_has_bf16():
-            return "bf16-mixed"
-        return "32-true" if hardware.strategy == "fsdp2" else "16-mixed"
-    widest = max((part.weight.numel() for part in model.modules() if isinstance(part, nn.Linear)), default=0)
-    worth_it = hardware.accelerator == "cpu" and widest >= _SMALLEST_LAYER_FOR_CPU_BF16 and bf16_is_faster_on_cpu()
-    return "bf16-mixed" if worth_it else "32-true"
-
-
 def _accelerator(wanted: str, asks_for_several: bool) -> str:
-    present = ["cuda"] * torch.cuda.is_available()
-    present += ["mps"] * (torch.backends.mps.is_available() and not asks_for_several) + ["cpu"]
+    usable = {
+        "cuda": torch.cuda.is_available(),
+        "mps": torch.backends.mps.is_available() and not asks_for_several,
+        "cpu": True,
+    }
+    present = [name for name in usable if usable[name]]
     if wanted == "auto" or (wanted == "gpu" and len(present) > 1):
         return present[0]
     if wanted not in present:
@@ -89,18 +69,39 @@ def _devices(wanted: str | int | list[int], accelerator: str) -> list[int]:
     return devices
 
 
-def _require_precision(mode: str, accelerator: str) -> None:
-    possible = {"auto": "auto", "32-true": "32"}
-    if accelerator != "cuda" or _cuda_has_bf16():
-        possible["bf16-mixed"] = "bf16"
-    if accelerator == "cuda":
-        possible["16-mixed"] = "16"
-    if mode not in possible:
+def _devices_under_torchrun(trainer: Settings, accelerator: str) -> tuple[list[int], int]:
+    per_node = int(os.environ["LOCAL_WORLD_SIZE"])
+    nodes = int(os.environ["WORLD_SIZE"]) // per_node
+    devices = _devices(per_node if trainer["devices"] in _ALL_DEVICES else trainer["devices"], accelerator)
+    if len(devices) != per_node or trainer["num_nodes"] not in (1, nodes):
+        raise _contradicted(trainer, "torchrun", f"{nodes} x {per_node} processes")
+    return devices, nodes
+
+
+def _devices_of_task(trainer: Settings, accelerator: str, task: ClusterTask) -> list[int]:
+    """A task that has a machine to itself takes its devices. Tasks that share one take a device each."""
+    wanted = trainer["devices"]
+    if task.per_machine == 1:
+        if trainer["num_nodes"] not in (1, task.count):
+            raise _contradicted(trainer, task.launcher, f"{task.count} tasks, one per node")
+        return _devices(wanted, accelerator)
+    asked_for = len(wanted) if isinstance(wanted, list) else wanted
+    if wanted not in (*_ALL_DEVICES, 1) and task.count != asked_for * trainer["num_nodes"]:
+        raise _contradicted(trainer, task.launcher, f"{task.count} tasks")
+    # A task that sees a single GPU has had it bound by the cluster.
+    if accelerator != "cuda" or torch.cuda.device_count() == 1:
+        return [0]
+    shared = _devices(wanted if isinstance(wanted, list) else "auto", accelerator)
+    if task.local_rank >= len(shared):
         raise ConfigError(
-            f"precision={mode.partition('-')[0]} cannot run on this machine's {accelerator.upper()}. "
-            f"It can run: {', '.join(f'precision={name}' for name in possible.values())}."
+            f"{task.launcher} started more tasks on this machine than it has GPUs ({len(shared)}).\n"
+            "Start one task per GPU, or one per machine."
         )
+    return [shared[task.local_rank]]
 
 
-def _cuda_has_bf16() -> bool:
-    return torch.cuda.is_bf16_supported(including_emulation=False)
+def _contradicted(trainer: Settings, launcher: str, started: str) -> ConfigError:
+    return ConfigError(
+        f"{launcher} started {started}, but trainer.num_nodes={trainer['num_nodes']} and "
+        f"trainer.devices={trainer['devices']}.\nLeave both keys out: they then follow {launcher}."
+    )

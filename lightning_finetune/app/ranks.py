@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from lightning_finetune.app.hardware import Hardware, launched_as_rank
+from lightning_finetune.app.cluster import launched_as_rank
+from lightning_finetune.app.hardware import Hardware
 from lightning_finetune.errors import FineTuneError
 
 T = TypeVar("T")

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import os
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -15,8 +16,9 @@ from torch import nn
 from lightning_finetune.app import console, ranks, summary
 from lightning_finetune.app.checkpoints import ending_on_signals
 from lightning_finetune.app.components import factory, require_arguments
-from lightning_finetune.app.hardware import Hardware, choose_precision
+from lightning_finetune.app.hardware import Hardware
 from lightning_finetune.app.output import OutputFolder, claim_folder, refuse_used_folder, writing
+from lightning_finetune.app.precision import choose_precision, require_precision
 from lightning_finetune.app.report import write_report
 from lightning_finetune.app.result import full_result, write_result
 from lightning_finetune.app.resume import check_resumable, record_of
@@ -36,9 +38,12 @@ _NOTHING_TO_ACT_ON = (
 def run(settings: Settings, hardware: Hardware) -> float | None:
     """Returns the best validation score."""
     keep_freed_memory()
+    # For a model of the user's own too: on a GPU, transformers would download kernels and run them.
+    os.environ.setdefault("USE_HUB_KERNELS", "0")
     ranks.connect(hardware)
     with console.own_warnings(show=ranks.is_first()) as warned, ExitStack() as until_the_end:
         _quieten_libraries()
+        ranks.on_all(lambda: require_precision(settings["precision"]["mode"], hardware))
         ranks.on_first(lambda: refuse_used_folder(settings))
         require_arguments("trainer", Trainer, settings["trainer"])
         require_extras(settings)
@@ -94,12 +99,20 @@ def _make_model(make_model: Callable[..., nn.Module], data: TaskData) -> nn.Modu
 
 
 def _load_data(settings: Settings) -> TaskData:
-    data = factory("data", settings["data"])()
+    data = factory("data", _with_the_models_revision(settings["data"], settings["model"]))()
     if not isinstance(data, TaskData):
         raise ConfigError(
             f"data._target_ gives a {type(data).__name__}. It must derive from {TaskData.__module__}.TaskData."
         )
     data.load(settings["seed"])
+    return data
+
+
+def _with_the_models_revision(data: Settings, model: Settings) -> Settings:
+    """`model.revision` pins the model's own tokenizer too, but not one from elsewhere."""
+    places = data["tokenizer"] if isinstance(data.get("tokenizer"), list) else [data.get("tokenizer")]
+    if model.get("revision") and "tokenizer" in data and model.get("default_encoder", model.get("name")) in places:
+        return {**data, "tokenizer_revision": model["revision"]}
     return data
 
 

@@ -65,6 +65,7 @@ RULES = {
     "overwrite": _FLAG,
     "resume": _FLAG,
     "dry_run": _FLAG,
+    "compile": _FLAG,
     "strategy.name": _one_of("auto", "ddp", "fsdp2"),
     "precision.mode": _one_of("auto", "32-true", "bf16-mixed", "16-mixed"),
     "trainer.accelerator": _one_of("auto", "cpu", "gpu", "cuda", "mps"),
@@ -86,6 +87,7 @@ RULES = {
     "checkpoint.every_n_steps": _optional(_whole(1)),
     "export.formats": _list_of(_one_of(*FILE_OF_FORMAT)),
     "model.name": _optional(_TEXT),
+    "model.revision": _optional(_TEXT),
     "model.dropout": _optional(_RATE),
     "model.unpad": _FLAG,
     "model.lora_rank": _optional(_whole(1)),
@@ -179,7 +181,7 @@ def _problems_of_values(settings: Settings, flat: dict[str, Any]) -> Iterator[st
         section, *rest = key.split(".")
         if section in _SECTIONS and not rest:
             yield f"{key} is {value!r}, but it must hold keys: {key}.KEY=VALUE."
-        elif section in ("model", "data") and not _is_ours(settings[section]):
+        elif section in ("model", "data") and not is_built_in(settings[section]):
             continue
         elif rule := RULES.get(f"{section}.*.{rest[-1]}" if section in _NAMED_ENTRIES and len(rest) == 2 else key):
             if not rule.holds(value):
@@ -200,7 +202,7 @@ def _problems_of_values(settings: Settings, flat: dict[str, Any]) -> Iterator[st
             yield unknown_key(key, flat)
 
 
-def _is_ours(section: Mapping[str, Any]) -> bool:
+def is_built_in(section: Mapping[str, Any]) -> bool:
     return str(section.get("_target_")).startswith("lightning_finetune.")
 
 

@@ -13,19 +13,30 @@ from lightning_finetune.atomic import write_text
 from lightning_finetune.errors import FineTuneError
 
 
-def _end_with_the_launcher() -> None:
-    os.read(sys.stdin.fileno(), 1)
+def _take_standard_input() -> int:
+    """Move the launcher's pipe aside. On Windows, numpy's import can hang while a thread reads standard input."""
+    pipe = os.dup(0)
+    with Path(os.devnull).open("rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    return pipe
+
+
+def _end_with_the_launcher(pipe: int) -> None:
+    os.read(pipe, 1)
     os._exit(1)
 
 
 def main() -> int:
-    threading.Thread(target=_end_with_the_launcher, daemon=True).start()
+    threading.Thread(target=_end_with_the_launcher, args=[_take_standard_input()], daemon=True).start()
+    console.print_any_letter()
     # Imported late, so that a launcher killed during these seconds is noticed too.
-    from lightning_finetune.app.launch import Outcome, launch
+    from lightning_finetune.app.hardware import Hardware
+    from lightning_finetune.app.launch import Outcome, run_here
 
     folder = Path(sys.argv[1])
+    job = json.loads((folder / "job.json").read_bytes())
     try:
-        outcome = launch(json.loads((folder / "settings.json").read_bytes()))
+        outcome = run_here(job["settings"], Hardware(**job["hardware"]))
     except FineTuneError as error:
         outcome = Outcome(console.status_of(error), message=console.message_of(error))
     except Exception:

@@ -18,6 +18,7 @@ from lightning_finetune.data.plan import Share, TrainingPlan
 from lightning_finetune.data.splits import split_rows
 from lightning_finetune.errors import ConfigError, DataError
 from lightning_finetune.export.folder import write_model_config
+from lightning_finetune.transfers import upload
 
 SPLITS = ("train", "validation", "test")
 
@@ -162,7 +163,16 @@ class TaskData(LightningDataModule, ABC):
 
     def _batch(self, share: Share) -> tuple[Any, ...]:
         target = Target(*map(torch.tensor, (self.label_ids[share.rows], share.weights, share.rows)))
-        return (*self.inputs(share.rows), target)
+        assert self.trainer is not None
+        on_cpu = self.trainer.strategy.root_device.type == "cpu"
+        return (*(self.inputs if on_cpu else self._inputs_in_few_shapes)(share.rows), target)
+
+    def _inputs_in_few_shapes(self, rows: np.ndarray) -> tuple[torch.Tensor, ...]:
+        """`inputs` for an accelerator, which keeps a graph or buffers for each shape that it meets."""
+        return self.inputs(rows)
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        return super().transfer_batch_to_device(upload(batch, device), device, dataloader_idx)
 
     def _split(self) -> dict[str, np.ndarray]:
         splits, start = {}, 0

@@ -20,6 +20,7 @@ from lightning_finetune.export.folder import write_text_model_files
 
 _USUAL_MAX_LENGTH = 256
 _TRUNCATED_SHARE_TO_WARN = 0.1
+_WIDTH_STEP = 32
 
 
 class TextData(TaskData):
@@ -37,6 +38,7 @@ class TextData(TaskData):
         max_rows: int | None = None,
         max_length: int | None = None,
         tokenizer: str | Sequence[str | None] | None = None,
+        tokenizer_revision: str | None = None,
         **options: Any,
     ) -> None:
         super().__init__(**options)
@@ -46,6 +48,7 @@ class TextData(TaskData):
         self._max_length = max_length
         places = [tokenizer] if isinstance(tokenizer, str) else tokenizer or []
         self._tokenizer_places = [place for place in places if place]
+        self._tokenizer_revision = tokenizer_revision
         # The sample's published test split shares 7 texts with its training split. That is not the user's to mend.
         self.warn_of_overlap = bool(self._paths)
 
@@ -78,7 +81,7 @@ class TextData(TaskData):
 
     def encode(self) -> None:
         if self._tokenizer_places:
-            self.tokenizer = find_tokenizer(self._tokenizer_places)
+            self.tokenizer = find_tokenizer(self._tokenizer_places, self._tokenizer_revision)
         else:
             self.tokenizer = word_tokenizer(self.texts[row] for row in self.splits["train"])
         self.max_length = self._choose_max_length()
@@ -104,6 +107,13 @@ class TextData(TaskData):
 
     def inputs(self, rows: np.ndarray) -> tuple[torch.Tensor, ...]:
         return tuple(map(torch.from_numpy, self._tokens.padded(rows)))
+
+    def _inputs_in_few_shapes(self, rows: np.ndarray) -> tuple[torch.Tensor, ...]:
+        longest = int(self._tokens.lengths[rows].max())
+        width = longest + -longest % _WIDTH_STEP
+        if self.plan.lengths is None:  # The model skips padding, so a wide batch costs next to nothing.
+            width = 2 ** (width - 1).bit_length()
+        return tuple(map(torch.from_numpy, self._tokens.padded(rows, min(width, self.max_length))))
 
     def baselines(self) -> dict[str, np.ndarray]:
         features = baselines.tfidf_features(self.texts, baselines.capped(self.splits["train"]))

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from lightning_finetune.data.hub import load_pretrained
+from lightning_finetune.data.hub import load_pretrained, suggest_encoders, usable_positions
 from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.export.folder import read_model_config
 from lightning_finetune.extras import import_extra
 
 _ROWS_PER_CHUNK = 2048
 _MOST_WORDS = 30_000
-# Their position ids start after the padding id, so that many positions are out of reach.
-_POSITIONS_AFTER_PADDING = ("roberta", "xlm-roberta", "camembert", "mpnet")
+# transformers' tokenizers give a number like this where they know no limit.
+_NO_LIMIT = 10**9
 
 
 @dataclass
@@ -37,7 +37,7 @@ class TextTokenizer:
         return int(max(self.backend.get_vocab().values())) + 1
 
 
-def find_tokenizer(places: Sequence[str]) -> TextTokenizer:
+def find_tokenizer(places: Sequence[str], revision: str | None = None) -> TextTokenizer:
     """The tokenizer of the first place that has one: a hub name, a folder, a tokenizer.json, or an archive's folder."""
     for index, place in enumerate(places):
         path = Path(place)
@@ -52,7 +52,7 @@ def find_tokenizer(places: Sequence[str]) -> TextTokenizer:
         elif is_archive or (folder / "model.pt").is_file():
             continue
         else:
-            tokenizer = _from_pretrained(place)
+            tokenizer = _from_pretrained(place, revision)
         if index > 0:
             tokenizer.assumed = True
             warnings.warn(
@@ -84,21 +84,27 @@ def _from_file(path: Path) -> TextTokenizer:
     return TextTokenizer(backend, backend.token_to_id("[PAD]") or backend.token_to_id("<pad>") or 0)
 
 
-def _from_pretrained(name: str) -> TextTokenizer:
+def _from_pretrained(name: str, revision: str | None) -> TextTokenizer:
     has_model = not Path(name).is_dir() or (Path(name) / "config.json").is_file()
-    config = load_pretrained("AutoConfig", name) if has_model else None
-    tokenizer = load_pretrained("AutoTokenizer", name)
+    config = load_pretrained("AutoConfig", name, revision) if has_model else None
+    tokenizer = load_pretrained("AutoTokenizer", name, revision)
     # Given no files, transformers makes a tokenizer that knows only its special tokens.
-    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ConfigError(
             f"{name} has no tokenizer.json.\nSave the tokenizer there with save_pretrained, or set data.tokenizer."
         )
-    pad_token_id = tokenizer.pad_token_id or 0
-    longest = tokenizer.model_max_length
-    if config is not None and getattr(config, "max_position_embeddings", None):
-        out_of_reach = config.pad_token_id + 1 if config.model_type in _POSITIONS_AFTER_PADDING else 0
-        longest = config.max_position_embeddings - out_of_reach
-    return TextTokenizer(tokenizer.backend_tokenizer, pad_token_id, longest)
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ConfigError(
+            f"The tokenizer of {name}, {type(tokenizer).__name__}, runs only in Python, so C++ and Java could not "
+            "make this model's inputs.\n"
+            + suggest_encoders(
+                "Set data.tokenizer to a tokenizer.json that gives the same ids, or model.name to one of"
+            )
+        )
+    longest = usable_positions(config) or tokenizer.model_max_length
+    return TextTokenizer(
+        tokenizer.backend_tokenizer, tokenizer.pad_token_id or 0, longest if longest < _NO_LIMIT else None
+    )
 
 
 def word_tokenizer(texts: Iterable[str]) -> TextTokenizer:
@@ -135,9 +141,9 @@ class TokenRows:
         self._tokens = np.concatenate(chunks)
         self._starts = np.cumsum(self.lengths) - self.lengths
 
-    def padded(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """`input_ids` and `attention_mask`, as wide as the longest of these rows."""
-        positions = np.arange(self.lengths[rows].max())
+    def padded(self, rows: np.ndarray, width: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """`input_ids` and `attention_mask`, by default as wide as the longest of these rows."""
+        positions = np.arange(width or self.lengths[rows].max())
         mask = positions < self.lengths[rows, None]
         input_ids = np.full(mask.shape, self._pad_token_id, dtype=np.int64)
         input_ids[mask] = self._tokens[(self._starts[rows, None] + positions)[mask]]

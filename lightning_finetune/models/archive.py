@@ -57,14 +57,15 @@ class _TokenVectors(nn.Module):
 
 
 def archive_classifier(
-    data: TextData, *, name: str | None, default_encoder: str, dropout: float | None = None
+    data: TextData, *, name: str | None, default_encoder: str, revision: str | None = None, dropout: float | None = None
 ) -> nn.Module:
     """The model of `torchscript_reviews`. `name` is an archive, or the model folder of an earlier run."""
     assert data.lengths is not None
     rows = data.lengths.argsort(kind="stable")
     example = data.inputs(rows[[len(rows) // 2, 0]])
     if name is None:
-        model: nn.Module = ArchiveClassifier(_archive_of(default_encoder, example), example, len(data.labels))
+        encoder, _ = load_encoder(default_encoder, data, revision)
+        model: nn.Module = ArchiveClassifier(_archive_of(encoder, example), example, len(data.labels))
     else:
         model = _classifier_on(Path(name) / "model.pt" if Path(name).is_dir() else Path(name), data, example)
     if dropout is not None:
@@ -72,9 +73,9 @@ def archive_classifier(
     return model
 
 
-def _archive_of(encoder_name: str, example: tuple[torch.Tensor, ...]) -> nn.Module:
+def _archive_of(encoder: nn.Module, example: tuple[torch.Tensor, ...]) -> nn.Module:
     with tempfile.TemporaryDirectory() as folder:
-        export_model(_TokenVectors(load_encoder(encoder_name)), Path(folder) / "encoder.pt", example)
+        export_model(_TokenVectors(encoder), Path(folder) / "encoder.pt", example)
         return load_torchscript(Path(folder) / "encoder.pt", map_location="cpu")
 
 

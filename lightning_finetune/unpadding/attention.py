@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lightning_finetune.unpadding.attention_cpu import attend_row_by_row
 from lightning_finetune.unpadding.attention_gpu import attend_flash, attend_padded
+from lightning_finetune.unpadding.hardware import is_ampere_or_later
 from lightning_finetune.unpadding.override import Override
 from lightning_finetune.unpadding.packing import Packing
 
@@ -22,9 +23,13 @@ def kernels_for(device: torch.device, dtype: torch.dtype) -> list[Kernel]:
     """The kernels worth trying, fastest first."""
     if device.type == "cpu":
         return [attend_row_by_row]
-    if device.type == "cuda" and dtype in (torch.float16, torch.bfloat16):
+    if dtype in (torch.float16, torch.bfloat16) and has_flash_attention(device):
         return [attend_flash, attend_padded]
     return [attend_padded]
+
+
+def has_flash_attention(device: torch.device) -> bool:
+    return device.type == "cuda" and is_ampere_or_later(device)
 
 
 def is_attention(module: nn.Module) -> bool:

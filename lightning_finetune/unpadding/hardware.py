@@ -25,6 +25,11 @@ def onednn_is_faster_than_blas() -> bool:
     return _has_onednn() and torch.backends.mkl.is_available() and {"AuthenticAMD", "avx512f"} <= _processor_traits()
 
 
+def is_ampere_or_later(gpu: torch.device) -> bool:
+    """Whether this GPU has native bf16 and flash attention. AMD's report 9.0 and more."""
+    return torch.cuda.get_device_capability(gpu.index) >= (8, 0)
+
+
 def keep_freed_memory() -> bool:
     """Have glibc reuse freed tensors' memory, which it would hand back and fault in again at every step.
 

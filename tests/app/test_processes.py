@@ -1,5 +1,6 @@
 """Runs in several real processes, on gloo."""
 
+import os
 import signal
 import socket
 import subprocess
@@ -88,6 +89,35 @@ def test_two_torchrun_nodes_with_accumulation(quick, assert_as_one_process, tmp_
     assert [node.wait(timeout=600) for node in nodes] == [0, 0]
     (folder,) = (tmp_path / "outputs").iterdir()
     assert_as_one_process(Run(folder))
+
+
+def srun(rank):
+    """Two tasks on one node, from `srun --ntasks=2`."""
+    step = {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2", "SLURM_NNODES": "1", "SLURM_NODELIST": "127.0.0.1"}
+    return step | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank, "SLURM_NODEID": "0", "SLURM_JOB_ID": "1"}
+
+
+def pod(rank):
+    return {"RANK": rank, "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "more"),
+    [(srun, ["--multirun", "strategy=ddp,fsdp2"]), (pod, ["trainer.devices=2"])],
+    ids=["a sweep under srun", "pods with two devices each"],
+)
+def test_a_clusters_tasks_train_one_model(quick, assert_as_one_process, tmp_path, variables, more):
+    shared = os.environ | {"MASTER_PORT": str(free_port())}
+    arguments = [*TRAIN, *quick, *SAME, "output_dir=cluster", *more]
+    tasks = [
+        subprocess.Popen(arguments, env=shared | variables(rank), stderr=subprocess.PIPE, text=True) for rank in "01"
+    ]
+    said = "".join(task.communicate(timeout=600)[1] for task in tasks)
+    assert [task.returncode for task in tasks] == [0, 0], said
+    results = sorted((tmp_path / "cluster").rglob("result.json"))
+    assert said.count("Training on 2 x CPU" if variables is srun else "Training on 4 x CPU") == len(results) > 0
+    for result in results:
+        assert_as_one_process(Run(result.parent))
 
 
 def test_a_sweep_runs_each_job_once(command, quick):

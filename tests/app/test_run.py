@@ -1,4 +1,5 @@
 import csv
+import io
 import json
 import subprocess
 import sys
@@ -207,3 +208,10 @@ def test_bf16_changes_only_the_rounding(command, quick):
     assert first_losses[0] != first_losses[1] and first_losses[0] == pytest.approx(first_losses[1], abs=0.02)
     assert rounded.result["test"]["accuracy"] == pytest.approx(exact.result["test"]["accuracy"], abs=0.01)
     assert {weight.dtype for weight in rounded.weights().values()} == {torch.float32}
+
+
+def test_a_console_that_lacks_the_letters_of_the_folder(command, quick, monkeypatch):
+    console = io.TextIOWrapper(io.BytesIO(), encoding="cp1252", write_through=True)
+    monkeypatch.setattr(sys, "stdout", console)
+    assert command(*quick, "trainer.max_steps=1", into="模型").result["test"]
+    assert rb"\u6a21\u578b" in console.buffer.getvalue()

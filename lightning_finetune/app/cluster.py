@@ -1,0 +1,97 @@
+"""The processes that a cluster started for one job, and where this one stands among them."""
+
+import math
+import os
+from dataclasses import dataclass
+
+from lightning_finetune.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class ClusterTask:
+    """Lightning is told that each task is a node. That also fits uneven nodes, and GPUs that are bound to a task."""
+
+    launcher: str
+    rank: int
+    count: int
+    address: str
+    port: int
+    # Its place among the tasks that share its machine's devices, and how many those are at most.
+    local_rank: int = 0
+    per_machine: int = 1
+
+
+def launched_as_rank() -> bool:
+    """Whether torchrun, or our own launcher, started this process."""
+    return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"))
+
+
+def find_cluster_task() -> ClusterTask | None:
+    """None where this process is alone, or where torchrun has already placed it."""
+    if launched_as_rank():
+        return None
+    if "RANK" in os.environ and _number("WORLD_SIZE", 1) > 1:
+        return _pod()
+    # A batch script has SLURM_NTASKS too, though it runs once. Only srun counts the tasks of a step.
+    if _number("SLURM_STEP_NUM_TASKS", 1) > 1 and "SLURM_PTY_PORT" not in os.environ:
+        return _srun_task()
+    if _number("OMPI_COMM_WORLD_SIZE", 1) > 1:
+        return _mpirun_task()
+    return None
+
+
+def require_variables(names: tuple[str, ...], needed_by: str) -> None:
+    if missing := [name for name in names if not os.environ.get(name)]:
+        raise ConfigError(
+            f"{needed_by} needs the environment variables {', '.join(missing)}.\n"
+            "Set them on each node, or start the command with torchrun."
+        )
+
+
+def _pod() -> ClusterTask:
+    from lightning.pytorch.plugins.environments import KubeflowEnvironment
+
+    rank, count = _number("RANK"), _number("WORLD_SIZE")
+    launcher = f"WORLD_SIZE={count}"
+    require_variables(("MASTER_ADDR", "MASTER_PORT"), f"A job of several processes ({launcher})")
+    if not 0 <= rank < count:
+        raise ConfigError(f"The environment has RANK={rank}, but with {launcher} it must be from 0 to {count - 1}.")
+    address, port = KubeflowEnvironment().main_address, _number("MASTER_PORT")
+    if "LOCAL_RANK" in os.environ:
+        return ClusterTask(launcher, rank, count, address, port, _number("LOCAL_RANK"), per_machine=count)
+    return ClusterTask(launcher, rank, count, address, port)
+
+
+def _srun_task() -> ClusterTask:
+    from lightning.pytorch.plugins.environments import SLURMEnvironment
+
+    class AnyLayout(SLURMEnvironment):
+        def __init__(self) -> None:
+            """Lightning's own would refuse `srun --ntasks`, as it needs the same number of tasks on each node."""
+
+    slurm, count = AnyLayout(), _number("SLURM_STEP_NUM_TASKS")
+    nodes = _number("SLURM_STEP_NUM_NODES", _number("SLURM_NNODES", 1))
+    # A step may run on some of its job's nodes only.
+    step_nodes = "MASTER_ADDR" not in os.environ and os.environ.get("SLURM_STEP_NODELIST")
+    address = slurm.resolve_root_node_address(step_nodes) if step_nodes else slurm.main_address
+    per_machine = math.ceil(count / nodes)
+    return ClusterTask("srun", slurm.global_rank(), count, address, slurm.main_port, slurm.local_rank(), per_machine)
+
+
+def _mpirun_task() -> ClusterTask:
+    """Lightning's own environment for it needs mpi4py."""
+    require_variables(("MASTER_ADDR", "MASTER_PORT"), "A job under mpirun")
+    rank, count, local_rank, per_machine = (
+        _number(f"OMPI_COMM_WORLD_{name}") for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
+    )
+    return ClusterTask(
+        "mpirun", rank, count, os.environ["MASTER_ADDR"], _number("MASTER_PORT"), local_rank, per_machine
+    )
+
+
+def _number(variable: str, default: int = 0) -> int:
+    value = os.environ.get(variable) or str(default)
+    try:
+        return int(value)
+    except ValueError:
+        raise ConfigError(f"The environment variable {variable} is {value!r}, but it must be a number.") from None

@@ -1,0 +1,67 @@
+"""A batch's way to an accelerator: one copy that nobody waits for, and no read to learn what was in it."""
+
+import functools
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+_ALIGNMENT = 64  # bytes
+
+_originals = WeakTensorKeyDictionary()
+
+
+def upload(batch: Any, device: torch.device) -> Any:
+    """`batch` with its dense CPU tensors on `device`. They travel in one buffer, pinned where the device has that."""
+    tensors: list[Tensor] = []
+    apply_to_collection(batch, Tensor, tensors.append)
+    tensors = [each for each in tensors if _can_travel_as_bytes(each)]
+    if device.type == "cpu" or not tensors:
+        return batch
+    starts = [0]
+    for tensor in tensors:
+        starts.append(starts[-1] + tensor.nbytes + -tensor.nbytes % _ALIGNMENT)
+
+    def places_in(buffer: Tensor) -> list[Tensor]:
+        # With `.data`, autograd does not take a change to one tensor for a change to its neighbours.
+        return [
+            buffer[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape).data
+            for tensor, start in zip(tensors, starts, strict=False)
+        ]
+
+    with torch.inference_mode(False):
+        staged = torch.empty(starts[-1], dtype=torch.uint8, device="cpu", pin_memory=_can_pin(device.type))
+        for place, tensor in zip(places_in(staged), tensors, strict=True):
+            place.copy_(tensor)
+        arrived = places_in(staged.to(device, non_blocking=staged.is_pinned()))
+    for copy, tensor in zip(arrived, tensors, strict=True):
+        _originals[copy] = tensor, _changes(copy)
+    copy_of = dict(zip(map(id, tensors), arrived, strict=True))
+    return apply_to_collection(batch, Tensor, lambda tensor: copy_of.get(id(tensor), tensor))
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """`tensor.cpu()`, with no wait for the device if `upload` brought it there and nothing has changed it since."""
+    original, changes = _originals.get(tensor, (None, None))
+    return tensor.cpu() if original is None or _changes(tensor) != changes else original
+
+
+def _changes(tensor: Tensor) -> int:
+    """torch has no public count of a tensor's in-place changes."""
+    return tensor._version
+
+
+def _can_travel_as_bytes(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.is_cpu and tensor.layout == torch.strided and not tensor.requires_grad
+
+
+@functools.cache
+def _can_pin(device_type: str) -> bool:
+    if device_type == "mps":  # It shares the host's memory.
+        return False
+    try:
+        return torch.empty(1, device="cpu", pin_memory=True).is_pinned()
+    except RuntimeError:
+        return False
