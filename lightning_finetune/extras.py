@@ -1,6 +1,7 @@
 """Imports of optional packages, with the install command when one is missing."""
 
 import importlib
+import os
 from types import ModuleType
 
 from lightning_finetune.errors import ConfigError
@@ -19,3 +20,9 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
             f"{purpose} needs {package}, which is not installed.\n"
             f'Install it with: pip install {package}  (or, in a checkout: pip install ".[{extra}]")'
         ) from error
+
+
+def import_onnxruntime(purpose: str) -> ModuleType:
+    """Import onnxruntime with its telemetry off, here and in child processes, unless the user has set the variable."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    return import_extra("onnxruntime", "onnx", purpose)

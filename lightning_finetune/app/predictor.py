@@ -21,7 +21,7 @@ from lightning_finetune.data.tokens import TokenRows, find_tokenizer
 from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
 from lightning_finetune.export.folder import TEXT_CLASSIFICATION, read_model_config
 from lightning_finetune.export.worker import load_forward
-from lightning_finetune.extras import import_extra
+from lightning_finetune.extras import import_onnxruntime
 
 _ROWS_PER_WINDOW = 4096
 _TOKENS_PER_BATCH = 4096
@@ -215,7 +215,7 @@ def _open_model(folder: Path) -> Callable[..., Any]:
             f"{folder} holds none of {', '.join(FILE_OF_FORMAT.values())}. Copy the run's whole model folder."
         )
     if path.suffix == ".onnx":
-        import_extra("onnxruntime", "onnx", f"Running {path}")
+        import_onnxruntime(f"Running {path}")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # That TorchScript is deprecated is no news to this call's user.

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from lightning_finetune.autograd.norms import is_sharded
 from lightning_finetune.errors import ExportError
+from lightning_finetune.export.kernels import use_torch_kernels
 from lightning_finetune.torchscript.capture import is_compiled, reloaded
 
 # Hooks and state from these packages serve training, and are no part of what the model computes.
@@ -190,6 +191,7 @@ class _Copier:
                 state[name] = self.copy(value)
         if hasattr(kind, "_jit_is_scripting"):  # Else a LightningModule's `trainer` raises when TorchScript looks.
             state["_jit_is_scripting"] = True
+        use_torch_kernels(duplicate)
         return duplicate
 
     def _compiled(self, module: nn.Module) -> nn.Module:

@@ -21,7 +21,7 @@ from lightning_finetune.export.diagnosis import RouteError, export_error, first_
 from lightning_finetune.export.job import Job, NotApplicableError, Route
 from lightning_finetune.export.signature import Inputs, Signature
 from lightning_finetune.export.verification import Verifier
-from lightning_finetune.extras import import_extra
+from lightning_finetune.extras import import_extra, import_onnxruntime
 from lightning_finetune.torchscript.reads import SIZES, Read
 from lightning_finetune.unpadding import remove_unpadding
 
@@ -67,7 +67,8 @@ def checked_path(path: str | os.PathLike[str]) -> Path:
     if target.is_dir():
         raise ExportError(f"{target} is a folder. Give the path of the file to write.")
     if target.suffix == ".onnx":
-        for module in ("onnx", "onnxscript", "onnxruntime"):
+        import_onnxruntime("Exporting to ONNX")
+        for module in ("onnx", "onnxscript"):
             import_extra(module, "onnx", "Exporting to ONNX")
     return target
 

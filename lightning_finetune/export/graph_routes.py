@@ -79,7 +79,9 @@ def _reads_of_sizes(job: Job) -> Sequence[Read]:
 
 
 def _write_pt2(job: Job, probe: Probe, path: Path, *, rewrite: bool) -> Sequence[Read]:
-    torch.export.save(_program(job, probe, rewrite=rewrite), path)
+    program = _program(job, probe, rewrite=rewrite)
+    with path.open("wb") as file:
+        torch.export.save(program, file)
     return _reads_of_sizes(job)
 
 

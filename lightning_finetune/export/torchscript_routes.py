@@ -159,7 +159,8 @@ def _first_calls(job: Job, probe: Probe) -> dict[str, tuple[tuple[Any, ...], dic
 def _write(capture: Any, job: Job, probe: Probe, path: Path) -> Sequence[Read]:
     module, reads = capture(job, probe)
     follow_weights(module)
-    access.save(module, path)
+    with path.open("wb") as file:
+        access.save(module, file)
     return reads
 
 

@@ -8,6 +8,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import IO, Any
 
 import torch
@@ -31,9 +32,13 @@ def load_forward(path: str) -> Callable[..., Any]:
     if path.endswith(".pt"):
         from torch.jit._serialization import load
 
-        return load(path).forward  # C++ and Java call forward, which skips the hooks of the root.
+        # On Windows, torch opens ASCII paths only. From a file object it holds the weights four times for a moment.
+        with Path(path).open("rb") as file:
+            module = load(path if path.isascii() else file)
+        return module.forward  # C++ and Java call forward, which skips the hooks of the root.
     if path.endswith(".pt2"):
-        return torch.export.load(path).module()
+        with Path(path).open("rb") as file:
+            return torch.export.load(file).module()
     import onnxruntime
 
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
