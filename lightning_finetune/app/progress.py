@@ -41,7 +41,6 @@ class History(Callback):
         self.gradient_norms: list[float] = []
         self.validations: list[dict[str, Any]] = []
         self.rows, self.seconds = 0, 0.0
-        self._loss_of_step: Any = 0.0
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("losses", "gradient_norms", "validations", "rows", "seconds")}
@@ -57,12 +56,10 @@ class History(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._loss_of_step += outputs["loss"]
         if trainer.global_step > len(self.losses):
             norm = self._collector.last_norm
-            self.losses.append(ranks.mean(float(self._loss_of_step)))
+            self.losses.append(ranks.mean(self._collector.last_loss))
             self.gradient_norms.append(float("nan" if norm is None else norm))
-            self._loss_of_step = 0.0
         now = time.perf_counter()
         self.rows += len(self._plan.batch(trainer.current_epoch, batch_idx))
         self.seconds += now - self._since

@@ -56,7 +56,7 @@ def load_pretrained(auto_class: str, name: str, revision: str | None = None, **o
 
 def usable_positions(config: Any) -> int | None:
     """How many tokens the model can place, or None if its config sets no limit."""
-    positions = getattr(config, "max_position_embeddings", None)
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None)
     if not isinstance(positions, int) or positions < 1:
         return None
     transformers = import_extra("transformers", "text", "A pretrained text model")

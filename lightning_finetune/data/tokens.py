@@ -101,7 +101,7 @@ def _from_pretrained(name: str, revision: str | None) -> TextTokenizer:
                 "Set data.tokenizer to a tokenizer.json that gives the same ids, or model.name to one of"
             )
         )
-    longest = usable_positions(config) or tokenizer.model_max_length
+    longest = (usable_positions(config) if has_model else None) or tokenizer.model_max_length
     return TextTokenizer(
         tokenizer.backend_tokenizer, tokenizer.pad_token_id or 0, longest if longest < _NO_LIMIT else None
     )

@@ -71,6 +71,7 @@ def load_encoder(
     encoder_trial.drop_pooler(encoder, middling)
     vector_size = encoder_trial.vector_size(encoder, name, middling)
     encoder_trial.require_lengths(encoder, name, [shortest, longest])
+    encoder_trial.require_context(encoder, name, middling)
     if shortest[0].size(1) < longest[0].size(1):
         encoder_trial.warn_if_padding_counts(encoder, name, shortest, data.tokenizer.pad_token_id)
     return encoder, vector_size

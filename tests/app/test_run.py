@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 import pytest
@@ -215,3 +216,24 @@ def test_a_console_that_lacks_the_letters_of_the_folder(command, quick, monkeypa
     monkeypatch.setattr(sys, "stdout", console)
     assert command(*quick, "trainer.max_steps=1", into="模型").result["test"]
     assert rb"\u6a21\u578b" in console.buffer.getvalue()
+
+
+@pytest.mark.parametrize("own_tokenizer", [False, True])
+def test_a_revision_pins_the_hub_model_and_its_tokenizer(command, quick, bert, monkeypatch, own_tokenizer):
+    import transformers
+
+    asked = set()
+
+    def from_the_hub(kind, stock, name, revision=None, **options):
+        if name.startswith("publisher/"):
+            asked.add((kind, name, revision))
+        return stock(str(bert), **options)
+
+    for kind in ("AutoConfig", "AutoTokenizer", "AutoModel"):
+        auto = getattr(transformers, kind)
+        monkeypatch.setattr(auto, "from_pretrained", partial(from_the_hub, kind, auto.from_pretrained))
+    tokenizer = ["data.tokenizer=publisher/other"] if own_tokenizer else []
+    command(*quick, "model.name=publisher/model", "model.revision=0123456", *tokenizer, "dry_run=true")
+    assert ("AutoModel", "publisher/model", "0123456") in asked
+    assert all(revision == ("0123456" if name == "publisher/model" else None) for _, name, revision in asked)
+    assert "is a folder" in command(*quick, "model.revision=main", status=2).output

@@ -5,11 +5,13 @@ from pathlib import Path
 
 import hydra
 import pytest
+from hydra import compose, initialize_config_module
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
+from benchmarks.plain_settings import settings_of
 from lightning_finetune.app.arguments import for_hydra
 from lightning_finetune.app.components import factory
 from lightning_finetune.app.settings import CONFIG_FOLDER, EXPERIMENTS, RULES, check_settings
@@ -143,3 +145,10 @@ def test_flags_may_stand_between_overrides():
     typed = ["experiment=a", "--config-dir", "my=conf", "precision=32,bf16", "-m", "seed=1", "--cfg", "job"]
     expected = ["+experiment=a", "precision='32',bf16", "seed=1", "--config-dir", "my=conf", "-m", "--cfg", "job"]
     assert for_hydra(typed) == expected
+
+
+@pytest.mark.parametrize("experiment", EXPERIMENTS)
+def test_the_settings_for_machines_without_hydra_are_hydras(experiment):
+    with initialize_config_module("lightning_finetune.conf", version_base=None):
+        composed = OmegaConf.to_container(compose("config", [f"+experiment={experiment}", "logger=none", "seed=3"]))
+    assert settings_of(experiment, {"seed": 3}) == composed
