@@ -30,7 +30,7 @@ SIZES = {name: size for size, names in _NAMES_OF_SIZE.items() for name in names.
 SPECIAL = {
     "esm": {"vocab_size": 40},
     "funnel": {"block_sizes": [1, 1], "block_repeats": [1, 1], "architectures": ["FunnelModel"]},
-    "neomme": {"layer_types": ["full_attention"], "head_dim": 16},
+    "neomme": {"layer_types": ["full_attention"], "head_dim": 16, "per_layer_config": {}},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"], "local_attn_chunk_length": 6},
 }
 REFUSED = {"mra": "ignores the other tokens", "perceiver": "does not take text", "xmod": "set_default_language"}
