@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch import Callback, Trainer
@@ -28,6 +28,8 @@ from lightning_finetune.callbacks.gradient_collector import GradientCollector
 from lightning_finetune.callbacks.shards import reshard
 from lightning_finetune.callbacks.target import ModelWrapper
 from lightning_finetune.errors import ConfigError
+
+Kind = TypeVar("Kind", bound=Callback)
 
 
 class FineTuneModule(ModelWrapper):
@@ -83,8 +85,21 @@ class FineTuneModule(ModelWrapper):
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
         loss = self._one_loss(*self.output_and_target(batch))
-        self.log("train/loss", loss, prog_bar=True)
+        self._log_training_loss(loss)
         return loss
+
+    def _log_training_loss(self, loss: Tensor) -> None:
+        """The progress bar and each logger would wait for an accelerator to read the loss, so they get a host copy."""
+        collector = None if self.device.type == "cpu" else self._callback(GradientCollector)
+        if collector is None or self.trainer.barebones:
+            self.log("train/loss", loss, prog_bar=True)
+        else:
+            self.log("train/loss", loss, logger=False)
+            collector.log_after_read("train/loss", loss)
+
+    def _callback(self, kind: type[Kind]) -> Kind | None:
+        callbacks = self.trainer.callbacks if self._trainer else []  # type: ignore[attr-defined]
+        return next((callback for callback in callbacks if isinstance(callback, kind)), None)
 
     def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
         self._evaluate(batch, "val/loss", self.val_metrics, dataloader_idx)
@@ -123,9 +138,8 @@ class FineTuneModule(ModelWrapper):
 
     def configure_callbacks(self) -> list[Callback]:
         self._hide_validation_step(self.trainer.state.fn == "fit" and not _has_validation_data(self.trainer))
-        present = self.trainer.callbacks  # type: ignore[attr-defined]
         kinds: list[type[Callback]] = [CloneInferenceTensors, GradientCollector]
-        return [kind() for kind in kinds if not any(isinstance(callback, kind) for callback in present)]
+        return [kind() for kind in kinds if self._callback(kind) is None]
 
     def _hide_validation_step(self, hidden: bool) -> None:
         """Right after `configure_callbacks`, Lightning warns about a validation step that has no data."""
