@@ -1,4 +1,4 @@
-from lightning_finetune.app.cli import main
+from lightning_finetune.commands.train import main
 
 if __name__ == "__main__":
     main()

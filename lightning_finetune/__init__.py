@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from lightning_finetune.errors import ConfigError, DataError, ExportError, FineTuneError, FineTuneWarning, GradientError
 
 if TYPE_CHECKING:
-    from lightning_finetune.app.predictor import Predictor
     from lightning_finetune.autograd.collection import collect_gradients
     from lightning_finetune.autograd.inference_tensors import clone_inference_tensors
     from lightning_finetune.autograd.parameters import gather_parameters
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
     from lightning_finetune.callbacks.unfreeze import Unfreeze
     from lightning_finetune.export.exporter import export_model
     from lightning_finetune.module import FineTuneModule
+    from lightning_finetune.prediction.predictor import Predictor
     from lightning_finetune.torchscript.loading import load_torchscript
     from lightning_finetune.unpadding import unpad
 
@@ -30,7 +30,7 @@ _HOME_OF_NAME = {
     "FineTuneModule": "module",
     "GradientCollector": "callbacks.gradient_collector",
     "Penalty": "autograd.penalty",
-    "Predictor": "app.predictor",
+    "Predictor": "prediction.predictor",
     "Regularize": "callbacks.regularize",
     "Unfreeze": "callbacks.unfreeze",
     "clone_inference_tensors": "autograd.inference_tensors",

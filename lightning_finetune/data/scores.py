@@ -1,6 +1,7 @@
 """Scores of class probabilities, the same for the model and for the baselines."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,6 +9,11 @@ from lightning_finetune.errors import ConfigError
 
 TITLE_OF_SCORE = {"accuracy": "accuracy", "macro_f1": "macro-F1", "auc": "AUC", "loss": "log loss"}
 TITLE_OF_BASELINE = {"majority": "majority", "tfidf": "TF-IDF", "logistic_regression": "logistic regression"}
+
+
+class Predictions(NamedTuple):
+    rows: np.ndarray
+    probabilities: np.ndarray
 
 
 def score(name: str, label_ids: np.ndarray, probabilities: np.ndarray) -> float | None:

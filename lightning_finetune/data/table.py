@@ -20,7 +20,7 @@ from lightning_finetune.data.samples import sample_columns
 from lightning_finetune.data.strings import Strings
 from lightning_finetune.data.task import Source, TaskData, given_paths
 from lightning_finetune.errors import ConfigError, DataError
-from lightning_finetune.export.folder import write_model_config
+from lightning_finetune.model_folder import write_model_config
 
 _NAME_THE_COLUMNS = "data.label_column=NAME 'data.sparse_columns=[A,B]' 'data.dense_columns=[C,D]'"
 

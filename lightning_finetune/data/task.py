@@ -17,7 +17,7 @@ from lightning_finetune.data.loaders import EvaluationLoader, TrainingLoader
 from lightning_finetune.data.plan import Share, TrainingPlan
 from lightning_finetune.data.splits import split_rows
 from lightning_finetune.errors import ConfigError, DataError
-from lightning_finetune.export.folder import write_model_config
+from lightning_finetune.model_folder import write_model_config
 from lightning_finetune.transfers import upload
 
 SPLITS = ("train", "validation", "test")

@@ -16,7 +16,7 @@ from lightning_finetune.data.strings import Strings
 from lightning_finetune.data.task import Source, TaskData, given_paths
 from lightning_finetune.data.tokens import TokenRows, find_tokenizer, word_tokenizer
 from lightning_finetune.errors import ConfigError, FineTuneWarning
-from lightning_finetune.export.folder import write_text_model_files
+from lightning_finetune.model_folder import write_text_model_files
 
 _USUAL_MAX_LENGTH = 256
 _TRUNCATED_SHARE_TO_WARN = 0.1

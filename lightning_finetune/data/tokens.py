@@ -12,8 +12,8 @@ import numpy as np
 
 from lightning_finetune.data.hub import load_pretrained, suggest_encoders, usable_positions
 from lightning_finetune.errors import ConfigError, FineTuneWarning
-from lightning_finetune.export.folder import read_model_config
 from lightning_finetune.extras import import_extra
+from lightning_finetune.model_folder import read_model_config
 
 _ROWS_PER_CHUNK = 2048
 _MOST_WORDS = 30_000

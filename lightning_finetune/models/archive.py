@@ -12,7 +12,7 @@ from torch import nn
 from lightning_finetune.data.text import TextData
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.export.exporter import export_model
-from lightning_finetune.export.folder import read_model_config
+from lightning_finetune.model_folder import read_model_config
 from lightning_finetune.models.encoder import HEAD_DROPOUT, load_encoder
 from lightning_finetune.models.pooling import mean_of_tokens
 from lightning_finetune.torchscript.archive_modes import set_dropout

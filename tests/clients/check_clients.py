@@ -10,7 +10,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-from lightning_finetune.export.folder import read_model_config
+from lightning_finetune.model_folder import read_model_config
 from lightning_finetune.torchscript import access
 from tests import tiny
 

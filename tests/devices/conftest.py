@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from benchmarks.plain_settings import settings_of
-from lightning_finetune.app.launch import launch
+from lightning_finetune.commands.launch import launch
 from tests import tiny
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
-from lightning_finetune.app.settings import EXPERIMENTS
+from lightning_finetune.run.settings import EXPERIMENTS
 from lightning_finetune.torchscript import access
 
 pytestmark = pytest.mark.gpu

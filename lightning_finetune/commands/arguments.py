@@ -1,0 +1,56 @@
+"""The command line as people type it, put into the form that Hydra's grammar takes."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from lightning_finetune.run.settings import PATH_KEYS
+
+_TEXT_KEYS = (
+    *PATH_KEYS,
+    "output_dir",
+    "model.name",
+    "model.revision",
+    "data.text_column",
+    "data.label_column",
+    "data.encoding",
+)
+_FLAGS_WITH_VALUE = ("--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn", "--package", "-p")
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def for_hydra(arguments: Sequence[str]) -> list[str]:
+    """Overrides first and flags last, since Hydra refuses a flag between two overrides."""
+    sweeping = not {"-m", "--multirun", "hydra.mode=MULTIRUN"}.isdisjoint(arguments)
+    overrides, flags = [], []
+    for before, argument in zip(["", *arguments], arguments, strict=False):
+        if argument.startswith("-") or before in _FLAGS_WITH_VALUE or (before.startswith("-") and "=" not in argument):
+            flags.append(argument)
+        else:
+            overrides.append(_quoted_where_needed(argument, sweeping))
+    return overrides + flags
+
+
+def _quoted_where_needed(override: str, sweeping: bool) -> str:
+    key, _, value = override.partition("=")
+    if key == "experiment":
+        return f"+{override}"
+    if key == "precision":
+        # The option of a config group must not be a number.
+        return f"{key}=" + ",".join(f"'{each}'" if each.isdigit() else each for each in value.split(","))
+    if key_of(key) not in _TEXT_KEYS or value in ("", "null") or value[0] in "'\"" or "${" in value:
+        return override
+    if sweeping and re.fullmatch(r"(choice|sort|shuffle)\(.*\)", value):
+        return override
+    # A name may hold spaces, brackets and letters of any script, or look like a number.
+    return f"{key}=" + ",".join(map(_quote, value.split(",") if sweeping else [value]))
+
+
+def _quote(text: str) -> str:
+    # Only some shells expand a ~ after an equals sign.
+    text = str(Path.home()) + text[1:] if text.startswith("~/") else text
+    # Hydra reads backslashes as they are, except before a quote.
+    return "'" + re.sub(r"(\\*)('|\Z)", lambda found: found[1] * 2 + ("\\'" if found[2] else ""), text) + "'"

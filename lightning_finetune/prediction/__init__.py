@@ -1,0 +1,1 @@
+"""Answers from a model folder, with no Lightning and no Hydra."""

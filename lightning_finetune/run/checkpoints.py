@@ -1,0 +1,147 @@
+"""The run's checkpoints: the last state, to resume from, and the weights that validated best."""
+
+import sys
+import time
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+
+from lightning_finetune import console
+from lightning_finetune.atomic import atomic_path
+from lightning_finetune.data.scores import is_better
+from lightning_finetune.errors import ConfigError, GradientError
+from lightning_finetune.run import ranks
+from lightning_finetune.run.output import OutputFolder, writing
+from lightning_finetune.run.resume import RECORD_KEY
+from lightning_finetune.run.signals import handling_stop_signals
+from lightning_finetune.run.task_module import Classifier
+
+# Ctrl-C reaches a worker twice: from the terminal and from its launcher.
+_ECHO_SECONDS = 1.0
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Lightning stages a checkpoint in the temporary folder, and a move from there is not atomic."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        with writing(Path(path)), atomic_path(path) as scratch, scratch.open("wb") as file:
+            try:
+                torch.save(checkpoint, file)
+            except RuntimeError as error:
+                # When a write fails, torch fails again as it closes the archive, which hides the cause.
+                raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+
+def ending_on_signals(folder: OutputFolder) -> AbstractContextManager[None]:
+    """Outside the training loop nothing needs saving. Lightning would end Ctrl-C with status 1, and miss SIGTERM."""
+    return handling_stop_signals(lambda number, frame: _stop("Stopped", number, folder))
+
+
+def _stop(what_happened: str, signal_number: int, folder: OutputFolder) -> None:
+    if ranks.is_first():
+        console.say(f"{what_happened}. To go on, run the same command with:\n  output_dir={folder.root} resume=true")
+    sys.exit(128 + signal_number)
+
+
+class LastCheckpoint(Callback):
+    """Saves after each epoch, every so many steps, and at the first step after SIGTERM or Ctrl-C."""
+
+    def __init__(self, folder: OutputFolder, every_n_steps: int | None, record: dict[str, Any]) -> None:
+        self._folder, self._every_n_steps, self._record = folder, every_n_steps, record
+        self._signal, self._signal_time = 0, 0.0
+        self._handlers = ExitStack()
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint[RECORD_KEY] = self._record
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._handlers.enter_context(handling_stop_signals(self._note_signal))
+        self._step = trainer.global_step
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *batch: Any) -> None:
+        stepped, self._step = trainer.global_step != self._step, trainer.global_step
+        if trainer.global_step == trainer.max_steps:
+            # Lightning validates the last weights when it is told to stop, but not at max_steps.
+            trainer.should_stop = True
+        # Resumed from an epoch's last batch, Lightning would skip that epoch's validation.
+        if stepped and not trainer.is_last_batch and not trainer.should_stop:
+            self._save(trainer, due=self._every_n_steps is not None and self._step % self._every_n_steps == 0)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._save(trainer, due=True)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._handlers.close()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._handlers.close()
+
+    def _note_signal(self, number: int, frame: FrameType | None) -> None:
+        if not self._signal:
+            self._signal, self._signal_time = number, time.monotonic()
+        elif time.monotonic() - self._signal_time > _ECHO_SECONDS:
+            sys.exit(128 + number)
+
+    def _save(self, trainer: Trainer, due: bool) -> None:
+        stop = ranks.largest(self._signal)
+        if due or stop:
+            trainer.save_checkpoint(self._folder.last_checkpoint, weights_only=False)
+        if stop:
+            _stop(f"Stopped and saved after step {trainer.global_step}", stop, self._folder)
+
+
+class BestWeights(Callback):
+    """Saves the weights whenever they validate better than before, and puts those back when training ends."""
+
+    def __init__(self, folder: OutputFolder, score_name: str) -> None:
+        self._path, self._score_name = folder.best_checkpoint, score_name
+        self.step: int | None = None
+        self.scores: dict[str, float | None] = {}
+        self._restored = False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"step": self.step, "scores": self.scores}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.step, self.scores = state_dict["step"], state_dict["scores"]
+        if self.step is not None and not self._path.is_file():
+            raise ConfigError(
+                f"{self._path} is missing. It held the weights of step {self.step}, which validated best.\n"
+                "Put it back beside last.ckpt, or start anew with overwrite=true in place of resume=true."
+            )
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        assert isinstance(pl_module, Classifier)
+        if not trainer.sanity_checking and self._improves(pl_module.scores):
+            self.step, self.scores = trainer.global_step, pl_module.scores
+            trainer.save_checkpoint(self._path, weights_only=True)
+
+    def _improves(self, scores: dict[str, float | None]) -> bool:
+        # On few rows the main score often ties, and the loss still tells the models apart.
+        name = self._score_name if scores[self._score_name] != self.scores.get(self._score_name) else "loss"
+        return is_better(name, scores.get(name), self.scores.get(name))
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._restore(trainer, pl_module)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A resumed run with no step left does not reach on_train_end.
+        self._restore(trainer, pl_module)
+
+    def _restore(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.step is not None and all(score is None for score in self.scores.values()):
+            raise GradientError(
+                "Training diverged: the model's outputs were NaN or infinite at every validation, so nothing is "
+                "exported.\nLower optimizer.lr, and start anew with overwrite=true."
+            )
+        if self._restored or self.step in (None, trainer.global_step):
+            return
+        self._restored = True
+        weights = torch.load(self._path, map_location="cpu", weights_only=True)["state_dict"]
+        set_model_state_dict(pl_module, weights, options=StateDictOptions(full_state_dict=True))

@@ -1,0 +1,51 @@
+"""The exports of a run."""
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import nn
+
+from lightning_finetune.callbacks.export import Export
+from lightning_finetune.data.task import TaskData
+from lightning_finetune.errors import ConfigError, ExportError
+from lightning_finetune.export.copying import copy_model
+from lightning_finetune.export.examples import Example
+from lightning_finetune.export.exporter import ExportReport
+from lightning_finetune.model_folder import FILE_OF_FORMAT
+from lightning_finetune.models.adapters import has_adapters, merge_adapters
+from lightning_finetune.run.output import OutputFolder
+from lightning_finetune.torchscript.capture import is_compiled
+
+
+class RunExport(Export):
+    """Merges LoRA adapters, and keeps a failure for the end, so that the run still scores and reports its weights."""
+
+    error: ExportError | None = None
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        try:
+            super().on_fit_end(trainer, pl_module)
+        except ExportError as error:
+            self.error = error
+
+    def _write(self, model: nn.Module, example: Example, whole_tensors: dict[int, torch.Tensor]) -> ExportReport:
+        if has_adapters(model):
+            model, whole_tensors = merge_adapters(copy_model(model, whole_tensors)), {}
+        return super()._write(model, example, whole_tensors)
+
+
+def export_of(format_name: str, model: nn.Module, data: TaskData, folder: OutputFolder) -> RunExport:
+    """Traced on two middling rows, and checked on real ones too: the shortest, the longest, and a mix."""
+    if format_name == "pt2" and any(map(is_compiled, model.modules())):
+        raise ConfigError(
+            "torch.export cannot read a TorchScript archive. Keep export.formats to torchscript and onnx."
+        )
+    rows = data.splits["train"]
+    if data.lengths is not None:
+        rows = rows[np.argsort(data.lengths[rows], kind="stable")]
+
+    def inputs_at(*quantiles: float) -> tuple[torch.Tensor, ...]:
+        return data.inputs(rows[[round(quantile * (len(rows) - 1)) for quantile in quantiles]])
+
+    checks = [inputs_at(0), inputs_at(1), inputs_at(0.6, 0.1, 0.9, 0.3, 0.75)]
+    return RunExport(folder.model / FILE_OF_FORMAT[format_name], inputs_at(0.4, 0.2), check_inputs=checks)

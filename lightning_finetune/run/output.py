@@ -1,0 +1,133 @@
+"""The folder of a run: who may write to it, and what goes where."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+
+from lightning_finetune.atomic import STAGING_PREFIX
+from lightning_finetune.data.features import FEATURES_FILE
+from lightning_finetune.errors import ConfigError, FineTuneError
+from lightning_finetune.model_folder import FILE_OF_FORMAT
+from lightning_finetune.run.settings import Settings
+
+_MODEL_FILES = (*FILE_OF_FORMAT.values(), "config.json", "tokenizer.json", "serving.properties", FEATURES_FILE)
+
+
+@dataclass(frozen=True)
+class OutputFolder:
+    root: Path
+
+    @property
+    def result(self) -> Path:
+        return self.root / "result.json"
+
+    @property
+    def report(self) -> Path:
+        return self.root / "report.html"
+
+    @property
+    def model(self) -> Path:
+        return self.root / "model"
+
+    @property
+    def last_checkpoint(self) -> Path:
+        return self.root / "checkpoints" / "last.ckpt"
+
+    @property
+    def best_checkpoint(self) -> Path:
+        return self.root / "checkpoints" / "best.ckpt"
+
+    def files_of_a_run(self) -> list[Path]:
+        """What an earlier run left here. A dry run leaves result.json alone, and that is worth nothing."""
+        files = [self.last_checkpoint, self.best_checkpoint, self.report, *(self.model / name for name in _MODEL_FILES)]
+        if self.result.is_file() and b'"baselines"' in self.result.read_bytes():
+            files.append(self.result)
+        return [file for file in files if file.exists()]
+
+    def clear(self, *, keep_checkpoints: bool) -> None:
+        """Remove an earlier run's files, and none of the user's own."""
+        for file in self.files_of_a_run():
+            if not (keep_checkpoints and file.suffix == ".ckpt"):
+                file.unlink()
+
+
+def refuse_used_folder(settings: Settings) -> None:
+    if settings["output_dir"] is None:
+        return
+    folder = OutputFolder(Path(settings["output_dir"]))
+    files = folder.files_of_a_run()
+    if files and not (settings["overwrite"] or settings["resume"]):
+        raise ConfigError(
+            f"output_dir={folder.root} already holds a run ({files[0].relative_to(folder.root)}).\n"
+            "Continue it with resume=true, replace it with overwrite=true, or choose another output_dir."
+        )
+    if settings["resume"] and not folder.last_checkpoint.exists() and set(files) - {folder.best_checkpoint}:
+        raise ConfigError(
+            f"{folder.root} holds the results of a run, but no checkpoints/last.ckpt to resume from.\n"
+            "Replace them with overwrite=true, or choose another output_dir."
+        )
+
+
+def claim_folder(settings: Settings, until: ExitStack) -> OutputFolder:
+    """Make the folder, and keep other runs out of it until `until` closes."""
+    try:
+        root = Path(settings["output_dir"]) if settings["output_dir"] else _new_folder()
+        root.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot make the folder {error.filename}: {error.strerror}. Set another output_dir."
+        ) from error
+    if not os.access(root, os.W_OK):
+        raise ConfigError(f"Cannot write to the folder {root}. Set another output_dir.")
+    _lock(root, until)
+    # Another run may have ended here while this one read its data.
+    refuse_used_folder(settings)
+    folder = OutputFolder(root)
+    for place in (root, folder.model, folder.last_checkpoint.parent):
+        for left_by_a_kill in place.glob(f"{STAGING_PREFIX}*"):
+            shutil.rmtree(left_by_a_kill, ignore_errors=True)
+    return folder
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name the file and the way on when a write fails, as on a full disk."""
+    try:
+        yield
+    except OSError as error:
+        raise FineTuneError(
+            f"Cannot write {path}: {error.strerror or error}.\n"
+            "The last checkpoint that was written is whole. Make room, and run the same command with resume=true."
+        ) from error
+
+
+def _new_folder() -> Path:
+    stem = f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S}"
+    names = (Path(f"{stem}_{number}" if number else stem) for number in count())
+    while True:
+        try:
+            (root := next(names)).mkdir(parents=True)
+        except FileExistsError:
+            continue
+        return root
+
+
+def _lock(root: Path, until: ExitStack) -> None:
+    if sys.platform == "win32":
+        return
+    import fcntl
+
+    handle = os.open(root, os.O_RDONLY)
+    until.callback(os.close, handle)
+    try:
+        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise ConfigError(f"Another run is writing to {root}. Wait for it, or choose another output_dir.") from None
+    except OSError:
+        pass  # Some network file systems have no locks.

@@ -1,0 +1,89 @@
+"""What a checkpoint records of its run, and whether another run may continue from it."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_finetune.dotted_keys import flatten
+from lightning_finetune.errors import ConfigError, FineTuneWarning
+from lightning_finetune.run.devices import Hardware
+from lightning_finetune.run.settings import PATH_KEYS, Settings
+
+RECORD_KEY = "lightning_finetune"
+_FORMAT_VERSION = 1
+
+_DECISIVE_SECTIONS = ("seed", "model", "data", "optimizer", "regularize", "unfreeze", "callbacks", "trainer")
+# The fingerprint stands for these, so a file may move.
+_PLACES = (*PATH_KEYS, "data.tokenizer", "data.encoding", "data.text_column", "data.label_column")
+_OF_NO_CONSEQUENCE = (
+    "trainer.enable_progress_bar",
+    "trainer.log_every_n_steps",
+    "trainer.max_time",
+    "trainer.limit_test_batches",
+)
+# A run goes on rightly when these change, but to other weights than it would have reached.
+_HARMLESS = (
+    "trainer.max_epochs",
+    "trainer.max_steps",
+    "trainer.accelerator",
+    "trainer.devices",
+    "trainer.num_nodes",
+    "precision",
+)
+
+
+def record_of(settings: Settings, hardware: Hardware, precision: str, data_fingerprint: str) -> dict[str, Any]:
+    values = flatten({section: settings[section] for section in _DECISIVE_SECTIONS})
+    values = {key: value for key, value in values.items() if key not in (*_PLACES, *_OF_NO_CONSEQUENCE)}
+    if (name := values.get("model.name")) and isinstance(name, str):
+        values["model.name"] = Path(name).as_posix()
+    values |= {
+        # One process and DDP store the optimizer's state alike, and FSDP2 does not.
+        "strategy": "fsdp2" if hardware.strategy == "fsdp2" else "auto or ddp",
+        "precision": precision,
+        "trainer.accelerator": hardware.accelerator,
+        "trainer.devices": len(hardware.devices),
+        "trainer.num_nodes": hardware.nodes,
+    }
+    return {"format_version": _FORMAT_VERSION, "settings": values, "data_fingerprint": data_fingerprint}
+
+
+def check_resumable(checkpoint: Path, record: dict[str, Any]) -> None:
+    saved = _read_record(checkpoint)
+    before, now = saved["settings"], record["settings"]
+    changes = {
+        key: f"{key} was {before.get(key, 'not set')} and is now {now.get(key, 'not set')}"
+        for key in before | now
+        if before.get(key) != now.get(key)
+    }
+    decisive = [change for key, change in changes.items() if key not in _HARMLESS]
+    if saved["data_fingerprint"] != record["data_fingerprint"]:
+        decisive.append("the training data changed: the rows of data.path, their split or their encoding")
+    if decisive:
+        raise ConfigError(
+            "\n- ".join([f"Cannot resume from {checkpoint}, because:", *decisive])
+            + "\nRepeat the first run's command with resume=true added, or start anew in another output_dir."
+        )
+    if changes:
+        warnings.warn(
+            f"Since the checkpoint, {'; '.join(changes.values())}. Training goes on under the new settings, so it "
+            "will not end with the very weights of an unbroken run.",
+            FineTuneWarning,
+            stacklevel=2,
+        )
+
+
+def _read_record(checkpoint: Path) -> dict[str, Any]:
+    try:
+        record: dict[str, Any] = torch.load(checkpoint, map_location="cpu", weights_only=True, mmap=True)[RECORD_KEY]
+        version = record["format_version"]
+    except Exception as error:  # A damaged file can fail in the zip reader, the unpickler or the lookup.
+        raise ConfigError(
+            f"{checkpoint} is damaged, or is no checkpoint of this command.\n"
+            "Restore it from a copy, or start anew with overwrite=true in place of resume=true."
+        ) from error
+    if version > _FORMAT_VERSION:
+        raise ConfigError(f"{checkpoint} was written by a newer lightning-finetune. Upgrade the package to resume it.")
+    return record

@@ -1,0 +1,57 @@
+"""What a run prints."""
+
+import shlex
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lightning_finetune.data.labels import listing
+from lightning_finetune.data.task import TaskData
+from lightning_finetune.model_folder import FILE_OF_FORMAT
+from lightning_finetune.report.figures import score_table
+from lightning_finetune.run.devices import Hardware
+from lightning_finetune.run.output import OutputFolder
+
+_MOST_REASONS = 3
+
+
+def data_lines(data: TaskData) -> str:
+    facts = data.summary()
+    splits = ", ".join(f"{count:,} {split}" for split, count in facts["splits"].items())
+    columns = [f"{kind} {facts[f'{kind}_column']!r}" for kind in ("text", "label") if f"{kind}_column" in facts]
+    lines = [
+        f"Read {facts['rows_read']:,} rows of {data.sources['train'].name}: {splits}.",
+        f"  Columns: {', '.join(columns)}. Classes: {listing(data.labels)}.",
+    ]
+    if facts.get("rows_truncated"):
+        lines.append(f"  Truncated to {facts['max_length']} tokens: {facts['rows_truncated']:,}.")
+    for source in data.sources.values():
+        reasons = Counter(row.reason for row in source.dropped)
+        for reason, count in reasons.most_common(_MOST_REASONS):
+            line = next(row.line for row in source.dropped if row.reason == reason)
+            lines.append(f"  Dropped {count:,} from {source.name}, first at line {line}: {reason}.")
+        if others := sum(count for _, count in reasons.most_common()[_MOST_REASONS:]):
+            lines.append(f"  Dropped {others:,} from {source.name} for other reasons.")
+    return "\n".join(lines)
+
+
+def start_line(hardware: Hardware, precision: str, folder: OutputFolder) -> str:
+    place = hardware.accelerator.upper()
+    if hardware.is_distributed:
+        place = f"{len(hardware.devices) * hardware.nodes} x {place} with {hardware.strategy}"
+    return f"Training on {place}, precision {precision.partition('-')[0]}, into {folder.root}"
+
+
+def closing_lines(result: Mapping[str, Any], score_names: Sequence[str], folder: OutputFolder) -> str:
+    table = score_table(result, score_names)
+    width = max(len(row[0]) for row in table)
+    lines = ["", *(row[0].ljust(width) + "".join(cell.rjust(10) for cell in row[1:]) for row in table), ""]
+    lines += [f"Report   {folder.report}", f"Figures  {folder.result}"]
+    exported = {name: entry for name, entry in result["export"].items() if "route" in entry}
+    for name, entry in exported.items():
+        lines.append(f"Model    {folder.model / FILE_OF_FORMAT[name]} (verified to {entry['max_difference']:.0e})")
+    if exported:
+        lines.append(f"Next     lightning-finetune-predict {shlex.quote(str(folder.model))} FILE --output answers.csv")
+    else:
+        lines.append(f"Weights  {folder.best_checkpoint.parent}")
+    return "\n".join(lines)

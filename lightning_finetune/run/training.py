@@ -1,0 +1,187 @@
+"""Puts a run's module, callbacks and Trainer together from its settings."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from torch import nn
+
+from lightning_finetune.autograd.parameters import matching_names
+from lightning_finetune.autograd.penalty import Penalty
+from lightning_finetune.callbacks.clone_inference_tensors import CloneInferenceTensors
+from lightning_finetune.callbacks.gradient_collector import GradientCollector
+from lightning_finetune.callbacks.regularize import Regularize
+from lightning_finetune.callbacks.unfreeze import Unfreeze
+from lightning_finetune.data.task import TaskData
+from lightning_finetune.errors import ConfigError
+from lightning_finetune.extras import import_extra
+from lightning_finetune.run import ranks
+from lightning_finetune.run.checkpoints import AtomicCheckpointIO, BestWeights, LastCheckpoint
+from lightning_finetune.run.devices import Hardware
+from lightning_finetune.run.exports import RunExport, export_of
+from lightning_finetune.run.instantiate import build
+from lightning_finetune.run.output import OutputFolder
+from lightning_finetune.run.progress import History, Progress, SeedEachBatch
+from lightning_finetune.run.settings import Settings
+from lightning_finetune.run.task_module import Classifier
+from lightning_finetune.unpadding import is_unpadded
+
+# With no length given, a small file is gone through several times, since a few steps teach a model nothing.
+_ENOUGH_STEPS = 100
+_MOST_EPOCHS = 10
+_HEAD = "head.*"
+
+
+@dataclass
+class Training:
+    trainer: Trainer
+    module: Classifier
+    history: History
+    best: BestWeights
+    collector: GradientCollector
+    cloner: CloneInferenceTensors
+    exports: dict[str, RunExport]
+
+
+def assemble(
+    settings: Settings,
+    hardware: Hardware,
+    precision: str,
+    data: TaskData,
+    model: nn.Module,
+    folder: OutputFolder,
+    record: dict[str, Any],
+) -> Training:
+    options = dict(settings["trainer"])
+    plan = data.plan_training(options["accumulate_grad_batches"], group_by_length=not is_unpadded(model))
+    batches = _batches_per_epoch(options, len(plan))
+    options["max_epochs"], steps = _length(options, batches)
+    _require_patterns(settings, model)
+
+    collector, cloner = GradientCollector(), CloneInferenceTensors()
+    history, best = History(plan, collector), BestWeights(folder, data.score_names[0])
+    exports = {name: export_of(name, model, data, folder) for name in settings["export"]["formats"]}
+    callbacks = [SeedEachBatch(settings["seed"]), cloner, collector, *_chosen_callbacks(settings), history, best]
+    if options.pop("enable_progress_bar", True) and ranks.is_first():
+        callbacks.append(Progress(history, steps))
+    # Earlier results go only when the weights are about to change, so a run that fails to start costs nothing.
+    clear = partial(folder.clear, keep_checkpoints=settings["resume"])
+    callbacks.append(LambdaCallback(on_train_start=lambda *_: ranks.on_first(clear)))
+    callbacks += [LastCheckpoint(folder, settings["checkpoint"]["every_n_steps"], record), *exports.values()]
+
+    options = {
+        "num_sanity_val_steps": 0,
+        "log_every_n_steps": min(10, batches),
+        "enable_model_summary": False,
+        **options,
+        **_placement(hardware),
+        "precision": precision,
+        "logger": _logger(settings["logger"], folder),
+        "callbacks": callbacks,
+        "default_root_dir": folder.root,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "use_distributed_sampler": False,
+    }
+    try:
+        trainer = Trainer(**options)
+    except (MisconfigurationException, TypeError, ValueError) as error:
+        raise ConfigError(f"Lightning's Trainer refuses the trainer.* settings: {error}") from error
+    module = Classifier(model, data, **_optimization(settings["optimizer"], steps))
+    return Training(trainer, module, history, best, collector, cloner, exports)
+
+
+def _batches_per_epoch(options: Settings, batches: int) -> int:
+    limit, interval = options.get("limit_train_batches"), options.get("val_check_interval")
+    if isinstance(limit, int | float):
+        batches = min(batches, limit if isinstance(limit, int) else int(batches * limit))
+    if batches < 1:
+        raise ConfigError(f"trainer.limit_train_batches={limit} leaves no batch to train on. Raise it.")
+    if type(interval) is int and interval > batches and options.get("check_val_every_n_epoch", 1) is not None:
+        raise ConfigError(f"trainer.val_check_interval is {interval}, but an epoch has only {batches} batches.")
+    return batches
+
+
+def _length(options: Settings, batches: int) -> tuple[int, int]:
+    """The Trainer's max_epochs, and the optimizer steps of the whole run."""
+    per_epoch, epochs = math.ceil(batches / options["accumulate_grad_batches"]), options["max_epochs"]
+    if epochs is None:
+        epochs = min(math.ceil(_ENOUGH_STEPS / per_epoch), _MOST_EPOCHS) if options["max_steps"] == -1 else -1
+    return epochs, min(limit for limit in (epochs * per_epoch, options["max_steps"]) if limit > 0)
+
+
+def _require_patterns(settings: Settings, model: nn.Module) -> None:
+    """The callbacks check these too, but a dry run never starts them."""
+    for section in ("regularize", "unfreeze"):
+        for name, entry in settings[section].items():
+            matching_names(model, entry["pattern"], f"{section}.{name}.pattern")
+    if settings["optimizer"]["head_lr_factor"] != 1:
+        matching_names(model, _HEAD, "optimizer.head_lr_factor")
+
+
+def _optimization(settings: Settings, steps: int) -> dict[str, Any]:
+    warmup_steps = round(settings["warmup"] * steps)
+
+    def rate_factor(step: int) -> float:
+        if step < warmup_steps:
+            return (step + 1) / warmup_steps
+        return max(0, steps - step) / max(1, steps - warmup_steps)
+
+    factor = settings["head_lr_factor"]
+    return {
+        "optimizer": partial(torch.optim.AdamW, lr=settings["lr"], weight_decay=settings["weight_decay"], fused=True),
+        "scheduler": partial(torch.optim.lr_scheduler.LambdaLR, lr_lambda=rate_factor),
+        "learning_rates": None if factor == 1 else {_HEAD: settings["lr"] * factor},
+    }
+
+
+def _chosen_callbacks(settings: Settings) -> list[Callback]:
+    callbacks: list[Callback] = []
+    if epochs := {entry["pattern"]: entry["epoch"] for entry in settings["unfreeze"].values()}:
+        callbacks.append(Unfreeze(epochs))
+    if entries := settings["regularize"].values():
+        callbacks.append(Regularize({e["pattern"]: Penalty(l1=e.get("l1", 0), l2=e.get("l2", 0)) for e in entries}))
+    return callbacks + [build(f"callbacks.{name}", section) for name, section in settings["callbacks"].items()]
+
+
+def _placement(hardware: Hardware) -> dict[str, Any]:
+    strategies: dict[str, Callable[[], Any]] = {
+        "auto": lambda: "auto",
+        "ddp": DDPStrategy,
+        "fsdp2": partial(
+            ModelParallelStrategy,
+            data_parallel_size=len(hardware.devices) * hardware.nodes,
+            tensor_parallel_size=1,
+            save_distributed_checkpoint=False,
+        ),
+    }
+    # Naming the environment keeps Lightning from taking a cluster's variables for ours.
+    environment = TorchElasticEnvironment() if hardware.is_distributed else LightningEnvironment()
+    return {
+        "accelerator": hardware.accelerator,
+        "devices": hardware.devices if hardware.accelerator == "cuda" else len(hardware.devices),
+        "num_nodes": hardware.nodes,
+        "strategy": strategies[hardware.strategy](),
+        "plugins": [environment, AtomicCheckpointIO()],
+    }
+
+
+def _logger(section: Settings, folder: OutputFolder) -> Any:
+    return section["_target_"] is not None and build(
+        "logger", {"save_dir": str(folder.root), "name": "logs", **section}
+    )
+
+
+def require_extras(settings: Settings) -> None:
+    """What only the end of the run needs must be there before it trains."""
+    import_extra("sklearn", "text", "Scoring a model")
+    if str(settings["logger"]["_target_"]).endswith("TensorBoardLogger"):
+        import_extra("tensorboard", "tensorboard", "logger=tensorboard")

@@ -1,0 +1,106 @@
+"""What a run makes of a cluster's variables and of the GPUs that it is shown."""
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_finetune import ConfigError
+from lightning_finetune.run.cluster import find_cluster_task
+from lightning_finetune.run.devices import Hardware, choose_hardware
+from lightning_finetune.run.precision_choice import choose_precision, require_precision
+from lightning_finetune.torchscript import access
+from lightning_finetune.unpadding.attention import kernels_for
+from lightning_finetune.unpadding.attention_gpu import attend_flash
+
+T4, A100 = (7, 5), (8, 0)
+MPI_TASK = {"RANK": 3, "SIZE": 4, "LOCAL_RANK": 1, "LOCAL_SIZE": 2}
+MEETING = {"MASTER_ADDR": "first", "MASTER_PORT": 1234}
+
+
+def srun(tasks, nodes, rank, local_rank):
+    job = {"SLURM_JOB_ID": 7, "SLURM_NODELIST": "gpu[01-08]", "SLURM_STEP_NODELIST": "gpu[03-04]", "SLURM_NNODES": 8}
+    step = {"SLURM_NTASKS": tasks, "SLURM_STEP_NUM_TASKS": tasks, "SLURM_STEP_NUM_NODES": nodes}
+    return job | step | {"SLURM_PROCID": rank, "SLURM_LOCALID": local_rank}
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def set_up(gpus, variables=None, **trainer):
+        monkeypatch.setattr("os.environ", {name: str(value) for name, value in (variables or {}).items()})
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(gpus))
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gpus))
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: gpus[index])
+        trainer = {"accelerator": "auto", "devices": "auto", "num_nodes": 1, **trainer}
+        return choose_hardware({"trainer": trainer, "strategy": {"name": "auto"}}, find_cluster_task())
+
+    return set_up
+
+
+@pytest.mark.parametrize(
+    ("variables", "gpus", "trainer", "devices", "nodes"),
+    [
+        pytest.param(srun(8, 2, 6, 2), 4, {}, [2], 8, id="a task per GPU"),
+        pytest.param(srun(8, 2, 6, 2), 4, {"devices": 4, "num_nodes": 2}, [2], 8, id="with Lightning's usual keys"),
+        pytest.param(srun(8, 2, 6, 2), 1, {"devices": 4, "num_nodes": 2}, [0], 8, id="GPUs bound to tasks"),
+        pytest.param(srun(5, 2, 4, 1), 4, {}, [1], 5, id="uneven nodes"),
+        pytest.param(srun(2, 1, 1, 1), 4, {"devices": [3, 2]}, [2], 2, id="chosen GPUs"),
+        pytest.param(srun(2, 2, 1, 0), 4, {}, [0, 1, 2, 3], 2, id="a task per node"),
+        pytest.param({"SLURM_NTASKS": 4, "SLURM_PROCID": 0}, 2, {}, [0, 1], 1, id="a batch script with no srun"),
+        pytest.param(srun(4, 1, 0, 0) | {"SLURM_PTY_PORT": 1}, 2, {}, [0, 1], 1, id="an interactive shell"),
+        pytest.param(MEETING | {"RANK": 2, "WORLD_SIZE": 3}, 2, {}, [0, 1], 3, id="pods"),
+        pytest.param(MEETING | {"RANK": 1, "WORLD_SIZE": 2, "LOCAL_RANK": 1}, 2, {}, [1], 2, id="ranks by hand"),
+        pytest.param(
+            MEETING | {f"OMPI_COMM_WORLD_{name}": value for name, value in MPI_TASK.items()},
+            *(2, {}, [1], 4),
+            id="mpirun",
+        ),
+        pytest.param(
+            srun(2, 2, 1, 0) | {"RANK": 5, "WORLD_SIZE": 8, "LOCAL_RANK": 1, "LOCAL_WORLD_SIZE": 4},
+            *(4, {}, [0, 1, 2, 3], 2),
+            id="torchrun under srun",
+        ),
+    ],
+)
+def test_the_devices_follow_the_cluster(machine, variables, gpus, trainer, devices, nodes):
+    assert machine([A100] * gpus, variables, **trainer) == Hardware("cuda", devices, nodes, "ddp")
+
+
+def test_tasks_meet_on_the_first_node_of_their_step(machine):
+    machine([], srun(4, 2, 3, 1))
+    task = find_cluster_task()
+    assert (task.rank, task.count, task.address, task.port) == (3, 4, "gpu03", 15007)
+
+
+@pytest.mark.parametrize(
+    ("variables", "trainer", "message"),
+    [
+        (srun(4, 1, 3, 3), {}, "more tasks on this machine than it has GPUs"),
+        (srun(2, 1, 0, 0), {"devices": 3}, "srun started 2 tasks, but"),
+        (srun(2, 2, 0, 0), {"num_nodes": 3}, "srun started 2 tasks, one per node, but"),
+        ({"RANK": 0, "WORLD_SIZE": 2}, {}, "needs the environment variables MASTER_ADDR, MASTER_PORT"),
+        (MEETING | {"RANK": 2, "WORLD_SIZE": 2}, {}, "it must be from 0 to 1"),
+        (MEETING | {"RANK": "pod-0", "WORLD_SIZE": 2}, {}, "RANK is 'pod-0'"),
+    ],
+)
+def test_a_cluster_that_does_not_fit_is_named(machine, variables, trainer, message):
+    with pytest.raises(ConfigError, match=message):
+        machine([A100] * 2, variables, **trainer)
+
+
+@pytest.mark.parametrize(("devices", "precision"), [([0], "16-mixed"), ([1], "bf16-mixed"), ([1, 0], "16-mixed")])
+def test_the_precision_is_that_of_the_chosen_gpus(machine, devices, precision):
+    hardware = machine([T4, A100], devices=devices)
+    assert choose_precision("auto", hardware, nn.Linear(2, 2)) == precision
+    require_precision(precision, hardware)
+
+
+def test_an_older_gpu_gets_neither_bf16_nor_flash_attention(machine):
+    with pytest.raises(ConfigError, match="precision=bf16 cannot run"):
+        require_precision("bf16-mixed", machine([A100, T4], devices=[1]))
+    offered = [attend_flash in kernels_for(torch.device("cuda", index), torch.float16) for index in (0, 1)]
+    assert offered == [True, False]
+
+
+@pytest.mark.parametrize("prepare", [lambda model: model, access.script])
+def test_a_recurrent_model_gets_fp32_on_a_gpu(machine, prepare):
+    assert choose_precision("auto", machine([A100]), nn.ModuleList([prepare(nn.GRU(2, 2))])) == "32-true"

@@ -1,0 +1,137 @@
+import random
+import resource
+import signal
+import subprocess
+import time
+
+import pytest
+import torch
+
+from tests import tiny
+from tests.run.hooks import DISTURB, Crash
+from tests.run.runs import TRAIN, Run, assert_same_bits, names_in
+
+STAGED = ["+unfreeze.encoder.pattern=encoder.embeddings.*", "+unfreeze.encoder.epoch=1"]
+
+
+@pytest.mark.parametrize(
+    "more",
+    [[], ["trainer.accumulate_grad_batches=3", "data.batch_size=11", "model.unpad=false", *STAGED]],
+    ids=["plain", "accumulated and staged"],
+)
+def test_stopped_again_and_again_it_ends_with_the_same_bits(command, quick, monkeypatch, more):
+    arguments = [*quick, *more, DISTURB, "checkpoint.every_n_steps=3", "resume=true"]
+    unbroken = command(*arguments, into="unbroken")
+    assert "starts from the beginning" in unbroken.output
+
+    # An epoch has 8 steps, so these fall within one, on its last batch, on its first, and on the run's last.
+    for what, step in [
+        ("crash", 1),
+        ("crash", 4),
+        ("SIGTERM", 4),
+        ("SIGINT", 7),
+        ("crash", 8),
+        ("SIGINT", 8),
+        ("crash", 14),
+        ("SIGTERM", 15),
+    ]:
+        monkeypatch.setenv("DISTURB", f"{what} {step}")
+        if what == "crash":
+            with pytest.raises(Crash):
+                command(*arguments)
+        else:
+            stopped = command(*arguments, status=128 + getattr(signal, what))
+            assert "resume=true" in stopped.output and stopped.checkpoint()["global_step"] == step + 1
+    for what in ("SIGINT", "SIGTERM"):
+        monkeypatch.setenv("DISTURB", f"{what}@test")
+        assert "resume=true" in command(*arguments, status=128 + getattr(signal, what)).output
+    monkeypatch.delenv("DISTURB")
+    resumed = command(*arguments)
+
+    assert_same_bits(resumed, unbroken)
+    histories = [run.checkpoint()["callbacks"]["History"] for run in (resumed, unbroken)]
+    assert all(histories[0][key] == histories[1][key] for key in ("losses", "gradient_norms", "validations", "rows"))
+
+
+def test_changes_are_named(command, quick, reviews):
+    before = command(*quick, "trainer.max_epochs=1").files()
+    arguments = [*quick, "trainer.max_epochs=1", "resume=true"]
+
+    refused = command(*arguments, "data.batch_size=8", "optimizer.lr=0.1", status=2)
+    assert "data.batch_size was 32 and is now 8" in refused.output and "optimizer.lr was 0.003" in refused.output
+    rows = tiny.review_rows(304)
+    tiny.write_csv("edited.csv", [(text.replace("tea", "dog"), label) for text, label in rows])
+    assert "data changed" in command(*arguments, "data.path=edited.csv", status=2).output
+    assert refused.files() == before
+
+    tiny.write_csv("moved.csv", rows)
+    longer = command(*arguments, "data.path=moved.csv", "trainer.max_epochs=2")
+    assert "trainer.max_epochs was 1 and is now 2" in longer.output and longer.result["training"]["steps"] == 16
+
+
+def test_a_run_cut_short_by_max_steps_can_be_lengthened(command, quick):
+    command(*quick, "trainer.max_epochs=null", "trainer.max_steps=3")
+    assert (
+        command(*quick, "trainer.max_epochs=null", "trainer.max_steps=12", "resume=true").result["training"]["steps"]
+        == 12
+    )
+
+
+def test_a_damaged_or_newer_checkpoint_is_named(command, quick):
+    run = command(*quick, "trainer.max_steps=1")
+    path, checkpoint = run.folder / "checkpoints" / "last.ckpt", run.checkpoint()
+    path.with_name("best.ckpt").unlink()
+    assert "best.ckpt is missing" in command(*quick, "trainer.max_steps=1", "resume=true", status=2).output
+    checkpoint["lightning_finetune"]["format_version"] += 1
+    torch.save(checkpoint, path)
+    assert "newer lightning-finetune" in command(*quick, "resume=true", status=2).output
+    path.write_bytes(path.read_bytes()[:1000])
+    assert "damaged" in command(*quick, "resume=true", status=2).output
+
+
+def test_a_full_disk_leaves_the_last_good_checkpoint(command, quick, monkeypatch):
+    arguments = [*quick, DISTURB, "checkpoint.every_n_steps=2", "resume=true"]
+    unbroken = command(*arguments, into="unbroken")
+    monkeypatch.setenv("DISTURB", "SIGTERM 2")
+    stopped = command(*arguments, status=128 + signal.SIGTERM)
+    monkeypatch.delenv("DISTURB")
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, limits[1]))
+    try:
+        failed = command(*arguments, status=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "Cannot write run/checkpoints/last.ckpt" in failed.output
+    assert names_in(stopped.folder / "checkpoints") == ["last.ckpt"] and stopped.checkpoint()["global_step"] == 3
+    assert_same_bits(command(*arguments), unbroken)
+
+
+@pytest.mark.slow
+def test_killed_at_ten_random_moments_it_ends_with_the_same_bits(command, quick, tmp_path):
+    arguments = [*quick, "trainer.max_epochs=15", "checkpoint.every_n_steps=1", "resume=true"]
+    unbroken = command(*arguments, into="unbroken")
+    checkpoints, moments, steps = tmp_path / "killed" / "checkpoints", random.Random(0), []
+
+    def written_at():
+        return (checkpoints / "last.ckpt").stat().st_mtime_ns if (checkpoints / "last.ckpt").exists() else None
+
+    for attempt in range(10):
+        with subprocess.Popen([*TRAIN, *arguments, "output_dir=killed"]) as process:
+            # Counting checkpoints rather than seconds spreads the kills over the run on a machine of any speed.
+            for _ in range(moments.randint(1, 7)):
+                last = written_at()
+                while written_at() == last and process.poll() is None:
+                    time.sleep(0.001)
+            if attempt % 3:
+                time.sleep(moments.uniform(0, 0.03))
+            else:
+                while not list(checkpoints.glob(".partial-*")) and process.poll() is None:
+                    pass
+            process.kill()
+        assert process.returncode == -signal.SIGKILL
+        steps.append(Run(checkpoints.parent).checkpoint()["global_step"])
+
+    assert steps == sorted(set(steps))
+    assert_same_bits(command(*arguments, into="killed"), unbroken)
+    assert names_in(checkpoints) == ["best.ckpt", "last.ckpt"]

@@ -1,0 +1,52 @@
+"""The layers of docs/architecture.md, read from the import statements of the source."""
+
+import ast
+import graphlib
+from pathlib import Path
+
+PACKAGE = Path(__file__).parents[1] / "lightning_finetune"
+LAYERS = [
+    "commands",
+    "run",
+    "prediction",
+    "report",
+    "models",
+    "data",
+    "model_folder",
+    "module",
+    "callbacks",
+    "export",
+    "unpadding",
+    "torchscript",
+    "autograd",
+]
+FILE_OF_MODULE = {
+    ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
+    if path != PACKAGE / "__init__.py"
+}
+
+
+def imports_of(module):
+    """The package's modules that `module` imports, within its functions too."""
+    for node in ast.walk(ast.parse(FILE_OF_MODULE[module].read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith(PACKAGE.name):
+            for alias in node.names:
+                name = f"{node.module}.{alias.name}".removeprefix(f"{PACKAGE.name}.")
+                yield name if name in FILE_OF_MODULE else name.rpartition(".")[0]
+
+
+def depth_of(module):
+    top = module.partition(".")[0]
+    return LAYERS.index(top) if top in LAYERS else len(LAYERS)
+
+
+def test_imports_point_down():
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} <= set(LAYERS)
+    edges = [(module, other) for module in FILE_OF_MODULE for other in imports_of(module)]
+    assert [(module, other) for module, other in edges if depth_of(other) < depth_of(module)] == []
+
+
+def test_there_is_no_circle():
+    graph = {module: set(imports_of(module)) for module in FILE_OF_MODULE}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(FILE_OF_MODULE)
