@@ -5,8 +5,7 @@ import re
 import warnings
 
 from lightning_finetune.data.reading.source import Source
-from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
-from lightning_finetune.extras import import_extra
+from lightning_finetune.errors import FineTuneWarning
 
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8",
@@ -17,41 +16,14 @@ _BYTE_ORDER_MARKS = {
 }
 _EVIDENCE_LINES = 500
 _EVIDENCE_CHUNKS = 32
+# Hidden from chardet: control characters, and what it takes for a foreign word: a lone sign, a hard space, an acute.
+_MISLEADING = re.compile(rb"[\0-\x1f]|(?<![0-\xff])[\x80-\xff](?![0-\xff])|(?<=[ -~])[\xa0\xb4](?=[ -~])")
+# Long stretches of ASCII would drown the other letters, so only their ends are kept.
+_LONG_ASCII = re.compile(rb"([ -~]{12})[ -~]+([ -~]{12})")
 
-# charset-normalizer confuses the Latin code pages on mostly English text, so alphabets tell those apart.
 _WESTERN = "cp1252"
-_LATIN_CODE_PAGES = (_WESTERN, "cp1254", "cp1250", "iso8859-2", "mac-roman", "cp850", "cp1257")
-_OTHER_CODE_PAGES = (
-    *("cp1251", "koi8_r", "cp866", "cp1253", "cp1255", "cp1256", "cp874"),
-    *("cp932", "euc_jp", "gb18030", "big5", "cp949"),
-)
-_LETTERS_OF_LANGUAGE = {
-    "French": "àâæçéèêëîïôœùûüÿ",
-    "German": "äöüßé",
-    "Spanish": "áéíñóúü",
-    "Portuguese": "áâãàçéêíóôõú",
-    "Italian and Catalan": "àèéìíïòóùúüç",
-    "Dutch": "áéèëíïóöúü",
-    "Nordic": "åäæöøé",
-    "Icelandic": "áðéíóúýþæö",
-    "Turkish": "âçğıîöşûü\u0307",
-    "Polish": "ąćęłńóśźż",
-    "Czech": "áčďéěíňóřšťúůýž",
-    "Slovak": "áäčďéíĺľňóôšťúýž",
-    "Hungarian": "áéíóöőúüű",
-    "Romanian": "ăâîşţ",
-    "Croatian": "čćđšž",
-    "Lithuanian": "ąčęėįšųūž",
-    "Latvian": "āčēģīķļņšūž",
-    "Estonian": "äõöüšž",
-}
-_ALPHABETS = [frozenset(letters) for letters in _LETTERS_OF_LANGUAGE.values()]
-_LETTER = re.compile(r"[^\W\d\x00-\x7fªº²³¹µ¼½¾]")
-_USUAL_SIGNS = "\xa0\xad\xb4\u2013\u2014\u2018\u2019“”„…«»•·€£¥¢°®©™\xd7"
-# What a wrong code page leaves: a sign inside a word, a capital after a small letter, or a sign that nobody types.
-_GARBLE = re.compile(
-    rf"[a-z][^\w\x00-\x7f{_USUAL_SIGNS}]+[a-z]|[a-z][²³¹¼½¾][a-z]|[a-z][À-ÖØ-ÞŠŒŽŸ]|[\x80-\x9f\ufffd¤¦¨¬¯\xb8ƒ‡‰\u02c6\u02dc]"
-)
+# A few accents in English text fit many code pages about as well, and then Western is by far the likeliest.
+_LEAD_OVER_WESTERN = 0.03
 
 
 def unicode_encoding(head: bytes) -> str | None:
@@ -74,20 +46,13 @@ def unicode_encoding(head: bytes) -> str | None:
 def guess_encoding(source: Source) -> str:
     """UTF-8 or Windows Western where the bytes fit; else the best guess, with a warning."""
     lines = _lines_beyond_ascii(source)
-    # Text in another encoding is hardly ever valid UTF-8, so a fair share of valid lines settles it.
+    # One damaged letter makes chardet rule out UTF-8. Other encodings hardly ever make valid lines of it.
     valid_lines = [line for line in lines if line.decode("utf-8", "ignore").encode() == line]
     if 4 * len(valid_lines) >= len(lines):
         return "utf-8"
-    misfits = {page: _count_misfits(lines, page) for page in _LATIN_CODE_PAGES}
-    if misfits[_WESTERN] <= len(lines) / 10 and not valid_lines:
+    encoding = _likeliest_encoding([line for line in lines if line not in valid_lines])
+    if encoding == _WESTERN and not valid_lines:
         return _WESTERN
-    evidence = b"\n".join(lines)
-    in_runs = sum(map(len, re.findall(rb"[\x80-\xff]{3,}", evidence)))
-    if in_runs > 0.3 * len(re.findall(rb"[\x80-\xff]", evidence)):
-        encoding = _guess_other_script(source, evidence)
-    else:
-        best = min(misfits, key=misfits.__getitem__)
-        encoding = best if misfits[best] < misfits[_WESTERN] / 2 else _WESTERN
     example = max((valid_lines or lines)[:5], key=len).decode(encoding, "replace")
     start = max(next(at for at, letter in enumerate(example + "é") if not letter.isascii()) - 20, 0)
     warnings.warn(
@@ -97,6 +62,23 @@ def guess_encoding(source: Source) -> str:
         stacklevel=2,
     )
     return encoding
+
+
+def _likeliest_encoding(lines: list[bytes]) -> str:
+    import chardet  # Slow to load, and most files are UTF-8.
+
+    text = _MISLEADING.sub(b" ", b" ".join([b"", *lines]))  # A start such as "OTTO" would be a font's signature.
+    guesses = chardet.detect_all(
+        _LONG_ASCII.sub(rb"\1 \2", text),
+        ignore_threshold=True,
+        encoding_era=chardet.EncodingEra.ALL & ~chardet.EncodingEra.MAINFRAME,
+        prefer_superset=True,
+        compat_names=False,
+    )
+    least = guesses[0]["confidence"] - _LEAD_OVER_WESTERN
+    if any(guess["encoding"] == _WESTERN and guess["confidence"] > least for guess in guesses):
+        return _WESTERN
+    return guesses[0]["encoding"] or _WESTERN
 
 
 def _lines_beyond_ascii(source: Source) -> list[bytes]:
@@ -112,25 +94,3 @@ def _lines_beyond_ascii(source: Source) -> list[bytes]:
             unfinished = unfinished.rpartition(b" ")[0]
             break
     return (lines if unfinished.isascii() else [*lines, unfinished])[:_EVIDENCE_LINES]
-
-
-def _count_misfits(lines: list[bytes], code_page: str) -> int:
-    """How many lines would be garbled, or mix letters that no one language has."""
-    count = 0
-    for line in lines:
-        text = line.decode(code_page, "replace")
-        letters = set("".join(_LETTER.findall(text)).lower()) - {"i"}
-        count += bool(_GARBLE.search(text)) or not any(letters <= alphabet for alphabet in _ALPHABETS)
-    return count
-
-
-def _guess_other_script(source: Source, evidence: bytes) -> str:
-    advice = "Set data.encoding (such as cp1251, cp932 or gb18030), or save the file as UTF-8."
-    try:
-        detector = import_extra("charset_normalizer", "files", f"Guessing the encoding of {source.path}")
-    except ConfigError as error:
-        raise DataError(f"{error}\n{advice}") from error
-    match = detector.from_bytes(evidence, cp_isolation=list(_OTHER_CODE_PAGES), preemptive_behaviour=False).best()
-    if match is None:
-        raise DataError(f"{source.path} is not UTF-8, and its encoding cannot be told.\n{advice}")
-    return match.encoding

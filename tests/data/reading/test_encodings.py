@@ -1,5 +1,3 @@
-import sys
-
 import pytest
 
 from lightning_finetune import DataError, FineTuneWarning
@@ -29,8 +27,7 @@ def test_unicode_across_chunks(tmp_path, monkeypatch, encoding):
 
 @pytest.mark.parametrize("first", [0, 9000])
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
-def test_western_text_needs_no_extra_wherever_its_first_accent_is(tmp_path, monkeypatch, first, encoding):
-    monkeypatch.setitem(sys.modules, "charset_normalizer", None)
+def test_western_text_wherever_its_first_accent_is(tmp_path, first, encoding):
     rows = reviews(first + 20, texts=dict(enumerate(WESTERN, first)))
     assert read(save(tmp_path, as_csv(rows).encode(encoding))) == (rows, [])
 
@@ -44,11 +41,28 @@ def test_another_code_page_is_guessed_with_a_warning_or_named(tmp_path, encoding
     assert read(path, encoding=encoding) == (rows, [])
 
 
-def test_another_script_without_the_extra(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "charset_normalizer", None)
-    path = save(tmp_path, as_csv([(text, "1") for text in OTHERS["cp1251"]]).encode("cp1251"))
-    with pytest.raises(DataError, match=r"(?s)pip install charset-normalizer.*data\.encoding"):
-        read(path)
+@pytest.mark.parametrize("count", [1, 30])
+@pytest.mark.parametrize(
+    "text",
+    [*WESTERN, "A café classic", "Paid £20", "Only € 5", "5 × 7", "very\xa0good", "don´t", "OTTO Café", "thé\0 ok"],
+)
+def test_a_few_western_signs_in_english_text_are_no_other_code_page(tmp_path, text, count):
+    rows = reviews(texts={at: f"{text} for teapot {at}" for at in range(count)})
+    assert read(save(tmp_path, as_csv(rows).encode("cp1252"))) == (rows, [])
+
+
+@pytest.mark.parametrize("encoding", OTHERS)
+def test_another_code_page_is_seen_amid_long_english_text(tmp_path, encoding):
+    english = " ".join(text for text, _ in reviews())
+    rows = [(f"{english} {text} {english}", str(at % 2)) for at, text in enumerate(OTHERS[encoding] * 4)]
+    with pytest.warns(FineTuneWarning, match=r"data\.encoding"):
+        assert read(save(tmp_path, as_csv(rows).encode(encoding))) == (rows, [])
+
+
+@pytest.mark.parametrize("texts", OTHERS.values(), ids=OTHERS)
+def test_utf8_with_one_cut_letter_stays_utf8(tmp_path, texts):
+    rows = [(f"{text} {at}", str(at % 2)) for at, text in enumerate(texts * 3)]
+    assert read(save(tmp_path, as_csv(rows).encode() + "Cut 茶".encode()[:-1] + b",1\n")) == (rows, [11])
 
 
 def test_a_damaged_row_in_utf8_is_reported(tmp_path):
