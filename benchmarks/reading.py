@@ -2,8 +2,10 @@
 
     python benchmarks/reading.py                          # 100,000 and 1,000,000 reviews as CSV
     python benchmarks/reading.py --format tsv.gz jsonl    # also: parquet
+    python benchmarks/reading.py --limits                 # files at and past the limits; or --limits xlsx wide
 
 Each size runs in a fresh process. Memory is its peak on top of the imports, as a multiple of the texts' UTF-8 size.
+With --limits it is the whole process's peak, and a file that takes over 5 s or 500 MB makes the exit status 1.
 """
 
 import argparse
@@ -19,6 +21,7 @@ import time
 from itertools import islice
 from pathlib import Path
 
+from lightning_finetune import DataError
 from lightning_finetune.data import read_labelled_text
 from lightning_finetune.data.splits import split_rows, text_keys
 
@@ -94,12 +97,51 @@ def measure(path):
     }
 
 
+def measure_answer(path):
+    start = time.perf_counter()
+    try:
+        answer = f"{len(read_labelled_text(path).texts):,} rows"
+    except DataError as error:
+        answer = str(error).removeprefix(str(path)).lstrip(", ").partition("\n")[0]
+    return {"seconds": time.perf_counter() - start, "memory": peak_bytes(), "answer": answer}
+
+
+def try_limits(words):
+    """Print how each file whose name holds one of the words is answered, and return those that took too much."""
+    from oversized_files import FILES
+
+    print("| file | size, kB | s | peak, MB | answer |")
+    print("|---|---:|---:|---:|---|")
+    too_costly = []
+    for name, make in FILES.items():
+        if words and not any(word in name for word in words):
+            continue
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / name
+            size = path.write_bytes(make())
+            run = json.loads(subprocess.check_output([sys.executable, __file__, "--answer", path]))
+        cells = f"{size / 1e3:,.0f} | {run['seconds']:.1f} | {run['memory'] / 1e6:.0f} | {run['answer']:.90}"
+        print(f"| {name} | {cells} |", flush=True)
+        if run["seconds"] > 5 or run["memory"] > 500e6:
+            too_costly.append(name)
+    return too_costly
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rows", type=int, default=1_000_000, help="the larger size; the other is a tenth of it")
     parser.add_argument("--format", nargs="+", choices=FORMATS, default=["csv"])
     parser.add_argument("--measure", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--limits", nargs="*", metavar="WORD", help="try oversized files: all, or those named so")
+    parser.add_argument("--answer", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    if arguments.answer:
+        print(json.dumps(measure_answer(arguments.answer)))
+        return
+    if arguments.limits is not None:
+        if too_costly := try_limits(arguments.limits):
+            sys.exit(f"Over 5 s or 500 MB: {', '.join(too_costly)}")
+        return
     if arguments.measure:
         print(json.dumps(measure(arguments.measure)))
         return

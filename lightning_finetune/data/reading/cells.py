@@ -57,11 +57,13 @@ def to_cell(value: Any) -> str:
     if isinstance(value, str):
         # Half of an escaped emoji, as a cut text leaves it, is no character, and tokenizers refuse it.
         return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
+    if type(value) is int:
+        return str(value)
     if value is None or value != value:
         return ""
     if isinstance(value, bool):
         return "true" if value else "false"
-    if isinstance(value, int | float):
+    if isinstance(value, float):
         return str(value)
     if isinstance(value, list | tuple | dict):
         return to_cell(json.dumps(value, ensure_ascii=False, default=to_cell, skipkeys=True))

@@ -2,11 +2,12 @@
 
 import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 from lightning_finetune.data.reading import names
 from lightning_finetune.data.reading.cells import is_missing, normalize_label, tidy
-from lightning_finetune.data.reading.table import Table
+from lightning_finetune.data.reading.table import Row, Table
 from lightning_finetune.errors import DataError
 
 # A column is a title, and no rival for the text, if it is this short and the text is that many times as long.
@@ -16,26 +17,47 @@ _MAX_LISTED = 45
 
 
 class _Column:
-    """A column's name, and what its sampled cells look like."""
+    """A column's name, and what its sampled cells look like. In a wide table, most are judged by their name alone."""
 
-    def __init__(self, table: Table, at: int) -> None:
-        rows = [row for row in table.sample if not row.problem] or table.sample
+    def __init__(self, name: str, at: int, rows: list[Row]) -> None:
         self.at = at
-        self.words = names.words_of(table.columns[at])
-        self.cells = [row.values[at].strip() for row in rows]
-        filled = [cell[:1000] for cell in self.cells if not is_missing(cell)]
-        self.filled = len(filled)
-        self.length = sum(map(len, filled)) / len(rows)
-        self.distinct = len({normalize_label(cell) for cell in filled})
+        self.words = names.words_of(name)
+        self._rows = rows
+
+    @cached_property
+    def cells(self) -> list[str]:
+        return [row.values[self.at].strip() for row in self._rows]
+
+    @cached_property
+    def filled(self) -> list[str]:
+        return [cell[:1000] for cell in self.cells if not is_missing(cell)]
+
+    @cached_property
+    def length(self) -> float:
+        return sum(map(len, self.filled)) / len(self._rows)
+
+    @cached_property
+    def distinct(self) -> int:
+        return len(set(map(normalize_label, set(self.filled))))
+
+    @cached_property
+    def has_letters(self) -> bool:
+        beginnings = "".join(cell[:100] for cell in self.filled)
+        return len(re.findall(r"[^\W\d_]", beginnings)) > len(re.findall(r"\d", beginnings))
+
+    @cached_property
+    def has_phrases(self) -> bool:
         # Chinese, Japanese and Thai put no space between words.
-        phrases = sum(len(cell.split()) > 1 or max(cell) >= "\u0e00" for cell in filled)
-        beginnings = "".join(cell[:100] for cell in filled)
-        self.has_letters = len(re.findall(r"[^\W\d_]", beginnings)) > len(re.findall(r"\d", beginnings))
-        self.has_phrases = self.has_letters and phrases > 0.3 * len(filled)
-        self.is_short = sum(map(len, filled)) <= 30 * len(filled)
-        is_tiny = len(filled) <= 5 or self.distinct < min(len(filled), 11)
-        repeats = self.distinct <= 0.5 * len(filled) or (is_tiny and not self.has_phrases)
-        self.has_classes = bool(filled) and self.is_short and repeats
+        phrases = (len(cell.split()) > 1 or max(cell) >= "\u0e00" for cell in self.filled)
+        return self.has_letters and sum(phrases) > 0.3 * len(self.filled)
+
+    @cached_property
+    def has_classes(self) -> bool:
+        count = len(self.filled)
+        if not count or sum(map(len, self.filled)) > 30 * count:
+            return False
+        is_tiny = count <= 5 or self.distinct < min(count, 11)
+        return self.distinct <= 0.5 * count or (is_tiny and not self.has_phrases)
 
     def is_named(self, wanted: frozenset[str], unwanted: frozenset[str]) -> bool:
         return bool(self.words & wanted) and not self.words & unwanted
@@ -68,50 +90,56 @@ def find_text_column(table: Table, key: str = "data.text_column", *, other_than:
     """The index of the column of texts, or a DataError that lists the candidates."""
     if len(table.columns) == 1:
         return 0
-    columns = _profile(table, other_than)
-    named = [column for column in columns if column.is_named(names.TEXT_WORDS, names.NOT_TEXT_WORDS)]
-    named = [column for column in named if not (column.has_classes and column.words & names.LABEL_WORDS)]
-    unnamed = [column for column in columns if column.has_letters and not column.words & names.DETAIL_WORDS]
-    choices = (
-        [column for column in named if column.has_phrases or column.words == {"text"}],
-        # An empty "review" column is a fault to report, and no reason to train on another.
-        [column for column in named if not column.filled],
-        [column for column in unnamed if column.has_phrases and not column.has_classes],
-        named,
-        [column for column in unnamed if column.has_phrases],
-        [column for column in unnamed if len(table.columns) == 2 and not column.has_classes],
-    )
-    candidates = next((choice for choice in choices if choice), [])
+    candidates = next(filter(None, _text_choices(table, _profile(table, other_than))), [])
     least = min(max((column.length for column in candidates), default=0) / _CLEAR_LEAD, _TITLE_CHARACTERS)
     return _only(table, [column for column in candidates if column.length >= least], "text", key)
 
 
 def find_label_column(table: Table, key: str = "data.label_column", *, other_than: int | None = None) -> int:
     """The index of the column of classes, or a DataError that lists the candidates."""
-    columns = _profile(table, other_than)
+    candidates = next(filter(None, _label_choices(table, _profile(table, other_than))), [])
+    return _only(table, candidates, "label", key)
+
+
+def _text_choices(table: Table, columns: list[_Column]) -> Iterator[list[_Column]]:
+    """The columns that could hold the text, by one rule after another, the surest first."""
+    named = [column for column in columns if column.is_named(names.TEXT_WORDS, names.NOT_TEXT_WORDS)]
+    named = [column for column in named if not (column.words & names.LABEL_WORDS and column.has_classes)]
+    yield [column for column in named if column.has_phrases or column.words == {"text"}]
+    # An empty "review" column is a fault to report, and no reason to train on another.
+    yield [column for column in named if not column.filled]
+    unnamed = [column for column in columns if not column.words & names.DETAIL_WORDS and column.has_letters]
+    yield [column for column in unnamed if column.has_phrases and not column.has_classes]
+    yield named
+    yield [column for column in unnamed if column.has_phrases]
+    yield [column for column in unnamed if len(table.columns) == 2 and not column.has_classes]
+
+
+def _label_choices(table: Table, columns: list[_Column]) -> Iterator[list[_Column]]:
+    """The columns that could hold the label, by one rule after another, the surest first."""
     named = [column for column in columns if column.is_named(names.LABEL_WORDS, names.DETAIL_WORDS - {"id", "name"})]
-    unnamed = [column for column in columns if column.has_classes and not column.words & names.NOT_LABEL_WORDS]
     # In a file that is sorted by label, the sample can hold one class.
     fewest = 2 if table.sample_is_whole else 1
-    varying = [column for column in unnamed if column.distinct >= fewest]
     likely = [column for column in named if column.has_classes or column.words == {"label"}]
-    choices = (
-        _without_respellings([column for column in likely if column.distinct >= fewest]),
-        likely,
-        [column for column in named if column.words <= names.LABEL_WORDS - names.TEXT_WORDS],
-        [column for column in varying if column.words & names.SECOND_CHOICE_LABEL_WORDS],
-        varying,
-        [column for column in unnamed if len(columns) == 1],
-    )
-    return _only(table, next((choice for choice in choices if choice), []), "label", key)
+    yield _without_respellings([column for column in likely if column.distinct >= fewest])
+    yield likely
+    yield [column for column in named if column.words <= names.LABEL_WORDS - names.TEXT_WORDS]
+    unnamed = [column for column in columns if not column.words & names.NOT_LABEL_WORDS and column.has_classes]
+    varying = [column for column in unnamed if column.distinct >= fewest]
+    yield [column for column in varying if column.words & names.SECOND_CHOICE_LABEL_WORDS]
+    yield varying
+    yield [column for column in unnamed if len(columns) == 1]
 
 
 def _profile(table: Table, other_than: int | None) -> list[_Column]:
-    return [_Column(table, at) for at in range(len(table.columns)) if at != other_than]
+    rows = [row for row in table.sample if not row.problem] or table.sample
+    return [_Column(name, at, rows) for at, name in enumerate(table.columns) if at != other_than]
 
 
 def _without_respellings(columns: list[_Column]) -> list[_Column]:
     """Leave out `label_text` beside `label` if the two put the rows in the same classes."""
+    if len(columns) > _MAX_LISTED:  # So many leave a doubt anyway, and comparing every pair is slow.
+        return columns
     return [
         column
         for column in columns

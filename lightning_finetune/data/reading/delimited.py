@@ -9,6 +9,7 @@ from pathlib import Path
 
 from lightning_finetune.data.reading import limits
 from lightning_finetune.data.reading.headers import Pattern
+from lightning_finetune.data.reading.limits import MAX_COLUMNS
 from lightning_finetune.data.reading.table import Row
 
 _CUT_SHORT = "opens a quote that is never closed, so the file may be cut short"
@@ -32,7 +33,10 @@ class Dialect:
 
 
 class Splitter:
-    """Iterates over the records in some lines, and counts in `seen` how their quotes were used."""
+    """Iterates over the records in some lines, and counts in `seen` how their quotes were used.
+
+    Past the limit on columns, the rest of a line stays in one piece.
+    """
 
     def __init__(self, path: Path, lines: Iterable[str], dialect: Dialect) -> None:
         self.seen: Counter[str] = Counter()
@@ -43,7 +47,10 @@ class Splitter:
         plain, escaped = (
             (rf"[^{quote}\\]*", rf"\\.?|{quote * 2}") if dialect.backslash_escapes else (f"[^{quote}]*", quote * 2)
         )
-        self._content = re.compile(f"{plain}(?:(?:{escaped}){plain})*")
+        # Each repetition takes memory, and no field may have more.
+        self._content = re.compile(f"{plain}(?:(?:{escaped}){plain}){{0,{limits.MAX_FIELD_CHARACTERS}}}")
+        # Quoted fields with nothing to unescape, which are quicker to take many at a time.
+        self._simple_fields = re.compile(f"(?:{quote}{plain}{quote}{re.escape(dialect.separator)}){{1,1000}}")
         self._number = 0
         self._taken: list[str] = []  # Further lines of the current record.
         self._given_back: deque[str] = deque()
@@ -55,7 +62,7 @@ class Splitter:
             self._number += 1
             if quotes is Quotes.ARE_TEXT or self._quote not in line:
                 if line and not line.isspace():
-                    yield Row(self._number, line.split(separator))
+                    yield Row(self._number, line.split(separator, MAX_COLUMNS))
                 continue
             self._ended_in_quotes = False
             fields = self._split_quoted(line)
@@ -63,7 +70,7 @@ class Splitter:
             if fields is None or self._is_better_as_text(line, fields):
                 self._given_back.extendleft(reversed(self._taken))
                 self._taken.clear()
-                fields = (fields is None and self._split_quoted(line, alone=True)) or line.split(separator)
+                fields = (fields is None and self._split_quoted(line, alone=True)) or line.split(separator, MAX_COLUMNS)
             yield Row(self._number, fields, problem)
             self._number += len(self._taken)
             self._taken.clear()
@@ -76,8 +83,12 @@ class Splitter:
         separator = self._dialect.separator
         fields: list[str] = []
         start = search_from = 0
-        while (quote := line.find(self._quote, search_from)) >= 0:
-            before = line[start:quote].split(separator)
+        while (quote := line.find(self._quote, search_from)) >= 0 and len(fields) <= MAX_COLUMNS:
+            before = line[start:quote].split(separator, MAX_COLUMNS)
+            if not before[-1] and (run := self._simple_fields.match(line, quote)):
+                fields += before[:-1] + self._contents_of(run[0])
+                start = search_from = run.end()
+                continue
             # Files that were joined keep their byte order marks.
             enclosed = None if before[-1].strip(" \ufeff") else self._read_enclosed(line, quote + 1, alone)
             if enclosed is None:
@@ -87,7 +98,7 @@ class Splitter:
                 end = line.find(separator, quote)
                 if end < 0:
                     break
-                fields += line[start:end].split(separator)
+                fields += line[start:end].split(separator, MAX_COLUMNS)
             else:
                 content, line, end = enclosed
                 before[-1] = content
@@ -95,7 +106,14 @@ class Splitter:
                 if end == len(line):
                     return fields
             start = search_from = end + len(separator)
-        return fields + line[start:].split(separator)
+        return fields + line[start:].split(separator, MAX_COLUMNS)
+
+    def _contents_of(self, simple_fields: str) -> list[str]:
+        contents = simple_fields.split(self._quote)[1::2]
+        needed = sum(self._dialect.separator in content for content in contents)
+        self.seen["needed"] += needed
+        self.seen["needless"] += len(contents) - needed
+        return contents
 
     def _read_enclosed(self, line: str, start: int, alone: bool) -> tuple[str, str, int] | None:
         """A quoted field's content, the line on which it ends, and where; None if its quotes do not enclose it."""
@@ -144,7 +162,7 @@ class Splitter:
             return not (is_trusted and pattern.width <= 3) and self._are_rows([line, *self._taken], strict=is_trusted)
         if is_trusted:
             return False
-        plain = line.split(self._dialect.separator)
+        plain = line.split(self._dialect.separator, MAX_COLUMNS)
         if len(fields) != pattern.width:
             return pattern.fits(plain)
         # A program that writes tabs leaves out quotes that it does not need, so these are the author's.

@@ -93,10 +93,12 @@ def _try(text: Text, lines: list[str], separator: str) -> _Trial | None:
     for backslash_escapes in (False, True) if any(f"\\{quote}" in line for line in lines) else (False,):
         dialect = Dialect(separator, quote=quote, backslash_escapes=backslash_escapes)
         splitter = Splitter(text.path, lines, dialect)
-        records, seen = [record for record in splitter if not is_blank(record.values)], splitter.seen
+        records, seen = take_sample(record for record in splitter if not is_blank(record.values)), splitter.seen
         if seen["multi-line"] and seen["needed"] + seen["needless"] < len(lines) / 10:
             # Two stray quotes can swallow most of the rows from which to learn what a row is.
-            plain = [Row(at, line.split(separator)) for at, line in enumerate(lines, start=1)]
+            plain = take_sample(
+                Row(at, line.split(separator, limits.MAX_COLUMNS)) for at, line in enumerate(lines, start=1)
+            )
             width = usual_width(plain)
             if width > 1 and sum(len(record.values) == width for record in plain) >= 0.9 * len(plain):
                 records = plain

@@ -16,6 +16,7 @@ _BYTE_ORDER_MARKS = {
 }
 _EVIDENCE_LINES = 500
 _EVIDENCE_CHUNKS = 32
+_EVIDENCE_LINE_BYTES = 1_000_000
 # Hidden from chardet: control characters, and what it takes for a foreign word: a lone sign, a hard space, an acute.
 _MISLEADING = re.compile(rb"[\0-\x1f]|(?<![0-\xff])[\x80-\xff](?![0-\xff])|(?<=[ -~])[\xa0\xb4](?=[ -~])")
 # Long stretches of ASCII would drown the other letters, so only their ends are kept.
@@ -90,7 +91,7 @@ def _lines_beyond_ascii(source: Source) -> list[bytes]:
         unfinished = b"" if unfinished.isascii() else unfinished
         lines += [piece for piece in pieces if not piece.isascii()]
         chunks_seen += bool(lines) or not unfinished.isascii()
-        if len(lines) >= _EVIDENCE_LINES or chunks_seen >= _EVIDENCE_CHUNKS:
+        if len(lines) >= _EVIDENCE_LINES or chunks_seen >= _EVIDENCE_CHUNKS or len(unfinished) > _EVIDENCE_LINE_BYTES:
             unfinished = unfinished.rpartition(b" ")[0]
             break
     return (lines if unfinished.isascii() else [*lines, unfinished])[:_EVIDENCE_LINES]

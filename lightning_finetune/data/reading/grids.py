@@ -134,7 +134,8 @@ def _fitted(row: Row, width: int, pattern: Pattern, separator: str) -> Row:
         # Prediction writes such a row back, and must not cut it short.
         cells[-1] = separator.join(row.values[width - 1 :])
         hint = "; a text that holds the separator needs quotes around it"
-    return Row(row.line, cells, row.problem or f"has {count} field{'s' * (count > 1)}, not {width}{hint}")
+    found = f"over {limits.MAX_COLUMNS:,}" if count > limits.MAX_COLUMNS else count
+    return Row(row.line, cells, row.problem or f"has {found} field{'s' * (count > 1)}, not {width}{hint}")
 
 
 def _is_totals(last: Row, sample: list[Row]) -> bool:

@@ -24,13 +24,12 @@ class Pattern:
         # Equal rows count once, or a header that is repeated on every page would pass for data.
         rows = list(dict.fromkeys(tuple(map(str.strip, row.values)) for row in records if len(row.values) == width))
         self.width = width
-        self._last_rows = rows[-10:]
+        self._rows = rows
         self.numeric: set[int] = set()
         self.recurring: dict[int, set[str]] = {}
         self._filled: set[int] = set()
-        self._shapes: list[Counter[str]] = [Counter() for _ in range(width)]
+        self._shapes: dict[int, Counter[str]] = {}
         for at, column in enumerate(zip(*rows, strict=True)):
-            self._shapes[at].update(map(_shape, column))
             if 2 * column.count("") < len(column):
                 self._filled.add(at)
             body = [cell for cell in column[min(MAX_ROWS_ABOVE_HEADER, len(rows) // 2) :] if not is_missing(cell)]
@@ -74,8 +73,9 @@ class Pattern:
         if names.is_usual_header(named) and names.header_score(named) >= 4 and not re.search(r"\d", "".join(cells)):
             return True
         # `review_1` and `LABEL_0` are no names where the column goes on in that way.
-        unique = [cell for at, cell in enumerate(cells) if self._shapes[at][_shape(cell)] <= 1]
-        usual_names = sum(names.is_usual_name(cell) and cell in named for cell in unique)
+        usual_names = sum(
+            names.is_usual_name(cell) and self._has_shape_of_its_own(at, cell) for at, cell in enumerate(named)
+        )
         numbers = sum(map(is_number, filled))
         if usual_names >= 2 and usual_names > numbers:
             return True
@@ -85,23 +85,36 @@ class Pattern:
             words_over_numbers = sum(not is_number(cells[at]) and not is_missing(cells[at]) for at in self.numeric)
             # Years can name columns, but seldom most of them.
             return words_over_numbers > numbers or bool(words_over_numbers and usual_names)
-        if numbers or any(cells[at] and cells[at] in values for at, values in self.recurring.items()):
+        if numbers:
             return False
+        if self._has_class(cells):
+            return self._is_named_after_a_class(named)
         if self._has_usual_class(cells) and not any(map(names.is_text_name, cells)):
             return False
         # A survey names its columns by questions, but a single question is as likely a review.
         if usual_names or sum(cell.endswith(("?", ":")) for cell in filled) > 1:
             return True
         most_words = 2 if self.recurring else 1
-        is_new = all(cell in unique for cell in filled)
+        is_new = all(self._has_shape_of_its_own(at, cell) for at, cell in enumerate(cells) if cell)
         return is_new and all(len(cell.split()) <= most_words and len(cell) <= 30 for cell in filled)
 
     def could_be_row(self, header: list[str]) -> bool:
         """Whether the header is a guess: nothing tells `Saying,mood` from the row `Meh,so-so`."""
+        if self._is_named_after_a_class(header) and not names.is_usual_header(header):
+            return "text" not in [cell.strip().lower() for cell in header]
         is_numbered = len({_shape(cell.strip()) for cell in header if cell.strip()}) == 1  # Such as `v1,v2`.
         # One usual name beside a sentence can be a class, such as `feedback`.
         is_named = names.header_score(header) > (2 if any(map(_is_sentence, header)) else 0)
         return not (is_named or is_numbered or len(self.numeric) > 1)
+
+    def _has_class(self, cells: list[str]) -> bool:
+        return any(cell.strip() and cell.strip() in self.recurring.get(at, ()) for at, cell in enumerate(cells))
+
+    def _is_named_after_a_class(self, cells: list[str]) -> bool:
+        """Whether these can be names such as `text,spam`, above the classes `spam` and `ham`."""
+        if self.numeric or not self._has_class(cells):
+            return False
+        return any(names.is_text_name(cell) for at, cell in enumerate(cells) if at not in self.recurring)
 
     def _has_usual_class(self, cells: list[str]) -> bool:
         return any(
@@ -113,7 +126,14 @@ class Pattern:
         """Whether the cell only looks like a name, as `user_kim` does in a column that goes on with `user_lee`."""
         if not (names.is_usual_name(cell) and names.has_unknown_word(cell)):
             return False
-        return sum(names.is_usual_name(row[at]) for row in self._last_rows) > max(len(self._last_rows) / 2, 1)
+        last_rows = self._rows[-10:]
+        return sum(names.is_usual_name(row[at]) for row in last_rows) > max(len(last_rows) / 2, 1)
+
+    def _has_shape_of_its_own(self, at: int, cell: str) -> bool:
+        """Whether no other cell of the column differs from this one in its digits alone."""
+        if at not in self._shapes:
+            self._shapes[at] = Counter(_shape(row[at]) for row in self._rows)
+        return self._shapes[at][_shape(cell)] <= 1
 
 
 def _shape(cell: str) -> str:
@@ -141,9 +161,10 @@ def find_header(records: list[Row], pattern: Pattern, *, expects_header: bool) -
         return _header_of_one_column(records, expects_header) if pattern.width == 1 else None
     cells = header.values
     below = [record.values for record in records if record.line > header.line and len(record.values) == len(cells)]
-    while not cells[-1].strip() and is_blank([row[len(cells) - 1] for row in below]):
-        cells = cells[:-1]
-    return Row(header.line, cells)
+    width = len(cells)
+    while not cells[width - 1].strip() and is_blank([row[width - 1] for row in below]):
+        width -= 1
+    return Row(header.line, cells[:width])
 
 
 def _best_header(records: list[Row], pattern: Pattern) -> Row | None:

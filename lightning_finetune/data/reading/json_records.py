@@ -1,16 +1,20 @@
 """JSON and JSON Lines as a table: one column for each key that any record has."""
 
 import ast
+import json
 import re
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from lightning_finetune.data.reading import limits
 from lightning_finetune.data.reading.cells import tidy, to_cell
 from lightning_finetune.data.reading.grids import table_from_grid
-from lightning_finetune.data.reading.json_documents import DECODER, FILLER, document_records
+from lightning_finetune.data.reading.json_documents import Document
+from lightning_finetune.data.reading.json_scanner import FILLER
+from lightning_finetune.data.reading.json_values import DECODER, LAX_DECODER, RepeatedKeyError, Unreadable, object_of
 from lightning_finetune.data.reading.table import Row, Table
 from lightning_finetune.data.reading.text import Text
 from lightning_finetune.errors import DataError
@@ -18,10 +22,6 @@ from lightning_finetune.errors import DataError
 _SUFFIXES = (".json", ".jsonl", ".ndjson")
 _START_OF_RECORDS = re.compile(r"""(\[\s*)?\{\s*("[^"\n]*"|'[^'\n]*')\s*:""")
 _NESTED = frozenset((dict, list))
-
-
-class _Unreadable(str):
-    """Stands in for a line that is not JSON, and says why."""
 
 
 def is_json(text: Text) -> bool:
@@ -32,24 +32,17 @@ def is_json(text: Text) -> bool:
 
 
 def read_json(text: Text, search_keys_in: int | None) -> Table:
-    read = _line_records if _is_one_per_line(text) else document_records
-    first = [record for _, record in islice(read(text), 20) if not isinstance(record, _Unreadable)]
-    if first and not any(isinstance(record, dict) for record in first):
-        return table_from_grid(text.path, lambda: _rows_without_keys(text, read(text)), expects_header=False)
+    read = partial(_line_records, text) if _is_one_per_line(text) else Document(text).records
+    first = [type(record) for _, record in islice(read(), 20) if not isinstance(record, Unreadable)]
+    if first and dict not in first:
+        return table_from_grid(text.path, lambda: _rows_without_keys(text, read()), expects_header=False)
 
-    keys: dict[str, Any] = {}
-    records = read(text)
-    for line, record in islice(records, search_keys_in):
-        if isinstance(record, dict):
-            keys.update(_flatten(text, line, record))
-            limits.check_width(text.path, len(keys))
-    if not keys:
-        raise DataError(f'{text.path} has no records with keys. Each row should be like {{"text": ..., "label": ...}}.')
-
+    records = read()
+    keys = _keys_of(text, islice(records, search_keys_in))
     column_of_key = {key: at for at, key in enumerate(keys)}
 
     def read_rows() -> Iterator[Row]:
-        for line, record in read(text):
+        for line, record in read():
             if isinstance(record, dict):
                 values = [""] * len(keys)
                 for key, value in _flatten(text, line, record).items():
@@ -61,6 +54,22 @@ def read_json(text: Text, search_keys_in: int | None) -> Table:
 
     columns = [tidy(to_cell(key)) or str(at + 1) for at, key in enumerate(keys)]
     return Table(text.path, columns, read_rows, may_lack_columns=next(records, None) is not None)
+
+
+def _keys_of(text: Text, records: Iterator[tuple[int, Any]]) -> list[Any]:
+    keys: dict[Any, Any] = {}
+    fault = ""
+    for line, record in records:
+        if isinstance(record, dict):
+            keys.update(_flatten(text, line, record))
+            limits.check_width(text.path, len(keys))
+        elif isinstance(record, Unreadable):
+            fault = fault or f" The record in line {line} {record}."
+    if not keys:
+        raise DataError(
+            f'{text.path} has no records with keys.{fault} Each row should be like {{"text": ..., "label": ...}}.'
+        )
+    return list(keys)
 
 
 def _without_filler(content: str) -> str:
@@ -76,11 +85,18 @@ def _is_one_per_line(text: Text) -> bool:
             len(start) > 100_000 and text.suffix in _SUFFIXES[1:] and start[0] == "{"
         )
     try:
-        is_whole = [not isinstance(_parse_line(line), _Unreadable) for line in lines]
+        is_whole = [_is_whole(line) for line in lines]
     except RecursionError:
         return True
     opens_a_document = not is_whole[0] and (lines[0][0] == "[" or lines[0].rstrip().endswith(("{", "[", "},")))
     return not opens_a_document and 2 * sum(is_whole) >= len(lines)
+
+
+def _is_whole(line: str) -> bool:
+    try:
+        return not isinstance(_parse_line(line, LAX_DECODER), Unreadable)
+    except RepeatedKeyError:  # In a Python dict, which was parsed to its end.
+        return True
 
 
 def _line_records(text: Text) -> Iterator[tuple[int, Any]]:
@@ -88,14 +104,16 @@ def _line_records(text: Text) -> Iterator[tuple[int, Any]]:
         if line.startswith("{") or _without_filler(line):
             try:
                 yield number, _parse_line(line)
+            except RepeatedKeyError as error:
+                yield number, Unreadable(error)
             except RecursionError:
                 raise limits.nested_too_deeply(text.path, number) from None
 
 
-def _parse_line(line: str) -> Any:
+def _parse_line(line: str, decoder: json.JSONDecoder = DECODER) -> Any:
     line = line.strip("\ufeff\0 \t\r,")
     try:
-        return DECODER.decode(line)
+        return decoder.decode(line)
     except ValueError as error:
         reason = getattr(error, "msg", "A number has too many digits").removesuffix(" at")
     # The older Amazon review files hold Python dicts, and hand-written lines can end in ",}".
@@ -103,21 +121,32 @@ def _parse_line(line: str) -> Any:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                return DECODER.decode(re.sub(r",\s*\}$", "}", line)) if line[1:2] == '"' else ast.literal_eval(line)
+                return decoder.decode(re.sub(r",\s*\}$", "}", line)) if line[1:2] == '"' else _python_record(line)
         except (ValueError, SyntaxError, TypeError, MemoryError):
             pass
-    return _Unreadable(f"is not valid JSON ({reason})")
+    return Unreadable(f"is not valid JSON ({reason})")
+
+
+def _python_record(line: str) -> Any:
+    tree = ast.parse(line, mode="eval").body
+    record = ast.literal_eval(tree)
+    if isinstance(tree, ast.Dict) and len(record) < len(tree.keys):
+        pairs = zip(tree.keys, tree.values, strict=True)
+        return object_of([(ast.literal_eval(key), ast.literal_eval(value)) for key, value in pairs if key])
+    return record
 
 
 def _problem_of(record: Any) -> str:
-    return str(record) if isinstance(record, _Unreadable) else "is not a JSON object, as the other rows are"
+    return str(record) if isinstance(record, Unreadable) else "is not a JSON object, as the other rows are"
 
 
 def _rows_without_keys(text: Text, records: Iterator[tuple[int, Any]]) -> Iterator[Row]:
-    for line, record in records:
+    line = 0
+    for line_in_file, record in records:
+        line = max(line_in_file, line + 1)  # Rows that share a line with the header must still come after it.
         _check_nesting(text, line, [record], 0)
         values = [to_cell(value) for value in (record if isinstance(record, list) else [record])]
-        yield Row(line, values, str(record) if isinstance(record, _Unreadable) else text.problem_in("".join(values)))
+        yield Row(line, values, str(record) if isinstance(record, Unreadable) else text.problem_in("".join(values)))
 
 
 def _flatten(text: Text, line: int, record: dict[str, Any], depth: int = 1) -> dict[str, Any]:
@@ -129,7 +158,10 @@ def _flatten(text: Text, line: int, record: dict[str, Any], depth: int = 1) -> d
     flat = {}
     for key, value in record.items():
         if type(value) is dict:
-            flat.update({f"{key}.{inner}": cell for inner, cell in _flatten(text, line, value, depth + 1).items()})
+            cells = _flatten(text, line, value, depth + 1)
+            if len(str(key)) * len(cells) > limits.MAX_ROW_CHARACTERS:
+                raise limits.row_too_long(text.path, line)
+            flat.update({f"{key}.{inner}": cell for inner, cell in cells.items()})
         else:
             if type(value) is list:
                 _check_nesting(text, line, value, depth + 1)
@@ -140,6 +172,8 @@ def _flatten(text: Text, line: int, record: dict[str, Any], depth: int = 1) -> d
 def _check_nesting(text: Text, line: int, container: list[Any] | dict[str, Any], depth: int) -> None:
     if depth > limits.MAX_NESTING:
         raise limits.nested_too_deeply(text.path, line)
+    if len(container) > limits.MAX_FIELD_CHARACTERS:
+        raise limits.field_too_long(text.path, line)
     for value in container.values() if isinstance(container, dict) else container:
         if type(value) in _NESTED:
             _check_nesting(text, line, value, depth + 1)

@@ -13,6 +13,9 @@ MAX_JSON_VALUE_CHARACTERS = 100_000_000
 # Reviews unpack to 3 to 10 times their size. The allowance is for small files that repeat themselves.
 MAX_EXPANSION = 200
 EXPANSION_ALLOWANCE_BYTES = 64_000_000
+# Workbooks have about one.
+MAX_XML_ELEMENTS_PER_BYTE = 20
+XML_ELEMENTS_ALLOWANCE = 100_000
 
 
 def field_too_long(path: Path, line: int) -> DataError:
@@ -22,10 +25,19 @@ def field_too_long(path: Path, line: int) -> DataError:
     )
 
 
-def row_too_long(path: Path, line: int, limit: int = MAX_ROW_CHARACTERS) -> DataError:
+def row_too_long(path: Path, line: int) -> DataError:
     return DataError(
-        f"{path}, line {line}: a row is longer than the limit of {limit:,} characters.\n"
+        f"{path}, line {line}: a row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters.\n"
         "Save the table with one row per line."
+    )
+
+
+def json_value_too_long(path: Path, line: int, limit: int) -> DataError:
+    if limit == MAX_ROW_CHARACTERS:
+        return row_too_long(path, line)
+    return DataError(
+        f"{path}, line {line}: a JSON value is longer than the limit of {limit:,} characters.\n"
+        "Save the table as JSON Lines, or as an array of records."
     )
 
 

@@ -3,6 +3,9 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from functools import lru_cache
+
+from lightning_finetune.data.reading.limits import MAX_COLUMNS
 
 
 def _words(listing: str) -> frozenset[str]:
@@ -35,11 +38,12 @@ _CLASS_WORDS = _words("positive negative neutral mixed pos neg neu good bad ok o
 _KNOWN_WORDS = TEXT_WORDS | LABEL_WORDS | SECOND_CHOICE_LABEL_WORDS | NOT_TEXT_WORDS
 
 
-def words_of(name: str) -> set[str]:
+@lru_cache(maxsize=MAX_COLUMNS)
+def words_of(name: str) -> frozenset[str]:
     """The words of `reviewText`, `review_text` or `Review Text 2`, in lower case and without Latin accents."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
     bare = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", spaced))
-    return set(re.findall(r"[^\W\d_]+", unicodedata.normalize("NFC", bare).casefold()))
+    return frozenset(re.findall(r"[^\W\d_]+", unicodedata.normalize("NFC", bare).casefold()))
 
 
 def is_usual_name(cell: str) -> bool:

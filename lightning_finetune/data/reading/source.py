@@ -8,8 +8,8 @@ import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -20,6 +20,8 @@ CHUNK_BYTES = 1 << 18
 ZIP_MAGIC = b"PK\x03\x04"
 
 _MAX_LAYERS = 3
+_USUAL_EXPANSION = 20
+_SUSPECT_EXCESS_BYTES = 500_000
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh\d(1AY&SY|\x17rE8P)": bz2.open,
@@ -42,6 +44,8 @@ class Source:
         self._layers: list[Callable[[IO[bytes]], Any]] = []
         self._file = path
         self._name = path.name
+        self._ahead: Iterator[tuple[bytes, int]] | None = None
+        self._unpacked_ahead = 0
         with self._explained():
             _check_is_file(path)
             if not path.is_file():  # A pipe can be read only once.
@@ -56,18 +60,18 @@ class Source:
         self.suffix = name.suffix
 
     def chunks(self) -> Iterator[bytes]:
-        with self._explained(), self._open() as (packed, content):
-            unpacked = 0
-            while chunk := content.read(CHUNK_BYTES):
-                unpacked += len(chunk)
-                limits.check_expansion(self.path, packed.tell(), unpacked)
-                yield chunk
+        unpacked = 0
+        for chunk, excess in self._chunks_with_excess():
+            unpacked += len(chunk)
+            if excess > _SUSPECT_EXCESS_BYTES:
+                self._unpack_ahead(unpacked)
+            yield chunk
 
     def unpacked_file(self) -> Path:
         """A plain file with the content, for formats that are not read from front to back."""
         if self._layers:
             with self._explained(), self._scratch_file() as copy:
-                copy.writelines(self.chunks())
+                copy.writelines(chunk for chunk, _ in self._chunks_with_excess())
             self._file, self._layers = Path(copy.name), []
         return self._file
 
@@ -78,7 +82,6 @@ class Source:
             if head.startswith((ZIP_MAGIC, b"PK\x05\x06")):
                 layer = self._zip_layer()
             if layer is None:
-                self._refuse_a_bomb_early()
                 return head
             self._layers.append(layer)
         raise DataError(f"{self.path} has more layers of compression than the limit of {_MAX_LAYERS}. Unpack it first.")
@@ -101,15 +104,29 @@ class Source:
         self._name = tables[0].filename
         return lambda stream: zipfile.ZipFile(stream).open(tables[0])
 
-    def _refuse_a_bomb_early(self) -> None:
-        """Unpack on while the ratio is out of the ordinary: that is far quicker than parsing up to the limit."""
-        with self._open() as (packed, content):
-            unpacked = 0
-            while self._layers and (chunk := content.read(16 * CHUNK_BYTES)):
-                unpacked += len(chunk)
-                limits.check_expansion(self.path, packed.tell(), unpacked)
-                if unpacked < 20 * packed.tell():
-                    return
+    def _chunks_with_excess(self) -> Generator[tuple[bytes, int], None, None]:
+        """Each chunk, and by how many bytes the stretch that ends with it expands more than ordinary text does."""
+        with self._explained(), self._open() as (packed, content):
+            position = excess = beyond_limit = 0
+            while chunk := content.read(CHUNK_BYTES):
+                step = packed.tell() - position
+                position += step
+                # Neither falls below zero, so ordinary rows earn no credit for a bomb that follows them.
+                excess = max(excess + len(chunk) - _USUAL_EXPANSION * step, 0)
+                beyond_limit = max(beyond_limit + len(chunk) - limits.MAX_EXPANSION * step, 0)
+                limits.check_expansion(self.path, 0, beyond_limit)
+                yield chunk, excess
+
+    def _unpack_ahead(self, start: int) -> None:
+        """Unpack on from `start` while the ratio is out of the ordinary: far quicker than parsing up to the limit."""
+        if self._unpacked_ahead >= start:
+            return
+        if self._ahead is None:
+            self._ahead = self._cleanup.enter_context(closing(self._chunks_with_excess()))
+        for chunk, excess in self._ahead:
+            self._unpacked_ahead += len(chunk)
+            if self._unpacked_ahead >= start and excess <= _SUSPECT_EXCESS_BYTES:
+                return
 
     @contextmanager
     def _open(self) -> Iterator[tuple[IO[bytes], IO[bytes]]]:

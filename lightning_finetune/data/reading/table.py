@@ -10,6 +10,7 @@ from lightning_finetune.errors import DataError
 
 SAMPLE_ROWS = 1_000
 SAMPLE_CHARACTERS = 4_000_000
+SAMPLE_CELLS = 250_000
 
 
 class Row(NamedTuple):
@@ -21,11 +22,12 @@ class Row(NamedTuple):
 
 
 def take_sample(rows: Iterator[Row]) -> list[Row]:
-    sample, characters = [], 0
+    sample, characters, cells = [], 0, 0
     for row in islice(rows, SAMPLE_ROWS):
         sample.append(row)
         characters += sum(map(len, row.values)) + len(row.values)
-        if characters > SAMPLE_CHARACTERS:
+        cells += len(row.values)
+        if characters > SAMPLE_CHARACTERS or cells > SAMPLE_CELLS:
             break
     return sample
 
@@ -91,6 +93,7 @@ class Table:
 
     def _checked_rows(self) -> Generator[Row, None, None]:
         for row in self._read_rows():
-            if max(map(len, row.values), default=0) > limits.MAX_FIELD_CHARACTERS:
+            # Most cells of a very wide table are empty, and are quicker to skip than to measure.
+            if max(map(len, filter(None, row.values)), default=0) > limits.MAX_FIELD_CHARACTERS:
                 raise limits.field_too_long(self.path, row.line)
             yield row

@@ -2,47 +2,78 @@
 
 import re
 import warnings
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from lightning_finetune.data.reading import limits
 from lightning_finetune.data.reading.cells import is_blank, to_cell
 from lightning_finetune.data.reading.grids import table_from_grid
 from lightning_finetune.data.reading.headers import MAX_ROWS_ABOVE_HEADER, Pattern, usual_width
 from lightning_finetune.data.reading.names import is_usual_header
-from lightning_finetune.data.reading.source import Source
+from lightning_finetune.data.reading.source import CHUNK_BYTES, Source
 from lightning_finetune.data.reading.table import Row, Table, take_sample
 from lightning_finetune.errors import DataError, FineTuneWarning
 from lightning_finetune.extras import import_extra
 
 _ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-Fa-f])_")
+_BATCH_CELLS = 1_000
+# What a row and a cell count toward the limit on decompression. Empty ones take no room in the file, but take time.
+_ROW_BYTES = 16
+_CELL_BYTES = 4
 
 
 def read_workbook(source: Source, cleanup: ExitStack) -> Table:
     import_extra("defusedxml", "files", "Reading xlsx")  # With it, openpyxl refuses XML entities that expand.
     openpyxl = import_extra("openpyxl", "files", "Reading xlsx")
     stream = cleanup.enter_context(source.unpacked_file().open("rb"))
+    _check_elements(source.path, stream)
     with _explained(source.path):
         book = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
     cleanup.callback(book.close)
 
     sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-    samples = {sheet: take_sample(_records(source, sheet)) for sheet in sheets}
+    parsers = {sheet: _records(source, sheet) for sheet in sheets}
+    samples = {sheet: take_sample(parser) for sheet, parser in parsers.items()}
     sheet = _choose_sheet(source.path, {sheet: sample for sheet, sample in samples.items() if sample})
     _warn_of_rows_left_out(source.path, sheet, samples)
     # A sheet does not store empty cells at the end of a row, and the table need not start in column A.
     margin = min(next(at for at, cell in enumerate(record.values) if cell.strip()) for record in samples[sheet])
     width = max(len(record.values) for record in samples[sheet])
 
+    # Parsing is slow, so the rows that are read several times are kept, and the first whole pass goes on from them.
+    first_rows = samples[sheet] + take_sample(parsers[sheet])
+
+    def later_rows() -> Iterator[Row]:
+        yield from parsers.pop(sheet, None) or islice(_records(source, sheet), len(first_rows), None)
+
     def read_records() -> Iterator[Row]:
-        for line, cells, _ in _records(source, sheet):
+        for line, cells, _ in chain(first_rows, later_rows()):
             problem = None if is_blank(cells[:margin]) else "has a value to the left of the table"
             yield Row(line, cells if problem else (cells + [""] * (width - len(cells)))[margin:], problem)
 
     return table_from_grid(source.path, read_records)
+
+
+def _check_elements(path: Path, stream: IO[bytes]) -> None:
+    """An XML element of 4 bytes takes openpyxl as long as a page of text does."""
+    excess = 0
+    with _explained(path), zipfile.ZipFile(stream) as archive:
+        for member in archive.infolist():
+            allowed = limits.MAX_XML_ELEMENTS_PER_BYTE * member.compress_size
+            if member.file_size > len("<c/>") * allowed:
+                with archive.open(member) as xml:
+                    chunks = iter(partial(xml.read, CHUNK_BYTES), b"")
+                    excess += max(sum(chunk.count(b"<") - chunk.count(b"</") for chunk in chunks) - allowed, 0)
+    if excess > limits.XML_ELEMENTS_ALLOWANCE:
+        raise DataError(
+            f"{path} decompresses to more than the limit of {limits.MAX_XML_ELEMENTS_PER_BYTE} XML elements for each "
+            "of its bytes.\nIf you trust the file, save it as plain CSV, and read that."
+        )
 
 
 def _choose_sheet(path: Path, samples: dict[Any, list[Row]]) -> Any:
@@ -87,21 +118,46 @@ def _has_text_header(sample: list[Row]) -> bool:
 
 def _records(source: Source, sheet: Any) -> Iterator[Row]:
     sheet.reset_dimensions()  # Some programs state a wrong size, and openpyxl would stop there.
-    rows = enumerate(sheet.iter_rows(values_only=True), start=1)
-    unpacked = 0
+    rows = sheet.iter_rows(values_only=True)
+    line = unpacked = 0
     while True:
         with _explained(source.path):
-            batch = list(islice(rows, 100))
+            batch = _next_rows(rows)
         if not batch:
             return
-        for line, values in batch:
-            cells = [_ESCAPED_CONTROL.sub(lambda code: chr(int(code[1], 16)), to_cell(value)) for value in values]
-            unpacked += sum(map(len, cells)) + len(cells)  # A text that is stored once can fill any number of cells.
-            limits.check_expansion(source.path, source.packed_bytes, unpacked)
-            while cells and not cells[-1].strip():
-                cells.pop()
-            if cells:
-                yield Row(line, cells)
+        for values in batch:
+            line += 1
+            unpacked += _ROW_BYTES
+            if values:
+                # A text that is stored once can fill any number of cells.
+                unpacked += sum(len(value) for value in filter(None, values) if isinstance(value, str))
+                unpacked += _CELL_BYTES * len(values)
+                limits.check_expansion(source.path, source.packed_bytes, unpacked)
+                if cells := _cells_of(values):
+                    yield Row(line, cells)
+        limits.check_expansion(source.path, source.packed_bytes, unpacked)
+
+
+def _next_rows(rows: Iterator[Sequence[Any]]) -> list[Sequence[Any]]:
+    batch, cells = [], 0
+    for values in rows:
+        batch.append(values)
+        cells += len(values) + 1
+        if cells >= _BATCH_CELLS:
+            break
+    return batch
+
+
+def _cells_of(values: Sequence[Any]) -> list[str]:
+    """The cells up to the last filled one."""
+    cells = ["" if value is None else _unescaped(to_cell(value)) for value in values]
+    while cells and not cells[-1].strip():
+        cells.pop()
+    return cells
+
+
+def _unescaped(cell: str) -> str:
+    return _ESCAPED_CONTROL.sub(lambda code: chr(int(code[1], 16)), cell) if "_x" in cell else cell
 
 
 @contextmanager

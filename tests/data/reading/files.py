@@ -4,6 +4,10 @@ import csv
 import io
 import json
 import random
+import zipfile
+
+import openpyxl
+import pyarrow.parquet as pq
 
 from lightning_finetune.data import read_labelled_text
 from lightning_finetune.data.reading import open_table
@@ -43,6 +47,29 @@ def as_records(rows):
 
 def as_json_lines(records):
     return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def as_workbook(**sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(out := io.BytesIO())
+    return out.getvalue()
+
+
+def as_parquet(table, **options):
+    pq.write_table(table, out := io.BytesIO(), **options)
+    return out.getvalue()
+
+
+def as_zip(members):
+    with zipfile.ZipFile(out := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return out.getvalue()
 
 
 def save(folder, content, name="reviews.csv"):

@@ -1,48 +1,33 @@
 import bz2
 import datetime
 import gzip
-import io
 import json
 import lzma
 import os
 import random
 import sys
 import threading
-import zipfile
 
-import openpyxl
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from lightning_finetune import ConfigError, DataError, FineTuneWarning
 from lightning_finetune.data.reading import limits, open_table
-from tests.data.reading.files import HEADER, as_csv, as_json_lines, as_records, read, read_grid, reviews, save
+from tests.data.reading.files import (
+    HEADER,
+    as_csv,
+    as_json_lines,
+    as_parquet,
+    as_records,
+    as_workbook,
+    as_zip,
+    read,
+    read_grid,
+    reviews,
+    save,
+)
 
 ROWS = reviews(texts={3: 'Two "lines",\nthé', 5: "123"})
-
-
-def as_workbook(**sheets):
-    book = openpyxl.Workbook()
-    book.remove(book.active)
-    for title, rows in sheets.items():
-        sheet = book.create_sheet(title)
-        for row in rows:
-            sheet.append(row)
-    book.save(out := io.BytesIO())
-    return out.getvalue()
-
-
-def as_parquet(table, **options):
-    pq.write_table(table, out := io.BytesIO(), **options)
-    return out.getvalue()
-
-
-def as_zip(members):
-    with zipfile.ZipFile(out := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, content in members.items():
-            archive.writestr(name, content)
-    return out.getvalue()
 
 
 CONTENTS = {

@@ -106,6 +106,15 @@ def test_a_class_that_is_also_a_usual_name(tmp_path, header):
     assert read_grid(save(tmp_path, as_csv(rows, header))) == (header, rows)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_label_column_named_after_one_of_its_classes(tmp_path):
+    rows = [(text, "spam" if stars < "3" else "ham") for text, stars in reviews()]
+    assert read(save(tmp_path, as_csv(rows, ("text", "spam")))) == (rows, [])
+    assert read(save(tmp_path, as_csv([row[::-1] for row in rows], ("spam", "Text")))) == (rows, [])
+    with pytest.warns(FineTuneWarning, match="'message' and 'spam' are taken for the names"):
+        assert read(save(tmp_path, as_csv(rows, ("message", "spam")))) == (rows, [])
+
+
 def test_values_that_look_like_names(tmp_path):
     rows = [[f"review_{at}", text, f"LABEL_{stars}"] for at, (text, stars) in enumerate(reviews())]
     assert read_grid(save(tmp_path, as_csv(rows, None))) == (None, rows)

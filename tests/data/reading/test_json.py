@@ -1,9 +1,12 @@
 import json
+import random
 
 import pytest
 
 from lightning_finetune import DataError
-from lightning_finetune.data.reading import json_documents, source
+from lightning_finetune.data import read_labelled_text
+from lightning_finetune.data.reading import json_scanner, source
+from lightning_finetune.data.reading.json_values import ValueEnd
 from tests.data.reading.files import as_json_lines, as_records, read, read_grid, reviews, save
 
 ROWS = reviews(texts={3: 'Odd "},{" and\u2028more\nlines', 5: "null"})
@@ -14,6 +17,7 @@ LAYOUTS = {
     "lines": as_json_lines(RECORDS),
     "lines with commas": as_json_lines(RECORDS).replace("\n", ",\n"),
     "lines of Python": "".join(f"{record!r}\n" for record in RECORDS),
+    "arrays in one line": json.dumps([["text", "label"], *ROWS]),
     "lines of arrays": as_json_lines([["text", "label"], *ROWS]),
     "nested": as_json_lines({"review": {"text": text}, "meta": {"stars": float(stars)}} for text, stars in ROWS),
     "array": json.dumps(RECORDS),
@@ -43,7 +47,7 @@ def test_content_counts_and_not_the_name(tmp_path, layout):
 
 def test_an_array_is_streamed_and_its_lines_are_counted(tmp_path, monkeypatch):
     monkeypatch.setattr(source, "CHUNK_BYTES", 53)
-    monkeypatch.setattr(json_documents, "_LOOK_AHEAD", 30)
+    monkeypatch.setattr(json_scanner, "_LOOK_AHEAD", 30)
     rows = reviews(300, texts={7: "long " * 99 + "text", 250: ""})
     path = save(tmp_path, json.dumps(as_records(rows), indent=1), "reviews.json")
     assert read(path) == (rows[:250] + rows[251:], [2 + 4 * 250])
@@ -64,6 +68,42 @@ def test_a_key_that_comes_late_is_a_column(tmp_path):
     assert read(path, label_column="label")[0] == ROWS
 
 
+@pytest.mark.parametrize(
+    "layout", ["lines", "lines of Python", "array with an item per line", "wrapped with an item per line"]
+)
+@pytest.mark.parametrize("at", [0, 7])
+def test_a_key_with_two_values_costs_its_row(tmp_path, layout, at):
+    lines = LAYOUTS[layout].split("\n")
+    quote = "'" if layout == "lines of Python" else '"'
+    label = f"{quote}label{quote}: "
+    lines[at] = lines[at].replace(label, f"{label}9, {label}")
+    lines[20] = lines[20].replace(label, f"{label}{ROWS[20][1]}, {label}")  # The same value twice is no doubt.
+    result = read_labelled_text(save(tmp_path, "\n".join(lines), "reviews.json"))
+    assert list(zip(result.texts, result.labels, strict=True)) == ROWS[:at] + ROWS[at + 1 :]
+    assert result.dropped == [(at + 1, "has two different values for the key 'label'")]
+
+
+def test_columns_with_gaps_keep_their_order(tmp_path):
+    path = save(tmp_path, json.dumps({"a": {"0": 1, "1": 2}, "b": {"1": 3}, "c": {"2": 5, "0": 4}}), "a.json")
+    assert read_grid(path) == (["a", "b", "c"], [["1", "", "4"], ["2", "3", ""], ["", "", "5"]])
+
+
+def test_the_end_of_a_value_is_found_where_the_json_module_finds_it():
+    rng = random.Random(0)
+
+    def draw(depth):
+        if depth == 0 or rng.random() < 0.3:
+            return "".join(rng.choices('a"\\[]{}é', k=rng.randrange(6)))
+        items = [draw(depth - 1) for _ in range(rng.randrange(4))]
+        return rng.choice([items, {draw(0): item for item in items}])
+
+    for _ in range(300):
+        value = json.dumps(draw(3), ensure_ascii=False).encode()
+        content, size, end = value + b', "next": [1]}', rng.randint(1, 9), ValueEnd()
+        start = next(at for at in range(0, len(content), size) if end.is_in(content[at : at + size]))
+        assert start < len(value) <= start + size
+
+
 def test_a_list_of_texts(tmp_path):
     texts = ["Good, I think", "", "Bad"]
     assert read_grid(save(tmp_path, json.dumps(texts, indent=1), "new.json")) == (None, [[text] for text in texts])
@@ -82,10 +122,14 @@ def test_half_an_emoji_is_replaced(tmp_path):
         (json.dumps({"train": RECORDS, "test": RECORDS}), "'train' and 'test'"),
         ('{"r1": {"text": "Good", "label": 1},\n"r1": {"text": "Bad", "label": 0}}', "line 2: the key 'r1' is there"),
         (json.dumps({"data": {"reviews": RECORDS}}), "Save the records in 'reviews' as one JSON array"),
+        ('{"text": {"0": "Good", "0": "Bad"}, "label": {"0": 1}}', "the key '0' is there twice"),
+        ('{"columns": ["text", "text"], "data": [["Good", "Bad"]]}', "the key 'text' is there twice"),
+        ('{"text": "Good", "text": "Bad", "label": 1}', "the key 'text' is there twice"),
+        ('{"text": "Good", "text": "Bad", "label": 1}\n' * 3, "line 1 has two different values for the key 'text'"),
         ("[]", "no records"),
         ("{}", "no records"),
     ],
-    ids=range(7),
+    ids=range(11),
 )
 def test_documents_with_no_right_answer(tmp_path, content, cause):
     with pytest.raises(DataError, match=cause):
