@@ -53,8 +53,8 @@ def wide_records(columns=20_000):
     return [dict(zip(names, row, strict=True)) for row in rows]
 
 
-def wide_columns(columns=20_000):
-    return {name: cells for name, *cells in zip(*wide_rows(columns), strict=True)}
+def wide_columns(columns=20_000, **options):
+    return {name: cells for name, *cells in zip(*wide_rows(columns, **options), strict=True)}
 
 
 def as_json(value):
@@ -171,6 +171,7 @@ FILES = {
     "list of records.parquet": lambda: parquet_of_one_list(pa.repeat({"a": True}, 7_000_000)),
     "empty rows.parquet": lambda: parquet({"text": pa.nulls(30_000_000), "label": pa.nulls(30_000_000)}),
     "wide.parquet": lambda: parquet(wide_columns()),
+    "wide of words.parquet": lambda: parquet(wide_columns(cell=lambda rng: f"a word{rng.randrange(99)}")),
     "too wide.parquet": lambda: parquet(wide_columns(50_000)),
     "last cell alone.xlsx": lambda: workbook([], XFD1048576="x"),
     "last cell.xlsx": lambda: small_workbook(XFD1048576="x"),

@@ -53,8 +53,12 @@ def check_width(path: Path, columns: int) -> None:
         raise DataError(f"{path} has more columns than the limit of {MAX_COLUMNS:,}. Save only those that you need.")
 
 
+def most_unpacked_bytes(packed_bytes: int) -> int:
+    return EXPANSION_ALLOWANCE_BYTES + MAX_EXPANSION * packed_bytes
+
+
 def check_expansion(path: Path, packed_bytes: int, unpacked_bytes: int) -> None:
-    if unpacked_bytes > EXPANSION_ALLOWANCE_BYTES + MAX_EXPANSION * packed_bytes:
+    if unpacked_bytes > most_unpacked_bytes(packed_bytes):
         raise DataError(
             f"{path} decompresses to more than the limit of {MAX_EXPANSION} times its size.\n"
             "If you trust the file, unpack it or save it as plain CSV, and read that."

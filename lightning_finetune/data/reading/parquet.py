@@ -77,6 +77,7 @@ def read_parquet(source: Source) -> Table:
         metadata = file.metadata
         layout = Layout(source, metadata)
         names = flatten(arrow.Table.from_batches([], file.schema_arrow)).column_names
-    if source.packed_bytes <= _SMALL_FILE_BYTES:
+    may_be_a_bomb = layout.most_repeated_bytes > limits.most_unpacked_bytes(source.packed_bytes)
+    if may_be_a_bomb and source.packed_bytes <= _SMALL_FILE_BYTES:
         measure_strings()
     return Table(source.path, [tidy(name) or str(at + 1) for at, name in enumerate(names)], read_rows)

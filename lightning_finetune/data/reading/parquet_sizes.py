@@ -28,6 +28,7 @@ class Layout:
         strings = {at for at, column in enumerate(columns) if column.physical_type == "BYTE_ARRAY"}
         # The columns of strings that Arrow can hand over as they are stored, with each distinct value once.
         self.dictionary_columns = set(strings)
+        self.most_repeated_bytes = 0
         unpacked, largest_row = _ROW_BYTES * metadata.num_rows, 1
         for group in map(metadata.row_group, range(metadata.num_row_groups)):
             row = 0
@@ -38,6 +39,7 @@ class Layout:
                     row += least
                 else:  # One value can be nearly all of the chunk, and be in every row.
                     row += chunk.total_uncompressed_size
+                    self.most_repeated_bytes += chunk.total_uncompressed_size * chunk.num_values
                 if any(encoding.startswith("DELTA") for encoding in chunk.encodings):
                     self.dictionary_columns.discard(at)
             largest_row = max(largest_row, row)
