@@ -2,13 +2,14 @@
 
 import os
 import shutil
-import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import count
 from pathlib import Path
+
+import filelock
 
 from lightning_finetune.atomic import STAGING_PREFIX
 from lightning_finetune.data.features import FEATURES_FILE
@@ -16,6 +17,7 @@ from lightning_finetune.errors import ConfigError, FineTuneError
 from lightning_finetune.model_folder import FILE_OF_FORMAT
 from lightning_finetune.run.settings import Settings
 
+_LOCK_FILE = ".lock"
 _MODEL_FILES = (*FILE_OF_FORMAT.values(), "config.json", "tokenizer.json", "serving.properties", FEATURES_FILE)
 
 
@@ -119,15 +121,16 @@ def _new_folder() -> Path:
 
 
 def _lock(root: Path, until: ExitStack) -> None:
-    if sys.platform == "win32":
-        return
-    import fcntl
-
-    handle = os.open(root, os.O_RDONLY)
-    until.callback(os.close, handle)
+    path = root / _LOCK_FILE
     try:
-        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+        until.enter_context(filelock.FileLock(path, timeout=0))
+    except filelock.Timeout:
         raise ConfigError(f"Another run is writing to {root}. Wait for it, or choose another output_dir.") from None
-    except OSError:
+    except (OSError, NotImplementedError):
         pass  # Some network file systems have no locks.
+    until.callback(_remove_if_allowed, path)
+
+
+def _remove_if_allowed(path: Path) -> None:
+    with suppress(OSError):  # Windows keeps an open file, and there filelock removes it.
+        path.unlink()
