@@ -43,7 +43,9 @@ def logistic_regression(
         result[:, model.classes_] = model.predict_proba(matrix)
         return result
 
-    train, validation = capped(splits["train"]), capped(splits["validation"])
+    # With no validation rows, the settings that fit the training rows best are taken.
+    train = capped(splits["train"])
+    validation = capped(splits["validation"]) if len(splits["validation"]) else train
     train_matrix, validation_matrix = features(train), features(validation)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)

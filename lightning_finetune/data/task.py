@@ -21,6 +21,9 @@ from lightning_finetune.model_folder import write_model_config
 from lightning_finetune.transfers import upload
 
 SPLITS = ("train", "validation", "test")
+# On fewer validation rows the best score is mostly luck, and the last weights do better on new rows.
+_FEWEST_ROWS_TO_CHOOSE_ON = 30
+_FEWEST_PER_LABEL = 2
 
 
 class Target(NamedTuple):
@@ -115,6 +118,10 @@ class TaskData(LightningDataModule, ABC):
     def class_counts(self, rows: np.ndarray | slice) -> np.ndarray:
         return np.bincount(self.label_ids[rows], minlength=len(self.labels))
 
+    def has_rows_to_choose_on(self) -> bool:
+        """Whether the validation rows are enough to choose among weights or settings."""
+        return len(self.splits["validation"]) >= max(_FEWEST_ROWS_TO_CHOOSE_ON, _FEWEST_PER_LABEL * len(self.labels))
+
     def summary(self) -> dict[str, Any]:
         """The value of "data" in result.json."""
         dropped = sum(len(source.dropped) for source in self.sources.values())
@@ -193,10 +200,10 @@ class TaskData(LightningDataModule, ABC):
             parts = split_rows(self.label_ids[pool], list(fractions.values()), seed=self._seed, groups=source.keys)
             splits.update({split: pool[part] for split, part in zip(fractions, parts, strict=True)})
         for split in SPLITS:
-            if len(splits[split]) == 0:
+            if len(splits[split]) == 0 and fractions.get(split) != 0:
                 raise DataError(
                     f"{source.name} has too few distinct rows ({len(pool)} in all) to leave any for {split}.\n"
-                    "Add rows, or give data.validation_path and data.test_path."
+                    "Add rows, set data.validation_fraction=0, or give data.validation_path and data.test_path."
                 )
         return splits
 

@@ -80,7 +80,7 @@ def _training(result: dict[str, Any], history: dict[str, Any]) -> list[Markup]:
         chart("Loss in training (line) and validation (dots)", history["losses"], marks),
         chart("Gradient norm, before clipping", history["gradient_norms"]),
     )
-    kept = f"step {facts['best_step']:,}, which validated best" if facts["best_step"] else "the last step"
+    kept = f"step {facts['best_step']:,}, which validated best" if facts["weights"] == "best" else "the last step"
     speed = result["speed"]["train_rows_per_second"]
     lines = [
         f"{facts['steps']:,} steps at {speed:,.1f} rows per second. The weights are those of {kept}.",

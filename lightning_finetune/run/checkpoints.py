@@ -97,19 +97,25 @@ class LastCheckpoint(Callback):
 
 
 class BestWeights(Callback):
-    """Saves the weights whenever they validate better than before, and puts those back when training ends."""
+    """Saves the weights whenever they validate better than before, and puts those back when training ends.
 
-    def __init__(self, folder: OutputFolder, score_name: str) -> None:
+    With `chooses=False`, for validation rows that are too few to tell, the latest weights always count as the best.
+    """
+
+    def __init__(self, folder: OutputFolder, score_name: str, *, chooses: bool) -> None:
         self._path, self._score_name = folder.best_checkpoint, score_name
+        self.chooses = chooses
         self.step: int | None = None
         self.scores: dict[str, float | None] = {}
         self._restored = False
 
     def state_dict(self) -> dict[str, Any]:
-        return {"step": self.step, "scores": self.scores}
+        return {"step": self.step, "scores": self.scores, "chooses": self.chooses}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.step, self.scores = state_dict["step"], state_dict["scores"]
+        # The first release chose on any number of rows, and its runs go on as they began.
+        self.chooses = state_dict.get("chooses", True)
         if self.step is not None and not self._path.is_file():
             raise ConfigError(
                 f"{self._path} is missing. It held the weights of step {self.step}, which validated best.\n"
@@ -122,7 +128,14 @@ class BestWeights(Callback):
             self.step, self.scores = trainer.global_step, pl_module.scores
             trainer.save_checkpoint(self._path, weights_only=True)
 
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self.chooses and self.step != trainer.global_step:
+            self.step = trainer.global_step
+            trainer.save_checkpoint(self._path, weights_only=True)
+
     def _improves(self, scores: dict[str, float | None]) -> bool:
+        if not self.chooses:
+            return True
         # On few rows the main score often ties, and the loss still tells the models apart.
         name = self._score_name if scores[self._score_name] != self.scores.get(self._score_name) else "loss"
         return is_better(name, scores.get(name), self.scores.get(name))
@@ -135,7 +148,7 @@ class BestWeights(Callback):
         self._restore(trainer, pl_module)
 
     def _restore(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.step is not None and all(score is None for score in self.scores.values()):
+        if self.scores and all(score is None for score in self.scores.values()):
             raise GradientError(
                 "Training diverged: the model's outputs were NaN or infinite at every validation, so nothing is "
                 "exported.\nLower optimizer.lr, and start anew with overwrite=true."

@@ -34,6 +34,7 @@ def full_result(data: TaskData, training: Training, precision: str) -> dict[str,
         "training": {
             "steps": len(history.losses),
             "best_step": training.best.step,
+            "weights": "best" if training.best.chooses and training.best.step else "last",
             "skipped_steps": training.collector.skipped_steps,
             "repaired": list(training.cloner.repaired),
             "precision": precision,

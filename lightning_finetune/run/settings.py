@@ -106,7 +106,7 @@ RULES = {
     "data.min_count": _whole(1),
     "data.encoding": _optional(_TEXT),
     "data.max_rows": _optional(_whole(1)),
-    "data.validation_fraction": _FRACTION,
+    "data.validation_fraction": _RATE,
     "data.test_fraction": _FRACTION,
     "data.class_weights": _one_of("auto", "none", "sqrt", "balanced"),
     "data.batch_size": _whole(1),

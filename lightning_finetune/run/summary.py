@@ -23,6 +23,8 @@ def data_lines(data: TaskData) -> str:
         f"Read {facts['rows_read']:,} rows of {data.sources['train'].name}: {splits}.",
         f"  Columns: {', '.join(columns)}. Classes: {listing(data.labels)}.",
     ]
+    if not data.has_rows_to_choose_on():
+        lines.append("  With so few validation rows, the last weights are kept.")
     if facts.get("rows_truncated"):
         lines.append(f"  Truncated to {facts['max_length']} tokens: {facts['rows_truncated']:,}.")
     for source in data.sources.values():

@@ -65,9 +65,12 @@ def assemble(
     batches = _batches_per_epoch(options, len(plan))
     options["max_epochs"], steps = _length(options, batches)
     _require_patterns(settings, model)
+    if len(data.splits["validation"]) == 0:
+        options["limit_val_batches"] = 0
 
     collector, cloner = GradientCollector(), CloneInferenceTensors()
-    history, best = History(plan, collector), BestWeights(folder, data.score_names[0])
+    history = History(plan, collector)
+    best = BestWeights(folder, data.score_names[0], chooses=_validation_chooses(options, data))
     exports = {name: export_of(name, model, data, folder) for name in settings["export"]["formats"]}
     callbacks = [SeedEachBatch(settings["seed"]), cloner, collector, *_chosen_callbacks(settings), history, best]
     if options.pop("enable_progress_bar", True) and ranks.is_first():
@@ -97,6 +100,10 @@ def assemble(
         raise ConfigError(f"Lightning's Trainer refuses the trainer.* settings: {error}") from error
     module = Classifier(model, data, **_optimization(settings["optimizer"], steps))
     return Training(trainer, module, history, best, collector, cloner, exports)
+
+
+def _validation_chooses(options: Settings, data: TaskData) -> bool:
+    return data.has_rows_to_choose_on() and options.get("limit_val_batches") != 0
 
 
 def _batches_per_epoch(options: Settings, batches: int) -> int:

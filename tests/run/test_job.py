@@ -105,6 +105,20 @@ def test_the_weights_that_validated_best_are_scored(command, quick):
     assert "The splits overlap: 60 of 60 test rows are also validation rows" in run.output
 
 
+@pytest.mark.parametrize("validation", ["data.validation_path=swapped.csv", "data.validation_fraction=0"])
+def test_a_handful_of_validation_rows_or_none_leaves_the_last_weights(command, quick, validation):
+    swapped = [(text, "good" if label == "bad" else "bad") for text, label in tiny.review_rows(10, seed=1)]
+    tiny.write_csv("swapped.csv", swapped)
+    arguments = [*quick, validation, "trainer.max_epochs=5", "+trainer.check_val_every_n_epoch=2", "resume=true"]
+    run = command(*arguments)
+
+    result = run.result
+    assert "the last weights are kept" in run.output and result["training"]["weights"] == "last"
+    assert result["training"]["best_step"] == result["training"]["steps"] and result["data"]["splits"]["train"] > 270
+    torch.testing.assert_close(run.weights("best"), run.weights("last"), rtol=0, atol=0)
+    assert command(*arguments).result["test"] == result["test"]
+
+
 def test_max_steps_validates_the_last_weights_and_logs(command, quick):
     run = command(*quick, "trainer.max_steps=11")
     assert run.result["training"]["steps"] == run.checkpoint()["global_step"] == 11
