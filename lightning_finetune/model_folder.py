@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,29 +12,32 @@ from lightning_finetune.errors import ConfigError
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_OF_FORMAT = {"torchscript": "model.pt", "onnx": "model.onnx", "pt2": "model.pt2"}
-TEXT_CLASSIFICATION = "text-classification"
+# What the first release could answer keeps its format and its name, by task and inputs. It refuses all else.
+_TASK_IN_FORMAT_1 = {
+    ("classification", "text"): "text-classification",
+    ("classification", "table"): "tabular-classification",
+    ("classification", None): "classification",
+}
+_DJL_TRANSLATORS = "ai.djl.huggingface.translator"
 
 _NAME_THE_FOLDER = "Name the model/ folder that a run leaves in its output_dir."
-_COPY_AGAIN = "Copy the model folder again from the run that made it."
-
-# Without modelMaxLength, DJL cuts texts at 512 tokens whatever maxLength says.
-_DJL_PROPERTIES = """\
-engine=PyTorch
-option.modelName=model
-option.mapLocation=true
-translatorFactory=ai.djl.huggingface.translator.TextClassificationTranslatorFactory
-maxLength={max_length}
-modelMaxLength={max_length}
-"""
+COPY_AGAIN = "Copy the model folder again from the run that made it."
 
 
-def write_model_config(folder: str | os.PathLike[str], *, task: str, labels: Sequence[str], **more: Any) -> None:
-    """Write config.json. `labels` are in the order of the model's outputs, and `more` holds JSON values."""
+def write_model_config(
+    folder: str | os.PathLike[str], *, task: str, labels: Sequence[str], inputs: str | None = None, **more: Any
+) -> None:
+    """Write config.json. `labels` are in the order of the model's outputs, and `more` holds JSON values.
+
+    `inputs` names the encoder, and is None where only a DataModule of the user's own can make the model's inputs.
+    """
+    first_name = _TASK_IN_FORMAT_1.get((task, inputs))
     config: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
-        "task": task,
+        "format_version": 1 if first_name else FORMAT_VERSION,
+        "task": first_name or task,
+        "inputs": inputs,
         "id2label": {str(index): label for index, label in enumerate(labels)},
         "label2id": {label: index for index, label in enumerate(labels)},
     }
@@ -46,14 +49,14 @@ def write_model_config(folder: str | os.PathLike[str], *, task: str, labels: Seq
 
 
 def read_model_config(folder: str | os.PathLike[str]) -> dict[str, Any]:
-    """The contents of config.json, and "labels": a list in the order of the model's outputs."""
+    """The contents of config.json, in today's format, and "labels": a list in the order of the model's outputs."""
     path = _find_config(Path(folder))
     try:
         config = json.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise ConfigError(f"Cannot read '{path}': {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
-        raise ConfigError(f"'{path}' is not valid JSON: {error}.\n{_COPY_AGAIN}") from error
+        raise ConfigError(f"'{path}' is not valid JSON: {error}.\n{COPY_AGAIN}") from error
 
     version = config.get("format_version") if isinstance(config, dict) else None
     if not isinstance(version, int):
@@ -64,20 +67,24 @@ def read_model_config(folder: str | os.PathLike[str]) -> dict[str, Any]:
             "Upgrade lightning-finetune."
         )
     if not isinstance(config.get("task"), str):
-        raise ConfigError(f"'{path}' names no task.\n{_COPY_AGAIN}")
-    return config | {"labels": _labels_in_order(config.get("id2label"), path)}
+        raise ConfigError(f"'{path}' names no task.\n{COPY_AGAIN}")
+    meanings = {name: meaning for meaning, name in _TASK_IN_FORMAT_1.items() if version == 1}
+    task, inputs = meanings.get(config["task"], (config["task"], config.get("inputs")))
+    return config | {"task": task, "inputs": inputs, "labels": _labels_in_order(config.get("id2label"), path)}
 
 
-def write_text_model_files(
+def write_tokenizer_files(
     folder: str | os.PathLike[str],
-    *,
     tokenizer: "Tokenizer",
-    labels: Sequence[str],
+    *,
     max_length: int,
     pad_token_id: int,
-    **more: Any,
+    translator: Mapping[str, str],
 ) -> None:
-    """Write what a client needs beside model.pt to classify raw text. `tokenizer` is left as it is."""
+    """Write what a client needs to make the inputs from raw text. `tokenizer` is left as it is.
+
+    `translator` has DJL's `translatorFactory` and its options.
+    """
     pad_token = tokenizer.id_to_token(pad_token_id)
     if pad_token is None:
         raise ValueError(f"The tokenizer has no token with pad_token_id={pad_token_id}.")
@@ -86,10 +93,17 @@ def write_text_model_files(
     served.enable_padding(pad_id=pad_token_id, pad_token=pad_token)
 
     write_text(Path(folder) / "tokenizer.json", served.to_str())
-    write_text(Path(folder) / "serving.properties", _DJL_PROPERTIES.format(max_length=max_length))
-    write_model_config(
-        folder, task=TEXT_CLASSIFICATION, labels=labels, max_length=max_length, pad_token_id=pad_token_id, **more
-    )
+    properties = {
+        "engine": "PyTorch",
+        "option.modelName": "model",
+        "option.mapLocation": "true",
+        **translator,
+        "translatorFactory": f"{_DJL_TRANSLATORS}.{translator['translatorFactory']}",
+        "maxLength": max_length,
+        # Without this, DJL cuts texts at 512 tokens whatever maxLength says.
+        "modelMaxLength": max_length,
+    }
+    write_text(Path(folder) / "serving.properties", "".join(f"{key}={value}\n" for key, value in properties.items()))
 
 
 def _find_config(folder: Path) -> Path:
@@ -109,4 +123,4 @@ def _labels_in_order(id2label: Any, path: Path) -> list[str]:
         labels: list[Any] = [id2label.get(str(index)) for index in range(len(id2label))]
         if all(isinstance(label, str) for label in labels):
             return labels
-    raise ConfigError(f'id2label in \'{path}\' must give a label for each of "0", "1" and so on.\n{_COPY_AGAIN}')
+    raise ConfigError(f'id2label in \'{path}\' must give a label for each of "0", "1" and so on.\n{COPY_AGAIN}')

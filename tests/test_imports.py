@@ -12,6 +12,7 @@ LAYERS = [
     "report",
     "models",
     "data",
+    "tasks",
     "model_folder",
     "module",
     "callbacks",

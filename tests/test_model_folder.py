@@ -6,7 +6,9 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from lightning_finetune import ConfigError
-from lightning_finetune.model_folder import read_model_config, write_model_config, write_text_model_files
+from lightning_finetune.model_folder import read_model_config, write_model_config, write_tokenizer_files
+
+TRANSLATOR = {"translatorFactory": "TextClassificationTranslatorFactory"}
 
 
 def word_tokenizer():
@@ -29,15 +31,30 @@ def test_the_saved_tokenizer_truncates_and_pads_and_the_given_one_is_unchanged(t
     tokenizer = word_tokenizer()
     tokenizer.enable_padding(length=9)
     before = tokenizer.to_str()
-    write_text_model_files(tmp_path, tokenizer=tokenizer, labels=["no", "yes"], max_length=3, pad_token_id=1)
+    write_tokenizer_files(tmp_path, tokenizer, translator=TRANSLATOR, max_length=3, pad_token_id=1)
     saved = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
     assert [row.ids for row in saved.encode_batch(["tea", "good good tea tea"])] == [[3, 1, 1], [2, 2, 3]]
     assert saved.encode("tea").ids == [3]
     assert tokenizer.to_str() == before
     assert "\nmaxLength=3\n" in (tmp_path / "serving.properties").read_text()
-    assert {"task": "text-classification", "max_length": 3, "pad_token_id": 1}.items() <= read_model_config(
-        tmp_path
-    ).items()
+
+
+@pytest.mark.parametrize(
+    ("task", "inputs", "stored"),
+    [
+        ("classification", "text", (1, "text-classification")),
+        ("classification", "table", (1, "tabular-classification")),
+        ("classification", None, (1, "classification")),
+        ("classification", "pair", (2, "classification")),
+        ("multi_label", "text", (2, "multi_label")),
+        ("regression", "table", (2, "regression")),
+    ],
+)
+def test_only_what_the_first_release_answers_rightly_has_its_format(tmp_path, task, inputs, stored):
+    write_model_config(tmp_path, task=task, inputs=inputs, labels=["a", "b"])
+    written = json.loads((tmp_path / "config.json").read_text())
+    assert (written["format_version"], written["task"]) == stored
+    assert {"task": task, "inputs": inputs}.items() <= read_model_config(tmp_path).items()
 
 
 @pytest.mark.parametrize(
@@ -47,7 +64,7 @@ def test_the_saved_tokenizer_truncates_and_pads_and_the_given_one_is_unchanged(t
         (b"\xff\xfe", "not valid JSON"),
         (b"[]", "no format_version"),
         (b'{"model_type": "bert"}', "no format_version"),
-        (b'{"format_version": 2}', "format 2.*\nUpgrade"),
+        (b'{"format_version": 3}', "format 3.*\nUpgrade"),
         (b'{"format_version": 1, "id2label": {"0": "a"}}', "no task"),
         (b'{"format_version": 1, "task": "t", "id2label": {"0": "a", "2": "b"}}', "id2label"),
         (b'{"format_version": 1, "task": "t"}', "id2label"),
@@ -77,7 +94,7 @@ def test_a_folder_that_would_mislead_is_not_written(tmp_path):
     with pytest.raises(ValueError, match="format_version"):
         write_model_config(tmp_path, task="t", labels=["a"], format_version=7)
     with pytest.raises(ValueError, match="pad_token_id=9"):
-        write_text_model_files(tmp_path, tokenizer=word_tokenizer(), labels=["a"], max_length=3, pad_token_id=9)
+        write_tokenizer_files(tmp_path, word_tokenizer(), translator=TRANSLATOR, max_length=3, pad_token_id=9)
     assert not list(tmp_path.iterdir())
 
 

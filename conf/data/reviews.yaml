@@ -3,8 +3,10 @@ _target_: lightning_finetune.data.text.TextData
 path: null
 validation_path: null
 test_path: null
+task: null
 text_column: null
 label_column: null
+tag_names: null
 encoding: null
 max_rows: null
 validation_fraction: 0.1

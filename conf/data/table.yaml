@@ -2,6 +2,7 @@ _target_: lightning_finetune.data.table.TableData
 path: null
 validation_path: null
 test_path: null
+task: null
 # With no columns, the file must have the layout of a Criteo click log.
 label_column: null
 sparse_columns: null

@@ -6,15 +6,8 @@ from pathlib import Path
 
 from lightning_finetune.run.settings import PATH_KEYS
 
-_TEXT_KEYS = (
-    *PATH_KEYS,
-    "output_dir",
-    "model.name",
-    "model.revision",
-    "data.text_column",
-    "data.label_column",
-    "data.encoding",
-)
+_COLUMN_KEYS = ("data.text_column", "data.label_column")
+_TEXT_KEYS = (*PATH_KEYS, *_COLUMN_KEYS, "output_dir", "model.name", "model.revision", "data.encoding")
 _FLAGS_WITH_VALUE = ("--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn", "--package", "-p")
 
 
@@ -44,6 +37,10 @@ def _quoted_where_needed(override: str, sweeping: bool) -> str:
     if key_of(key) not in _TEXT_KEYS or value in ("", "null") or value[0] in "'\"" or "${" in value:
         return override
     if sweeping and re.fullmatch(r"(choice|sort|shuffle)\(.*\)", value):
+        return override
+    if key_of(key) in _COLUMN_KEYS and re.fullmatch(r"\[[^\[\]]*\]", value) and not re.search("['\"]", value):
+        return f"{key}=[{','.join(_quote(name.strip()) for name in value[1:-1].split(','))}]"
+    if key_of(key) in _COLUMN_KEYS and value.startswith("[") and value.endswith("]"):
         return override
     # A name may hold spaces, brackets and letters of any script, or look like a number.
     return f"{key}=" + ",".join(map(_quote, value.split(",") if sweeping else [value]))

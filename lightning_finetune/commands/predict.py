@@ -18,7 +18,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("model_folder", metavar="MODEL_FOLDER", help="the model/ folder of a run")
     parser.add_argument("file", metavar="FILE", help="a table in any format that training reads, or a text per line")
     parser.add_argument("--output", metavar="FILE.csv", help="where to write (default: the standard output)")
-    parser.add_argument("--text-column", metavar="NAME", help="needed only where the file leaves doubt")
+    parser.add_argument(
+        "--text-column", metavar="NAME", action="append", help="where the file leaves doubt; for a pair, once for each"
+    )
     parser.add_argument("--encoding", metavar="NAME", help="needed only where the file leaves doubt")
     return parser
 

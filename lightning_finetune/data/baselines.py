@@ -1,56 +1,131 @@
 """The simple models that a fine-tuned one has to beat. Each is tuned on the validation rows, so it is no straw man."""
 
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_finetune.data.scores import score
+from lightning_finetune.data.encoders.features import Features
+from lightning_finetune.data.encoders.table import TableRows
+from lightning_finetune.data.encoders.text import SEPARATOR
+from lightning_finetune.tasks import Task
+
+# From rows to the matrix of their features.
+MatrixOfRows = Callable[[np.ndarray], Any]
 
 # More rows would make the baseline take longer than it is worth.
 _MOST_ROWS = 100_000
+_MOST_SENTENCES = 10_000
 
 
-def capped(rows: np.ndarray) -> np.ndarray:
+class Rows(NamedTuple):
+    """What a baseline learns from."""
+
+    task: Task
+    targets: np.ndarray
+    splits: Mapping[str, np.ndarray]
+    has_rows_to_choose_on: bool
+
+
+class Baseline(NamedTuple):
+    """Estimates for the test rows, and the task with the choices that suit them."""
+
+    task: Task
+    estimates: np.ndarray
+
+
+def capped(rows: np.ndarray, most: int = _MOST_ROWS) -> np.ndarray:
     """At most so many rows, evenly spread."""
-    return rows[:: -(-len(rows) // _MOST_ROWS)]
+    return rows[:: -(-len(rows) // most)]
 
 
-def tfidf_features(texts: Sequence[str], training_rows: np.ndarray) -> Callable[[np.ndarray], Any]:
-    """A function from rows to their TF-IDF matrix, of words and pairs of words."""
+def constant_baseline(rows: Rows) -> Baseline:
+    training_targets = rows.targets[rows.splits["train"]]
+
+    def estimates(split: str) -> np.ndarray:
+        return rows.task.constant_estimates(training_targets, rows.targets[rows.splits[split]])
+
+    task = _tuned(rows, rows.splits["validation"], estimates("validation")) if rows.has_rows_to_choose_on else rows.task
+    return Baseline(task, estimates("test"))
+
+
+def linear_baseline(rows: Rows, features: MatrixOfRows, settings: Sequence[Any], most: int = _MOST_ROWS) -> Baseline:
+    """The task's linear model, with the settings that score best on the validation rows, or else on its own."""
+    train = capped(rows.splits["train"], most)
+    validation = capped(rows.splits["validation"], most) if len(rows.splits["validation"]) else train
+    validation_matrix = features(validation)
+    main_score = rows.task.scores[rows.task.score_names[0]]
+    best, best_value = None, None
+    for model in rows.task.linear_models(features(train), rows.targets[train], settings):
+        estimates = model(validation_matrix)
+        task = _tuned(rows, validation, estimates) if rows.has_rows_to_choose_on else rows.task
+        value = task.scores[task.score_names[0]].measure(rows.targets[validation], estimates)
+        if best is None or (value is not None and main_score.is_better(value, best_value)):
+            best, best_value = (task, model), value
+    assert best is not None
+    return Baseline(best[0], best[1](features(rows.splits["test"])))
+
+
+def _tuned(rows: Rows, validation: np.ndarray, estimates: np.ndarray) -> Task:
+    return rows.task.with_choices(rows.task.choices(rows.targets[validation], estimates))
+
+
+def tfidf_baseline(rows: Rows, texts: Sequence[str], is_pair: bool) -> Baseline:
+    """On words and pairs of words. Of a pair of texts it also sees what they share, and how much."""
+    from scipy import sparse
     from sklearn.feature_extraction.text import TfidfVectorizer
+
+    def sides(some: np.ndarray) -> list[Sequence[str]]:
+        return list(zip(*(texts[row].split(SEPARATOR) if is_pair else [texts[row]] for row in some), strict=True))
 
     # Any other visible sign counts as a word too, so that no text is empty.
     vectorizer = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True, token_pattern=r"\w+|\S", max_features=20_000)
-    vectorizer.fit(texts[row] for row in training_rows)
-    return lambda rows: vectorizer.transform(texts[row] for row in rows)
+    vectorizer.fit(text for side in sides(capped(rows.splits["train"])) for text in side)
+
+    def features(some: np.ndarray) -> Any:
+        matrices = [vectorizer.transform(side) for side in sides(some)]
+        if not is_pair:
+            return matrices[0]
+        shared = matrices[0].multiply(matrices[1])
+        return sparse.hstack([*matrices, abs(matrices[0] - matrices[1]), shared.sum(axis=1)], format="csr")
+
+    settings = [{"C": c, "class_weight": weight} for c in (1, 10) for weight in (None, "balanced")]
+    return linear_baseline(rows, features, settings)
 
 
-def logistic_regression(
-    features: Callable[[np.ndarray], Any],
-    label_ids: np.ndarray,
-    splits: Mapping[str, np.ndarray],
-    candidates: Sequence[Mapping[str, Any]],
-    score_name: str,
-) -> np.ndarray:
-    """Test probabilities of the logistic regression whose settings score best on the validation rows."""
-    from sklearn.exceptions import ConvergenceWarning
-    from sklearn.linear_model import LogisticRegression
+def table_baseline(rows: Rows, table: TableRows, columns: Features) -> Baseline:
+    """On the model's own inputs, with the ids one-hot."""
+    from sklearn.compose import make_column_transformer
+    from sklearn.preprocessing import OneHotEncoder
 
-    def probabilities(model: Any, matrix: Any) -> np.ndarray:
-        result = np.zeros((matrix.shape[0], label_ids.max() + 1))
-        result[:, model.classes_] = model.predict_proba(matrix)
-        return result
+    one_hot = OneHotEncoder(categories=[np.arange(size) for size in columns.vocabulary_sizes])
+    transformer = make_column_transformer((one_hot, slice(len(columns.sparse))), remainder="passthrough")
+    settings = [{"C": c} for c in (0.03, 0.1, 0.3, 1)]
+    return linear_baseline(rows, lambda some: transformer.fit_transform(np.hstack(table.inputs(some))), settings)
 
-    # With no validation rows, the settings that fit the training rows best are taken.
-    train = capped(splits["train"])
-    validation = capped(splits["validation"]) if len(splits["validation"]) else train
-    train_matrix, validation_matrix = features(train), features(validation)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)
-        models = [LogisticRegression(max_iter=300, **each).fit(train_matrix, label_ids[train]) for each in candidates]
-    best = max(
-        models, key=lambda model: score(score_name, label_ids[validation], probabilities(model, validation_matrix)) or 0
-    )
-    return probabilities(best, features(splits["test"]))
+
+def word_baseline(rows: Rows, sentences: Sequence[str]) -> Baseline:
+    """Tags each word by its spelling and its neighbours."""
+    from sklearn.feature_extraction import FeatureHasher
+
+    hasher = FeatureHasher(2**15, input_type="string", alternate_sign=False)
+
+    def features(some: np.ndarray) -> tuple[Any, list[int]]:
+        words = [sentences[row].split(SEPARATOR)[:-1] for row in some]
+        return hasher.transform(traits for each in words for traits in _word_traits(each)), list(map(len, words))
+
+    return linear_baseline(rows, features, [{"C": 10}], _MOST_SENTENCES)
+
+
+def _word_traits(words: list[str]) -> Iterator[list[str]]:
+    lower = ["", *map(str.lower, words), ""]
+    shapes = ["", *map(_shape, words), ""]
+    for at in range(1, len(words) + 1):
+        near = [f"{step} {trait[at + step]}" for step in (-1, 0, 1) for trait in (lower, shapes)]
+        yield [*near, f"start {lower[at][:3]}", f"end {lower[at][-3:]}"]
+
+
+def _shape(word: str) -> str:
+    kinds = ("A" if sign.isupper() else "a" if sign.isalpha() else "0" if sign.isdigit() else sign for sign in word)
+    return "shape " + re.sub(r"(.)\1+", r"\1", "".join(kinds))

@@ -33,6 +33,20 @@ class Copies:
                 )
         return int(overlapping.sum())
 
+    def count_conflicts(self, label_ids: np.ndarray, *, warn: bool) -> int:
+        """How many rows have a copy with another label."""
+        _, first, groups = np.unique(self.keys, return_index=True, return_inverse=True)
+        rows = np.flatnonzero(np.isin(groups, groups[label_ids != label_ids[first[groups]]]))
+        if len(rows) and warn:
+            warnings.warn(
+                f"{len(rows):,} of {len(groups):,} rows are equal to another row that has a different label, such as "
+                f"{self.describe(rows[0])[:60]!r}. No model can get them all right. If they are many, the label may "
+                "depend on a column that is not read, or each row may hold one of several labels.",
+                FineTuneWarning,
+                stacklevel=2,
+            )
+        return len(rows)
+
     def warn_of_few_distinct_test_rows(self) -> None:
         rows = self.splits["test"]
         _, first, counts = np.unique(self.keys[rows], return_index=True, return_counts=True)

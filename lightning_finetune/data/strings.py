@@ -1,7 +1,8 @@
 """Sequences of strings that hold no Python object per item, for files with millions of rows."""
 
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import overload
 
@@ -62,6 +63,30 @@ class Labels(_ListLike):
     def __init__(self, names: list[str], ids: np.ndarray) -> None:
         self.names = names
         self.ids = ids
+
+    @classmethod
+    def of(cls, items: Iterable[str]) -> "Labels":
+        if isinstance(items, Labels):
+            return items
+        id_of_name: dict[str, int] = {}
+        ids = np.fromiter((id_of_name.setdefault(item, len(id_of_name)) for item in items), dtype=np.int64)
+        return cls(list(id_of_name), ids)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Labels"]) -> "Labels":
+        distinct = cls.of(name for part in parts for name in part.names)
+        starts = np.cumsum([0, *(len(part.names) for part in parts)])
+        return cls(
+            distinct.names,
+            np.concatenate([distinct.ids[part.ids + start] for part, start in zip(parts, starts, strict=False)]),
+        )
+
+    def renamed(self, new_names: Mapping[str, str]) -> "Labels":
+        distinct = Labels.of(new_names[name] for name in self.names)
+        return Labels(distinct.names, distinct.ids[self.ids])
+
+    def counts(self) -> Counter[str]:
+        return Counter(dict(zip(self.names, np.bincount(self.ids, minlength=len(self.names)).tolist(), strict=True)))
 
     def __len__(self) -> int:
         return len(self.ids)

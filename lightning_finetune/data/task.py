@@ -1,9 +1,10 @@
-"""The base of every task's DataModule: it splits, checks, weighs and batches the rows that a subclass reads."""
+"""The base of every DataModule of a run: it joins the rows that a subclass reads with a task, and batches them."""
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,13 +12,19 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 
-from lightning_finetune.data import labels as label_rules
+from lightning_finetune.cells import to_cell
+from lightning_finetune.data.baselines import Baseline, Rows, constant_baseline
 from lightning_finetune.data.copies import Copies
+from lightning_finetune.data.encoders.base import RowLayout
 from lightning_finetune.data.loaders import EvaluationLoader, TrainingLoader
 from lightning_finetune.data.plan import Share, TrainingPlan
 from lightning_finetune.data.splits import split_rows
+from lightning_finetune.data.strings import Labels
 from lightning_finetune.errors import ConfigError, DataError
 from lightning_finetune.model_folder import write_model_config
+from lightning_finetune.tasks import Classification, Task
+from lightning_finetune.tasks.base import LabelColumn, task_named
+from lightning_finetune.tasks.classification import USUAL_SCORES
 from lightning_finetune.transfers import upload
 
 SPLITS = ("train", "validation", "test")
@@ -27,7 +34,7 @@ _FEWEST_PER_LABEL = 2
 
 
 class Target(NamedTuple):
-    """The last item of a batch. A row with weight 0 only keeps its process in step."""
+    """The last item of a batch. An example with weight 0 only keeps its process in step."""
 
     label_ids: torch.Tensor
     weights: torch.Tensor
@@ -39,7 +46,7 @@ class Source:
     """The rows of one file. Rows are numbered through all sources, in the order in which `read` returns them."""
 
     name: str
-    labels: Sequence[str]
+    labels: Sequence[Any]
     label_column: str = "label"
     # Rows with the same key are copies, and stay on one side of a split.
     keys: np.ndarray | None = None
@@ -48,17 +55,22 @@ class Source:
 
 
 class TaskData(LightningDataModule, ABC):
-    """A classification task. A subclass defines `read` and `inputs`; the other methods have defaults."""
+    """A subclass defines `read` and `inputs`; the other methods have defaults.
 
-    # The first of the scores picks the best weights.
-    score_names: tuple[str, ...] = ("macro_f1", "accuracy", "loss")
-    # Tokens per row, where rows differ in length.
+    What `load` adds beyond the manual has a name that no subclass is likely to have taken for its own.
+    """
+
+    # The first of the scores picks the best weights. Unless a subclass sets them, they are the task's.
+    score_names: tuple[str, ...] = USUAL_SCORES
+    # Tokens per example, where examples differ in length.
     lengths: np.ndarray | None = None
     warn_of_overlap = True
+    row_layout = RowLayout()
 
     def __init__(
         self,
         *,
+        task: str | None = None,
         batch_size: int = 32,
         validation_fraction: float = 0.1,
         test_fraction: float = 0.1,
@@ -66,6 +78,8 @@ class TaskData(LightningDataModule, ABC):
     ) -> None:
         super().__init__()
         self.batch_size = batch_size
+        # `read` may find it out. If it does not, the labels are classes.
+        self._task_class: type[Task] | None = None if task is None else task_named(task)
         self._fractions = {"validation": validation_fraction, "test": test_fraction}
         self._weighting = class_weights
 
@@ -75,13 +89,13 @@ class TaskData(LightningDataModule, ABC):
 
     @abstractmethod
     def inputs(self, rows: np.ndarray) -> tuple[torch.Tensor, ...]:
-        """The model's arguments for these rows."""
+        """The model's arguments for these rows or, where `row_layout` makes several of a row, for these examples."""
 
     def encode(self) -> None:
         """Runs once `splits` and `labels` are known. Vocabularies and statistics must come from training rows alone."""
 
     def baselines(self) -> dict[str, np.ndarray]:
-        """Class probabilities of simpler models for the test rows, by name."""
+        """Estimates of simpler models for the test rows, by name: for classes, their probabilities."""
         return {}
 
     def describe(self, row: int) -> str:
@@ -94,26 +108,28 @@ class TaskData(LightningDataModule, ABC):
 
     def write_model_files(self, folder: Path) -> None:
         """Write what a client needs beside the exported model."""
-        write_model_config(folder, task="classification", labels=self.labels)
+        task = self.learning_task
+        write_model_config(folder, task=task.name, labels=task.labels, **task.config())
 
     def load(self, seed: int) -> None:
         """Read, split, check and encode."""
         self._seed = seed
         self.sources = self.read()
-        self.labels = label_rules.in_order(label for source in self.sources.values() for label in source.labels)
-        id_of_label = {label: index for index, label in enumerate(self.labels)}
-        self.label_ids = np.fromiter(
-            (id_of_label[label] for source in self.sources.values() for label in source.labels), dtype=np.int64
-        )
-        self.splits = self._split()
-        label_rules.check_coverage(self.labels, {split: self.class_counts(self.splits[split]) for split in SPLITS})
+        labels = Labels.joined([_as_labels(source.labels) for source in self.sources.values()])
+        first = self.sources["train"]
+        column = LabelColumn(labels.counts(), first.label_column, first.name)
+        task = (self._task_class or Classification).from_labels(column)
+        self.labels = task.labels
+        self.row_targets = self.label_ids = task.targets(labels.names)[labels.ids]
+        task.require_learnable(self.row_targets[: len(first.labels)], column)
+        self.splits = self._split(task.strata(self.row_targets[: len(first.labels)]))
+        task.check_splits({split: self.row_targets[self.splits[split]] for split in SPLITS})
+        self.learning_task = task.fitted(self.row_targets[self.splits["train"]])
         self.encode()
-        self._rows_overlapping = 0
-        keys = [source.keys for source in self.sources.values() if source.keys is not None]
-        if len(keys) == len(self.sources):
-            copies = Copies(np.concatenate(keys), self.splits, self.describe)
-            self._rows_overlapping = copies.count_overlap(warn=self.warn_of_overlap)
-            copies.warn_of_few_distinct_test_rows()
+        if self.score_names is not USUAL_SCORES:
+            self.learning_task = replace(self.learning_task, score_names=self.score_names)
+        self.score_names = tuple(self.learning_task.scores)
+        self._check_copies(labels.ids)
 
     def class_counts(self, rows: np.ndarray | slice) -> np.ndarray:
         return np.bincount(self.label_ids[rows], minlength=len(self.labels))
@@ -122,16 +138,29 @@ class TaskData(LightningDataModule, ABC):
         """Whether the validation rows are enough to choose among weights or settings."""
         return len(self.splits["validation"]) >= max(_FEWEST_ROWS_TO_CHOOSE_ON, _FEWEST_PER_LABEL * len(self.labels))
 
+    def steps_that_suffice(self) -> int:
+        return self.learning_task.enough_steps
+
+    def baseline_makers(self) -> Iterator[tuple[str, Callable[[], Baseline]]]:
+        """Each baseline's name, and the call that fits it."""
+        yield self.learning_task.constant_baseline, partial(constant_baseline, self.rows_for_baselines())
+        for name, estimates in self.baselines().items():
+            yield name, partial(Baseline, self.learning_task, estimates)
+
+    def rows_for_baselines(self) -> Rows:
+        return Rows(self.learning_task, self.row_targets, self.splits, self.has_rows_to_choose_on())
+
     def summary(self) -> dict[str, Any]:
         """The value of "data" in result.json."""
         dropped = sum(len(source.dropped) for source in self.sources.values())
         return {
-            "rows_read": len(self.label_ids) + dropped,
+            "task": self.learning_task.name,
+            "rows_read": len(self.row_targets) + dropped,
             "rows_dropped": dropped,
             "label_column": self.sources["train"].label_column,
-            "classes": dict(zip(self.labels, self.class_counts(slice(None)).tolist(), strict=True)),
+            **self.learning_task.facts(self.row_targets),
             "splits": {split: len(self.splits[split]) for split in SPLITS},
-            "rows_overlapping": self._rows_overlapping,
+            **self._facts_of_copies,
             **self.facts(),
         }
 
@@ -139,17 +168,18 @@ class TaskData(LightningDataModule, ABC):
         """Changes with anything that the model would see in training or validation."""
         digest = hashlib.sha256(repr(self.labels).encode())
         for split in ("train", "validation"):
-            for start in range(0, len(self.splits[split]), 1024):
-                rows = self.splits[split][start : start + 1024]
-                for values in (self.label_ids[rows], *(tensor.numpy() for tensor in self.inputs(rows))):
+            examples = self.row_layout.examples_of(self.splits[split])
+            for some in np.split(examples, range(1024, len(examples), 1024)) if len(examples) else ():
+                inputs = self.inputs(some)
+                for values in (self._loss_targets(some, inputs), *(tensor.numpy() for tensor in inputs)):
                     digest.update(values.tobytes())
         return digest.hexdigest()
 
     def plan_training(self, accumulation: int, group_by_length: bool) -> TrainingPlan:
-        rows = self.splits["train"]
-        weights = label_rules.class_weights(self.class_counts(rows), self._weighting)[self.label_ids]
+        rows, layout = self.splits["train"], self.row_layout
+        weights = layout.example_weights(self.learning_task.row_weights(self.row_targets, rows, self._weighting))
         lengths = self.lengths if group_by_length else None
-        self.plan = TrainingPlan(rows, weights, self.batch_size, accumulation, self._seed, lengths)
+        self.plan = TrainingPlan(layout.examples_of(rows), weights, self.batch_size, accumulation, self._seed, lengths)
         return self.plan
 
     def train_dataloader(self) -> TrainingLoader:
@@ -164,15 +194,23 @@ class TaskData(LightningDataModule, ABC):
 
     def _evaluation_loader(self, rows: np.ndarray) -> EvaluationLoader:
         assert self.trainer is not None
+        examples = self.row_layout.examples_of(rows)
         if self.lengths is not None:
-            rows = rows[np.argsort(self.lengths[rows], kind="stable")]
-        return EvaluationLoader(rows, self.batch_size, self._batch, self.trainer)
+            examples = examples[np.argsort(self.lengths[examples], kind="stable")]
+        return EvaluationLoader(examples, self.batch_size, self._batch, self.trainer)
 
     def _batch(self, share: Share) -> tuple[Any, ...]:
-        target = Target(*map(torch.tensor, (self.label_ids[share.rows], share.weights, share.rows)))
         assert self.trainer is not None
         on_cpu = self.trainer.strategy.root_device.type == "cpu"
-        return (*(self.inputs if on_cpu else self._inputs_in_few_shapes)(share.rows), target)
+        inputs = self.inputs(share.rows) if on_cpu else self._inputs_in_few_shapes(share.rows)
+        return (
+            *inputs,
+            Target(*map(torch.tensor, (self._loss_targets(share.rows, inputs), share.weights, share.rows))),
+        )
+
+    def _loss_targets(self, examples: np.ndarray, inputs: Sequence[torch.Tensor]) -> np.ndarray:
+        targets = self.learning_task.loss_targets(self.row_targets[self.row_layout.rows_of(examples)])
+        return self.row_layout.aligned(targets, examples, inputs)
 
     def _inputs_in_few_shapes(self, rows: np.ndarray) -> tuple[torch.Tensor, ...]:
         """`inputs` for an accelerator, which keeps a graph or buffers for each shape that it meets."""
@@ -181,15 +219,23 @@ class TaskData(LightningDataModule, ABC):
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return super().transfer_batch_to_device(upload(batch, device), device, dataloader_idx)
 
-    def _split(self) -> dict[str, np.ndarray]:
+    def _check_copies(self, label_ids: np.ndarray) -> None:
+        self._facts_of_copies = {"rows_overlapping": 0}
+        keys = [source.keys for source in self.sources.values() if source.keys is not None]
+        if len(keys) == len(self.sources):
+            copies = Copies(np.concatenate(keys), self.splits, self.describe)
+            self._facts_of_copies = {
+                "rows_overlapping": copies.count_overlap(warn=self.warn_of_overlap),
+                "rows_conflicting": copies.count_conflicts(label_ids, warn=self.warn_of_overlap),
+            }
+            copies.warn_of_few_distinct_test_rows()
+
+    def _split(self, strata: np.ndarray) -> dict[str, np.ndarray]:
         splits, start = {}, 0
         for split, source in self.sources.items():
             splits[split] = np.arange(start, start + len(source.labels))
             start += len(source.labels)
         pool, source = splits["train"], self.sources["train"]
-        label_rules.require_classes(
-            self.labels, self.class_counts(pool), f"The column {source.label_column!r} of {source.name}"
-        )
         fractions = {split: fraction for split, fraction in self._fractions.items() if split not in splits}
         if sum(fractions.values()) >= 1:
             raise ConfigError(
@@ -197,7 +243,7 @@ class TaskData(LightningDataModule, ABC):
             )
         if fractions:
             fractions = {"train": 1 - sum(fractions.values()), **fractions}
-            parts = split_rows(self.label_ids[pool], list(fractions.values()), seed=self._seed, groups=source.keys)
+            parts = split_rows(strata, list(fractions.values()), seed=self._seed, groups=source.keys)
             splits.update({split: pool[part] for split, part in zip(fractions, parts, strict=True)})
         for split in SPLITS:
             if len(splits[split]) == 0 and fractions.get(split) != 0:
@@ -206,6 +252,13 @@ class TaskData(LightningDataModule, ABC):
                     "Add rows, set data.validation_fraction=0, or give data.validation_path and data.test_path."
                 )
         return splits
+
+
+def _as_labels(labels: Sequence[Any]) -> Labels:
+    """A subclass may give a row's labels as a list."""
+    if isinstance(labels, Labels):
+        return labels
+    return Labels.of(to_cell(list(label)) if isinstance(label, list | tuple | set) else label for label in labels)
 
 
 def given_paths(path: str | None, validation_path: str | None, test_path: str | None) -> dict[str, str]:

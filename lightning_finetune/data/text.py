@@ -1,7 +1,8 @@
-"""The DataModule of text classification."""
+"""The DataModule of texts: single ones, pairs, and tagged words."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +10,25 @@ import numpy as np
 import torch
 
 from lightning_finetune.data import baselines
-from lightning_finetune.data.labelled_text import read_labelled_text
+from lightning_finetune.data.collecting import read_for_their_task, settled_labels
+from lightning_finetune.data.encoders import TextEncoder
+from lightning_finetune.data.reading.columns import Columns
 from lightning_finetune.data.samples import sample_columns
 from lightning_finetune.data.splits import text_keys
 from lightning_finetune.data.strings import Strings
 from lightning_finetune.data.task import Source, TaskData, given_paths
-from lightning_finetune.data.tokens import TokenRows, find_tokenizer, word_tokenizer
+from lightning_finetune.data.text_files import TextFile, TextReader, warn_of_text_left_out
+from lightning_finetune.data.tokenizers import find_tokenizer, warn_of_foreign_texts, word_tokenizer
 from lightning_finetune.errors import ConfigError, FineTuneWarning
-from lightning_finetune.model_folder import write_text_model_files
+from lightning_finetune.tasks import Classification, Task
+from lightning_finetune.tasks.finding import find_task
 
 _USUAL_MAX_LENGTH = 256
 _TRUNCATED_SHARE_TO_WARN = 0.1
 _WIDTH_STEP = 32
+_TEXTS_TO_JUDGE_LANGUAGE = 300
+# How two texts relate is further from what an encoder has learned than what one text says.
+_ENOUGH_STEPS_FOR_PAIRS = 400
 
 
 class TextData(TaskData):
@@ -32,8 +40,9 @@ class TextData(TaskData):
         path: str | None = None,
         validation_path: str | None = None,
         test_path: str | None = None,
-        text_column: str | int | None = None,
-        label_column: str | int | None = None,
+        text_column: Columns = None,
+        label_column: Columns = None,
+        tag_names: Sequence[str] | None = None,
         encoding: str | None = None,
         max_rows: int | None = None,
         max_length: int | None = None,
@@ -43,8 +52,7 @@ class TextData(TaskData):
     ) -> None:
         super().__init__(**options)
         self._paths = given_paths(path, validation_path, test_path)
-        self._reading: dict[str, Any] = {"text_column": text_column, "label_column": label_column, "encoding": encoding}
-        self._max_rows = max_rows
+        self._reader = TextReader(text_column, label_column, encoding, max_rows, tag_names)
         self._max_length = max_length
         places = [tokenizer] if isinstance(tokenizer, str) else tokenizer or []
         self._tokenizer_places = [place for place in places if place]
@@ -56,25 +64,45 @@ class TextData(TaskData):
         return self._read_files() if self._paths else self._read_sample()
 
     def _read_files(self) -> dict[str, Source]:
+        files, self._task_class = read_for_their_task(self._read_each_file, self._task_class, find_task)
+        first = files["train"]
+        self._encoder_class, self._text_columns, self._left_out = first.encoder, first.text_columns, first.left_out
+        if self._reader.text_column is None:
+            together = ",".join([*first.left_out[:1], *first.text_columns])
+            warn_of_text_left_out(
+                first, f"To read it too: 'data.text_column=[{together}]'. To do without: name the text column."
+            )
         sources = {}
-        for split, path in self._paths.items():
-            rows = read_labelled_text(path, max_rows=self._max_rows, **self._reading)
-            sources[split] = Source(path, rows.labels, str(rows.label_column), text_keys(rows.texts), rows.dropped)
-            if split == "train":
-                self.texts, self._text_column = rows.texts, str(rows.text_column)
-            else:
-                self.texts.extend(rows.texts)
+        for (split, file), labels in zip(
+            files.items(), settled_labels(list(files.values()), self._task_class), strict=True
+        ):
+            sources[split] = Source(
+                self._paths[split], labels, file.label_cells.name, text_keys(file.texts), file.dropped
+            )
+            if file is not first:
+                first.texts.extend(file.texts)
+        self.texts = first.texts
         return sources
+
+    def _read_each_file(self, task: type[Task] | None) -> dict[str, TextFile]:
+        first = self._reader.read(self._paths["train"], task)
+        others = {split: path for split, path in self._paths.items() if split != "train"}
+        return {"train": first} | {
+            split: self._reader.read(path, first.task, like=first) for split, path in others.items()
+        }
 
     def _read_sample(self) -> dict[str, Source]:
         for key, column in (("text_column", "review"), ("label_column", "score")):
-            if (named := self._reading[key]) is not None and str(named).casefold() != column:
+            if (named := getattr(self._reader, key)) is not None and str(named).casefold() != column:
                 raise ConfigError(f"data.{key}={named} names a column of your file, but data.path=FILE is missing.")
+        if self._task_class and not issubclass(self._task_class, Classification):
+            raise ConfigError(f"The sample has classes, so data.task={self._task_class.name} needs data.path=FILE.")
+        self._encoder_class, self._text_columns, self._left_out = TextEncoder, ["review"], []
         sources = {}
-        self.texts, self._text_column = Strings(), "review"
+        self.texts = Strings()
         for split in ("train", "test"):
             columns = sample_columns(f"fine_foods_{split}")
-            texts, labels = columns["review"][: self._max_rows], columns["score"][: self._max_rows]
+            texts, labels = columns["review"][: self._reader.max_rows], columns["score"][: self._reader.max_rows]
             sources[split] = Source("the Amazon fine-food reviews", labels, "score", text_keys(texts))
             self.texts.extend(texts)
         return sources
@@ -82,10 +110,14 @@ class TextData(TaskData):
     def encode(self) -> None:
         if self._tokenizer_places:
             self.tokenizer = find_tokenizer(self._tokenizer_places, self._tokenizer_revision)
+            some = baselines.capped(self.splits["train"], _TEXTS_TO_JUDGE_LANGUAGE)
+            warn_of_foreign_texts(self.tokenizer, self._tokenizer_places[0], [self.describe(row) for row in some])
         else:
-            self.tokenizer = word_tokenizer(self.texts[row] for row in self.splits["train"])
+            self.tokenizer = word_tokenizer(self.describe(row) for row in self.splits["train"])
         self.max_length = self._choose_max_length()
-        self._tokens = TokenRows(self.texts, self.tokenizer, self.max_length)
+        kind = self._encoder_class
+        self.row_encoder = kind(self.tokenizer, self.max_length, self._text_columns, with_segments=kind.is_pair)
+        self.row_layout = self._tokens = self.row_encoder.encode(self.texts)
         self.lengths = self._tokens.lengths
         if self._tokens.truncated > _TRUNCATED_SHARE_TO_WARN * len(self.texts):
             warnings.warn(
@@ -95,47 +127,53 @@ class TextData(TaskData):
                 stacklevel=2,
             )
 
+    def drop_segments(self) -> None:
+        """For a model that takes no `token_type_ids`. It tells the texts of a pair apart by the token between them."""
+        self.row_encoder.with_segments = False
+        self._tokens.segments = None
+
     def _choose_max_length(self) -> int:
         longest = self.tokenizer.longest
         if self._max_length is None:
             return self.tokenizer.trained_length or min(_USUAL_MAX_LENGTH, longest or _USUAL_MAX_LENGTH)
-        shortest = self.tokenizer.backend.num_special_tokens_to_add(False) + 1
+        is_pair = self._encoder_class.is_pair
+        shortest = self.tokenizer.backend.num_special_tokens_to_add(is_pair) + (2 if is_pair else 1)
         if self._max_length < shortest or (longest and self._max_length > longest):
             allowed = f"from {shortest} to {longest}" if longest else f"at least {shortest}"
             raise ConfigError(f"data.max_length is {self._max_length}, but for this model it must be {allowed}.")
         return self._max_length
 
     def inputs(self, rows: np.ndarray) -> tuple[torch.Tensor, ...]:
-        return tuple(map(torch.from_numpy, self._tokens.padded(rows)))
+        return tuple(map(torch.from_numpy, self._tokens.inputs(rows)))
 
     def _inputs_in_few_shapes(self, rows: np.ndarray) -> tuple[torch.Tensor, ...]:
         longest = int(self._tokens.lengths[rows].max())
         width = longest + -longest % _WIDTH_STEP
         if self.plan.lengths is None:  # The model skips padding, so a wide batch costs next to nothing.
             width = 2 ** (width - 1).bit_length()
-        return tuple(map(torch.from_numpy, self._tokens.padded(rows, min(width, self.max_length))))
+        return tuple(map(torch.from_numpy, self._tokens.inputs(rows, min(width, self.max_length))))
 
-    def baselines(self) -> dict[str, np.ndarray]:
-        features = baselines.tfidf_features(self.texts, baselines.capped(self.splits["train"]))
-        candidates = [{"C": c, "class_weight": weight} for c in (1, 10) for weight in (None, "balanced")]
-        return {"tfidf": baselines.logistic_regression(features, self.label_ids, self.splits, candidates, "macro_f1")}
+    def steps_that_suffice(self) -> int:
+        return max(super().steps_that_suffice(), _ENOUGH_STEPS_FOR_PAIRS if self.row_encoder.is_pair else 0)
+
+    def baseline_makers(self) -> Iterator[tuple[str, Callable[[], baselines.Baseline]]]:
+        yield from super().baseline_makers()
+        rows = self.rows_for_baselines()
+        if rows.task.has_linear_models() and rows.task.tags_words:
+            yield "word_features", partial(baselines.word_baseline, rows, self.texts)
+        elif rows.task.has_linear_models():
+            yield "tfidf", partial(baselines.tfidf_baseline, rows, self.texts, self.row_encoder.is_pair)
 
     def describe(self, row: int) -> str:
-        return self.texts[row]
+        return self._encoder_class.shown(self.texts[row])
 
     def facts(self) -> dict[str, Any]:
         return {
-            "text_column": self._text_column,
+            "text_column": self.row_encoder.column_names,
+            "text_columns_left_out": self._left_out,
             "rows_truncated": self._tokens.truncated,
             "max_length": self.max_length,
         }
 
     def write_model_files(self, folder: Path) -> None:
-        write_text_model_files(
-            folder,
-            tokenizer=self.tokenizer.backend,
-            labels=self.labels,
-            max_length=self.max_length,
-            pad_token_id=self.tokenizer.pad_token_id,
-            text_column=self._text_column,
-        )
+        self.row_encoder.save(folder, self.learning_task)

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_finetune.data.encoders import WordsEncoder
 from lightning_finetune.data.text import TextData
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.export.exporter import export_model
 from lightning_finetune.model_folder import read_model_config
 from lightning_finetune.models.encoder import HEAD_DROPOUT, load_encoder
-from lightning_finetune.models.pooling import mean_of_tokens
+from lightning_finetune.models.heads import start_head
+from lightning_finetune.models.pooling import mean_of_tokens, real_tokens
 from lightning_finetune.torchscript.archive_modes import set_dropout
 from lightning_finetune.torchscript.loading import load_torchscript
 
@@ -26,25 +28,39 @@ _MOST_SPARE_ROWS = 128
 class ArchiveClassifier(nn.Module):
     """The archive may give a vector per token or per row, alone or as the first of several outputs."""
 
-    def __init__(self, encoder: nn.Module, example: tuple[torch.Tensor, ...], classes: int) -> None:
+    def __init__(self, encoder: nn.Module, example: tuple[torch.Tensor, ...], classes: int, per_token: bool) -> None:
         super().__init__()
         self.encoder = encoder
         self._input_order = _input_order(encoder)
+        self._per_token = per_token
         with torch.no_grad():
-            width = self.eval().features(*example).size(1)
+            width = self.eval().features(*example).size(-1)
         self.dropout = nn.Dropout(HEAD_DROPOUT)
         self.head = nn.Linear(width, classes)
 
-    def features(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
-        inputs = (input_ids, attention_mask, torch.zeros_like(input_ids))
+    def features(
+        self, input_ids: torch.Tensor, attention_mask: torch.Tensor, token_type_ids: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        inputs = (input_ids, attention_mask, torch.zeros_like(input_ids) if token_type_ids is None else token_type_ids)
         output = self.encoder(*(inputs[index] for index in self._input_order))
         if isinstance(output, Mapping):
             output = output.get("last_hidden_state", next(iter(output.values())))
         first: torch.Tensor = output if isinstance(output, torch.Tensor) else output[0]
-        return mean_of_tokens(first, attention_mask) if first.dim() == 3 else first
+        if first.dim() == 3:
+            return real_tokens(first, attention_mask) if self._per_token else mean_of_tokens(first, attention_mask)
+        if self._per_token:
+            raise TypeError("it gives one vector per row, and tagging needs one per token.")
+        return first
 
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
         return self.head(self.dropout(self.features(input_ids, attention_mask)))
+
+
+class PairArchiveClassifier(ArchiveClassifier):
+    def forward(  # type: ignore[override]
+        self, input_ids: torch.Tensor, attention_mask: torch.Tensor, token_type_ids: torch.Tensor
+    ) -> torch.Tensor:
+        return self.head(self.dropout(self.features(input_ids, attention_mask, token_type_ids)))
 
 
 class _TokenVectors(nn.Module):
@@ -52,24 +68,39 @@ class _TokenVectors(nn.Module):
         super().__init__()
         self.transformer = transformer
 
-    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
-        return self.transformer(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
+    def forward(
+        self, input_ids: torch.Tensor, attention_mask: torch.Tensor, token_type_ids: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        segments = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
+        return self.transformer(input_ids=input_ids, attention_mask=attention_mask, **segments).last_hidden_state
 
 
 def archive_classifier(
     data: TextData, *, name: str | None, default_encoder: str, revision: str | None = None, dropout: float | None = None
 ) -> nn.Module:
     """The model of `torchscript_reviews`. `name` is an archive, or the model folder of an earlier run."""
-    assert data.lengths is not None
-    rows = data.lengths.argsort(kind="stable")
-    example = data.inputs(rows[[len(rows) // 2, 0]])
     if name is None:
         encoder, _ = load_encoder(default_encoder, data, revision)
-        model: nn.Module = ArchiveClassifier(_archive_of(encoder, example), example, len(data.labels))
+        model = _under_new_head(_archive_of(encoder, _example(data)), data)
     else:
-        model = _classifier_on(Path(name) / "model.pt" if Path(name).is_dir() else Path(name), data, example)
+        model = _classifier_on(Path(name) / "model.pt" if Path(name).is_dir() else Path(name), data)
     if dropout is not None:
         set_dropout(model, dropout)
+    return model
+
+
+def _example(data: TextData) -> tuple[torch.Tensor, ...]:
+    assert data.lengths is not None
+    by_length = data.lengths.argsort(kind="stable")
+    return data.inputs(by_length[[len(by_length) // 2, 0]])
+
+
+def _under_new_head(archive: nn.Module, data: TextData) -> nn.Module:
+    if len(_input_order(archive)) < len(_INPUTS):
+        data.drop_segments()
+    kind = PairArchiveClassifier if data.row_encoder.with_segments else ArchiveClassifier
+    model = kind(archive, _example(data), len(data.labels), data.learning_task.tags_words)
+    start_head(model.head, data)
     return model
 
 
@@ -79,7 +110,7 @@ def _archive_of(encoder: nn.Module, example: tuple[torch.Tensor, ...]) -> nn.Mod
         return load_torchscript(Path(folder) / "encoder.pt", map_location="cpu")
 
 
-def _classifier_on(path: Path, data: TextData, example: tuple[torch.Tensor, ...]) -> nn.Module:
+def _classifier_on(path: Path, data: TextData) -> nn.Module:
     archive: Any = load_torchscript(path, map_location="cpu")
     # What was frozen when the archive was saved says nothing about this run, which has `unfreeze` for that.
     for weight in archive.parameters():
@@ -91,16 +122,32 @@ def _classifier_on(path: Path, data: TextData, example: tuple[torch.Tensor, ...]
             f"The tokenizer has {tokens:,} tokens, and {path} has no embedding table of that size.\n"
             "Put the archive's own tokenizer.json beside it, or set data.tokenizer to its hub name."
         )
-    if path.name == "model.pt" and (path.parent / "serving.properties").is_file() and hasattr(archive, "head"):
-        # A classifier of ours keeps its head for the same labels, and gets a new one in its place for others.
-        if read_model_config(path.parent)["labels"] != data.labels:
-            head = nn.Linear(archive.head.weight.size(1), len(data.labels))
-            archive.head.weight, archive.head.bias = head.weight, head.bias
-        model = archive
+    # A model of ours that predicts a number has the one that trains inside it.
+    inner = getattr(archive, "model", archive)
+    if path.name == "model.pt" and (path.parent / "serving.properties").is_file() and hasattr(inner, "head"):
+        model = _our_own_again(inner, path.parent, data)
     else:
-        model = _checked(lambda: ArchiveClassifier(archive, example, len(data.labels)), path)
+        model = _checked(lambda: _under_new_head(archive, data), path)
     _checked(lambda: _require_any_shape(model, data), path)
     return model
+
+
+def _our_own_again(archive: Any, folder: Path, data: TextData) -> nn.Module:
+    """It keeps its head for the same task and labels, and gets a new one in its place for others."""
+    config, task = read_model_config(folder), data.learning_task
+    if not config.get("token_type_ids"):
+        data.drop_segments()
+    fits = (config["inputs"] == WordsEncoder.name) == task.tags_words
+    if not fits or bool(config.get("token_type_ids")) != data.row_encoder.with_segments:
+        raise ConfigError(
+            f"The model in {folder} was exported for {config['inputs']} inputs, and these are {data.row_encoder.name} "
+            "inputs.\nStart from the encoder that it was made from, with +experiment=bert_reviews."
+        )
+    if (config["task"], config["labels"]) != (task.name, task.labels):
+        head = nn.Linear(archive.head.weight.size(1), len(task.labels))
+        start_head(head, data)
+        archive.head.weight, archive.head.bias = head.weight, head.bias
+    return archive
 
 
 def _checked(action: Any, path: Path) -> Any:
@@ -121,8 +168,12 @@ def _require_any_shape(model: nn.Module, data: TextData) -> None:
     rows = data.lengths.argsort(kind="stable")[[0, len(data.lengths) // 2, -1]]
     with torch.no_grad():
         together = model.eval()(*data.inputs(rows))
-        alone = torch.cat([model(*data.inputs(rows[at : at + 1])) for at in range(len(rows))])
-    if together.shape != alone.shape or not torch.allclose(together, alone, atol=1e-3, rtol=1e-3):
+        alone = [model(*data.inputs(rows[at : at + 1]))[0] for at in range(len(rows))]
+    # An answer per token is longer in the batch, by the padding.
+    agree = (
+        torch.allclose(row[: len(own)], own, atol=1e-3, rtol=1e-3) for row, own in zip(together, alone, strict=False)
+    )
+    if len(together) != len(alone) or not all(agree):
         raise RuntimeError("its answer for a row depends on the other rows of the batch, or on the padding.")
 
 

@@ -8,29 +8,45 @@ from torch import nn
 
 from lightning_finetune import unpadding
 from lightning_finetune.data.hub import load_pretrained
-from lightning_finetune.data.labels import listing
 from lightning_finetune.data.text import TextData
 from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.models import encoder_trial
 from lightning_finetune.models.adapters import with_adapters
-from lightning_finetune.models.pooling import mean_of_tokens
+from lightning_finetune.models.heads import start_head
+from lightning_finetune.models.pooling import mean_of_tokens, real_tokens
 from lightning_finetune.unpadding.hardware import forget_old_shapes
+from lightning_finetune.wording import listing
 
 HEAD_DROPOUT = 0.1
 
 
 class TextClassifier(nn.Module):
-    """An encoder, the mean of its token vectors, and a linear head."""
+    """An encoder, and a linear head on the mean of its token vectors or, with `per_token`, on each of them."""
 
-    def __init__(self, encoder: Any, vector_size: int, classes: int, dropout: float) -> None:
+    def __init__(self, encoder: Any, vector_size: int, classes: int, dropout: float, per_token: bool = False) -> None:
         super().__init__()
         self.encoder = encoder
         self.dropout = nn.Dropout(dropout)
         self.head = nn.Linear(vector_size, classes)
+        self.per_token = per_token
+
+    def vectors(
+        self, input_ids: torch.Tensor, attention_mask: torch.Tensor, token_type_ids: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """What the head gets."""
+        segments = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
+        hidden = self.encoder(input_ids=input_ids, attention_mask=attention_mask, **segments).last_hidden_state
+        return real_tokens(hidden, attention_mask) if self.per_token else mean_of_tokens(hidden, attention_mask)
 
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
-        hidden = self.encoder(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
-        return self.head(self.dropout(mean_of_tokens(hidden, attention_mask)))
+        return self.head(self.dropout(self.vectors(input_ids, attention_mask)))
+
+
+class PairClassifier(TextClassifier):
+    def forward(  # type: ignore[override]
+        self, input_ids: torch.Tensor, attention_mask: torch.Tensor, token_type_ids: torch.Tensor
+    ) -> torch.Tensor:
+        return self.head(self.dropout(self.vectors(input_ids, attention_mask, token_type_ids)))
 
 
 def pretrained_classifier(
@@ -49,7 +65,11 @@ def pretrained_classifier(
         unpadding.unpad(encoder)
     if lora_rank is not None:
         encoder = with_adapters(encoder, lora_rank)
-    return TextClassifier(encoder, vector_size, len(data.labels), HEAD_DROPOUT if dropout is None else dropout)
+    kind = PairClassifier if data.row_encoder.with_segments else TextClassifier
+    dropout = HEAD_DROPOUT if dropout is None else dropout
+    model = kind(encoder, vector_size, len(data.labels), dropout, data.learning_task.tags_words)
+    start_head(model.head, data)
+    return model
 
 
 def load_encoder(
@@ -65,9 +85,11 @@ def load_encoder(
             f"The tokenizer has {data.tokenizer.vocabulary_size:,} tokens, but {name} knows only {known_tokens:,}.\n"
             "Set data.tokenizer to the tokenizer that the model was trained with."
         )
+    if (getattr(encoder.config.get_text_config(), "type_vocab_size", None) or 0) < 2:
+        data.drop_segments()
     assert data.lengths is not None
     by_length = data.lengths.argsort(kind="stable")
-    shortest, middling, longest = (data.inputs(by_length[[at]]) for at in (0, len(by_length) // 2, -1))
+    shortest, middling, longest = (data.inputs(by_length[[at]])[:2] for at in (0, len(by_length) // 2, -1))
     encoder_trial.drop_pooler(encoder, middling)
     vector_size = encoder_trial.vector_size(encoder, name, middling)
     encoder_trial.require_lengths(encoder, name, [shortest, longest])

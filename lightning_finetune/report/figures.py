@@ -1,22 +1,35 @@
 """Scores as text, for the terminal and the page alike."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Mapping
 from typing import Any
 
-from lightning_finetune.data.scores import TITLE_OF_BASELINE, TITLE_OF_SCORE
+from lightning_finetune.tasks import Task
+from lightning_finetune.tasks.scores import Scores
+
+_TITLE_OF_BASELINE = {"tfidf": "TF-IDF"}
 
 
 def figure(value: float | None) -> str:
-    return "n/a" if value is None else f"{value:.3f}"
+    """Three decimals, or what suits a number in a large or a tiny unit."""
+    if value is None or math.isnan(value):
+        return "n/a"
+    if abs(value) >= 1000:
+        return f"{value:,.0f}"
+    return f"{value:.1e}" if 0 < abs(value) < 0.001 else f"{value:.3f}"
 
 
-def scores_line(scores: Mapping[str, float | None]) -> str:
-    return ", ".join(f"{TITLE_OF_SCORE[name]} {figure(value)}" for name, value in scores.items())
+def baseline_title(name: str) -> str:
+    return _TITLE_OF_BASELINE.get(name, name.replace("_", " "))
 
 
-def score_table(result: Mapping[str, Any], score_names: Sequence[str]) -> list[list[str]]:
+def scores_line(task: Task, scores: Scores) -> str:
+    return ", ".join(f"{score.title} {figure(scores[name])}" for name, score in task.scores.items())
+
+
+def score_table(result: Mapping[str, Any], task: Task) -> list[list[str]]:
     """A header, the model's test scores, and each baseline's."""
     rows = {"this model": result["test"]}
-    rows |= {TITLE_OF_BASELINE.get(name, name): scores for name, scores in result["baselines"].items()}
-    header = [f"On {result['data']['splits']['test']:,} test rows", *(TITLE_OF_SCORE[name] for name in score_names)]
-    return [header, *([title, *(figure(scores[name]) for name in score_names)] for title, scores in rows.items())]
+    rows |= {baseline_title(name): scores for name, scores in result["baselines"].items()}
+    header = [f"On {result['data']['splits']['test']:,} test rows", *(score.title for score in task.scores.values())]
+    return [header, *([title, *(figure(scores[name]) for name in task.score_names)] for title, scores in rows.items())]

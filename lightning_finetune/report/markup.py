@@ -8,6 +8,7 @@ import numpy as np
 
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _EDGE = 460, 220, 48, 36, 10
 _MOST_POINTS = 200
+_MOST_DOTS = 1000
 
 
 class Markup(str):
@@ -58,6 +59,29 @@ def chart(title: str, per_step: Sequence[float], marks: Sequence[tuple[int, floa
     parts.append(tag("text", "step", x=x(len(per_step) / 2), y=_HEIGHT - 4, text_anchor="middle"))
     parts.append(tag("polyline", points=" ".join(f"{x(step)},{y(value)}" for step, value in points)))
     parts += [tag("circle", tag("title", f"{value:.3f}"), cx=x(step), cy=y(value), r=4) for step, value in marks]
+    drawing = tag("svg", *parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title)
+    return tag("figure", tag("figcaption", title), drawing)
+
+
+def scatter(title: str, true: np.ndarray, predicted: np.ndarray) -> Markup:
+    """A dot for each row, or for some hundreds of them, on equal axes."""
+    least, most = min(true.min(), predicted.min()), max(true.max(), predicted.max())
+
+    def x(value: float) -> float:
+        return round(2 * _LEFT + (value - least) / (most - least or 1) * (_WIDTH - 3 * _LEFT), 1)
+
+    def y(value: float) -> float:
+        return round(_EDGE + (most - value) / (most - least or 1) * (_HEIGHT - _BOTTOM - _EDGE), 1)
+
+    parts = [tag("line", x1=x(least), y1=y(least), x2=x(most), y2=y(most))]
+    for level in (least, most):
+        parts.append(tag("text", f"{level:.4g}", x=x(least) - 6, y=y(level) + 4, text_anchor="end"))
+        parts.append(tag("text", f"{level:.4g}", x=x(level), y=y(least) + 16, text_anchor="middle"))
+    middle = (least + most) / 2
+    parts.append(tag("text", "true", x=x(middle), y=_HEIGHT - 4, text_anchor="middle"))
+    parts.append(tag("text", "predicted", x=x(least) - 6, y=y(middle), text_anchor="end"))
+    shown = range(0, len(true), -(-len(true) // _MOST_DOTS))
+    parts += [tag("circle", cx=x(true[at]), cy=y(predicted[at]), r=2, opacity=0.5) for at in shown]
     drawing = tag("svg", *parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title)
     return tag("figure", tag("figcaption", title), drawing)
 

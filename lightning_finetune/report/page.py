@@ -1,25 +1,32 @@
 """report.html: one file, with no script and nothing to fetch, that shows whether the model is any good."""
 
-import math
+from collections.abc import Callable, Iterable, Mapping
 from importlib.resources import files
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from lightning_finetune.atomic import write_text
-from lightning_finetune.data.scores import Predictions
-from lightning_finetune.data.task import TaskData
 from lightning_finetune.dotted_keys import flatten
 from lightning_finetune.model_folder import FILE_OF_FORMAT
-from lightning_finetune.report.figures import figure, score_table
+from lightning_finetune.report.classification import classification_sections
+from lightning_finetune.report.figures import score_table
 from lightning_finetune.report.markup import Markup, chart, table, tag
+from lightning_finetune.report.multi_label import multi_label_sections
+from lightning_finetune.report.regression import regression_sections
+from lightning_finetune.report.sections import Sections, Tested, note
+from lightning_finetune.report.tagging import tagging_sections
+from lightning_finetune.tasks import Classification, MultiLabel, Regression, Tagging, Task
+from lightning_finetune.tasks.base import are_finite
 
-_MOST_MISTAKES = 20
-_MOST_CLASSES_IN_MATRIX = 25
+# A task of the user's own gets the sections of the one that it derives from, if any.
+_SECTIONS_OF_TASK: dict[type[Task], Callable[[Any, Tested], Sections]] = {
+    Classification: classification_sections,
+    MultiLabel: multi_label_sections,
+    Regression: regression_sections,
+    Tagging: tagging_sections,
+}
 _MOST_DROPPED = 200
-_LONGEST_TEXT = 500
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
@@ -27,20 +34,24 @@ _HEAD = Markup(
 
 
 def write_report(
-    path: Path, result: dict[str, Any], data: TaskData, predictions: Predictions, history: dict[str, Any]
+    path: Path,
+    title: str,
+    result: Mapping[str, Any],
+    task: Task,
+    tested: Tested,
+    dropped: Iterable[tuple[str, int, str]],
+    history: Mapping[str, Any],
 ) -> None:
+    """`result` is that of result.json. A dropped row is its file, its line and the reason."""
     sections = {
         "Warnings": [tag("p", message, class_="warning") for message in result["warnings"]],
-        "Scores beside the baselines": _scores(result, data, predictions),
+        "Scores beside the baselines": _scores(result, task),
         "Training": _training(result, history),
-        "Confusion matrix": _confusion_matrix(data, predictions),
-        "Per class": _per_class(data, predictions),
-        "Most confident mistakes": _mistakes(data, predictions),
-        "Data and dropped rows": _rows(result["data"], data),
+        **_task_sections(task, tested),
+        "Data and dropped rows": _rows(result["data"], dropped),
         "Export check": _exports(result["export"]),
         "Settings": [tag("details", tag("summary", "All keys"), _pairs(flatten(result["config"])))],
     }
-    title = f"Fine-tuning on {Path(data.sources['train'].name).name}"
     style = Markup((files(__package__) / "page.css").read_text(encoding="utf-8"))
     body = (tag("section", tag("h2", heading), *parts) for heading, parts in sections.items() if parts)
     page = tag(
@@ -59,21 +70,20 @@ def _pairs(values: dict[str, Any]) -> Markup:
     )
 
 
-def _scores(result: dict[str, Any], data: TaskData, predictions: Predictions) -> list[Markup]:
-    header, *rows = score_table(result, data.score_names)
-    count = len(predictions.rows)
-    accuracy = np.mean(predictions.probabilities.argmax(1) == data.label_ids[predictions.rows])
-    # Agresti and Coull's interval, which stays sensible on few rows.
-    centre = (accuracy * count + 2) / (count + 4)
-    margin = 1.96 * math.sqrt(centre * (1 - centre) / (count + 4))
-    note = (
-        "The test rows had no part in training or in choosing the weights. On more rows like them, the accuracy would "
-        f"lie between {max(0, centre - margin):.3f} and {min(1, centre + margin):.3f} (95% interval)."
-    )
-    return [tag("div", table(header, rows), class_="scores"), tag("p", note, class_="note")]
+def _scores(result: Mapping[str, Any], task: Task) -> list[Markup]:
+    header, *rows = score_table(result, task)
+    remark = "The test rows had no part in training or in choosing the weights."
+    return [tag("div", table(header, rows), class_="scores"), note(remark)]
 
 
-def _training(result: dict[str, Any], history: dict[str, Any]) -> list[Markup]:
+def _task_sections(task: Task, tested: Tested) -> Sections:
+    for kind, sections_of in _SECTIONS_OF_TASK.items():
+        if isinstance(task, kind) and are_finite(tested.estimates):
+            return sections_of(task, tested)
+    return {}
+
+
+def _training(result: Mapping[str, Any], history: Mapping[str, Any]) -> list[Markup]:
     facts = result["training"]
     marks = [(each["step"], each["loss"]) for each in history["validations"] if each.get("loss") is not None]
     charts = (
@@ -90,68 +100,8 @@ def _training(result: dict[str, Any], history: dict[str, Any]) -> list[Markup]:
     return [tag("div", *charts, class_="charts"), tag("ul", *(tag("li", line) for line in lines))]
 
 
-def _confusion_matrix(data: TaskData, predictions: Predictions) -> list[Markup]:
-    from sklearn.metrics import confusion_matrix
-
-    truth = data.label_ids[predictions.rows]
-    shown = np.sort(np.argsort(-data.class_counts(predictions.rows), kind="stable")[:_MOST_CLASSES_IN_MATRIX])
-    counts = confusion_matrix(truth, predictions.probabilities.argmax(1), labels=shown)
-
-    def cell(row: int, column: int) -> Markup:
-        share = counts[row, column] / max(1, counts[row].sum())
-        kind = "right" if row == column else "wrong"
-        return tag("span", f"{counts[row, column]:,}", class_=kind, style=f"--share: {share:.2f}")
-
-    names = [data.labels[index] for index in shown]
-    rows = ([name, *(cell(row, column) for column in range(len(names)))] for row, name in enumerate(names))
-    note = "A row is the true class, a column the predicted one."
-    if len(shown) < len(data.labels):
-        note += f" Only the {len(shown)} largest classes are shown."
-    return [tag("div", table(["", *names], rows), class_="matrix"), tag("p", note, class_="note")]
-
-
-def _per_class(data: TaskData, predictions: Predictions) -> list[Markup]:
-    from sklearn.metrics import precision_recall_fscore_support
-
-    *figures, test_rows = precision_recall_fscore_support(
-        data.label_ids[predictions.rows],
-        predictions.probabilities.argmax(1),
-        labels=range(len(data.labels)),
-        zero_division=np.nan,
-    )
-    training_rows = data.class_counts(data.splits["train"])
-    rows = (
-        [
-            label,
-            *(figure(None if np.isnan(each[at]) else each[at]) for each in figures),
-            f"{int(test_rows[at]):,}",
-            f"{training_rows[at]:,}",
-        ]
-        for at, label in enumerate(data.labels)
-    )
-    return [table(["class", "precision", "recall", "F1", "test rows", "training rows"], rows)]
-
-
-def _mistakes(data: TaskData, predictions: Predictions) -> list[Markup]:
-    truth = data.label_ids[predictions.rows]
-    predicted, confidence = predictions.probabilities.argmax(1), predictions.probabilities.max(1)
-    wrong = np.flatnonzero(predicted != truth)
-    if len(wrong) == 0:
-        return [tag("p", "The model made no mistake on the test rows.")]
-    rows = []
-    for at in wrong[np.argsort(-confidence[wrong], kind="stable")][:_MOST_MISTAKES]:
-        text = data.describe(int(predictions.rows[at]))
-        shown = tag(
-            "span", text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…", dir="auto", class_="row"
-        )
-        rows.append([shown, data.labels[truth[at]], data.labels[predicted[at]], figure(confidence[at])])
-    note = f"{len(rows)} of {len(wrong):,}. Where the model seems right, the label may be wrong."
-    return [table(["row", "label", "predicted", "confidence"], rows, text_columns=3), tag("p", note, class_="note")]
-
-
-def _rows(facts: dict[str, Any], data: TaskData) -> list[Markup]:
+def _rows(facts: dict[str, Any], dropped: Iterable[tuple[str, int, str]]) -> list[Markup]:
     parts = [_pairs(flatten({key: value for key, value in facts.items() if key != "classes"}))]
-    dropped = ([source.name, row.line, row.reason] for source in data.sources.values() for row in source.dropped)
     if shown := list(islice(dropped, _MOST_DROPPED)):
         heading = f"Dropped rows: {len(shown):,} of {facts['rows_dropped']:,}"
         parts += [tag("h3", heading), table(["file", "line", "reason"], shown, text_columns=3)]

@@ -14,13 +14,14 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_
 
 from lightning_finetune import console
 from lightning_finetune.atomic import atomic_path
-from lightning_finetune.data.scores import is_better
 from lightning_finetune.errors import ConfigError, GradientError
 from lightning_finetune.run import ranks
 from lightning_finetune.run.output import OutputFolder, writing
 from lightning_finetune.run.resume import RECORD_KEY
 from lightning_finetune.run.signals import handling_stop_signals
-from lightning_finetune.run.task_module import Classifier
+from lightning_finetune.run.task_module import TaskModule
+from lightning_finetune.tasks import Task
+from lightning_finetune.tasks.scores import Scores
 
 # Ctrl-C reaches a worker twice: from the terminal and from its launcher.
 _ECHO_SECONDS = 1.0
@@ -102,20 +103,22 @@ class BestWeights(Callback):
     With `chooses=False`, for validation rows that are too few to tell, the latest weights always count as the best.
     """
 
-    def __init__(self, folder: OutputFolder, score_name: str, *, chooses: bool) -> None:
-        self._path, self._score_name = folder.best_checkpoint, score_name
+    def __init__(self, folder: OutputFolder, *, chooses: bool) -> None:
+        self._path = folder.best_checkpoint
         self.chooses = chooses
         self.step: int | None = None
         self.scores: dict[str, float | None] = {}
+        self._choices: dict[str, Any] = {}
         self._restored = False
 
     def state_dict(self) -> dict[str, Any]:
-        return {"step": self.step, "scores": self.scores, "chooses": self.chooses}
+        return {"step": self.step, "scores": self.scores, "chooses": self.chooses, "choices": self._choices}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.step, self.scores = state_dict["step"], state_dict["scores"]
         # The first release chose on any number of rows, and its runs go on as they began.
         self.chooses = state_dict.get("chooses", True)
+        self._choices = state_dict.get("choices", {})
         if self.step is not None and not self._path.is_file():
             raise ConfigError(
                 f"{self._path} is missing. It held the weights of step {self.step}, which validated best.\n"
@@ -123,9 +126,9 @@ class BestWeights(Callback):
             )
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        assert isinstance(pl_module, Classifier)
-        if not trainer.sanity_checking and self._improves(pl_module.scores):
-            self.step, self.scores = trainer.global_step, pl_module.scores
+        assert isinstance(pl_module, TaskModule)
+        if not trainer.sanity_checking and self._improves(pl_module.task, pl_module.scores):
+            self.step, self.scores, self._choices = trainer.global_step, pl_module.scores, pl_module.choices
             trainer.save_checkpoint(self._path, weights_only=True)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -133,12 +136,14 @@ class BestWeights(Callback):
             self.step = trainer.global_step
             trainer.save_checkpoint(self._path, weights_only=True)
 
-    def _improves(self, scores: dict[str, float | None]) -> bool:
+    def _improves(self, task: Task, scores: Scores) -> bool:
         if not self.chooses:
             return True
+        name = task.score_names[0]
         # On few rows the main score often ties, and the loss still tells the models apart.
-        name = self._score_name if scores[self._score_name] != self.scores.get(self._score_name) else "loss"
-        return is_better(name, scores.get(name), self.scores.get(name))
+        if scores[name] == self.scores.get(name):
+            name = "loss"
+        return task.known_scores()[name].is_better(scores.get(name), self.scores.get(name))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._restore(trainer, pl_module)
@@ -153,6 +158,8 @@ class BestWeights(Callback):
                 "Training diverged: the model's outputs were NaN or infinite at every validation, so nothing is "
                 "exported.\nLower optimizer.lr, and start anew with overwrite=true."
             )
+        assert isinstance(pl_module, TaskModule)
+        pl_module.adopt(self._choices)
         if self._restored or self.step in (None, trainer.global_step):
             return
         self._restored = True

@@ -13,6 +13,7 @@ from lightning_finetune.export.examples import Example
 from lightning_finetune.export.exporter import ExportReport
 from lightning_finetune.model_folder import FILE_OF_FORMAT
 from lightning_finetune.models.adapters import has_adapters, merge_adapters
+from lightning_finetune.models.heads import as_served
 from lightning_finetune.run.output import OutputFolder
 from lightning_finetune.torchscript.capture import is_compiled
 
@@ -21,6 +22,7 @@ class RunExport(Export):
     """Merges LoRA adapters, and keeps a failure for the end, so that the run still scores and reports its weights."""
 
     error: ExportError | None = None
+    output_scale = (1.0, 0.0)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         try:
@@ -31,7 +33,7 @@ class RunExport(Export):
     def _write(self, model: nn.Module, example: Example, whole_tensors: dict[int, torch.Tensor]) -> ExportReport:
         if has_adapters(model):
             model, whole_tensors = merge_adapters(copy_model(model, whole_tensors)), {}
-        return super()._write(model, example, whole_tensors)
+        return super()._write(as_served(model, self.output_scale), example, whole_tensors)
 
 
 def export_of(format_name: str, model: nn.Module, data: TaskData, folder: OutputFolder) -> RunExport:
@@ -40,7 +42,7 @@ def export_of(format_name: str, model: nn.Module, data: TaskData, folder: Output
         raise ConfigError(
             "torch.export cannot read a TorchScript archive. Keep export.formats to torchscript and onnx."
         )
-    rows = data.splits["train"]
+    rows = data.row_layout.examples_of(data.splits["train"])
     if data.lengths is not None:
         rows = rows[np.argsort(data.lengths[rows], kind="stable")]
 
@@ -48,4 +50,6 @@ def export_of(format_name: str, model: nn.Module, data: TaskData, folder: Output
         return data.inputs(rows[[round(quantile * (len(rows) - 1)) for quantile in quantiles]])
 
     checks = [inputs_at(0), inputs_at(1), inputs_at(0.6, 0.1, 0.9, 0.3, 0.75)]
-    return RunExport(folder.model / FILE_OF_FORMAT[format_name], inputs_at(0.4, 0.2), check_inputs=checks)
+    export = RunExport(folder.model / FILE_OF_FORMAT[format_name], inputs_at(0.4, 0.2), check_inputs=checks)
+    export.output_scale = data.learning_task.output_scale
+    return export

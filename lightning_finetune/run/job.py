@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -16,14 +17,16 @@ from torch import nn
 from lightning_finetune import console
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import ConfigError, ExportError
+from lightning_finetune.models.frozen import frozen_encoder_baseline
 from lightning_finetune.report.page import write_report
+from lightning_finetune.report.sections import Tested
 from lightning_finetune.run import ranks, summary
 from lightning_finetune.run.checkpoints import ending_on_signals
 from lightning_finetune.run.devices import Hardware
 from lightning_finetune.run.instantiate import factory, require_arguments
 from lightning_finetune.run.output import OutputFolder, claim_folder, refuse_used_folder, writing
 from lightning_finetune.run.precision_choice import choose_precision, require_precision
-from lightning_finetune.run.result import full_result, write_result
+from lightning_finetune.run.result import baseline_scores, full_result, write_result
 from lightning_finetune.run.resume import check_resumable, record_of
 from lightning_finetune.run.settings import Settings
 from lightning_finetune.run.training import Training, assemble, require_extras
@@ -70,10 +73,13 @@ def run(settings: Settings, hardware: Hardware) -> float | None:
 
         training = assemble(settings, hardware, precision, data, model, folder, record)
         _tell(summary.start_line(hardware, precision, folder))
+        frozen = frozen_encoder_baseline(model, data) if ranks.is_first() else None
         with writing(folder.root), ending_on_signals(folder):
             _fit_and_test(training, data, folder.last_checkpoint if resuming else None)
             if ranks.is_first():
-                _finish(settings, precision, data, training, folder, warned)
+                makers = chain(data.baseline_makers(), [("frozen_encoder", frozen)] if frozen else [])
+                result = full_result(data, training, precision, baseline_scores(data, makers))
+                _finish(result | {"warnings": warned, "config": settings}, data, training, folder)
         return training.best.scores.get(data.score_names[0])
 
 
@@ -125,15 +131,22 @@ def _end_dry_run(data: TaskData, folder: OutputFolder) -> None:
     print(f"The config and the data are in order: {folder.result}\nLeave out dry_run=true to train.")
 
 
-def _finish(
-    settings: Settings, precision: str, data: TaskData, training: Training, folder: OutputFolder, warned: list[str]
-) -> None:
+def _finish(result: dict[str, Any], data: TaskData, training: Training, folder: OutputFolder) -> None:
     if any(export.report for export in training.exports.values()):
         data.write_model_files(folder.model)
-    result = full_result(data, training, precision) | {"warnings": warned, "config": settings}
     write_result(folder.result, result)
-    write_report(folder.report, result, data, training.module.predictions, training.history.state_dict())
-    print(summary.closing_lines(result, data.score_names, folder))
+    task, rows = data.learning_task, training.module.rows
+    tested = Tested(
+        targets=data.row_targets[rows],
+        estimates=training.module.estimates,
+        describe=lambda at: data.describe(int(rows[at])),
+        understood=lambda at: data.row_layout.understood(int(rows[at])),
+        training_targets=data.row_targets[data.splits["train"]],
+    )
+    title = f"Fine-tuning on {Path(data.sources['train'].name).name}"
+    dropped = ((source.name, row.line, row.reason) for source in data.sources.values() for row in source.dropped)
+    write_report(folder.report, title, result, task, tested, dropped, training.history.state_dict())
+    print(summary.closing_lines(result, task, folder))
     if failures := [str(export.error) for export in training.exports.values() if export.error]:
         raise ExportError(
             "\n".join(failures) + f"\nThe trained weights are safe in {folder.best_checkpoint.parent}. To export them "

@@ -12,7 +12,7 @@ from pathlib import Path
 import filelock
 
 from lightning_finetune.atomic import STAGING_PREFIX
-from lightning_finetune.data.features import FEATURES_FILE
+from lightning_finetune.data.encoders.features import FEATURES_FILE
 from lightning_finetune.errors import ConfigError, FineTuneError
 from lightning_finetune.model_folder import FILE_OF_FORMAT
 from lightning_finetune.run.settings import Settings

@@ -13,7 +13,7 @@ from lightning_finetune.console import progress_bar, say
 from lightning_finetune.data.plan import TrainingPlan
 from lightning_finetune.report.figures import scores_line
 from lightning_finetune.run import ranks
-from lightning_finetune.run.task_module import Classifier
+from lightning_finetune.run.task_module import TaskModule
 
 
 class SeedEachBatch(Callback):
@@ -66,7 +66,7 @@ class History(Callback):
         self._since = now
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        assert isinstance(pl_module, Classifier)
+        assert isinstance(pl_module, TaskModule)
         if not trainer.sanity_checking:
             self.validations.append({"step": trainer.global_step, **pl_module.scores})
         self._since = time.perf_counter()
@@ -88,9 +88,9 @@ class Progress(Callback):
             self._bar.update()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        assert isinstance(pl_module, Classifier)
+        assert isinstance(pl_module, TaskModule)
         if not trainer.sanity_checking:
-            say(f"Epoch {trainer.current_epoch + 1}, validation: {scores_line(pl_module.scores)}")
+            say(f"Epoch {trainer.current_epoch + 1}, validation: {scores_line(pl_module.task, pl_module.scores)}")
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._bar.close()

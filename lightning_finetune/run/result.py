@@ -2,17 +2,18 @@
 
 import json
 import warnings
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from lightning_finetune.atomic import write_text
-from lightning_finetune.data.scores import TITLE_OF_BASELINE, TITLE_OF_SCORE, is_better, scores
+from lightning_finetune.data.baselines import Baseline
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import FineTuneWarning
+from lightning_finetune.report.figures import baseline_title, figure
 from lightning_finetune.run.exports import RunExport
 from lightning_finetune.run.training import Training
+from lightning_finetune.tasks.scores import Scores
 
 _FORMAT_VERSION = 1
 _TRAIN_MORE = "Train longer (trainer.max_epochs), add rows, or try another optimizer.lr."
@@ -22,9 +23,16 @@ def write_result(path: Path, result: dict[str, Any]) -> None:
     write_text(path, json.dumps({"format_version": _FORMAT_VERSION, **result}, indent=2) + "\n")
 
 
-def full_result(data: TaskData, training: Training, precision: str) -> dict[str, Any]:
+def baseline_scores(data: TaskData, makers: Iterable[tuple[str, Callable[[], Baseline]]]) -> dict[str, Scores]:
+    targets, scores = data.row_targets[data.splits["test"]], {}
+    for name, make in makers:
+        task, estimates = make()
+        scores[name] = task.score(targets, estimates)
+    return scores
+
+
+def full_result(data: TaskData, training: Training, precision: str, baselines: dict[str, Scores]) -> dict[str, Any]:
     history, test = training.history, training.module.scores
-    baselines = _baseline_scores(data)
     _warn_of_poor_model(data, training, baselines)
     return {
         "data": data.summary(),
@@ -44,25 +52,17 @@ def full_result(data: TaskData, training: Training, precision: str) -> dict[str,
     }
 
 
-def _baseline_scores(data: TaskData) -> dict[str, dict[str, float | None]]:
-    test, counts = data.splits["test"], data.class_counts(data.splits["train"])
-    probabilities = {"majority": np.tile(counts / counts.sum(), (len(test), 1)), **data.baselines()}
-    return {name: scores(data.score_names, data.label_ids[test], each) for name, each in probabilities.items()}
-
-
-def _warn_of_poor_model(data: TaskData, training: Training, baselines: dict[str, dict[str, float | None]]) -> None:
-    test, main_score = training.module.scores, data.score_names[0]
-    predicted = np.unique(training.module.predictions.probabilities.argmax(1))
-    # The AUC scores a ranking, which can be good while every probability stays below a half.
-    if len(predicted) == 1 and main_score != "auc":
-        message = f"The model predicts only one class, {data.labels[predicted[0]]!r}, for every test row. {_TRAIN_MORE}"
-        warnings.warn(message, FineTuneWarning, stacklevel=2)
+def _warn_of_poor_model(data: TaskData, training: Training, baselines: dict[str, Scores]) -> None:
+    task = data.learning_task
+    if complaint := task.complaint(training.module.estimates):
+        warnings.warn(f"{complaint} {_TRAIN_MORE}", FineTuneWarning, stacklevel=2)
+    score_name, score = next(iter(task.scores.items()))
     for name, baseline in baselines.items():
-        ours, theirs = test[main_score], baseline[main_score]
-        if ours is not None and theirs is not None and is_better(main_score, theirs, ours):
+        ours, theirs = training.module.scores[score_name], baseline[score_name]
+        if ours is not None and theirs is not None and score.is_better(theirs, ours):
             warnings.warn(
-                f"The model loses to the {TITLE_OF_BASELINE.get(name, name)} baseline: its "
-                f"{TITLE_OF_SCORE[main_score]} is {ours:.3f} against {theirs:.3f}. {_TRAIN_MORE}",
+                f"The model loses to the {baseline_title(name)} baseline: its {score.title} is {figure(ours)} against "
+                f"{figure(theirs)}. {_TRAIN_MORE}",
                 FineTuneWarning,
                 stacklevel=2,
             )

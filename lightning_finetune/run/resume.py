@@ -17,6 +17,8 @@ _FORMAT_VERSION = 1
 _DECISIVE_SECTIONS = ("seed", "model", "data", "optimizer", "regularize", "unfreeze", "callbacks", "trainer")
 # The fingerprint stands for these, so a file may move.
 _PLACES = (*PATH_KEYS, "data.tokenizer", "data.encoding", "data.text_column", "data.label_column")
+# And for these, so a run that found its task may go on with it named.
+_NAMING_THE_TASK = ("data.task", "data.tag_names")
 _OF_NO_CONSEQUENCE = (
     "trainer.enable_progress_bar",
     "trainer.log_every_n_steps",
@@ -56,7 +58,7 @@ def check_resumable(checkpoint: Path, record: dict[str, Any]) -> None:
     changes = {
         key: f"{key} was {before.get(key, 'not set')} and is now {now.get(key, 'not set')}"
         for key in before | now
-        if before.get(key) != now.get(key)
+        if before.get(key) != now.get(key) and key not in _NAMING_THE_TASK
     }
     decisive = [change for key, change in changes.items() if key not in _HARMLESS]
     if saved["data_fingerprint"] != record["data_fingerprint"]:

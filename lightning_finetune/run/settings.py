@@ -53,6 +53,8 @@ def _list_of(rule: Rule) -> Rule:
 _FLAG = Rule("true or false", lambda value: isinstance(value, bool))
 _TEXT = Rule("text", lambda value: isinstance(value, str) and value != "")
 _COLUMN = Rule("a column's name or number", lambda value: type(value) in (str, int))
+_TASKS = ("classification", "multi_label", "regression", "tagging")
+_CLASS_PATH = Rule("a class of your own as MODULE.CLASS", lambda value: isinstance(value, str) and "." in value)
 _POSITIVE = _number("a number above 0", lambda value: value > 0)
 _NOT_NEGATIVE = _number("a number from 0", lambda value: value >= 0)
 _RATE = _number("a number from 0 to below 1", lambda value: 0 <= value < 1)
@@ -98,8 +100,10 @@ RULES = {
     "model.hidden_sizes": _list_of(_whole(1)),
     **dict.fromkeys(PATH_KEYS, _optional(_TEXT)),
     "data.sample": _optional(_one_of("movielens")),
-    "data.text_column": _optional(_COLUMN),
-    "data.label_column": _optional(_COLUMN),
+    "data.task": _optional(_either(_one_of(*_TASKS), _CLASS_PATH)),
+    "data.text_column": _optional(_either(_COLUMN, _list_of(_COLUMN))),
+    "data.label_column": _optional(_either(_COLUMN, _list_of(_COLUMN))),
+    "data.tag_names": _optional(_list_of(_TEXT)),
     "data.sparse_columns": _optional(_list_of(_COLUMN)),
     "data.dense_columns": _optional(_list_of(_COLUMN)),
     "data.positive_from": _optional(_number("a number", lambda value: True)),

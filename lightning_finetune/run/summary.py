@@ -2,15 +2,16 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from lightning_finetune.data.labels import listing
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.model_folder import FILE_OF_FORMAT
 from lightning_finetune.report.figures import score_table
 from lightning_finetune.run.devices import Hardware
 from lightning_finetune.run.output import OutputFolder
+from lightning_finetune.tasks import Task
+from lightning_finetune.wording import listing
 
 _MOST_REASONS = 3
 
@@ -21,8 +22,11 @@ def data_lines(data: TaskData) -> str:
     columns = [f"{kind} {facts[f'{kind}_column']!r}" for kind in ("text", "label") if f"{kind}_column" in facts]
     lines = [
         f"Read {facts['rows_read']:,} rows of {data.sources['train'].name}: {splits}.",
-        f"  Columns: {', '.join(columns)}. Classes: {listing(data.labels)}.",
+        f"  Task: {facts['task']}. {data.learning_task.describe(data.row_targets)}",
+        f"  Columns: {', '.join(columns)}.",
     ]
+    if facts.get("text_columns_left_out"):
+        lines.append(f"  Text that is left out: {listing(facts['text_columns_left_out'])}.")
     if not data.has_rows_to_choose_on():
         lines.append("  With so few validation rows, the last weights are kept.")
     if facts.get("rows_truncated"):
@@ -44,10 +48,11 @@ def start_line(hardware: Hardware, precision: str, folder: OutputFolder) -> str:
     return f"Training on {place}, precision {precision.partition('-')[0]}, into {folder.root}"
 
 
-def closing_lines(result: Mapping[str, Any], score_names: Sequence[str], folder: OutputFolder) -> str:
-    table = score_table(result, score_names)
+def closing_lines(result: Mapping[str, Any], task: Task, folder: OutputFolder) -> str:
+    table = score_table(result, task)
     width = max(len(row[0]) for row in table)
-    lines = ["", *(row[0].ljust(width) + "".join(cell.rjust(10) for cell in row[1:]) for row in table), ""]
+    cell_width = max(10, *(len(cell) + 2 for row in table for cell in row[1:]))
+    lines = ["", *(row[0].ljust(width) + "".join(cell.rjust(cell_width) for cell in row[1:]) for row in table), ""]
     lines += [f"Report   {folder.report}", f"Figures  {folder.result}"]
     exported = {name: entry for name, entry in result["export"].items() if "route" in entry}
     for name, entry in exported.items():

@@ -1,5 +1,7 @@
-"""The LightningModule of a run: FineTuneModule with a weighted loss, and scores that count every row once."""
+"""The LightningModule of a run: FineTuneModule with the task's loss, and scores that count every row once."""
 
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,28 +10,42 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
-from lightning_finetune.data.scores import Predictions, scores
+from lightning_finetune.data.encoders.base import Batch
 from lightning_finetune.data.task import Target, TaskData
 from lightning_finetune.module import FineTuneModule
 from lightning_finetune.run import ranks
+from lightning_finetune.tasks import Task
+from lightning_finetune.tasks.base import are_finite
+from lightning_finetune.tasks.scores import Scores
 from lightning_finetune.transfers import on_host
 
 
-def weighted_cross_entropy(logits: torch.Tensor, target: Target) -> torch.Tensor:
+def weighted_loss(task: Task, outputs: torch.Tensor, target: Target) -> torch.Tensor:
     """The weights already make this a mean over the whole step, so the rows are summed."""
-    return (nn.functional.cross_entropy(logits.float(), target.label_ids, reduction="none") * target.weights).sum()
+    return (task.row_losses(outputs.float(), target.label_ids) * target.weights).sum()
 
 
-class Classifier(FineTuneModule):
-    """After each validation or test, `predictions` and `scores` are the same in every process."""
+class TaskModule(FineTuneModule):
+    """After each validation or test, `rows`, `estimates`, `choices` and `scores` are the same in every process."""
 
-    predictions: Predictions
-    scores: dict[str, float | None]
+    rows: np.ndarray
+    estimates: np.ndarray
+    # What the last validation chose for these weights, such as thresholds.
+    choices: dict[str, Any]
+    scores: Scores
 
     def __init__(self, model: nn.Module, data: TaskData, **options: Any) -> None:
-        super().__init__(model, weighted_cross_entropy, **options)
-        self._label_ids, self._score_names = data.label_ids, data.score_names
-        self._seen: list[Predictions] = []
+        super().__init__(model, partial(weighted_loss, data.learning_task), **options)
+        self._data = data
+        self._seen: list[Batch] = []
+
+    @property
+    def task(self) -> Task:
+        return self._data.learning_task
+
+    def adopt(self, choices: Mapping[str, Any]) -> None:
+        """Have the test, the report and the model folder use the choices that belong to the final weights."""
+        self._data.learning_task = self.task.with_choices(choices)
 
     def configure_model(self) -> None:
         strategy = self.trainer.strategy
@@ -48,9 +64,10 @@ class Classifier(FineTuneModule):
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:  # type: ignore[override]
         *inputs, target = batch
-        probabilities = self.model(*inputs).cpu().double().softmax(dim=1)
+        factor, offset = self.task.output_scale
+        outputs = self.model(*inputs).cpu().double() * factor + offset
         real = on_host(target.weights) > 0
-        self._seen.append(Predictions(on_host(target.rows)[real].numpy(), probabilities[real].numpy()))
+        self._seen.append((on_host(target.rows)[real].numpy(), outputs[real].numpy()))
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:  # type: ignore[override]
         # The test scores are those of the exported file, which is fp32.
@@ -58,16 +75,22 @@ class Classifier(FineTuneModule):
             self.validation_step(batch, batch_idx)
 
     def on_validation_epoch_end(self) -> None:
-        self._score("val")
+        targets = self._gather()
+        can_choose = self._data.has_rows_to_choose_on() and are_finite(self.estimates)
+        self.choices = self.task.choices(targets, self.estimates) if can_choose else {}
+        self._score("val", self.task.with_choices(self.choices), targets)
 
     def on_test_epoch_end(self) -> None:
-        self._score("test")
+        self._score("test", self.task, self._gather())
 
-    def _score(self, stage: str) -> None:
-        parts = [part for seen in ranks.gather(self._seen) for part in seen]
+    def _gather(self) -> np.ndarray:
+        """Returns the targets of the rows."""
+        batches = [batch for seen in ranks.gather(self._seen) for batch in seen]
         self._seen = []
-        rows, probabilities = map(np.concatenate, zip(*parts, strict=True))
-        order = rows.argsort()
-        self.predictions = Predictions(rows[order], probabilities[order])
-        self.scores = scores(self._score_names, self._label_ids[rows[order]], probabilities[order])
+        self.rows, outputs = self._data.row_layout.by_row(batches)
+        self.estimates = self.task.estimates(outputs)
+        return self._data.row_targets[self.rows]
+
+    def _score(self, stage: str, task: Task, targets: np.ndarray) -> None:
+        self.scores = task.score(targets, self.estimates)
         self.log_dict({f"{stage}/{name}": v for name, v in self.scores.items() if v is not None}, sync_dist=True)

@@ -31,11 +31,10 @@ from lightning_finetune.run.instantiate import build
 from lightning_finetune.run.output import OutputFolder
 from lightning_finetune.run.progress import History, Progress, SeedEachBatch
 from lightning_finetune.run.settings import Settings
-from lightning_finetune.run.task_module import Classifier
+from lightning_finetune.run.task_module import TaskModule
 from lightning_finetune.unpadding import is_unpadded
 
 # With no length given, a small file is gone through several times, since a few steps teach a model nothing.
-_ENOUGH_STEPS = 100
 _MOST_EPOCHS = 10
 _HEAD = "head.*"
 
@@ -43,7 +42,7 @@ _HEAD = "head.*"
 @dataclass
 class Training:
     trainer: Trainer
-    module: Classifier
+    module: TaskModule
     history: History
     best: BestWeights
     collector: GradientCollector
@@ -63,14 +62,14 @@ def assemble(
     options = dict(settings["trainer"])
     plan = data.plan_training(options["accumulate_grad_batches"], group_by_length=not is_unpadded(model))
     batches = _batches_per_epoch(options, len(plan))
-    options["max_epochs"], steps = _length(options, batches)
+    options["max_epochs"], steps = _length(options, batches, data.steps_that_suffice())
     _require_patterns(settings, model)
     if len(data.splits["validation"]) == 0:
         options["limit_val_batches"] = 0
 
     collector, cloner = GradientCollector(), CloneInferenceTensors()
     history = History(plan, collector)
-    best = BestWeights(folder, data.score_names[0], chooses=_validation_chooses(options, data))
+    best = BestWeights(folder, chooses=_validation_chooses(options, data))
     exports = {name: export_of(name, model, data, folder) for name in settings["export"]["formats"]}
     callbacks = [SeedEachBatch(settings["seed"]), cloner, collector, *_chosen_callbacks(settings), history, best]
     if options.pop("enable_progress_bar", True) and ranks.is_first():
@@ -98,7 +97,7 @@ def assemble(
         trainer = Trainer(**options)
     except (MisconfigurationException, TypeError, ValueError) as error:
         raise ConfigError(f"Lightning's Trainer refuses the trainer.* settings: {error}") from error
-    module = Classifier(model, data, **_optimization(settings["optimizer"], steps))
+    module = TaskModule(model, data, **_optimization(settings["optimizer"], steps))
     return Training(trainer, module, history, best, collector, cloner, exports)
 
 
@@ -117,11 +116,11 @@ def _batches_per_epoch(options: Settings, batches: int) -> int:
     return batches
 
 
-def _length(options: Settings, batches: int) -> tuple[int, int]:
+def _length(options: Settings, batches: int, enough_steps: int) -> tuple[int, int]:
     """The Trainer's max_epochs, and the optimizer steps of the whole run."""
     per_epoch, epochs = math.ceil(batches / options["accumulate_grad_batches"]), options["max_epochs"]
     if epochs is None:
-        epochs = min(math.ceil(_ENOUGH_STEPS / per_epoch), _MOST_EPOCHS) if options["max_steps"] == -1 else -1
+        epochs = min(math.ceil(enough_steps / per_epoch), _MOST_EPOCHS) if options["max_steps"] == -1 else -1
     return epochs, min(limit for limit in (epochs * per_epoch, options["max_steps"]) if limit > 0)
 
 

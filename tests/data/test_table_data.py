@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lightning_finetune import ConfigError, DataError, FineTuneWarning
-from lightning_finetune.data.features import Features, category
+from lightning_finetune.data.encoders.features import Features, category
 from lightning_finetune.data.table import TableData
 from tests import tiny
 
@@ -44,7 +44,7 @@ def test_any_table_given_its_columns(shop, tmp_path):
     data = loaded(shop, **COLUMNS)
     assert [(row.line, row.reason) for row in data.sources["train"].dropped] == [
         (5, "price is 'cheap', which is not a number"),
-        (6, "no label"),
+        (6, "the label 'NA' marks a missing value"),
         (8, "price is infinite"),
     ]
     assert data.label_ids[:5].tolist() == [0, 0, 0, 1, 0] and data.describe(3) == "user=once, price="

@@ -3,8 +3,9 @@ import pytest
 import transformers
 
 from lightning_finetune import ConfigError, DataError, FineTuneWarning
-from lightning_finetune.data import labels
 from lightning_finetune.data.text import TextData
+from lightning_finetune.tasks.classes import class_weights
+from lightning_finetune.tasks.spelling import in_order
 from tests import tiny
 
 
@@ -72,7 +73,7 @@ def test_a_model_folder_with_no_tokenizer_is_refused(tmp_path):
 
 
 def test_labels_sort_by_value_then_by_alphabet():
-    assert labels.in_order(["10", "b", "2", "nan", "-1", "a", "2"]) == ["-1", "2", "10", "a", "b", "nan"]
+    assert in_order(["10", "b", "2", "nan", "-1", "a", "2"]) == ["-1", "2", "10", "a", "b", "nan"]
 
 
 @pytest.mark.parametrize(
@@ -85,4 +86,4 @@ def test_labels_sort_by_value_then_by_alphabet():
     ],
 )
 def test_class_weights(counts, weighting, expected):
-    assert labels.class_weights(np.array(counts), weighting) == pytest.approx(expected)
+    assert class_weights(np.array(counts), weighting) == pytest.approx(expected)

@@ -10,7 +10,7 @@ from transformers.models.auto import modeling_auto
 
 from lightning_finetune import ConfigError, FineTuneWarning
 from lightning_finetune.data.text import TextData
-from lightning_finetune.data.tokens import find_tokenizer
+from lightning_finetune.data.tokenizers import find_tokenizer
 from lightning_finetune.models.encoder import pretrained_classifier
 from tests import tiny
 

@@ -2,11 +2,11 @@
 
 import difflib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 
+from lightning_finetune.cells import is_missing, normalize_label, tidy
 from lightning_finetune.data.reading import names
-from lightning_finetune.data.reading.cells import is_missing, normalize_label, tidy
 from lightning_finetune.data.reading.table import Row, Table
 from lightning_finetune.errors import DataError
 
@@ -15,8 +15,11 @@ _TITLE_CHARACTERS = 60
 _CLEAR_LEAD = 2.5
 _MAX_LISTED = 45
 
+# One column or several, each by its name or its position.
+Columns = str | int | Sequence[str | int] | None
 
-class _Column:
+
+class Column:
     """A column's name, and what its sampled cells look like. In a wide table, most are judged by their name alone."""
 
     def __init__(self, name: str, at: int, rows: list[Row]) -> None:
@@ -86,22 +89,41 @@ def find_column(table: Table, name: str | int, key: str) -> int:
     )
 
 
-def find_text_column(table: Table, key: str = "data.text_column", *, other_than: int | None = None) -> int:
+def as_list(columns: Columns) -> list[str | int]:
+    if columns is None:
+        return []
+    return [columns] if isinstance(columns, str | int) else list(columns)
+
+
+def find_columns(table: Table, wanted: Sequence[str | int], key: str) -> list[int]:
+    places = [find_column(table, name, key) for name in wanted]
+    if len(set(places)) < len(places):
+        raise DataError(f"{key} names a column of {table.path} twice: {list(wanted)}. Name each once.")
+    return places
+
+
+def has_columns(table: Table, wanted: Sequence[str]) -> bool:
+    """Whether the table has each of these names just once, in any letter case."""
+    folded = [_fold(name) for name in table.columns]
+    return all(name and folded.count(_fold(name)) == 1 for name in wanted)
+
+
+def find_text_column(table: Table, key: str = "data.text_column", *, other_than: Collection[int] = ()) -> int:
     """The index of the column of texts, or a DataError that lists the candidates."""
     if len(table.columns) == 1:
         return 0
-    candidates = next(filter(None, _text_choices(table, _profile(table, other_than))), [])
+    candidates = next(filter(None, _text_choices(table, profile(table, other_than))), [])
     least = min(max((column.length for column in candidates), default=0) / _CLEAR_LEAD, _TITLE_CHARACTERS)
-    return _only(table, [column for column in candidates if column.length >= least], "text", key)
+    return only_candidate(table, [column for column in candidates if column.length >= least], "text", key)
 
 
-def find_label_column(table: Table, key: str = "data.label_column", *, other_than: int | None = None) -> int:
+def find_label_column(table: Table, key: str = "data.label_column", *, other_than: Collection[int] = ()) -> int:
     """The index of the column of classes, or a DataError that lists the candidates."""
-    candidates = next(filter(None, _label_choices(table, _profile(table, other_than))), [])
-    return _only(table, candidates, "label", key)
+    candidates = next(filter(None, _label_choices(table, profile(table, other_than))), [])
+    return only_candidate(table, candidates, "label", key)
 
 
-def _text_choices(table: Table, columns: list[_Column]) -> Iterator[list[_Column]]:
+def _text_choices(table: Table, columns: list[Column]) -> Iterator[list[Column]]:
     """The columns that could hold the text, by one rule after another, the surest first."""
     named = [column for column in columns if column.is_named(names.TEXT_WORDS, names.NOT_TEXT_WORDS)]
     named = [column for column in named if not (column.words & names.LABEL_WORDS and column.has_classes)]
@@ -115,7 +137,7 @@ def _text_choices(table: Table, columns: list[_Column]) -> Iterator[list[_Column
     yield [column for column in unnamed if len(table.columns) == 2 and not column.has_classes]
 
 
-def _label_choices(table: Table, columns: list[_Column]) -> Iterator[list[_Column]]:
+def _label_choices(table: Table, columns: list[Column]) -> Iterator[list[Column]]:
     """The columns that could hold the label, by one rule after another, the surest first."""
     named = [column for column in columns if column.is_named(names.LABEL_WORDS, names.DETAIL_WORDS - {"id", "name"})]
     # In a file that is sorted by label, the sample can hold one class.
@@ -131,12 +153,12 @@ def _label_choices(table: Table, columns: list[_Column]) -> Iterator[list[_Colum
     yield [column for column in unnamed if len(columns) == 1]
 
 
-def _profile(table: Table, other_than: int | None) -> list[_Column]:
+def profile(table: Table, other_than: Collection[int]) -> list[Column]:
     rows = [row for row in table.sample if not row.problem] or table.sample
-    return [_Column(name, at, rows) for at, name in enumerate(table.columns) if at != other_than]
+    return [Column(name, at, rows) for at, name in enumerate(table.columns) if at not in other_than]
 
 
-def _without_respellings(columns: list[_Column]) -> list[_Column]:
+def _without_respellings(columns: list[Column]) -> list[Column]:
     """Leave out `label_text` beside `label` if the two put the rows in the same classes."""
     if len(columns) > _MAX_LISTED:  # So many leave a doubt anyway, and comparing every pair is slow.
         return columns
@@ -151,7 +173,7 @@ def _without_respellings(columns: list[_Column]) -> list[_Column]:
     ]
 
 
-def _only(table: Table, candidates: list[_Column], role: str, key: str) -> int:
+def only_candidate(table: Table, candidates: list[Column], role: str, key: str) -> int:
     if len(candidates) == 1:
         return candidates[0].at
     if candidates:

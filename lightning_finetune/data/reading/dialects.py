@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from lightning_finetune.cells import is_blank, is_number
 from lightning_finetune.data.reading import limits
-from lightning_finetune.data.reading.cells import is_blank, is_number
 from lightning_finetune.data.reading.delimited import Dialect, Quotes, Splitter
 from lightning_finetune.data.reading.grids import table_from_grid
 from lightning_finetune.data.reading.headers import MAX_ROWS_ABOVE_HEADER, Pattern, usual_width

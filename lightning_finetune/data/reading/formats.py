@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from lightning_finetune.data.reading.conll import read_conll
 from lightning_finetune.data.reading.dialects import read_delimited
 from lightning_finetune.data.reading.encodings import unicode_encoding
+from lightning_finetune.data.reading.fasttext import read_fasttext
 from lightning_finetune.data.reading.json_records import is_json, read_json
 from lightning_finetune.data.reading.parquet import read_parquet
 from lightning_finetune.data.reading.source import ZIP_MAGIC, Source
@@ -46,9 +48,15 @@ def open_table(
         else:
             _check_is_text(source, encoding)
             text = Text(source, encoding)
-            table = read_json(text, search_keys_in) if is_json(text) else read_delimited(text)
+            table = _read_text(text, search_keys_in)
         cleanup.callback(table.close)
         yield table
+
+
+def _read_text(text: Text, search_keys_in: int | None) -> Table:
+    if is_json(text):
+        return read_json(text, search_keys_in)
+    return read_fasttext(text) or read_conll(text) or read_delimited(text)
 
 
 def _check_is_text(source: Source, encoding: str | None) -> None:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from lightning_finetune.cells import is_blank, is_number, normalize_label, tidy
 from lightning_finetune.data.reading import limits
-from lightning_finetune.data.reading.cells import is_blank, is_number, normalize_label, tidy
 from lightning_finetune.data.reading.headers import Pattern, find_header, usual_width
 from lightning_finetune.data.reading.names import (
     LABEL_WORDS,

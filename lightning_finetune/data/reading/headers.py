@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from lightning_finetune.cells import is_blank, is_missing, is_number
 from lightning_finetune.data.reading import names
-from lightning_finetune.data.reading.cells import is_blank, is_missing, is_number
 from lightning_finetune.data.reading.table import Row
 
 MAX_ROWS_ABOVE_HEADER = 30

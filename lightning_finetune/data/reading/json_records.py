@@ -9,8 +9,8 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+from lightning_finetune.cells import tidy, to_cell
 from lightning_finetune.data.reading import limits
-from lightning_finetune.data.reading.cells import tidy, to_cell
 from lightning_finetune.data.reading.grids import table_from_grid
 from lightning_finetune.data.reading.json_documents import Document
 from lightning_finetune.data.reading.json_scanner import FILLER

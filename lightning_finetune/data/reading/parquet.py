@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from lightning_finetune.cells import tidy, to_cell
 from lightning_finetune.data.reading import limits
-from lightning_finetune.data.reading.cells import tidy, to_cell
 from lightning_finetune.data.reading.source import Source
 from lightning_finetune.data.reading.table import Row, Table
 from lightning_finetune.errors import DataError

@@ -10,8 +10,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
+from lightning_finetune.cells import is_blank, to_cell
 from lightning_finetune.data.reading import limits
-from lightning_finetune.data.reading.cells import is_blank, to_cell
 from lightning_finetune.data.reading.grids import table_from_grid
 from lightning_finetune.data.reading.headers import MAX_ROWS_ABOVE_HEADER, Pattern, usual_width
 from lightning_finetune.data.reading.names import is_usual_header

@@ -1,40 +1,28 @@
-"""Tokenizers, and the tokens of all rows in one flat array."""
+"""Finding or making the tokenizer of a run, and whether it fits the texts."""
 
+import re
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
+from lightning_finetune.data.encoders.tokens import TextTokenizer, load_backend
 from lightning_finetune.data.hub import load_pretrained, suggest_encoders, usable_positions
 from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.extras import import_extra
 from lightning_finetune.model_folder import read_model_config
 
-_ROWS_PER_CHUNK = 2048
 _MOST_WORDS = 30_000
 # transformers' tokenizers give a number like this where they know no limit.
 _NO_LIMIT = 10**9
-
-
-@dataclass
-class TextTokenizer:
-    """A `tokenizers.Tokenizer`, and what its model expects."""
-
-    backend: Any
-    pad_token_id: int
-    longest: int | None = None
-    trained_length: int | None = None
-    # True where the model came with no tokenizer, and this is the usual one.
-    assumed: bool = False
-
-    @property
-    def vocabulary_size(self) -> int:
-        return int(max(self.backend.get_vocab().values())) + 1
+# Letters, with the accents and vowel signs that are characters of their own.
+_WORD = re.compile(r"(?<!\w)(?:[^\W\d_]|[\u0300-\u036f\u0900-\u0963\u0980-\u0e4e])+(?!\w)")
+_NO_PROSE = re.compile(r"https?://\S+|[@#]\w+|<[^>]*>|&\w+;")
+_FEWEST_LETTERS_TO_JUDGE = 500
+_MOST_UNKNOWN = 0.1
+_FEWEST_LETTERS_PER_TOKEN = 2.9
+_FEWEST_SIGNS_PER_TOKEN = 0.8
+_FIRST_SYLLABLE_SIGN = "\u0900"
 
 
 def find_tokenizer(places: Sequence[str], revision: str | None = None) -> TextTokenizer:
@@ -69,13 +57,7 @@ def find_tokenizer(places: Sequence[str], revision: str | None = None) -> TextTo
 
 
 def _from_file(path: Path) -> TextTokenizer:
-    tokenizers = import_extra("tokenizers", "text", "A text model")
-    try:
-        backend = tokenizers.Tokenizer.from_file(str(path))
-    except Exception as error:  # The library raises a bare Exception.
-        raise ConfigError(
-            f"{path} is not a tokenizer file: {error}\nSet data.tokenizer to a tokenizer.json."
-        ) from error
+    backend = load_backend(path, "Set data.tokenizer to a tokenizer.json.")
     if (path.parent / "serving.properties").is_file() and (path.parent / "config.json").is_file():
         config = read_model_config(path.parent)
         return TextTokenizer(backend, config.get("pad_token_id", 0), trained_length=config.get("max_length"))
@@ -117,34 +99,40 @@ def word_tokenizer(texts: Iterable[str]) -> TextTokenizer:
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(words)}, "[UNK]"))
     backend.normalizer, backend.pre_tokenizer = normalizer, splitter
     # With [CLS] no row is empty, which a packed sequence must not be.
-    backend.post_processor = tokenizers.processors.TemplateProcessing(single="[CLS] $A", special_tokens=[("[CLS]", 2)])
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        single="[CLS] $A", pair="[CLS] $A [CLS]:1 $B:1", special_tokens=[("[CLS]", 2)]
+    )
     return TextTokenizer(backend, pad_token_id=0)
 
 
-class TokenRows:
-    """Texts tokenized once, and padded only when a batch is asked for."""
-
-    def __init__(self, texts: Sequence[str], tokenizer: TextTokenizer, max_length: int) -> None:
-        tokenizer.backend.no_padding()
-        tokenizer.backend.enable_truncation(max_length)
-        self._pad_token_id = tokenizer.pad_token_id
-        self.lengths = np.zeros(len(texts), dtype=np.int64)
-        self.truncated = 0
-        chunks = []
-        for start in range(0, len(texts), _ROWS_PER_CHUNK):
-            encodings = tokenizer.backend.encode_batch_fast(list(texts[start : start + _ROWS_PER_CHUNK]))
-            # A tokenizer with no special tokens can make nothing of a text, and a model cannot pool nothing.
-            ids = [encoding.ids or [self._pad_token_id] for encoding in encodings]
-            self.lengths[start : start + len(ids)] = [len(row) for row in ids]
-            self.truncated += sum(bool(encoding.overflowing) for encoding in encodings)
-            chunks.append(np.fromiter(chain.from_iterable(ids), dtype=np.int32))
-        self._tokens = np.concatenate(chunks)
-        self._starts = np.cumsum(self.lengths) - self.lengths
-
-    def padded(self, rows: np.ndarray, width: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """`input_ids` and `attention_mask`, by default as wide as the longest of these rows."""
-        positions = np.arange(width or self.lengths[rows].max())
-        mask = positions < self.lengths[rows, None]
-        input_ids = np.full(mask.shape, self._pad_token_id, dtype=np.int64)
-        input_ids[mask] = self._tokens[(self._starts[rows, None] + positions)[mask]]
-        return input_ids, mask.astype(np.int64)
+def warn_of_foreign_texts(tokenizer: TextTokenizer, name: str, texts: Sequence[str]) -> None:
+    """A tokenizer cuts a language that its model has not learned into crumbs, or does not know its letters."""
+    words = [word for text in texts for word in _WORD.findall(_NO_PROSE.sub(" ", text[:1000]))]
+    letters = sum(map(len, words))
+    if letters < _FEWEST_LETTERS_TO_JUDGE:
+        return
+    backend = tokenizer.cutting_at(None)
+    spaced = [f" {word}" for word in words]
+    encodings = backend.encode_batch(spaced, add_special_tokens=False)
+    unknown_ids = {backend.token_to_id(token) for token in ("[UNK]", "<unk>")}
+    spans = [
+        span for each in encodings for token, span in zip(each.ids, each.offsets, strict=True) if token in unknown_ids
+    ]
+    unknown_share = sum(end - start for start, end in spans) / letters
+    tokens = sum(map(len, encodings))
+    # Where a sign stands for a syllable or a word, a token per sign is as it should be.
+    is_alphabet = sum(max(word) < _FIRST_SYLLABLE_SIGN for word in words) > len(words) / 2
+    if unknown_share > _MOST_UNKNOWN:
+        finding = f"does not know {unknown_share:.0%} of the letters"
+    elif letters / tokens < (
+        _FEWEST_LETTERS_PER_TOKEN if is_alphabet else _FEWEST_SIGNS_PER_TOKEN
+    ) and tokens > 1.5 * len(words):
+        finding = f"cuts a word into {tokens / len(words):.1f} pieces on average"
+    else:
+        return
+    warnings.warn(
+        f"The tokenizer of {name} {finding} of these texts, so the model has probably not learned their language. "
+        "Set model.name to one that has, such as sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2.",
+        FineTuneWarning,
+        stacklevel=2,
+    )

@@ -9,12 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from lightning_finetune.atomic import write_text
+from lightning_finetune.cells import is_missing
 from lightning_finetune.data.reading import Table, find_column, normalize_label
-from lightning_finetune.data.reading.cells import is_missing
 from lightning_finetune.errors import ConfigError
 
 FEATURES_FILE = "features.json"
-TABULAR_TASK = "tabular-classification"
 _FORMAT_VERSION = 1
 _MOST_DEVIATIONS = 10
 

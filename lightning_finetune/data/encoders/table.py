@@ -1,0 +1,63 @@
+"""A row of sparse and dense columns."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightning_finetune.data.encoders.base import Encoded, Encoder
+from lightning_finetune.data.encoders.features import Features, category, locate, number
+from lightning_finetune.data.reading import Table
+from lightning_finetune.data.reading.columns import Columns
+from lightning_finetune.errors import ConfigError
+from lightning_finetune.model_folder import write_model_config
+from lightning_finetune.tasks import Task
+
+
+@dataclass
+class TableRows(Encoded):
+    sparse_ids: np.ndarray
+    dense: np.ndarray
+
+    def inputs(self, examples: np.ndarray) -> tuple[np.ndarray, ...]:
+        return self.sparse_ids[examples].astype(np.int64), self.dense[examples]
+
+    def batches(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        yield rows
+
+
+class TableEncoder(Encoder):
+    name = "table"
+
+    def __init__(self, features: Features) -> None:
+        self.features = features
+        self._id_maps = features.id_maps()
+        self._columns = [*features.sparse, *features.dense]
+
+    @classmethod
+    def open(cls, folder: Path, config: Mapping[str, Any]) -> "TableEncoder":
+        return cls(Features.open(folder))
+
+    def save(self, folder: Path, task: Task) -> None:
+        self.features.save(folder)
+        write_model_config(folder, task=task.name, inputs=self.name, labels=task.labels, **task.config())
+
+    def locate(self, table: Table, text_column: Columns) -> tuple[Table, list[int]]:
+        if text_column is not None:
+            raise ConfigError(f"This model takes no text, but the columns {', '.join(self._columns)}.")
+        return table, locate(table, self._columns, "the model's column")
+
+    def cells(self, row: Any) -> list[str]:
+        if not isinstance(row, Mapping) or not all(column in row for column in self._columns):
+            raise ValueError(f"this model takes mappings with the keys {', '.join(self._columns)}")
+        return ["" if row[column] is None else str(row[column]) for column in self._columns]
+
+    def parse(self, cells: Sequence[str]) -> tuple[list[int], list[float]]:
+        ids = [known.get(category(cell), 0) for known, cell in zip(self._id_maps, cells, strict=False)]
+        return ids, list(map(number, cells[len(ids) :], self.features.dense))
+
+    def encode(self, rows: Sequence[tuple[list[int], list[float]]]) -> TableRows:
+        ids, numbers = zip(*rows, strict=True)
+        return TableRows(np.array(ids), self.features.scale(np.array(numbers)))

@@ -1,0 +1,158 @@
+"""One text for each row, or a pair of texts."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from lightning_finetune.data.encoders.base import Encoder
+from lightning_finetune.data.encoders.tokens import TextTokenizer, TokenRows, in_chunks, load_backend
+from lightning_finetune.data.reading import Table, find_column, find_text_column
+from lightning_finetune.data.reading.columns import Columns, as_list, find_columns, has_columns
+from lightning_finetune.data.reading.pairs import find_pair
+from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
+from lightning_finetune.model_folder import COPY_AGAIN, write_model_config, write_tokenizer_files
+from lightning_finetune.tasks import Task
+from lightning_finetune.wording import listing
+
+# A parsed row is one string, so that millions fit in one buffer. This stands between its parts.
+SEPARATOR = "\0"
+COLUMN_OPTION = "--text-column"
+
+
+@dataclass
+class TextEncoder(Encoder):
+    tokenizer: TextTokenizer
+    max_length: int
+    # Their names in the training file.
+    columns: list[str]
+    # Whether the model tells the two texts of a pair apart by `token_type_ids`.
+    with_segments: bool = False
+
+    name: ClassVar[str] = "text"
+    is_pair: ClassVar[bool] = False
+
+    @classmethod
+    def open(cls, folder: Path, config: Mapping[str, Any]) -> "TextEncoder":
+        path = folder / "tokenizer.json"
+        if not path.is_file():
+            raise ConfigError(f"{folder} has no tokenizer.json. Copy the run's whole model folder.")
+        max_length = config.get("max_length")
+        if type(max_length) is not int or max_length < 1:
+            raise ConfigError(f"max_length in '{folder / 'config.json'}' must be a number of tokens.\n{COPY_AGAIN}")
+        tokenizer = TextTokenizer(load_backend(path, COPY_AGAIN), config.get("pad_token_id", 0))
+        columns = [str(name) for name in as_list(config.get("text_column", ""))]
+        return cls(tokenizer, max_length, columns, bool(config.get("token_type_ids")))
+
+    @property
+    def column_names(self) -> str | list[str]:
+        return self.columns if self.is_pair else self.columns[0]
+
+    def save(self, folder: Path, task: Task) -> None:
+        settings = {"max_length": self.max_length, "pad_token_id": self.tokenizer.pad_token_id}
+        translator = self._translator(task)
+        write_tokenizer_files(folder, self.tokenizer.cutting_at(self.max_length), translator=translator, **settings)
+        segments = {"token_type_ids": self.with_segments} if self.is_pair else {}
+        more = {**task.config(), **settings, "text_column": self.column_names, **segments}
+        write_model_config(folder, task=task.name, inputs=self.name, labels=task.labels, **more)
+
+    def _translator(self, task: Task) -> dict[str, str]:
+        """For DJL. Its classifier would squash a single output, which its embedder can be told to pass on."""
+        if len(task.labels) == 1 and "problem_type" not in task.config():
+            return {"translatorFactory": "TextEmbeddingTranslatorFactory", "pooling": "cls", "normalize": "false"}
+        return {"translatorFactory": "TextClassificationTranslatorFactory"}
+
+    def locate(self, table: Table, text_column: Columns) -> tuple[Table, list[int]]:
+        if len(named := as_list(text_column)) > 1:
+            raise ConfigError(f"This model takes one text, but {len(named)} columns are named.")
+        if not named and table.has_header and has_columns(table, self.columns):
+            named = list(self.columns)
+        at = find_column(table, named[0], COLUMN_OPTION) if named else find_text_column(table, COLUMN_OPTION)
+        if header := table.unconfirmed_header(*named):
+            warnings.warn(
+                f"{table.path}, line {header.line}: {table.columns[at]!r:.60} is taken for the name of the column, so "
+                "it gets no prediction. If it is a text, add a header as the first line. If not, pass it as "
+                f"{COLUMN_OPTION}.",
+                FineTuneWarning,
+                stacklevel=3,
+            )
+        return table, [at]
+
+    def cells(self, row: Any) -> list[str]:
+        if not isinstance(row, str):
+            raise ValueError(f"this model takes texts, and this is a {type(row).__name__}")
+        return [row]
+
+    @staticmethod
+    def parse(cells: Sequence[str]) -> str:
+        if text := cells[0].strip():
+            return text
+        raise ValueError("the text is blank")
+
+    @staticmethod
+    def shown(row: str) -> str:
+        """A parsed row for people to read."""
+        return row
+
+    def encode(self, rows: Sequence[str]) -> TokenRows:
+        return TokenRows(self._encodings(rows), self.tokenizer.pad_token_id, with_segments=self.with_segments)
+
+    def _encodings(self, rows: Sequence[str]) -> Iterator[Any]:
+        backend = self.tokenizer.cutting_at(self.max_length)
+        for chunk in in_chunks(rows):
+            yield from backend.encode_batch_fast(
+                [tuple(row.split(SEPARATOR)) for row in chunk] if self.is_pair else chunk
+            )
+
+
+class PairEncoder(TextEncoder):
+    """The last column is the second text, and those before it are joined into the first."""
+
+    name = "pair"
+    is_pair = True
+
+    def _translator(self, task: Task) -> dict[str, str]:
+        return {
+            "translatorFactory": "TextClassificationTranslatorFactory",
+            "reranking": "true",
+            "sigmoid": "false",
+            "includeTokenTypes": str(self.with_segments).lower(),
+        }
+
+    def locate(self, table: Table, text_column: Columns) -> tuple[Table, list[int]]:
+        count = len(self.columns)
+        if named := as_list(text_column):
+            if len(named) != count:
+                raise ConfigError(f"This model takes {count} texts. Give {COLUMN_OPTION} once for each, in order.")
+            return table, find_columns(table, named, COLUMN_OPTION)
+        if has_columns(table, self.columns):
+            return table, find_columns(table, self.columns, COLUMN_OPTION)
+        if count == 2 and (pair := find_pair(table)):
+            return table, list(pair)
+        if not table.has_header and len(table.columns) == count:
+            return table, list(range(count))
+        raise DataError(
+            f"This model takes the texts {listing(self.columns)}, but the columns of {table.path} are "
+            f"{listing(table.columns)}.\nGive {COLUMN_OPTION} once for each text, in that order."
+        )
+
+    def cells(self, row: Any) -> list[str]:
+        texts = row
+        if isinstance(row, Mapping):
+            texts = [row[name] for name in self.columns if name in row]
+        is_sequence = isinstance(texts, list | tuple) and len(texts) == len(self.columns)
+        if not (is_sequence and all(text is None or isinstance(text, str) for text in texts)):
+            raise ValueError(f"this model takes the texts {listing(self.columns)}, as a tuple or as a mapping")
+        return [text or "" for text in texts]
+
+    @staticmethod
+    def parse(cells: Sequence[str]) -> str:
+        *first, second = (cell.replace(SEPARATOR, " ").strip() for cell in cells)
+        if not (any(first) or second):
+            raise ValueError("the texts are blank")
+        return " ".join(filter(None, first)) + SEPARATOR + second
+
+    @staticmethod
+    def shown(row: str) -> str:
+        return row.replace(SEPARATOR, " | ")

@@ -1,0 +1,71 @@
+"""Files with more than one text in a row."""
+
+import re
+from collections.abc import Collection
+
+from lightning_finetune.data.reading import names
+from lightning_finetune.data.reading.columns import Column, profile
+from lightning_finetune.data.reading.table import Table
+
+# In the order in which a model usually gets them.
+_USUAL_PAIRS = (
+    ("premise", "hypothesis"),
+    ("text", "hypothesis"),
+    ("text", "textpair"),
+    ("question", "sentence"),
+    ("question", "answer"),
+    ("question", "passage"),
+    ("question", "context"),
+    ("query", "passage"),
+    ("query", "document"),
+    ("claim", "evidence"),
+)
+_STEMS = names.TEXT_WORDS | {"question", "sent", "s", "q", "string", "seq", "sequence", "input", "title", "satz"}
+_MARKS = (("1", "2"), ("a", "b"), ("left", "right"), ("first", "second"))
+_TEXT_NAMES = names.TEXT_WORDS | {"title", "headline", "summary", "subject", "description"}
+_TEXT_NAMES |= {name for pair in _USUAL_PAIRS for name in pair}
+
+
+def find_pair(table: Table, other_than: Collection[int] = ()) -> tuple[int, int] | None:
+    """The two columns whose names say that they belong together, such as `sentence1` and `sentence2`."""
+    columns = {re.sub(r"[\W_]", "", table.columns[each.at].casefold()): each for each in profile(table, other_than)}
+    marked = [(stem + first, stem + second) for stem in sorted(_STEMS) for first, second in _MARKS]
+    marked += [(first + stem, second + stem) for stem in sorted(_STEMS) for first, second in _MARKS]
+    for first, second in (*_USUAL_PAIRS, *marked):
+        pair = [columns[name] for name in (first, second) if name in columns]
+        if len(pair) < 2 or not all(map(_can_be_text, pair)):
+            continue
+        # Beside a column that is plainly the text, `q1` and `q2` are something else.
+        if not any(name in names.TEXT_WORDS and each not in pair and _is_wordy(each) for name, each in columns.items()):
+            return pair[0].at, pair[1].at
+    return None
+
+
+def other_text_columns(table: Table, other_than: Collection[int]) -> list[str]:
+    """The names of the columns that hold text too."""
+    return [table.columns[column.at] for column in profile(table, other_than) if _holds_text(column)]
+
+
+def _can_be_text(column: Column) -> bool:
+    """The `answer` to a question can be its label."""
+    return _is_wordy(column) or (not column.has_classes and any(map(_has_letter, column.filled)))
+
+
+def _holds_text(column: Column) -> bool:
+    if column.words & names.DETAIL_WORDS or not _is_wordy(column):
+        return False
+    if column.words & _TEXT_NAMES and not column.words & names.LABEL_WORDS:
+        return True
+    return not column.has_classes and column.distinct > min(20, len(column.filled) / 2)
+
+
+def _is_wordy(column: Column) -> bool:
+    """Whether the cells are phrases, and not dates, codes or lists."""
+    cells = [cell for cell in column.filled[:200] if not cell.startswith(("[", "{"))]
+    phrases = [cell.split() for cell in cells if len(cell.split()) > 1 or max(cell) >= "\u0e00"]
+    words = [word for phrase in phrases for word in phrase[:20]]
+    return len(phrases) > 0.3 * len(column.filled[:200]) and sum(map(_has_letter, words)) > 0.6 * len(words)
+
+
+def _has_letter(text: str) -> bool:
+    return any(map(str.isalpha, text))

@@ -1,0 +1,175 @@
+"""The texts and labels of a run's files, for any task."""
+
+import json
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from lightning_finetune.cells import is_number
+from lightning_finetune.data.collecting import LabelledRows
+from lightning_finetune.data.encoders import PairEncoder, TextEncoder, WordsEncoder
+from lightning_finetune.data.label_cells import LabelCells
+from lightning_finetune.data.reading import Table, open_table
+from lightning_finetune.data.reading.columns import Columns, as_list, has_columns
+from lightning_finetune.data.reading.pairs import other_text_columns
+from lightning_finetune.data.reading.sentences import listed_words
+from lightning_finetune.data.strings import Strings
+from lightning_finetune.data.text_columns import TextColumns, find_text_columns
+from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
+from lightning_finetune.tasks import Classification, Task
+from lightning_finetune.tasks.tagging import tags_in
+from lightning_finetune.wording import listing
+
+# Few columns are needed, so JSON is searched to its end for keys only if these records lack them.
+_RECORDS_SEARCHED_FIRST = 10_000
+
+
+@dataclass
+class TextFile(LabelledRows):
+    encoder: type[TextEncoder]
+    text_columns: list[str]
+    # The other columns that hold text.
+    left_out: list[str]
+    texts: Strings = field(default_factory=Strings)
+
+
+@dataclass(frozen=True)
+class TextReader:
+    text_column: Columns = None
+    label_column: Columns = None
+    encoding: str | None = None
+    max_rows: int | None = None
+    tag_names: Sequence[str] | None = None
+
+    def read(
+        self,
+        path: str | os.PathLike[str],
+        task: type[Task] | None,
+        *,
+        like: TextFile | None = None,
+        find: Callable[..., TextColumns] = find_text_columns,
+    ) -> TextFile:
+        """A file that is `like` the training file has its columns, if it has their names."""
+        if self.max_rows is not None and self.max_rows < 1:
+            raise ConfigError(f"data.max_rows must be at least 1, not {self.max_rows}. Leave it out to read every row.")
+        with open_table(path, encoding=self.encoding, search_keys_in=_RECORDS_SEARCHED_FIRST) as table:
+            try:
+                columns = find(table, *self._named_in(table, like), task)
+            except DataError:
+                if not table.may_lack_columns:
+                    raise
+            else:
+                return self._collect(columns, like)
+        with open_table(path, encoding=self.encoding) as table:
+            return self._collect(find(table, *self._named_in(table, like), task), like)
+
+    def _named_in(self, table: Table, like: TextFile | None) -> tuple[Columns, Columns]:
+        texts, labels = self.text_column, self.label_column
+        if like and table.has_header:
+            if texts is None and has_columns(table, like.text_columns):
+                texts = like.text_columns
+            if labels is None and has_columns(table, like.label_cells.names):
+                labels = like.label_cells.names
+        return texts, labels
+
+    def _collect(self, columns: TextColumns, like: TextFile | None) -> TextFile:
+        table, labels = columns.table, columns.labels
+        encoder = _encoder_for(columns)
+        if self.tag_names and encoder is not WordsEncoder:
+            raise ConfigError(f"data.tag_names is for tagging, but {table.path} has no tags of words. Leave it out.")
+        if self.tag_names:
+            labels = _NumberedTags(labels.places, labels.names, [str(name) for name in self.tag_names])
+        left_out = [] if encoder is WordsEncoder else other_text_columns(table, [*columns.texts, *labels.places])
+        text_names = [table.columns[at] for at in columns.texts]
+        file = TextFile(str(table.path), labels, columns.task, encoder, text_names, left_out)
+        if like and len(like.text_columns) != len(text_names):
+            raise DataError(
+                f"{like.file} has its texts in {listing(like.text_columns)}, but {file.file} in {listing(text_names)}.\n"
+                "Give the files the same columns."
+            )
+        self._warn_of_doubtful_header(table, file)
+        file.collect(table, table.sample, _parser(columns, encoder), file.texts.append, self.max_rows)
+        self._require_rows(file)
+        if not table.has_header and (file.task or Classification) is Classification:
+            _warn_of_header_among_rows(file, table)
+        return file
+
+    def _warn_of_doubtful_header(self, table: Table, file: TextFile) -> None:
+        if header := table.unconfirmed_header(*as_list(self.text_column), *as_list(self.label_column)):
+            warnings.warn(
+                f"{table.path}, line {header.line}: {file.text_columns[0]!r:.60} and {file.label_cells.name!r:.60} are "
+                "taken for the names of the columns, so the rows start below them. If they are a text and its label, "
+                "add a header as the first line. If they are names, set data.text_column to the first of them.",
+                FineTuneWarning,
+                stacklevel=2,
+            )
+
+    def _require_rows(self, file: TextFile) -> None:
+        kept = len(file.texts)
+        # Any text column has blanks, but numbers and tags that mostly fail to parse are a wrong column or task.
+        faulty = file.malformed if (file.task or Classification) is Classification else file.unparsed()
+        if kept and (faulty <= max(kept, 10) or kept == self.max_rows):
+            return
+        examples = "".join(f"\n  line {line}: {reason}" for line, reason in file.dropped[:3])
+        raise DataError(
+            f"{file.file} has {f'only {kept:,}' if kept else 'no'} rows with a text in {listing(file.text_columns)} and "
+            f"a label in {file.label_cells.name!r}; {len(file.dropped):,} cannot be used:{examples}\n"
+            "Mend these rows, or set data.text_column and data.label_column if the columns are the wrong ones."
+        )
+
+
+@dataclass
+class _NumberedTags(LabelCells):
+    tag_names: list[str]
+
+    def cell(self, values: list[str]) -> str:
+        tags = tags_in(super().cell(values))
+        if unknown := [tag for tag in tags if not (tag.isdecimal() and int(tag) < len(self.tag_names))]:
+            raise ValueError(f"the tag {unknown[0]!r:.40} is not a place in data.tag_names")
+        return json.dumps([self.tag_names[int(tag)] for tag in tags])
+
+
+def _encoder_for(columns: TextColumns) -> type[TextEncoder]:
+    if columns.task and columns.task.tags_words:
+        return WordsEncoder
+    return PairEncoder if len(columns.texts) > 1 else TextEncoder
+
+
+def _parser(columns: TextColumns, encoder: type[TextEncoder]) -> Callable[[list[str]], str]:
+    def tagged_words(values: list[str]) -> str:
+        text, tags = values[columns.texts[0]], tags_in(columns.labels.cell(values))
+        words = listed_words(text) or ([] if text.strip() == "[]" else text.split())
+        if not words:
+            raise ValueError("the text is blank")
+        if tags and len(tags) != len(words):
+            raise ValueError("the words and the tags differ in number")
+        return WordsEncoder.joined(words)
+
+    return (
+        tagged_words if encoder is WordsEncoder else lambda values: encoder.parse([values[at] for at in columns.texts])
+    )
+
+
+def _warn_of_header_among_rows(file: TextFile, table: Table) -> None:
+    """A header of long or unusual names is read as a row, which then makes the only class of one."""
+    line, first = table.sample[0].line, file.cells[0]
+    if len(file.cells) < 10 or is_number(first) or (file.dropped and file.dropped[0].line == line):
+        return
+    if [cell for cell, count in file.cells.counts().items() if count == 1] == [first]:
+        warnings.warn(
+            f"{table.path}, line {line} is read as a row, but no other row has its label {first.strip()!r:.60}. "
+            "If it is the header, rename its columns to 'text' and 'label'.",
+            FineTuneWarning,
+            stacklevel=2,
+        )
+
+
+def warn_of_text_left_out(file: TextFile, advice: str) -> None:
+    if file.left_out:
+        warnings.warn(
+            f"{file.file} also has text in {listing(file.left_out)}, which is left out: only "
+            f"{listing(file.text_columns)} is read. {advice}",
+            FineTuneWarning,
+            stacklevel=3,
+        )

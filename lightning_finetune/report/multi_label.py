@@ -1,0 +1,32 @@
+"""The sections for several labels per row."""
+
+from typing import Any
+
+import numpy as np
+
+from lightning_finetune.report.sections import Sections, Tested, counts_by_split, mistakes, note, per_label
+from lightning_finetune.tasks import MultiLabel
+
+
+def multi_label_sections(task: MultiLabel, tested: Tested) -> Sections:
+    decisions = task.decisions(tested.estimates)
+    is_wrong = (decisions != tested.targets).any(1)
+    order = np.argsort(-np.abs(tested.estimates - tested.targets).sum(1), kind="stable")
+    columns = counts_by_split("rows", tested, lambda targets: targets.sum(0))
+    columns["threshold"] = [f"{threshold:.2f}" for threshold in task.thresholds]
+    remark = (
+        "A row gets each label whose probability reaches its threshold. "
+        f"In {1 - is_wrong.mean():.1%} of the test rows, all labels are right."
+    )
+
+    def cells(at: int) -> list[Any]:
+        names = (", ".join(task.names_in(each[at])) or "(none)" for each in (tested.targets, decisions))
+        return [tested.shown(at), *names]
+
+    return {
+        "Per label": [
+            *per_label("label", task.labels, task.tally(tested.targets, tested.estimates), columns),
+            note(remark),
+        ],
+        "Most confident mistakes": mistakes(["row", "labels", "predicted"], order[is_wrong[order]], cells),
+    }

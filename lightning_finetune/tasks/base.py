@@ -1,0 +1,226 @@
+"""What every task does: from a file's cells to targets, and from a model's outputs to answers and scores."""
+
+import json
+import pkgutil
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
+
+import numpy as np
+
+from lightning_finetune.cells import is_missing
+from lightning_finetune.errors import ConfigError
+from lightning_finetune.tasks.scores import Score, Scores
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+AnyTask = TypeVar("AnyTask", bound="Task")
+# Gives the reason why a cell is no label, or None if it is one.
+Objection = Callable[[str], str | None]
+# From a matrix of features to estimates.
+Estimator = Callable[[Any], np.ndarray]
+
+
+class Prediction(NamedTuple):
+    """An answer, in the labels or the unit of the training file, and the probability of its least sure part."""
+
+    label: Any
+    confidence: float | None
+
+
+class LabelColumn(NamedTuple):
+    """The labels of a file, or of all files of a run, and how many rows have each."""
+
+    counts: Counter[str]
+    name: str
+    file: str
+
+    def __str__(self) -> str:
+        return f"The column {self.name!r} of {self.file}"
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    """A task holds plain values, which the model folder stores. `labels` has a name for each output of the model.
+
+    Targets and estimates are arrays with an item for each row. An estimate is what the outputs mean: the
+    probabilities of the labels, or a number.
+    """
+
+    labels: list[str]
+    # The first one picks the best weights.
+    score_names: Sequence[str] = ("loss",)
+
+    name: ClassVar[str]
+    # Whether the model answers for each word, and not for the row.
+    tags_words: ClassVar[bool] = False
+    # With no length given, a run goes through its rows until it has taken this many steps.
+    enough_steps: ClassVar[int] = 100
+    # The baseline that gives every row the same answer.
+    constant_baseline: ClassVar[str] = "majority"
+
+    @classmethod
+    def screen(cls, sample: Sequence[str]) -> Objection:
+        """Tells which cells of a file are no labels, given the file's first ones."""
+        return objection_to_missing
+
+    @classmethod
+    def settle(cls, files: Sequence[LabelColumn]) -> Mapping[str, str]:
+        """The label for each cell of a run's files. Where spellings differ, the first file's wins."""
+        return {cell: cell.strip() for file in files for cell in file.counts}
+
+    @classmethod
+    @abstractmethod
+    def from_labels(cls: type[AnyTask], column: LabelColumn) -> AnyTask: ...
+
+    @abstractmethod
+    def targets(self, labels: Sequence[str]) -> np.ndarray: ...
+
+    def require_learnable(self, targets: np.ndarray, column: LabelColumn) -> None:
+        """Refuse the training file's targets if nothing can be learned from them."""
+        return
+
+    def strata(self, targets: np.ndarray) -> np.ndarray:
+        """A number per row. A split gives each part its share of each number."""
+        return np.zeros(len(targets), dtype=np.int64)
+
+    def check_splits(self, targets: Mapping[str, np.ndarray]) -> None:
+        """Warn of what the splits keep from being learned or scored."""
+        return
+
+    def fitted(self: AnyTask, training_targets: np.ndarray) -> AnyTask:
+        """The task with its statistics of the training rows."""
+        return self
+
+    def row_weights(self, targets: np.ndarray, training_rows: np.ndarray, weighting: str) -> np.ndarray:
+        if weighting not in ("auto", "none"):
+            raise ConfigError(f"data.class_weights={weighting} weighs classes, and {self.name} has none. Leave it out.")
+        return np.ones(len(targets))
+
+    def first_outputs(self, training_targets: np.ndarray) -> np.ndarray | None:
+        """What a new head should give before it has learned anything, where outputs around 0 are a poor start."""
+        return None
+
+    def loss_targets(self, targets: np.ndarray) -> np.ndarray:
+        """The targets as `row_losses` takes them."""
+        return targets
+
+    @abstractmethod
+    def row_losses(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
+        """A loss per row. On an accelerator it must read no value, and make no shape that depends on one."""
+
+    @property
+    def output_scale(self) -> tuple[float, float]:
+        """The exported model gives `outputs * first + second`, for the outputs of the model that trains."""
+        return 1.0, 0.0
+
+    @abstractmethod
+    def estimates(self, outputs: np.ndarray) -> np.ndarray:
+        """The meaning of the exported model's outputs."""
+
+    def choices(self, targets: np.ndarray, estimates: np.ndarray) -> dict[str, Any]:
+        """New values for the fields that the validation rows decide."""
+        return {}
+
+    def with_choices(self: AnyTask, choices: Mapping[str, Any]) -> AnyTask:
+        return replace(self, **choices)
+
+    @abstractmethod
+    def answer(self, estimate: Any, row: Any) -> Prediction:
+        """`row` is the input, as its encoder understood it."""
+
+    def as_cell(self, label: Any) -> str:
+        """An answer as a prediction file holds it."""
+        return label if isinstance(label, str) else json.dumps(label, ensure_ascii=False)
+
+    @abstractmethod
+    def known_scores(self) -> Mapping[str, Score]:
+        """By name. "loss" is one of them."""
+
+    @property
+    def scores(self) -> dict[str, Score]:
+        known = self.known_scores()
+        if unknown := [name for name in self.score_names if name not in known]:
+            raise ConfigError(f"There is no score {unknown[0]!r}. The scores of {self.name} are {', '.join(known)}.")
+        return {name: known[name] for name in self.score_names}
+
+    def score(self, targets: np.ndarray, estimates: np.ndarray) -> Scores:
+        """Every score is None for no rows, and if an estimate is not finite."""
+        if len(targets) == 0 or not are_finite(estimates):
+            return dict.fromkeys(self.score_names)
+        return {name: score.measure(targets, estimates) for name, score in self.scores.items()}
+
+    def complaint(self, estimates: np.ndarray) -> str | None:
+        """What is plainly wrong with a model that gave these estimates for the test rows."""
+        return None
+
+    @abstractmethod
+    def constant_estimates(self, training_targets: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """For rows shaped like `targets`, the best guess that ignores the inputs."""
+
+    def linear_models(self, features: Any, targets: np.ndarray, settings: Sequence[Any]) -> Iterator[Estimator]:
+        """A baseline fitted with each of the settings, which are arguments of a logistic regression."""
+        raise NotImplementedError
+
+    @classmethod
+    def has_linear_models(cls) -> bool:
+        return cls.linear_models is not Task.linear_models
+
+    def facts(self, targets: np.ndarray) -> dict[str, Any]:
+        """The task's keys of "data" in result.json."""
+        return {}
+
+    def describe(self, targets: np.ndarray) -> str:
+        """What the run prints after the task's name."""
+        return ""
+
+    def config(self) -> dict[str, Any]:
+        """The task's keys of the model folder's config.json."""
+        return {name: value for name, value in asdict(self).items() if name != "labels"}
+
+    @classmethod
+    def from_config(cls: type[AnyTask], config: Mapping[str, Any]) -> AnyTask:
+        return cls(**{field.name: config[field.name] for field in fields(cls) if field.name in config})
+
+
+def objection_to_missing(cell: str) -> str | None:
+    if not cell.strip():
+        return "the label is blank"
+    return f"the label {cell.strip()!r} marks a missing value" if is_missing(cell) else None
+
+
+def are_finite(estimates: np.ndarray) -> bool:
+    parts = estimates if estimates.dtype == object else [estimates]
+    return all(np.isfinite(part).all() for part in parts)
+
+
+def ragged(items: Sequence[np.ndarray]) -> np.ndarray:
+    """An array of arrays, even where all happen to be equally long."""
+    return np.fromiter(items, dtype=object, count=len(items))
+
+
+def tasks_by_name(base: type[Task] = Task) -> dict[str, type[Task]]:
+    """The built-in tasks, and those of the user's own that have been imported."""
+    tasks: dict[str, type[Task]] = {}
+    for kind in base.__subclasses__():
+        tasks |= tasks_by_name(kind)
+        if "name" in vars(kind):
+            tasks[kind.name] = kind
+    return tasks
+
+
+def task_named(name: str) -> type[Task]:
+    """The value of data.task: a task's name, or the path of a class."""
+    if kind := tasks_by_name().get(name):
+        return kind
+    choices = f"Set it to one of {', '.join(sorted(tasks_by_name()))}, or to a class of your own as MODULE.CLASS."
+    try:
+        found = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(f"data.task={name} cannot be loaded: {error}\n{choices}") from error
+    if not (isinstance(found, type) and issubclass(found, Task) and "name" in vars(found)):
+        raise ConfigError(f"data.task={name} must derive from {__package__}.Task, and have a name.\n{choices}")
+    return found

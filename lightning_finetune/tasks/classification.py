@@ -1,0 +1,141 @@
+"""One class for each row."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lightning_finetune.cells import is_missing, is_number, normalize_label
+from lightning_finetune.tasks import classes
+from lightning_finetune.tasks.base import Estimator, LabelColumn, Objection, Prediction, Task
+from lightning_finetune.tasks.linear import logistic_regression
+from lightning_finetune.tasks.scores import Score, Tally, log_loss, softmax
+from lightning_finetune.tasks.spelling import in_order, one_spelling
+from lightning_finetune.wording import listing
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+USUAL_SCORES = ("macro_f1", "accuracy", "loss")
+
+
+@dataclass(frozen=True)
+class Classification(Task):
+    """A target is a class's place in `labels`, and an estimate the probability of each class."""
+
+    score_names: Sequence[str] = USUAL_SCORES
+    # Where the classes are steps on a scale, such as stars, the number that each stands for.
+    scale: list[float] | None = None
+
+    name = "classification"
+
+    @classmethod
+    def screen(cls, sample: Sequence[str]) -> Objection:
+        counts = Counter(normalize_label(cell) for cell in sample if not is_missing(cell))
+        are_numbers = sum(count for name, count in counts.items() if is_number(name)) > 0.8 * counts.total()
+        are_codes = bool(counts) and all(name.isupper() and len(name) <= 4 for name in counts)
+
+        def objection(cell: str) -> str | None:
+            name = normalize_label(cell)
+            if not name:
+                return "the label is blank"
+            if is_missing(name):
+                # Among words, "none" or "-" can be a class, and so can "NA" beside "EU".
+                can_be_class = name.lower() in ("none", "-", "?") or (name == "NA" and are_codes)
+                if are_numbers or not can_be_class:
+                    return f"the label {name!r} marks a missing value"
+            if are_numbers and not is_number(name) and counts[name] < 3:
+                return f"the label {name!r:.40} is not a number, as the others are"
+            return None
+
+        return objection
+
+    @classmethod
+    def settle(cls, files: Sequence[LabelColumn]) -> Mapping[str, str]:
+        for file in files:
+            classes.warn_of_rare_minus_one(file)
+        return one_spelling(files)
+
+    @classmethod
+    def from_labels(cls, column: LabelColumn) -> "Classification":
+        labels = in_order(column.counts)
+        if scale := classes.scale_of(labels, column.name):
+            return cls(labels, ("macro_f1", "accuracy", "mae", "loss"), scale)
+        return cls(labels)
+
+    def targets(self, labels: Sequence[str]) -> np.ndarray:
+        id_of_label = {label: index for index, label in enumerate(self.labels)}
+        return np.array([id_of_label[label] for label in labels], dtype=np.int64)
+
+    def counts(self, targets: np.ndarray) -> np.ndarray:
+        return np.bincount(targets, minlength=len(self.labels))
+
+    def require_learnable(self, targets: np.ndarray, column: LabelColumn) -> None:
+        classes.require_classes(self.labels, self.counts(targets), str(column))
+
+    def strata(self, targets: np.ndarray) -> np.ndarray:
+        return targets
+
+    def check_splits(self, targets: Mapping[str, np.ndarray]) -> None:
+        classes.check_coverage(self.labels, {split: self.counts(each) for split, each in targets.items()})
+
+    def row_weights(self, targets: np.ndarray, training_rows: np.ndarray, weighting: str) -> np.ndarray:
+        return classes.class_weights(self.counts(targets[training_rows]), weighting)[targets]
+
+    def row_losses(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
+        from torch.nn.functional import cross_entropy
+
+        return cross_entropy(outputs, targets, reduction="none")
+
+    def estimates(self, outputs: np.ndarray) -> np.ndarray:
+        return softmax(outputs)
+
+    def answer(self, estimate: np.ndarray, row: Any) -> Prediction:
+        return Prediction(self.labels[estimate.argmax()], float(estimate.max()))
+
+    def tally(self, targets: np.ndarray, estimates: np.ndarray) -> Tally:
+        predicted = estimates.argmax(1)
+        return Tally(self.counts(targets[predicted == targets]), self.counts(predicted), self.counts(targets))
+
+    def distances(self, targets: np.ndarray, estimates: np.ndarray) -> np.ndarray:
+        """How far each answer is from the truth, on the scale."""
+        scale = np.array(self.scale)
+        return np.abs(scale[estimates.argmax(1)] - scale[targets])
+
+    def known_scores(self) -> Mapping[str, Score]:
+        scores = {
+            "accuracy": Score("accuracy", lambda targets, estimates: float(np.mean(estimates.argmax(1) == targets))),
+            "macro_f1": Score("macro-F1", lambda *pair: self.tally(*pair).macro_f1()),
+            "auc": Score("AUC", _auc),
+            "loss": Score("log loss", log_loss, higher_is_better=False),
+        }
+        if self.scale:
+            scores["mae"] = Score("MAE", lambda *pair: float(self.distances(*pair).mean()), higher_is_better=False)
+        return scores
+
+    def complaint(self, estimates: np.ndarray) -> str | None:
+        predicted = np.unique(estimates.argmax(1))
+        # The AUC scores a ranking, which can be good while every probability stays below a half.
+        if len(predicted) > 1 or self.score_names[0] == "auc":
+            return None
+        return f"The model predicts only one class, {self.labels[predicted[0]]!r}, for every test row."
+
+    def constant_estimates(self, training_targets: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return np.tile(self.counts(training_targets) / len(training_targets), (len(targets), 1))
+
+    def linear_models(self, features: Any, targets: np.ndarray, settings: Sequence[Any]) -> Iterator[Estimator]:
+        return (logistic_regression(features, targets, len(self.labels), each) for each in settings)
+
+    def facts(self, targets: np.ndarray) -> dict[str, Any]:
+        return {"classes": dict(zip(self.labels, self.counts(targets).tolist(), strict=True))}
+
+    def describe(self, targets: np.ndarray) -> str:
+        return f"Classes: {listing(self.labels)}.{classes.hint_at_regression(self.labels)}"
+
+
+def _auc(targets: np.ndarray, estimates: np.ndarray) -> float | None:
+    from sklearn.metrics import roc_auc_score
+
+    return float(roc_auc_score(targets, estimates[:, 1])) if np.ptp(targets) else None

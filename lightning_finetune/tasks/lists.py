@@ -1,0 +1,97 @@
+"""Several labels in one cell: as JSON, as Python, numpy, R or Postgres print them, or between separators."""
+
+import json
+import re
+from collections import Counter
+
+from lightning_finetune.cells import is_number, to_cell
+
+# The first of these that a column uses is its separator. The loose ones are also common within a class's name.
+SEPARATORS = ("|", ";", "\n", ",")
+LOOSE_SEPARATORS = ("/", "+", " ")
+
+_ENCLOSED = re.compile(r"\[(.*)\]|\{(.*)\}|(?:c|set)\((.*)\)|\((\s*['\"].*|\s*|[\d\s]+,[\d\s,]*)\)", re.DOTALL)
+_QUOTED = r"""u?'(?:[^'\\]|\\.)*'|u?"(?:[^"\\]|\\.)*\""""
+_ITEM = re.compile(
+    rf"""\s*(?:np\.\w+\()?({_QUOTED}|[^,;'"\[\]{{}}()][^,;"\[\]{{}}]*?(?=\)?\s*(?:[,;]|$)))\)?\s*[,;]?"""
+)
+_ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8}|.)")
+
+
+def is_enclosed(cell: str) -> bool:
+    return _ENCLOSED.fullmatch(cell.strip()) is not None
+
+
+def items_of(cell: str) -> list[str] | None:
+    """The items of a cell in brackets. None for any other cell, and for a list that holds lists or records."""
+    cell = cell.strip()
+    enclosed = _ENCLOSED.fullmatch(cell)
+    if not enclosed:
+        return None
+    try:
+        value = json.loads(cell)
+    except (ValueError, RecursionError):
+        return _printed_items(enclosed[enclosed.lastindex or 1].strip())
+    if not value:
+        return []
+    is_flat = isinstance(value, list) and not any(isinstance(item, list | dict) for item in value)
+    return [to_cell(item) for item in value] if is_flat else None
+
+
+def _printed_items(content: str) -> list[str] | None:
+    # numpy puts no commas between its items.
+    if "," not in content and all(map(is_number, content.split())):
+        return content.split()
+    items, at = [], 0
+    while at < len(content):
+        if not (item := _ITEM.match(content, at)):
+            return None
+        items.append(_unquoted(item[1]))
+        at = item.end()
+    return items
+
+
+def _unquoted(item: str) -> str:
+    if not re.fullmatch(_QUOTED, item):
+        # What "np.int64(3)" leaves is the number, but "Jazz (live)" keeps its bracket.
+        return item + ")" * (item.count("(") - item.count(")"))
+    return _ESCAPE.sub(_unescaped, item.removeprefix("u")[1:-1])
+
+
+def _unescaped(escape: re.Match[str]) -> str:
+    code = escape[1]
+    if len(code) > 1:
+        return to_cell(chr(min(int(code[1:], 16), 0x10FFFF)))
+    return {"n": "\n", "t": "\t"}.get(code, code)
+
+
+def parts_of(cell: str, separator: str | None) -> list[str]:
+    parts = cell.split(separator) if separator else [cell]
+    return [part.strip() for part in parts if part.strip()]
+
+
+def separator_of(counts: Counter[str]) -> str | None:
+    """What separates the labels of a column that is known to hold several."""
+    cells = Counter({cell.strip(): count for cell, count in counts.items() if not is_enclosed(cell)})
+    used = [mark for mark in SEPARATORS if any(mark in cell for cell in cells)]
+    loose = (mark for mark in LOOSE_SEPARATORS if joins_labels(cells, mark))
+    return next(iter(used), None) or next(loose, None)
+
+
+def joins_labels(counts: Counter[str], separator: str) -> bool:
+    """Whether the parts between separators come and go freely, as labels do.
+
+    Those of `Sports|Tennis`, of `Yes, mostly` and of `very good` keep their places, and so are names of classes.
+    """
+    rows = [(parts_of(cell.casefold(), separator), count) for cell, count in counts.items()]
+    firsts = {parts[0] for parts, _ in rows if parts}
+    lasts = {parts[-1] for parts, _ in rows if parts}
+    free = firsts & lasts
+    joined = Counter[str]()
+    for parts, count in rows:
+        if len(parts) > 1:
+            joined.update(dict.fromkeys(parts if separator in LOOSE_SEPARATORS else parts[1:], count))
+    share_free = sum(joined[part] for part in free) / max(joined.total(), 1)
+    if separator in LOOSE_SEPARATORS:
+        return share_free >= 0.9 and sum(len(parts) > 1 for parts, _ in rows) >= 3
+    return share_free >= 0.5

@@ -1,0 +1,165 @@
+"""A number for each row."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lightning_finetune.errors import DataError, FineTuneWarning
+from lightning_finetune.tasks import classes, numbers
+from lightning_finetune.tasks.base import Estimator, LabelColumn, Objection, Prediction, Task, objection_to_missing
+from lightning_finetune.tasks.linear import strengths
+from lightning_finetune.tasks.scores import Score
+from lightning_finetune.wording import listing
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_MOST_STRATA = 10
+_FEWEST_ROWS_PER_STRATUM = 20
+_LARGEST_VALUE = 1e30
+
+
+@dataclass(frozen=True)
+class Regression(Task):
+    """Targets and estimates are in the file's unit. The model trains on standard scores, so any unit trains alike."""
+
+    score_names: Sequence[str] = ("rmse", "mae", "pearson", "spearman", "loss")
+    mean: float = 0.0
+    deviation: float = 1.0
+
+    name = "regression"
+    enough_steps = 400
+    constant_baseline = "mean"
+
+    @classmethod
+    def screen(cls, sample: Sequence[str]) -> Objection:
+        def objection(cell: str) -> str | None:
+            if values := numbers.readings(cell):
+                too_large = max(map(abs, values.values())) > _LARGEST_VALUE
+                return f"the label {cell.strip()!r:.40} is too large for a model's output" if too_large else None
+            return objection_to_missing(cell) or f"the label {cell.strip()!r:.40} is not a number"
+
+        return objection
+
+    @classmethod
+    def settle(cls, files: Sequence[LabelColumn]) -> Mapping[str, str]:
+        cells = [cell for file in files for cell in file.counts]
+        if len(units := sorted(set(map(numbers.unit_of, cells)) - {""})) > 1:
+            raise DataError(f"{files[0]} has numbers in several units: {listing(units)}. Convert them to one.")
+        marks = numbers.decimal_marks(cells)
+        for file in files:
+            classes.warn_of_rare_minus_one(file)
+        return {cell: repr(_value(cell, marks, file)) for file in files for cell in file.counts}
+
+    @classmethod
+    def from_labels(cls, column: LabelColumn) -> "Regression":
+        return cls([column.name])
+
+    def targets(self, labels: Sequence[str]) -> np.ndarray:
+        return np.array([float(label) for label in labels])
+
+    def require_learnable(self, targets: np.ndarray, column: LabelColumn) -> None:
+        if np.ptp(targets) == 0:
+            raise DataError(f"{column} is {targets[0]:g} in every row. Name another one with data.label_column=NAME.")
+        squares = (targets - targets.mean()) ** 2
+        extreme = targets[squares.argmax()]
+        if len(targets) >= 50 and squares[targets == extreme].sum() > 0.9 * squares.sum() and len(set(targets)) > 2:
+            warnings.warn(
+                f"{column} has the value {extreme:g}, which is so far from the others that it decides the loss and the "
+                "scores. If it marks a missing value or is a slip, leave that cell blank.",
+                FineTuneWarning,
+                stacklevel=2,
+            )
+
+    def strata(self, targets: np.ndarray) -> np.ndarray:
+        count = min(_MOST_STRATA, len(targets) // _FEWEST_ROWS_PER_STRATUM)
+        return np.searchsorted(np.quantile(targets, np.arange(1, count) / max(count, 1)), targets)
+
+    def fitted(self, training_targets: np.ndarray) -> "Regression":
+        return replace(self, mean=float(training_targets.mean()), deviation=float(training_targets.std()) or 1.0)
+
+    def loss_targets(self, targets: np.ndarray) -> np.ndarray:
+        return ((targets - self.mean) / self.deviation).astype(np.float32)
+
+    def row_losses(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
+        return (outputs.reshape(targets.shape) - targets).square()
+
+    @property
+    def output_scale(self) -> tuple[float, float]:
+        return self.deviation, self.mean
+
+    def estimates(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs.reshape(len(outputs))
+
+    def answer(self, estimate: float, row: Any) -> Prediction:
+        return Prediction(float(estimate), None)
+
+    def as_cell(self, label: float) -> str:
+        # The digits that the model's own float32 has, and no exponent.
+        return np.format_float_positional(np.float32(label), trim="-")
+
+    def known_scores(self) -> Mapping[str, Score]:
+        def standard_loss(targets: np.ndarray, estimates: np.ndarray) -> float:
+            return (_rmse(targets, estimates) / self.deviation) ** 2
+
+        return {
+            "rmse": Score("RMSE", _rmse, higher_is_better=False),
+            "mae": Score("MAE", _mae, higher_is_better=False),
+            "pearson": Score("Pearson", _pearson),
+            "spearman": Score("Spearman", _spearman),
+            "loss": Score("loss", standard_loss, higher_is_better=False),
+        }
+
+    def constant_estimates(self, training_targets: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return np.full(len(targets), training_targets.mean())
+
+    def linear_models(self, features: Any, targets: np.ndarray, settings: Sequence[Any]) -> Iterator[Estimator]:
+        from sklearn.linear_model import Ridge
+
+        return (Ridge(alpha=1 / strength).fit(features, targets).predict for strength in strengths(settings))
+
+    def facts(self, targets: np.ndarray) -> dict[str, Any]:
+        return {"numbers": {"least": targets.min(), "median": np.median(targets), "most": targets.max()}}
+
+    def describe(self, targets: np.ndarray) -> str:
+        return f"Numbers from {targets.min():,.10g} to {targets.max():,.10g}."
+
+
+def _value(cell: str, marks: set[str], file: LabelColumn) -> float:
+    """`marks` are the decimal marks that the run's other cells prove."""
+    values = numbers.readings(cell)
+    if len(set(values.values())) == 1:
+        return next(iter(values.values()))
+    if len(marks) == 1:
+        return values[next(iter(marks))]
+    if "." in cell:
+        return values["."]
+    raise DataError(
+        f"{file} has the number {cell.strip()!r}, which can be {values['.']:g} or {values[',']:g}.\n"
+        "Save the column with a decimal point, and with nothing between the thousands."
+    )
+
+
+def _rmse(targets: np.ndarray, estimates: np.ndarray) -> float:
+    return float(np.sqrt(np.mean((estimates - targets) ** 2)))
+
+
+def _mae(targets: np.ndarray, estimates: np.ndarray) -> float:
+    return float(np.abs(estimates - targets).mean())
+
+
+def _pearson(targets: np.ndarray, estimates: np.ndarray) -> float | None:
+    return float(np.corrcoef(targets, estimates)[0, 1]) if np.ptp(targets) and np.ptp(estimates) else None
+
+
+def _spearman(targets: np.ndarray, estimates: np.ndarray) -> float | None:
+    return _pearson(_ranks(targets), _ranks(estimates))
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """Equal values share the mean of their ranks."""
+    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (counts.cumsum() - counts / 2)[places]

@@ -1,0 +1,174 @@
+"""A tag for each word, scored and answered as spans."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lightning_finetune.cells import is_number, tidy
+from lightning_finetune.errors import DataError
+from lightning_finetune.tasks import classes, lists
+from lightning_finetune.tasks.base import Estimator, LabelColumn, Objection, Prediction, Task, ragged
+from lightning_finetune.tasks.linear import logistic_regression, strengths
+from lightning_finetune.tasks.scores import Score, Tally, log_loss, softmax
+from lightning_finetune.tasks.spans import OUTSIDE, Span, bio_tags, has_position, spans_of
+from lightning_finetune.tasks.spelling import in_order, one_spelling
+from lightning_finetune.wording import listing
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# The target of a token that the loss leaves out.
+IGNORED = -100
+
+
+def tags_in(cell: str) -> list[str]:
+    """The tags of a cell that holds a list, or tags between spaces or commas."""
+    items = lists.items_of(cell)
+    return [tidy(tag) for tag in (cell.replace(",", " ").split() if items is None else items)]
+
+
+@dataclass(frozen=True)
+class Tagging(Task):
+    """`labels` are O, and then B- and I- of each kind of span. A row's target and estimate have a line per word."""
+
+    score_names: Sequence[str] = ("span_f1", "loss")
+
+    name = "tagging"
+    tags_words = True
+    enough_steps = 600
+
+    @property
+    def kinds(self) -> list[str]:
+        return [label.removeprefix("B-") for label in self.labels[1::2]]
+
+    @classmethod
+    def screen(cls, sample: Sequence[str]) -> Objection:
+        def objection(cell: str) -> str | None:
+            if lists.is_enclosed(cell) and lists.items_of(cell) is None:
+                return f"the tags {cell.strip()!r:.40} are not a plain list with a tag for each word"
+            tags = tags_in(cell)
+            return None if tags and all(tags) else "a tag is blank"
+
+        return objection
+
+    @classmethod
+    def settle(cls, files: Sequence[LabelColumn]) -> Mapping[str, str]:
+        tags_of_cell = {cell: tags_in(cell) for file in files for cell in file.counts}
+        counts = Counter(tag for tags in tags_of_cell.values() for tag in tags)
+        if all(map(is_number, counts)) and not counts.keys() <= {"0", "1"}:
+            raise DataError(
+                f"{files[0]} has numbers for tags ({listing(in_order(counts))}), which do not say where a span starts "
+                "or which words are outside of one.\nSave their names in their place, such as O, B-person, I-person."
+            )
+        runs_join = any(tag in (OUTSIDE, "o", "0") or has_position(tag) for tag in counts)
+        spans_of_cell = {cell: spans_of(tags, runs_join=runs_join) for cell, tags in tags_of_cell.items()}
+        kinds = [Counter(span.label for cell in file.counts for span in spans_of_cell[cell]) for file in files]
+        usual = one_spelling([file._replace(counts=each) for file, each in zip(files, kinds, strict=True)])
+        return {
+            cell: json.dumps(
+                bio_tags([span._replace(label=usual[span.label]) for span in spans_of_cell[cell]], len(tags))
+            )
+            for cell, tags in tags_of_cell.items()
+        }
+
+    @classmethod
+    def from_labels(cls, column: LabelColumn) -> "Tagging":
+        kinds = in_order(tag[2:] for label in column.counts for tag in json.loads(label) if tag != OUTSIDE)
+        return cls([OUTSIDE, *(f"{position}-{kind}" for kind in kinds for position in "BI")])
+
+    def targets(self, labels: Sequence[str]) -> np.ndarray:
+        id_of_tag = {tag: index for index, tag in enumerate(self.labels)}
+        return ragged([np.array([id_of_tag[tag] for tag in json.loads(label)]) for label in labels])
+
+    def span_counts(self, targets: np.ndarray) -> np.ndarray:
+        """For each row, how many spans it has of each kind."""
+        counts = [np.bincount(target, minlength=len(self.labels))[1::2] for target in targets]
+        return np.array(counts, dtype=np.int64).reshape(len(targets), len(self.kinds))
+
+    def require_learnable(self, targets: np.ndarray, column: LabelColumn) -> None:
+        if not self.span_counts(targets).any():
+            raise DataError(f"{column} has no tag but O. Name another one with data.label_column=NAME.")
+
+    def strata(self, targets: np.ndarray) -> np.ndarray:
+        return classes.rarest_of_each_row(self.span_counts(targets) > 0)
+
+    def check_splits(self, targets: Mapping[str, np.ndarray]) -> None:
+        counts = {split: self.span_counts(each).sum(0) for split, each in targets.items()}
+        classes.check_coverage(self.kinds, counts, unit="spans")
+
+    def first_outputs(self, training_targets: np.ndarray) -> np.ndarray:
+        return np.log(self._shares(training_targets))
+
+    def loss_targets(self, targets: np.ndarray) -> np.ndarray:
+        """For each word, the tag of its first token and that of its other tokens, which go on with the span."""
+        return ragged([np.stack([target, target + target % 2], axis=1) for target in targets])
+
+    def row_losses(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
+        from torch.nn.functional import cross_entropy
+
+        losses = cross_entropy(outputs.flatten(0, 1), targets.flatten(), ignore_index=IGNORED, reduction="none")
+        return losses.view_as(targets).sum(dim=1) / (targets != IGNORED).sum(dim=1).clamp(min=1)
+
+    def estimates(self, outputs: np.ndarray) -> np.ndarray:
+        return ragged([softmax(words) for words in outputs])
+
+    def spans(self, tag_ids: np.ndarray) -> list[Span]:
+        return spans_of([self.labels[index] for index in tag_ids])
+
+    def answer(self, estimate: np.ndarray, row: Any) -> Prediction:
+        """`row` has the `text`, and the `starts` and `ends` of its words."""
+        found = []
+        for label, first, after in self.spans(estimate.argmax(1)):
+            start, end = int(row.starts[first]), int(row.ends[after - 1])
+            found.append({"label": label, "start": start, "end": end, "text": row.text[start:end]})
+        return Prediction(found, float(estimate.max(1).min(initial=1)))
+
+    def tally(self, targets: np.ndarray, estimates: np.ndarray) -> Tally:
+        """A span is right if its kind and both its ends are."""
+        right, predicted, true = Counter[str](), Counter[str](), Counter[str]()
+        for target, estimate in zip(targets, estimates, strict=True):
+            wanted, found = set(self.spans(target)), set(self.spans(estimate.argmax(1)))
+            for counts, spans in ((right, wanted & found), (predicted, found), (true, wanted)):
+                counts.update(span.label for span in spans)
+        return Tally(*(np.array([counts[kind] for kind in self.kinds]) for counts in (right, predicted, true)))
+
+    def known_scores(self) -> Mapping[str, Score]:
+        def loss(targets: np.ndarray, estimates: np.ndarray) -> float:
+            return log_loss(np.concatenate(list(targets)), np.concatenate(list(estimates)))
+
+        return {
+            "span_f1": Score("span F1", lambda *pair: self.tally(*pair).micro_f1()),
+            "loss": Score("log loss", loss, higher_is_better=False),
+        }
+
+    def complaint(self, estimates: np.ndarray) -> str | None:
+        finds_any = any(estimate.argmax(1).any() for estimate in estimates)
+        return None if finds_any else "The model finds no span in any test row."
+
+    def constant_estimates(self, training_targets: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        shares = self._shares(training_targets)
+        return ragged([np.tile(shares, (len(target), 1)) for target in targets])
+
+    def linear_models(self, features: Any, targets: np.ndarray, settings: Sequence[Any]) -> Iterator[Estimator]:
+        """Here features are a matrix with a line per word, and the number of words in each row."""
+
+        def word_by_word(strength: float) -> Estimator:
+            model = logistic_regression(features[0], np.concatenate(list(targets)), len(self.labels), {"C": strength})
+            return lambda other: ragged(np.split(model(other[0]), np.cumsum(other[1])[:-1]))
+
+        return map(word_by_word, strengths(settings))
+
+    def facts(self, targets: np.ndarray) -> dict[str, Any]:
+        spans = dict(zip(self.kinds, self.span_counts(targets).sum(0).tolist(), strict=True))
+        return {"classes": spans, "words": sum(map(len, targets))}
+
+    def describe(self, targets: np.ndarray) -> str:
+        return f"{self.span_counts(targets).sum():,} spans of {listing(self.kinds)}."
+
+    def _shares(self, targets: np.ndarray) -> np.ndarray:
+        counts = np.bincount(np.concatenate(list(targets)), minlength=len(self.labels)) + 1
+        return counts / counts.sum()
