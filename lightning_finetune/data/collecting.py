@@ -105,7 +105,7 @@ def read_for_their_task(
     task: type[Task] | None,
     find_task: Callable[[LabelColumn], type[Task]],
 ) -> tuple[Mapping[str, AnyFile], type[Task]]:
-    """A run's files by split, and the task. That decides which rows are usable, so finding it can take a second read."""
+    """A run's files by split, and the task. That decides which rows are usable, so finding it can take two reads."""
     files = read(task)
     if task := files["train"].task:
         return files, task

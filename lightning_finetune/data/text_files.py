@@ -85,8 +85,8 @@ class TextReader:
         file = TextFile(str(table.path), labels, columns.task, encoder, text_names, left_out)
         if like and len(like.text_columns) != len(text_names):
             raise DataError(
-                f"{like.file} has its texts in {listing(like.text_columns)}, but {file.file} in {listing(text_names)}.\n"
-                "Give the files the same columns."
+                f"{like.file} has its texts in {listing(like.text_columns)}, but {file.file} in "
+                f"{listing(text_names)}.\nGive the files the same columns."
             )
         self._warn_of_doubtful_header(table, file)
         file.collect(table, table.sample, _parser(columns, encoder), file.texts.append, self.max_rows)
@@ -113,8 +113,8 @@ class TextReader:
             return
         examples = "".join(f"\n  line {line}: {reason}" for line, reason in file.dropped[:3])
         raise DataError(
-            f"{file.file} has {f'only {kept:,}' if kept else 'no'} rows with a text in {listing(file.text_columns)} and "
-            f"a label in {file.label_cells.name!r}; {len(file.dropped):,} cannot be used:{examples}\n"
+            f"{file.file} has {f'only {kept:,}' if kept else 'no'} rows with a text in {listing(file.text_columns)} "
+            f"and a label in {file.label_cells.name!r}; {len(file.dropped):,} cannot be used:{examples}\n"
             "Mend these rows, or set data.text_column and data.label_column if the columns are the wrong ones."
         )
 

@@ -115,7 +115,7 @@ class Predictor:
         return [self._task.answer(estimate, encoded.understood(row)) for row, estimate in enumerate(estimates)]
 
     def _estimates(self, encoded: Encoded, rows: np.ndarray, on_progress: Callable[[int], Any]) -> np.ndarray:
-        batches, begun = [], set()
+        batches, begun = [], set[int]()
         for examples in encoded.batches(rows):
             batches.append((examples, self._forward(*encoded.inputs(examples)).astype(np.float64)))
             new_rows = set(encoded.rows_of(examples).tolist()) - begun

@@ -37,7 +37,7 @@ def one_spelling(files: Sequence[LabelColumn]) -> dict[str, str]:
     spellings = defaultdict(list)
     for name in dict.fromkeys(name_of_cell.values()):
         spellings[_essence(name)].append(name)
-    usual = {}
+    usual: dict[str, str] = {}
     for names in spellings.values():
         usual |= dict.fromkeys(names, max(names, key=lambda name: [counts[name] for counts in counts_of_file]))
     for file, counts in zip(files, counts_of_file, strict=True):
