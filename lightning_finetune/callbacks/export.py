@@ -1,82 +1,194 @@
-"""The callback that writes a verified file when fitting ends."""
+"""The callback that writes a verified file when fitting ends, and finds out at the first step whether it can."""
 
 import gc
 import os
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable
 from itertools import chain
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from lightning_finetune.autograd.norms import is_sharded
-from lightning_finetune.callbacks.packages import EitherCallback
+from lightning_finetune.callbacks.interception import InterceptingCallback
+from lightning_finetune.callbacks.packages import is_a
 from lightning_finetune.callbacks.shards import reshard
-from lightning_finetune.callbacks.target import has_forward, target_model
-from lightning_finetune.errors import ExportError
-from lightning_finetune.export.examples import Example, example_from_batch
-from lightning_finetune.export.exporter import ExportReport, as_checks, as_inputs, checked_path, export_gathered
+from lightning_finetune.callbacks.target import has_forward, name_prefix, target_model
+from lightning_finetune.errors import ConfigError, ExportError, FineTuneWarning
+from lightning_finetune.export.axes import checked_dynamic_axes
+from lightning_finetune.export.best_weights import with_weights_of
+from lightning_finetune.export.copies import Copies
+from lightning_finetune.export.examples import Sources, find_example
+from lightning_finetune.export.exporter import (
+    DynamicAxes,
+    as_checks,
+    as_example,
+    checked_path,
+    export_gathered,
+    try_export,
+)
+from lightning_finetune.export.planning import Request
+from lightning_finetune.export.quiet import undisturbed
+from lightning_finetune.export.report import ExportReport
+from lightning_finetune.export.step_calls import StepCalls
+from lightning_finetune.export.step_settings import StepSettings
+
+Result = TypeVar("Result")
+WholeTensors = dict[int, Tensor]
 
 
-class Export(EitherCallback):
-    """Calls `export_model` when fitting ends, with the weights of that moment, and keeps its result as `.report`.
+class Export(InterceptingCallback):
+    """Calls `export_model` when fitting ends, and keeps its result as `.report`.
 
-    It exports `.model` of a FineTuneModule, and else the LightningModule. With no `example_inputs` it takes them from
-    the first training batch. Of several processes, rank 0 writes the whole model, and all get the report or the error.
+    It exports `.model` of a FineTuneModule, and else the LightningModule. With no `example_inputs` it takes the
+    module's `example_input_array`, or else what the first training step passes to the model. After that step it tries
+    the export cheaply, and stops the fit if it cannot work. `weights` is "last", or "best" for those of the Trainer's
+    ModelCheckpoint. Of several processes, rank 0 writes the whole model, and all get the report or the error.
     """
 
     def __init__(
         self,
         path: str | os.PathLike[str],
-        example_inputs: Sequence[Tensor] | None = None,
+        example_inputs: Any = None,
         *,
-        check_inputs: Iterable[Sequence[Tensor]] = (),
+        check_inputs: Iterable[Any] = (),
+        dynamic_axes: DynamicAxes | None = None,
+        weights: Literal["last", "best"] = "last",
     ) -> None:
+        super().__init__()
+        if weights not in ("last", "best"):
+            raise ConfigError(f'Export: weights must be "last" or "best", not {weights!r}.')
         self.path = checked_path(path)
+        self.weights = weights
         self.report: ExportReport | None = None
-        self._given = None if example_inputs is None else Example(as_inputs(example_inputs, "example_inputs"))
-        self._example = self._given
-        self._checks = as_checks(check_inputs)
+        self._given = None if example_inputs is None else as_example(example_inputs, "example_inputs")
+        self._checks, self._dynamic_axes = as_checks(check_inputs), checked_dynamic_axes(dynamic_axes)
+        self._start_anew()
+
+    def _start_anew(self) -> None:
+        self.report, self._example, self._is_tried = None, self._given, False
+        self._calls: StepCalls | None = None
+        self._settings: StepSettings | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
-        self.report, self._example = None, self._given
+        self._start_anew()
         model = target_model(pl_module)
         if not has_forward(model):
             raise ExportError(
                 f"{type(model).__name__} has no forward, so there is nothing to export.\n"
                 "Add a forward that takes the inputs as tensors and returns the predictions."
             )
+        if self._takes_best(trainer):
+            _checkpoint_of_best(trainer)
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if self._example is None:
-            self._example = example_from_batch(target_model(pl_module), batch)
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        def watched(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if self._is_tried and self._settings is None:
+                return step(*args, **kwargs)
+            model = target_model(pl_module)
+            calls = StepCalls(model)
+            with calls.watching(is_lightning_module=model is pl_module):
+                result = step(*args, **kwargs)
+            if self._settings is not None:
+                self._settings.follow(calls.of_model)
+            else:
+                self._calls = calls
+            return result
+
+        if self._example is None and trainer.is_global_zero:
+            self._intercept(trainer.strategy, "training_step", watched)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if not self._is_tried:
+            self._try_early(trainer, pl_module, batch)
+
+    def _try_early(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
+        self._is_tried = True
+
+        def trial(model: nn.Module, whole_tensors: WholeTensors) -> None:
+            model, whole_tensors = self._prepared(model, whole_tensors)
+            if self._example is None:
+                model, whole_tensors = self._find_example(pl_module, model, whole_tensors, batch), {}
+            if trainer.global_step != trainer.max_steps:  # Else the export itself comes next.
+                try_export(model, self._request(), whole_tensors)
+
+        try:
+            _on_rank_zero(trainer, pl_module, trial)
+        except ExportError as error:
+            raise ExportError(f"{error}\n{self._why_stopped()}") from error.__cause__
+        finally:
+            self._calls = None
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        model = target_model(pl_module)
-        whole_tensors = _gather_shards(model, keep=trainer.is_global_zero)
-        outcome: ExportReport | str = ""
-        failure = None
-        if trainer.is_global_zero:
-            try:
-                example = self._example or example_from_batch(model, _any_batch(trainer, pl_module))
-                outcome = self._write(model, example, whole_tensors)
-            except Exception as error:  # The other ranks wait below, and must hear of it.
-                failure, outcome = error, str(error) or type(error).__name__
-            gc.collect()  # Cycles hold several copies of the weights, and the program goes on to test or export.
-        outcome = trainer.strategy.broadcast(outcome)
-        if isinstance(outcome, str):
-            raise failure or ExportError(outcome)
-        self.report = outcome
+        def export(model: nn.Module, whole_tensors: WholeTensors) -> ExportReport:
+            if self._takes_best(trainer):
+                model, whole_tensors = _best_model(trainer, pl_module, whole_tensors), {}
+            model, whole_tensors = self._prepared(model, whole_tensors)
+            if self._example is None:
+                batch = _any_batch(trainer, pl_module) if pl_module.example_input_array is None else None
+                model, whole_tensors = self._find_example(pl_module, model, whole_tensors, batch), {}
+            if self._settings is not None and (caution := self._settings.caution(model, whole_tensors, self.path)):
+                warnings.warn(caution, FineTuneWarning, stacklevel=1)
+            return export_gathered(model, self._request(), whole_tensors)
 
-    def _write(self, model: nn.Module, example: Example, whole_tensors: dict[int, Tensor]) -> ExportReport:
-        inputs, names = example
-        return export_gathered(model, self.path, inputs, self._checks, names=names, whole_tensors=whole_tensors)
+        self.report = _on_rank_zero(trainer, pl_module, export)
+
+    def _takes_best(self, trainer: Trainer) -> bool:
+        return self.weights == "best" and not getattr(trainer, "fast_dev_run", False)  # That saves no checkpoint.
+
+    def _prepared(self, model: nn.Module, whole_tensors: WholeTensors) -> tuple[nn.Module, WholeTensors]:
+        """For a subclass that exports a changed copy."""
+        return model, whole_tensors
+
+    def _why_stopped(self) -> str:
+        return "Export found this at the first step, and stopped the fit. Mend it, or train without the callback."
+
+    def _request(self) -> Request:
+        example: Any = self._example if self._settings is None else self._settings.example
+        return Request(self.path, example, self._checks, self._dynamic_axes)
+
+    def _find_example(
+        self, pl_module: LightningModule, model: nn.Module, whole_tensors: WholeTensors, batch: Any
+    ) -> nn.Module:
+        """Returns a copy of the model on the CPU, so that its weights need not cross from a device twice."""
+        declared = pl_module.example_input_array
+        if declared is None:
+            declared = getattr(target_model(pl_module), "example_input_array", None)
+        with undisturbed():
+            copies = Copies(model, whole_tensors)
+            self._example, is_from_the_step = find_example(copies, Sources(declared, batch, self._calls))
+        if is_from_the_step and StepSettings.are_in(self._example):
+            self._settings = StepSettings(self._example)
+        return copies.untouched
 
 
-def _gather_shards(model: nn.Module, *, keep: bool) -> dict[int, Tensor]:
+def _on_rank_zero(
+    trainer: Trainer, pl_module: LightningModule, action: Callable[[nn.Module, WholeTensors], Result]
+) -> Result:
+    """Act on the whole model in one process. All get the result, or raise the error."""
+    model = target_model(pl_module)
+    whole_tensors = _gather_shards(model, keep=trainer.is_global_zero)
+    result: Any = None
+    message, failure = None, None
+    if trainer.is_global_zero:
+        try:
+            result = action(model, whole_tensors)
+        except Exception as error:  # The other ranks wait below, and must hear of it.
+            failure, message = error, str(error) or type(error).__name__
+        gc.collect()  # Cycles hold copies of the weights, and the program goes on to train, test or export.
+    result, message = trainer.strategy.broadcast((result, message))
+    if message is not None:
+        raise failure or ExportError(message)
+    return result  # type: ignore[no-any-return]
+
+
+def _gather_shards(model: nn.Module, *, keep: bool) -> WholeTensors:
     """The whole value of each sharded tensor, by its id. Every rank has to take part, but only one needs the result."""
     # After a forward pass with no backward, FSDP2 shows gathered weights in their compute precision.
     reshard(model)
@@ -84,11 +196,34 @@ def _gather_shards(model: nn.Module, *, keep: bool) -> dict[int, Tensor]:
     with torch.no_grad():
         for tensor in chain(model.parameters(), model.buffers()):
             if is_sharded(tensor):
-                # Lightning has moved the shards to the CPU by now, where the process group may not reach.
+                # When fitting ends, Lightning has moved the shards to the CPU, where the process group may not reach.
                 gathered = tensor.to(tensor.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
                 if keep:
                     whole[id(tensor)] = gathered.cpu()
     return whole
+
+
+def _checkpoint_of_best(trainer: Trainer) -> Any:
+    for callback in trainer.checkpoint_callbacks:
+        if is_a(callback, "ModelCheckpoint") and callback.monitor is not None and callback.save_top_k != 0:  # type: ignore[attr-defined]
+            return callback
+    raise ExportError(
+        'weights="best" takes the weights of a ModelCheckpoint that monitors a score, and the Trainer has none.\n'
+        'Add one, such as ModelCheckpoint(monitor="val_loss"), or leave weights="last".'
+    )
+
+
+def _best_model(trainer: Trainer, pl_module: LightningModule, whole_tensors: WholeTensors) -> nn.Module:
+    checkpoint = _checkpoint_of_best(trainer)
+    if not checkpoint.best_model_path:
+        raise ExportError(
+            f"ModelCheckpoint has saved no best weights, so nothing was exported. Was {checkpoint.monitor} ever logged?"
+            "\nThe model has its last weights, which export_model can write."
+        )
+    prefix = f"{name_prefix(pl_module)}.".lstrip(".")
+    model, is_strict = target_model(pl_module), pl_module.strict_loading
+    with undisturbed():
+        return with_weights_of(checkpoint.best_model_path, model, whole_tensors, prefix=prefix, is_strict=is_strict)
 
 
 def _any_batch(trainer: Trainer, pl_module: LightningModule) -> Any:

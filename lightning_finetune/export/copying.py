@@ -9,7 +9,7 @@ import functools
 import inspect
 import types
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -24,22 +24,31 @@ from lightning_finetune.torchscript.capture import is_compiled, reloaded
 
 # Hooks and state from these packages serve training, and are no part of what the model computes.
 _TRAINING_PACKAGES = ("torch.distributed.", "lightning_finetune.callbacks.", "lightning_finetune.autograd.")
+_IMMUTABLE = {type(None), bool, int, float, str, torch.dtype}
+Shares = Callable[[Any], bool]
 
 
-def _widened(dtype: torch.dtype) -> torch.dtype:
+def widened(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
 def plain_tensor(tensor: Tensor) -> Tensor:
     """A copy on the CPU with no history, and with half precision widened."""
-    return tensor.detach().to("cpu", _widened(tensor.dtype), copy=True)
+    return tensor.detach().to("cpu", widened(tensor.dtype), copy=True)
 
 
 def copy_model(model: nn.Module, whole_tensors: Mapping[int, Tensor] | None = None) -> nn.Module:
-    """Copy a model. `whole_tensors` gives the gathered value of each sharded tensor, by its id."""
+    """Copy a model, into eval mode. `whole_tensors` gives the gathered value of each sharded tensor, by its id."""
+    duplicate = copy_as_it_is(model, whole_tensors or {}, shares=lambda _: False)
     with torch.inference_mode(False):
-        duplicate: nn.Module = _Copier(model, whole_tensors or {}).copy(model)
         duplicate.eval()  # An override of `train` often returns nothing.
+    return duplicate
+
+
+def copy_as_it_is(model: nn.Module, whole_tensors: Mapping[int, Tensor], shares: Shares) -> nn.Module:
+    """Copy a model with its modes. The copy has the very memory of each tensor and TorchScript module that `shares`."""
+    with torch.inference_mode(False):
+        duplicate: nn.Module = _Copier(model, whole_tensors, shares).copy(model)
     return duplicate
 
 
@@ -79,14 +88,19 @@ def _contents(value: Any) -> Iterable[Any]:
 
 
 class _Copier:
-    def __init__(self, model: nn.Module, whole_tensors: Mapping[int, Tensor]) -> None:
-        self._whole_tensors = whole_tensors
-        attributes = (value for part in model.modules() for value in vars(part).values())
-        self._state = {id(value) for value in chain(filter(_is_mutable, attributes), model.buffers())}
+    def __init__(self, model: nn.Module, whole_tensors: Mapping[int, Tensor], shares: Shares) -> None:
+        self._model, self._whole_tensors, self._shares = model, whole_tensors, shares
         self._memo: dict[int, Any] = {}
         self._originals: list[Any] = []  # Kept alive, so that no other object takes an id that the memo knows.
 
+    @functools.cached_property
+    def _state(self) -> set[int]:
+        attributes = (value for part in self._model.modules() for value in vars(part).values())
+        return {id(value) for value in chain(filter(_is_mutable, attributes), self._model.buffers())}
+
     def copy(self, value: Any) -> Any:
+        if type(value) in _IMMUTABLE:
+            return value
         if id(value) not in self._memo:
             self._memo[id(value)] = self._new(value)
             self._originals.append(value)
@@ -99,6 +113,8 @@ class _Copier:
             return self._tensor(value)
         if isinstance(value, torch.device):
             return torch.device("cpu")
+        if type(value) in (dict, OrderedDict, set) and not value:
+            return type(value)()
         if type(value) in (list, tuple):
             return type(value)(map(self.copy, value))
         if type(value) in (dict, OrderedDict):
@@ -133,9 +149,8 @@ class _Copier:
                 "The model is sharded, so this process holds only a part of its weights.\n"
                 "Use the Export callback, which gathers them from all ranks."
             )
-        if isinstance(tensor, nn.Parameter):
-            return nn.Parameter(plain_tensor(whole), requires_grad=tensor.requires_grad)
-        return plain_tensor(whole)
+        values = whole.data if self._shares(whole) else plain_tensor(whole)
+        return nn.Parameter(values, requires_grad=tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
 
     def _leads_to_model(self, value: Any, seen: set[int]) -> bool:
         if isinstance(value, nn.Module | nn.Parameter) or id(value) in self._state:
@@ -164,7 +179,7 @@ class _Copier:
         if (inner := unwrapped(module)) is not module:
             return self.copy(inner)
         if is_compiled(module):
-            return self._compiled(module)
+            return module if self._shares(module) else self._compiled(module)
         # Sharding swaps in a subclass of the model's class.
         kind = next(base for base in type(module).__mro__ if not _is_sharding_class(base))
         if vars(module).get("_trainer") is not None:
@@ -177,22 +192,25 @@ class _Copier:
         # Weights and children come first, so that other attributes that hold them find their copies.
         for name in dict.fromkeys(["_parameters", "_buffers", "_modules", *vars(module)]):
             value = vars(module)[name]
-            if name in ("_trainer", "_fabric", "_compiled_call_impl"):
+            if type(value) in _IMMUTABLE and name != "_dtype":
+                state[name] = value
+            elif name in ("_trainer", "_fabric", "_compiled_call_impl"):
                 state[name] = None
             elif name == "_dtype" and isinstance(value, torch.dtype):  # A LightningModule's `dtype`.
-                state[name] = _widened(value)
+                state[name] = widened(value)
             elif name in ("_backward_hooks", "_backward_pre_hooks"):
                 state[name] = OrderedDict()
             elif name.endswith("_hooks") and isinstance(value, dict):
-                state[name] = OrderedDict(
-                    (k, self.copy(hook)) for k, hook in value.items() if not _serves_training(hook)
-                )
+                state[name] = self._hooks(value) if value else OrderedDict()
             elif not (name.startswith("__composable_api") or _serves_training(value)):
                 state[name] = self.copy(value)
         if hasattr(kind, "_jit_is_scripting"):  # Else a LightningModule's `trainer` raises when TorchScript looks.
             state["_jit_is_scripting"] = True
         use_torch_kernels(duplicate)
         return duplicate
+
+    def _hooks(self, hooks: dict[Any, Any]) -> dict[Any, Any]:
+        return OrderedDict((key, self.copy(hook)) for key, hook in hooks.items() if not _serves_training(hook))
 
     def _compiled(self, module: nn.Module) -> nn.Module:
         # Saving a compiled module with sharded weights would crash the process, so the whole ones stand in.
@@ -216,7 +234,7 @@ class _Copier:
         for listing in (nn.Module.named_parameters, nn.Module.named_buffers):
             copies = dict(listing(duplicate, remove_duplicate=False))
             for name, tensor in listing(module, remove_duplicate=False):
-                if (dtype := _widened(copies[name].dtype)) != copies[name].dtype:
+                if (dtype := widened(copies[name].dtype)) != copies[name].dtype:
                     copies[name].data = copies[name].data.to(dtype)
                 self._memo.setdefault(id(tensor), copies[name])
         return duplicate

@@ -1,6 +1,5 @@
-"""The ways to a .pt2 file and to an ONNX file."""
+"""Capturing with torch.export, and the ways to a .pt2 file."""
 
-import io
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -9,21 +8,24 @@ from typing import Any
 
 import torch
 
-from lightning_finetune.export import torchscript_routes
-from lightning_finetune.export.diagnosis import RouteError
+from lightning_finetune.export.assumptions import probe_beyond_assumptions
+from lightning_finetune.export.diagnosis import RouteError, line_of
+from lightning_finetune.export.formulas import FormulaTooLongError, FormulaWatch
 from lightning_finetune.export.job import Job, NotApplicableError, Route
+from lightning_finetune.export.probes import NO_BOUND
 from lightning_finetune.export.reference import Probe
-from lightning_finetune.export.signature import with_signature
+from lightning_finetune.export.signature import Inputs, with_signature
 from lightning_finetune.export.unpacked import packing_replaced
-from lightning_finetune.torchscript.mends import builtins_following_tensors
-from lightning_finetune.torchscript.reads import SIZES, Read
+from lightning_finetune.export.writing import save_program
+from lightning_finetune.torchscript.dependence import SIZES
+from lightning_finetune.torchscript.python_reads import Read
+from lightning_finetune.torchscript.trace_patches import builtins_following_tensors
 
-_LARGEST_ONNX_BYTES = 2**31
-_TORCHSCRIPT_OPSET = 18
+Save = Callable[[Job, Any, Path], None]
 
 
 @contextmanager
-def _recurrent_lengths_left_open() -> Iterator[None]:
+def recurrent_lengths_left_open() -> Iterator[None]:
     """Keep torch.export from unrolling an LSTM or a GRU, which would fix its length."""
     from torch.export import _patches
 
@@ -40,7 +42,7 @@ def _recurrent_lengths_left_open() -> Iterator[None]:
         forget_kernels()
 
 
-def _axis_names(job: Job) -> list[dict[int, str]]:
+def axis_names(job: Job) -> list[dict[int, str]]:
     """For each input, the names of the dimensions that vary."""
     names: list[dict[int, str]] = [{} for _ in job.signature.names]
     for axis in job.probes.axes:
@@ -49,98 +51,76 @@ def _axis_names(job: Job) -> list[dict[int, str]]:
     return names
 
 
-def _output_names(job: Job) -> list[str]:
-    count = len(job.reference.example.expected)
-    return ["output"] if count == 1 else [f"output_{index}" for index in range(count)]
+def _has_something_to_rewrite(job: Job) -> bool:
+    return job.packs or any(read.conversion in ("__len__", "__int__", "__float__") for read in job.reads)
+
+
+def _watched(job: Job, inputs: Inputs) -> FormulaWatch:
+    """Declare the bounds, which a .pt2 file then checks."""
+    for (position, dim), (lowest, highest) in job.probes.bounds_of_dimensions.items():
+        torch._check(inputs[position].size(dim) >= lowest)
+        if highest != NO_BOUND:
+            torch._check(inputs[position].size(dim) <= highest)
+    return FormulaWatch()
 
 
 def _program(job: Job, probe: Probe, *, rewrite: bool) -> Any:
-    if job.holds_torchscript:
-        raise RouteError("it cannot take TorchScript code, such as an archive from load_torchscript")
     model = job.fresh_model()
     with ExitStack() as stack:
-        stack.enter_context(_recurrent_lengths_left_open())
+        stack.enter_context(recurrent_lengths_left_open())
         if rewrite:
-            if not (job.users_reads or job.packs):
-                raise NotApplicableError
             stack.enter_context(packing_replaced(model))
-            stack.enter_context(builtins_following_tensors(read.namespace for read in job.users_reads))
-        shapes = tuple(dict.fromkeys(names, torch.export.Dim.AUTO) for names in _axis_names(job))
+            stack.enter_context(builtins_following_tensors(job.namespaces()))
+        shapes = tuple(dict.fromkeys(names, torch.export.Dim.AUTO) for names in axis_names(job))
         inputs = tuple(tensor.clone() for tensor in probe.inputs)
-        program = torch.export.export(with_signature(model, job.signature), inputs, dynamic_shapes=shapes, strict=False)
-    # For a slice like x[:, :512], torch.export assumes that x is shorter, and the file does not cut it.
-    job.probes.cross(int(sizes.upper) + 1 for sizes in program.range_constraints.values() if sizes.upper < 2**31)
-    return program
+        entry = with_signature(model, job.signature, around=partial(_watched, job))
+        try:
+            return torch.export.export(entry, inputs, dynamic_shapes=shapes, strict=False)
+        except FormulaTooLongError as error:
+            job.obstacle_to_graphs = str(error)
+            raise RouteError(str(error), line=line_of(error)) from None
 
 
-def _reads_of_sizes(job: Job) -> Sequence[Read]:
-    """What torch.export may have fixed. A read of values it keeps open, or refuses."""
-    return [read for read in job.users_reads if read.depends_on == SIZES]
-
-
-def _write_pt2(job: Job, probe: Probe, path: Path, *, rewrite: bool) -> Sequence[Read]:
-    program = _program(job, probe, rewrite=rewrite)
-    with path.open("wb") as file:
-        torch.export.save(program, file)
-    return _reads_of_sizes(job)
-
-
-def _write_onnx(job: Job, probe: Probe, path: Path, *, rewrite: bool) -> Sequence[Read]:
-    if job.holds_torchscript:
+def _write(save: Save, job: Job, probe: Probe, path: Path, *, rewrite: bool) -> Sequence[Read]:
+    if rewrite and not _has_something_to_rewrite(job):
         raise NotApplicableError
     program = _program(job, probe, rewrite=rewrite)
-    if sum(tensor.nbytes for tensor in program.state_dict.values()) >= _LARGEST_ONNX_BYTES:
-        raise RouteError("an ONNX file that holds its weights must stay below 2 GiB")
-    with _recurrent_lengths_left_open():
-        converted: Any = torch.onnx.export(
-            program, input_names=job.signature.names, output_names=_output_names(job), dynamo=True, verbose=False
-        )
-    symbols = {}
-    for value, names in zip(converted.model.graph.inputs, _axis_names(job), strict=True):
-        symbols.update({str(value.shape[dim]): name for dim, name in names.items()})
-    converted.rename_axes({symbol: name for symbol, name in symbols.items() if symbol.isidentifier()})
-    converted.save(path, external_data=False)
-    return _reads_of_sizes(job)
+    probe_beyond_assumptions(job, program, probe)
+    save(job, program, path)
+    # torch.export may have baked in a read of sizes. One of values it keeps open, or refuses.
+    return [read for read in job.scout(probe, keep_numbers=rewrite).reads if read.depends_on == SIZES]
 
 
-def _write_onnx_from_torchscript(capture: Callable[..., Any], job: Job, probe: Probe, path: Path) -> Sequence[Read]:
-    if not job.holds_torchscript:
-        raise NotApplicableError
-    module, reads = capture(job, probe)
-    buffer: Any = io.BytesIO()  # Given a path, the exporter would put large weights into files beside it.
-    torch.onnx.export(
-        module.eval(),
-        tuple(tensor.clone() for tensor in probe.inputs),
-        buffer,
-        input_names=list(job.signature.names),
-        output_names=_output_names(job),
-        dynamic_axes=dict(zip(job.signature.names, _axis_names(job), strict=True)),
-        opset_version=_TORCHSCRIPT_OPSET,
-        dynamo=False,
-    )
-    path.write_bytes(buffer.getbuffer())
-    return reads
-
-
-def _write_from_size_one(write: Callable[..., Sequence[Read]], job: Job, probe: Probe, path: Path) -> Sequence[Read]:
+def _write_from_size_one(save: Save, job: Job, probe: Probe, path: Path) -> Sequence[Read]:
     """Keep torch.export from assuming that each size is at least 2, and that no slice reaches its end."""
     from torch.fx.experimental import _config
 
-    if job.holds_torchscript:
-        raise NotApplicableError
     with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-        return write(job, probe, path, rewrite=bool(job.users_reads or job.packs))
+        return _write(save, job, probe, path, rewrite=_has_something_to_rewrite(job))
 
 
-PT2_ROUTES = (
-    Route("torch.export", partial(_write_pt2, rewrite=False)),
-    Route("torch.export with rewrites", partial(_write_pt2, rewrite=True)),
-    Route("torch.export from size 1", partial(_write_from_size_one, _write_pt2)),
-)
-ONNX_ROUTES = (
-    Route("torch.export", partial(_write_onnx, rewrite=False)),
-    Route("torch.export with rewrites", partial(_write_onnx, rewrite=True)),
-    Route("torch.export from size 1", partial(_write_from_size_one, _write_onnx)),
-    Route("script", partial(_write_onnx_from_torchscript, torchscript_routes.scripted)),
-    Route("trace", partial(_write_onnx_from_torchscript, torchscript_routes.traced)),
-)
+def _unless_hopeless(write: Callable[..., Sequence[Read]], job: Job, probe: Probe, path: Path) -> Sequence[Read]:
+    if job.holds_torchscript:
+        raise RouteError("it cannot take TorchScript code, such as an archive from load_torchscript")
+    if job.obstacle_to_graphs:
+        raise RouteError(job.obstacle_to_graphs)
+    return write(job, probe, path)
+
+
+def routes_through_torch_export(save: Save) -> tuple[Route, ...]:
+    writers = {
+        "torch.export": partial(_write, save, rewrite=False),
+        "torch.export with rewrites": partial(_write, save, rewrite=True),
+        "torch.export from size 1": partial(_write_from_size_one, save),
+    }
+    return tuple(Route(name, partial(_unless_hopeless, write)) for name, write in writers.items())
+
+
+def _save_pt2(job: Job, program: Any, path: Path) -> None:
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # It holds the paths of this machine.
+    job.note_operators(lambda: program.graph)
+    save_program(program, path)
+
+
+PT2_ROUTES = routes_through_torch_export(_save_pt2)

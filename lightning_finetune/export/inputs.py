@@ -1,7 +1,7 @@
 """New inputs in the likeness of an example. What each tensor stands for is a guess, which the model may reject."""
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from lightning_finetune.export.signature import Inputs
 
 Dimension = tuple[int, int]
 """An input's position, and one of its dimensions."""
+_SOME_IDS = 4
 
 
 class Role(enum.Enum):
@@ -30,12 +31,23 @@ def is_integer(tensor: Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex())
 
 
-def _role(example: Inputs, position: int) -> tuple[Role, Dimension | None]:
+def _is_mask(example: Inputs, position: int, name: str) -> bool:
+    """Whether 0 and 1 mark the positions of another input. An example of mere zeros looks the same."""
+    tensor = example[position]
+    if tensor.dim() != 2 or not ((tensor == 0) | (tensor == 1)).all():
+        return False
+    others = [other for at, other in enumerate(example) if at != position and other.dim() >= 2]
+    if "mask" in name or tensor.dtype == torch.bool:
+        return True
+    return position > 0 and any(tensor.size(1) in other.shape and len(tensor) in other.shape for other in others)
+
+
+def _role(example: Inputs, position: int, name: str) -> tuple[Role, Dimension | None]:
     """A tensor's role and, for lengths and offsets, the dimension along which they count."""
     tensor = example[position]
     if tensor.numel() == 0:
         return Role.DATA, None
-    if tensor.dim() == 2 and bool(((tensor == 0) | (tensor == 1)).all()):
+    if _is_mask(example, position, name):
         return Role.MASK, None
     if tensor.dim() == 1 and is_integer(tensor) and tensor.dtype != torch.bool:
         nearest_first = [*reversed(range(position)), *range(position + 1, len(example))]
@@ -54,9 +66,9 @@ def _role(example: Inputs, position: int) -> tuple[Role, Dimension | None]:
 class InputMaker:
     """Makes inputs of given sizes in which ids, masks and lengths agree on the padding."""
 
-    def __init__(self, example: Inputs) -> None:
+    def __init__(self, example: Inputs, names: Sequence[str]) -> None:
         self.example = example
-        guesses = [_role(example, position) for position in range(len(example))]
+        guesses = [_role(example, position, name) for position, name in enumerate(names)]
         self.roles = [role for role, _ in guesses]
         self._counted = [dimension for _, dimension in guesses]
         self._random = torch.Generator().manual_seed(0)
@@ -130,7 +142,10 @@ class InputMaker:
             tiled = _tiled(tensor, list(real.shape))
             tokens = tiled.where(tiled != pad, pool.min())
         else:
-            tokens = torch.randint(int(pool.min()), int(pool.max()) + 1, real.shape, generator=self._random)
+            lowest, highest = int(pool.min()), int(pool.max())
+            if tensor.unique().numel() == 1:  # An example of mere zeros or ones.
+                highest += _SOME_IDS
+            tokens = torch.randint(lowest, highest + 1, real.shape, generator=self._random)
         return tokens.masked_fill(~real, pad)
 
     def _similar(self, tensor: Tensor, shape: list[int]) -> Tensor:
@@ -143,7 +158,7 @@ class InputMaker:
             highest = _tiled(tensor.long().amax(0, keepdim=True), shape)
             return (lowest + uniform * (highest - lowest + 1)).floor()
         low, high = float(tensor.min()), float(tensor.max())
-        return low + uniform * (high - low) if high > low else low + uniform
+        return low + uniform * (high - low) if high > low else low + 2 * uniform - 1
 
 
 def _tiled(tensor: Tensor, shape: list[int]) -> Tensor:

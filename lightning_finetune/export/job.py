@@ -1,96 +1,110 @@
 """What the routes of one export share."""
 
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from lightning_finetune.export.copying import copy_model
-from lightning_finetune.export.diagnosis import RouteError
 from lightning_finetune.export.probes import Probes
 from lightning_finetune.export.reference import Probe, Reference
-from lightning_finetune.export.signature import Inputs, Signature, with_signature
-from lightning_finetune.torchscript.capture import is_compiled, trace_mended
-from lightning_finetune.torchscript.mends import builtins_following_tensors
-from lightning_finetune.torchscript.reads import VALUES, Read, ReadRecorder
+from lightning_finetune.export.signature import forward_line, with_signature
+from lightning_finetune.torchscript.capture import is_compiled, trace_patched
+from lightning_finetune.torchscript.dependence import VALUES
+from lightning_finetune.torchscript.python_reads import Read, ReadRecorder
+from lightning_finetune.torchscript.trace_patches import builtins_following_tensors
+
+_PACKAGES_WITH_OPERATORS = ("torchvision", "torchaudio")
 
 
 class NotApplicableError(Exception):
     """A route has nothing to add for this model."""
 
 
-class Job:
-    """A model that is never run itself, its signature, and the probes with their right answers."""
+class Scouting(NamedTuple):
+    """What a trace has shown of the model's Python."""
 
-    def __init__(self, model: nn.Module, signature: Signature, example: Inputs, checks: Sequence[Inputs]) -> None:
-        self._model = model
-        self.signature = signature
-        self.reference = Reference(model, signature, example)
-        given = [self.reference.given(f"check_inputs[{index}]", inputs) for index, inputs in enumerate(checks)]
-        self.probes = Probes(self.reference)
-        self.reference.require_repeatable(self.probes.typical)
-        self.probes.all += given
-        self._reads: dict[Probe, list[Read]] = {}
-        scout = self.scout(self.probes.typical)
-        self.users_reads = scout.suspects()
-        self.packs = scout.packs
-        self.holds_torchscript = any(map(is_compiled, model.modules()))
-        self.probes.cross(scout.limits)
+    reads: list[Read]
+    pieces: list[Read]
+
+
+def without_trace_aware(reads: Iterable[Read]) -> list[Read]:
+    return [read for read in reads if not read.is_trace_aware]
+
+
+class Job:
+    """The model's signature, the probes with their right answers, and what the model reads from its tensors."""
+
+    def __init__(self, reference: Reference, probes: Probes, *, is_trial: bool = False) -> None:
+        self.reference, self.probes, self.is_trial = reference, probes, is_trial
+        self.signature = reference.signature
+        self.holds_torchscript = any(map(is_compiled, reference.copies.untouched.modules()))
+        self.obstacle_to_graphs = ""
+        self.needed_packages: list[str] = []
+        """Those whose operators the last file holds."""
+        self.reads: list[Read] = []
+        recorder = self._record(probes.typical, keep_numbers=False)
+        self.reads, self.packs = recorder.reads(), recorder.packs
+        self.outputs_follow_values = recorder.outputs_follow_values
+        self._scoutings = {(probes.typical, False): Scouting(self.reads, recorder.pieces)}
+        self._reads_values: dict[Probe, bool] = {}
+        probes.cross(recorder.limits)
+        if any(read.depends_on == VALUES for read in self.reads):
+            probes.add_rare_values()
+
+    @property
+    def runs_installed_code(self) -> bool:
+        """Whether a part of the model comes from a package other than torch, which the user cannot mend."""
+        lines = map(forward_line, self.reference.copies.untouched.modules())
+        return any(line is not None and not line.is_editable for line in lines)
+
+    def note_operators(self, graph: Callable[[], Any]) -> None:
+        """Find the packages whose compiled operators a graph calls. `graph` is called only if any is loaded."""
+        loaded = [package for package in _PACKAGES_WITH_OPERATORS if package in sys.modules]
+        text = str(graph()) if loaded else ""
+        self.needed_packages = [each for each in loaded if f"= {each}::" in text or f"torch.ops.{each}." in text]
 
     def fresh_model(self) -> nn.Module:
         """A copy whose caches no earlier attempt has filled."""
-        return copy_model(self._model)
+        return self.reference.copies.fresh()
 
     def trace(self, model: nn.Module, probe: Probe, recorder: ReadRecorder, *, keep_numbers: bool) -> Any:
         """Trace a copy. With `keep_numbers`, `len`, `int`, `float`, `min`, `max` and `item` give tensors."""
-        with builtins_following_tensors([read.namespace for read in self.users_reads] if keep_numbers else []):
-            return trace_mended(
+        with builtins_following_tensors(self.namespaces() if keep_numbers else []):
+            return trace_patched(
                 with_signature(model, self.signature), probe.inputs, recorder, keep_numbers=keep_numbers
             )
 
-    def scout(self, probe: Probe, *, keep_numbers: bool = False) -> ReadRecorder:
+    def namespaces(self) -> list[dict[str, Any]]:
+        """The modules whose code turns tensors into numbers."""
+        reads = [read for read in self.reads if not (read.is_trace_aware and read.is_branch)]
+        return list({id(read.namespace): read.namespace for read in reads}.values())
+
+    def scout(self, probe: Probe, *, keep_numbers: bool = False) -> Scouting:
         """Trace the model only to see what it reads from its tensors, as far as the trace gets."""
+        if (probe, keep_numbers) not in self._scoutings:
+            recorder = self._record(probe, keep_numbers=keep_numbers)
+            self._scoutings[probe, keep_numbers] = Scouting(recorder.reads(), recorder.pieces)
+        return self._scoutings[probe, keep_numbers]
+
+    def may_read_values(self, probe: Probe) -> bool:
+        """False if a plain call, which is much quicker than a trace, turns no tensor into Python nor selects any."""
+        if probe not in self._reads_values:
+            model = self.fresh_model()
+            with suppress(Exception), ReadRecorder(model) as recorder:
+                self.reference.call(model, probe.inputs)
+            reads = without_trace_aware(recorder.reads())
+            self._reads_values[probe] = recorder.selects or any(read.depends_on == VALUES for read in reads)
+        return self._reads_values[probe]
+
+    def _record(self, probe: Probe, *, keep_numbers: bool) -> ReadRecorder:
         model = self.fresh_model()
         recorder = ReadRecorder(model)
         with suppress(Exception):
             self.trace(model, probe, recorder, keep_numbers=keep_numbers)
         return recorder
-
-    def _reads_on(self, probe: Probe) -> list[Read]:
-        if probe not in self._reads:
-            self._reads[probe] = self.scout(probe, keep_numbers=True).suspects()
-        return self._reads[probe]
-
-    def _changes(self, read: Read) -> bool:
-        """Whether a read gives other values on some probe than on another."""
-        seen = set()
-        for probe in self.probes.all:
-            if values := frozenset(other.value for other in self._reads_on(probe) if other.site == read.site):
-                seen.add(values)
-            if len(seen) > 1:
-                return True
-        return False
-
-    def _branches_left_out(self, constants: Sequence[Read]) -> Iterator[Read]:
-        """The branches that some probe meets on the side of a fixed branch that the file does not hold."""
-        if all(read.conversion == "__float__" for read in constants):  # No branch, as in sqrt(x.size(-1)).
-            return
-        compiled = {read.place for read in self.users_reads} - {read.place for read in constants}
-        for probe in self.probes.all:
-            yield from (r for r in self._reads_on(probe) if r.conversion == "__bool__" and r.place not in compiled)
-
-    def require_tested(self, constants: Sequence[Read]) -> None:
-        """Refuse a trace that has fixed a value of the inputs that no probe changed: agreeing proves nothing there."""
-        for read in chain(constants, self._branches_left_out(constants)):
-            if read.depends_on == VALUES and not self._changes(read):
-                raise RouteError(
-                    f"line {read.line} of {Path(read.file).name} depends on the input's values, and gave the same "
-                    "on every input tried. If the result is right either way, show it with check_inputs",
-                    read=read,
-                )
 
 
 class Route(NamedTuple):

@@ -3,19 +3,25 @@
 import math
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_finetune.errors import ExportError
-from lightning_finetune.export.copying import copy_model
+from lightning_finetune.export.copies import Copies
 from lightning_finetune.export.diagnosis import summarize
 from lightning_finetune.export.signature import Inputs, Signature, output_tensors
+from lightning_finetune.export.work import Work, WorkMeter
 
 TOLERANCE = 1e-4
 # Single precision has about seven digits, so above this magnitude a difference counts in proportion.
 _ABSOLUTE_UP_TO = 10.0
+# And so it does for an output that is smaller than this throughout, which any other small output would match.
+_ABSOLUTE_FROM = 0.01
+_ELEMENTS_AT_A_TIME = 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,92 +32,103 @@ class Probe:
     inputs: Inputs
     expected: list[Tensor]
     derived: bool
+    work: Work | None = None
+
+    def size(self, dimension: tuple[int, int]) -> int:
+        return self.inputs[dimension[0]].size(dimension[1])
 
 
-def difference(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> tuple[float, str]:
-    """The largest difference between two outputs, and the same in words."""
+def peak(tensor: Tensor) -> float:
+    """The largest finite magnitude."""
+    if tensor.numel() == 0 or not (tensor.is_floating_point() or tensor.is_complex()):
+        return 0.0
+    return float(tensor.abs().nan_to_num_(0.0, 0.0).max())
+
+
+def difference(actual: Sequence[Tensor], expected: Sequence[Tensor], peaks: Sequence[float] = ()) -> tuple[float, str]:
+    """The largest difference between two outputs, and the same in words. `peaks` has each tensor's usual magnitude."""
     if len(actual) != len(expected):
         return math.inf, f"returns {len(actual)} tensors instead of {len(expected)}"
     largest = 0.0
-    for got, wanted in zip(actual, expected, strict=True):
+    for index, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
         if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
             return math.inf, f"returns {got.dtype} {list(got.shape)} instead of {wanted.dtype} {list(wanted.shape)}"
-        if got.numel() == 0:
+        if torch.equal(got, wanted):
             continue
-        wide = torch.promote_types(got.dtype, torch.float64)
-        scale = (wanted.abs() / _ABSOLUTE_UP_TO).clamp(min=1) if wanted.is_floating_point() else 1
-        gaps = ((got.to(wide) - wanted.to(wide)).abs() / scale).nan_to_num(math.inf, math.inf)
-        same = (got == wanted) | (got.isnan() & wanted.isnan())
-        largest = max(largest, float(gaps.masked_fill(same, 0).max()))
+        floor = 1.0
+        if index < len(peaks) and 0 < peaks[index] < _ABSOLUTE_FROM:
+            floor = min(1.0, max(peaks[index], peak(wanted)) / _ABSOLUTE_FROM)
+        pieces = zip(*(each.flatten().split(_ELEMENTS_AT_A_TIME) for each in (got, wanted)), strict=True)
+        largest = max([largest, *(_gap(ours, theirs, floor) for ours, theirs in pieces)])
     return largest, f"is off by {largest:.2g}"
 
 
-class Reference:
-    """Runs a copy of the model that no route touches."""
+def _gap(got: Tensor, wanted: Tensor, floor: float) -> float:
+    wide = torch.promote_types(got.dtype, torch.float64)
+    is_whole = not (wanted.is_floating_point() or wanted.is_complex())
+    scale = 1 if is_whole else (wanted.abs().double() / _ABSOLUTE_UP_TO).clamp(min=floor)
+    gaps = ((got.to(wide) - wanted.to(wide)).abs() / scale).nan_to_num(math.inf, math.inf)
+    same = (got == wanted) | (got.isnan() & wanted.isnan())
+    return float(gaps.masked_fill(same, 0).max())
 
-    def __init__(self, model: nn.Module, signature: Signature, example: Inputs) -> None:
-        self.signature = signature
+
+class Reference:
+    """Runs a fresh copy of the model on each input, since a call may change a model for good, as it does Swin."""
+
+    def __init__(self, copies: Copies, signature: Signature, example: Inputs, label: str = "the example") -> None:
+        self.copies, self.signature = copies, signature
         self.slowest_call = 0.0
-        self._untouched = model
-        self.forget()
-        self.example = self.given("the example", example)
+        self.example = self.given(label, example)
         if not self.example.expected:
             raise ExportError("The model returns no tensor. Return a tensor, or a tuple, dict or dataclass of them.")
 
-    def forget(self) -> None:
-        """Drop what earlier inputs have left in the copy."""
-        self._model = copy_model(self._untouched)
-
-    def output(self, inputs: Inputs) -> object:
+    def call(self, model: nn.Module, inputs: Inputs) -> Any:
         """The model's output, as it returns it."""
         started = time.perf_counter()
         with torch.no_grad():
-            output = self.signature.call(self._model, [tensor.clone() for tensor in inputs])
+            output = self.signature.call(model, [tensor.clone() for tensor in inputs])
         self.slowest_call = max(self.slowest_call, time.perf_counter() - started)
         return output
 
-    def _tensors(self, inputs: Inputs) -> list[Tensor]:
-        return [tensor.detach().clone() for tensor in output_tensors(self.output(inputs)).values()]
+    def tensors(self, model: nn.Module, inputs: Inputs) -> list[Tensor]:
+        return [tensor.detach().clone() for tensor in output_tensors(self.call(model, inputs)).values()]
 
     def given(self, label: str, inputs: Inputs) -> Probe:
         """A probe from the user, which the model has to accept."""
         try:
-            return Probe(label, inputs, self._tensors(inputs), derived=False)
+            return Probe(label, inputs, self.copies.run(lambda model: self.tensors(model, inputs)), derived=False)
         except Exception as error:
             raise ExportError(
                 f"The model itself fails on {label} ({self.signature.describe(inputs)}): {summarize(error)}\n"
-                "Give the tensors in the order of forward's arguments. The model runs on the CPU, in eval mode."
+                "Give the arguments in forward's order, or by name in a mapping. The model runs on the CPU, in eval "
+                "mode."
             ) from error
 
-    def derived(self, label: str, inputs: Inputs) -> Probe | None:
-        """A probe of ours, or None if the model rejects the input with an error, or with a NaN of its own making."""
+    def derived(self, label: str, inputs: Inputs, budget: Work | None = None) -> Probe | None:
+        """A probe of ours, or None if the model rejects the input with an error, or with a NaN of its own making.
+
+        With a `budget` the work is measured, and more than that raises TooMuchWork.
+        """
+
+        def probe(model: nn.Module) -> Probe:
+            with nullcontext() if budget is None else WorkMeter(budget) as meter:
+                expected = self.tensors(model, inputs)
+            return Probe(label, inputs, expected, derived=True, work=meter and meter.work)
+
         try:
-            expected = self._tensors(inputs)
+            found = self.copies.run(probe)
         except Exception:
             return None
-        if _has_nan(expected) and not _has_nan(self.example.expected):
-            return None
-        return Probe(label, inputs, expected, derived=True)
+        return None if _has_nan(found.expected) and not _has_nan(self.example.expected) else found
 
-    def require_repeatable(self, probe: Probe) -> None:
-        gap, words = difference(self._tensors(probe.inputs), probe.expected)
-        if gap > TOLERANCE:
-            raise ExportError(
-                f"Called twice on the same input in eval mode, the model {words}, so no file can be verified.\n"
-                "Pass training=self.training to F.dropout, draw random numbers only while training, and keep no state "
-                "between calls."
-            )
-
-    def rounding(self, probe: Probe) -> float:
-        """How far rounding alone moves the model's answer: its distance from that in double precision."""
+    def exact(self, probe: Probe) -> list[Tensor] | None:
+        """The answer that the model gives in double precision, if it can."""
+        inputs = tuple(tensor.double() if tensor.is_floating_point() else tensor for tensor in probe.inputs)
         try:
-            inputs = [tensor.double() if tensor.is_floating_point() else tensor.clone() for tensor in probe.inputs]
-            with torch.no_grad():
-                exact = output_tensors(self.signature.call(copy_model(self._model).double(), inputs)).values()
-            gap, _ = difference([a.to(b.dtype) for a, b in zip(exact, probe.expected, strict=True)], probe.expected)
+            exact = self.tensors(self.copies.fresh().double(), inputs)
+            return [precise.to(usual.dtype) for precise, usual in zip(exact, probe.expected, strict=True)]
         except Exception:
-            return 0.0
-        return gap if gap < 10 * TOLERANCE else 0.0
+            return None
 
 
 def _has_nan(tensors: Sequence[Tensor]) -> bool:

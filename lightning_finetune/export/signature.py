@@ -2,12 +2,22 @@
 
 import dataclasses
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+import keyword
+import re
+import reprlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
+from lightning_finetune.export.calls import Call, ObjectOfEachRow, Path, Slot, spelled
+from lightning_finetune.export.copying import plain_tensor
+from lightning_finetune.export.diagnosis import line_to_show
 from lightning_finetune.torchscript.capture import argument_names, is_compiled
+from lightning_finetune.torchscript.source_lines import Line
 
 Inputs = tuple[Tensor, ...]
 Parameter = inspect.Parameter
@@ -25,34 +35,128 @@ def positional_names(model: nn.Module) -> list[str]:
     return [each.name for each in forward_parameters(model) if each.kind <= Parameter.POSITIONAL_OR_KEYWORD]
 
 
+def forward_line(model: nn.Module) -> Line | None:
+    """The last `return` of the model's `forward`, unless that is torch's code or ours."""
+    try:
+        function = inspect.unwrap(model.forward)
+        source, first = inspect.getsourcelines(function)
+    except (AttributeError, OSError, TypeError):  # A compiled container has no forward.
+        return None
+    returns = [at for at, text in enumerate(source) if text.lstrip().startswith("return")]
+    return line_to_show([Line(inspect.getfile(function), first + max(returns, default=0))])
+
+
+def in_forward_order(model: nn.Module, call: Call) -> Call:
+    """The same call with its keywords in the order of `forward`'s parameters, and by position where that is the same.
+
+    A mapping whose keys `forward` does not know is its one argument.
+    """
+    parameters = forward_parameters(model)
+    named = [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    required = [each.name for each in parameters if each.name in named and each.default is each.empty]
+    if not call.args and len(required) == 1 and call.kwargs.keys().isdisjoint(named):
+        return Call((call.kwargs,), {})
+    args = list(call.args)
+    kwargs = {name: call.kwargs[name] for name in (*named, *call.kwargs) if name in call.kwargs}
+    for name in positional_names(model)[len(args) :]:
+        if name not in kwargs:
+            break
+        args.append(kwargs.pop(name))
+    return Call(tuple(args), kwargs)
+
+
 @dataclasses.dataclass(frozen=True)
 class Signature:
-    """The names of the file's inputs. The last `keywords` of them reach the model by keyword."""
+    """The names of the file's inputs, and the call of the model that they make."""
 
     names: tuple[str, ...]
-    keywords: int = 0
+    places: tuple[str, ...]
+    """Where each input goes, as code."""
+    constants: tuple[str, ...]
+    """The arguments that are fixed in the file."""
+    template: Call
 
     @classmethod
-    def positional(cls, model: nn.Module, count: int) -> "Signature":
-        names = positional_names(model)[:count]
-        return cls((*names, *(f"input_{index}" for index in range(len(names), count))))
+    def of(cls, model: nn.Module, call: Call) -> "Signature":
+        call = in_forward_order(model, call)
+        by_position, leaves = positional_names(model), call.leaves()
+        rows = {len(tensor) for tensor in call.tensors()[:1] if tensor.dim() > 0}
 
-    @classmethod
-    def named(cls, model: nn.Module, names: Sequence[str]) -> "Signature":
-        matches = [name == expected for name, expected in zip(names, positional_names(model), strict=False)]
-        return cls(tuple(names), len(names) - [*matches, False].index(False))
+        def named(path: Path) -> Path:
+            if not isinstance(path[0], int):
+                return path
+            return (by_position[path[0]] if path[0] < len(by_position) else f"input_{path[0]}", *path[1:])
+
+        places = {path: spelled(named(path)[0], path[1:]) for path in leaves}
+        forms = {path: form for path, value in leaves.items() if (form := _form(value, rows))}
+        names = dict(zip(forms, _distinct_names([named(path) for path in forms]), strict=True))
+        constants = []
+
+        def stand_in(path: Path, value: Any) -> Any:
+            if path in forms:
+                return Slot(names[path], forms[path])
+            if _has_an_item_per_row(value, rows):
+                return ObjectOfEachRow(places[path])
+            if value is not None:
+                constants.append(f"{places[path]}={reprlib.repr(value)}")
+            return value
+
+        template = call.mapped(stand_in)
+        return cls(tuple(names.values()), tuple(places[path] for path in forms), tuple(constants), template)
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether the inputs are the model's first arguments, and it gets no others."""
+        return not self.template.kwargs and self.template.args == tuple(map(Slot, self.names))
+
+    def inputs_of(self, call: Call) -> Inputs:
+        """The file's inputs in the call that the signature was made from, in forward's order."""
+        values = zip(call.leaves().values(), self.template.leaves().values(), strict=True)
+        return tuple(plain_tensor(torch.as_tensor(value)) for value, slot in values if isinstance(slot, Slot))
 
     def call(self, model: nn.Module, inputs: Sequence[Tensor]) -> Any:
-        cut = len(self.names) - self.keywords
-        return model(*inputs[:cut], **dict(zip(self.names[cut:], inputs[cut:], strict=True)))
+        by_name = dict(zip(self.names, inputs, strict=True))
+        call = self.template.mapped(lambda _, each: each.filled(by_name[each.name]) if isinstance(each, Slot) else each)
+        return model(*call.args, **call.kwargs)
 
     def call_source(self) -> str:
         """The arguments of `call`, as code."""
-        cut = len(self.names) - self.keywords
-        return ", ".join([*self.names[:cut], *(f"{name}={name}" for name in self.names[cut:])])
+        keywords = (f"{name}={value!r}" for name, value in self.template.kwargs.items())
+        return ", ".join([*map(repr, self.template.args), *keywords])
 
     def describe(self, inputs: Inputs) -> str:
         return ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in zip(self.names, inputs, strict=True))
+
+
+def _has_an_item_per_row(value: Any, rows: set[int]) -> bool:
+    is_list = type(value) is list or (type(value) is tuple and all(isinstance(item, str) for item in value))
+    is_array = isinstance(value, np.ndarray) and value.ndim > 0
+    return (is_list or is_array) and len(value) in rows
+
+
+def _form(value: Any, rows: set[int]) -> str | None:
+    """How the model takes a value that has to be an input of the file. Lengths often come as a list."""
+    if isinstance(value, Tensor):
+        return "tensor"
+    if isinstance(value, np.ndarray):
+        return "numpy" if value.dtype.kind in "biuf" else None
+    if _has_an_item_per_row(value, rows) and all(isinstance(item, int | float) for item in value):
+        return "tolist"
+    return None
+
+
+def _distinct_names(paths: list[Path]) -> list[str]:
+    """Each input's last key, or its whole path where that would be taken twice."""
+
+    def identifier(steps: Path) -> str:
+        name = re.sub(r"\W", "_", "_".join(map(str, steps)), flags=re.ASCII)
+        is_free = name.isidentifier() and not keyword.iskeyword(name) and not re.fullmatch(r"self|output(_\d+)?", name)
+        return name if is_free else f"input_{name}"
+
+    last_keys = [max(at for at, step in enumerate(path) if isinstance(step, str)) for path in paths]
+    short = [identifier(path[at:]) for path, at in zip(paths, last_keys, strict=True)]
+    names = [name if short.count(name) == 1 else identifier(path) for name, path in zip(short, paths, strict=True)]
+    return [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names)]
 
 
 def _leaves(value: Any, path: str) -> Iterator[tuple[str, Tensor]]:
@@ -75,11 +179,14 @@ def output_tensors(output: Any) -> dict[str, Tensor]:
     return {".logits": logits, **{path: tensor for path, tensor in leaves.items() if tensor is not logits}}
 
 
-def with_signature(model: nn.Module, signature: Signature, *, flatten: bool = True) -> nn.Module:
+def with_signature(
+    model: nn.Module, signature: Signature, *, flatten: bool = True, around: Callable[[Inputs], Any] = nullcontext
+) -> nn.Module:
     """A module that calls the model, hooks and all, and holds its weights under the same names."""
 
     def forward(self: nn.Module, *inputs: Tensor) -> Any:
-        output = signature.call(model, inputs)
+        with around(inputs):
+            output = signature.call(model, inputs)
         if not flatten:
             return output
         tensors = tuple(output_tensors(output).values())

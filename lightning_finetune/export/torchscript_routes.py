@@ -6,40 +6,50 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_origin
 
 import torch
 from torch import Tensor, nn
 
-from lightning_finetune.export.diagnosis import RouteError
-from lightning_finetune.export.job import Job, NotApplicableError, Route
+from lightning_finetune.export.calls import Call
+from lightning_finetune.export.job import Job, NotApplicableError, Route, without_trace_aware
 from lightning_finetune.export.reference import Probe
-from lightning_finetune.export.signature import Signature, output_tensors, with_signature
+from lightning_finetune.export.signature import Signature, in_forward_order, output_tensors, with_signature
+from lightning_finetune.export.writing import save_archive
 from lightning_finetune.torchscript import access
 from lightning_finetune.torchscript.capture import (
     can_be_saved,
     is_compiled,
+    require_sizes,
     script_afresh,
     script_under_hooks,
     script_with_forward,
-    trace_mended,
+    trace_patched,
 )
+from lightning_finetune.torchscript.dependence import SIZES
 from lightning_finetune.torchscript.devices import follow_weights
-from lightning_finetune.torchscript.mends import names_replaced
-from lightning_finetune.torchscript.reads import VALUES, Read, ReadRecorder
+from lightning_finetune.torchscript.python_reads import Read, ReadRecorder
+from lightning_finetune.torchscript.trace_patches import names_replaced
 
 Captured = tuple[Any, Sequence[Read]]
+
+
+def _is_declared_a_pair(model: nn.Module) -> bool:
+    declared = getattr(model.forward, "__annotations__", {}).get("return")
+    return get_origin(declared) is tuple and len(get_args(declared)) == 2
 
 
 def _script_root(job: Job, model: nn.Module, probe: Probe) -> Captured:
     if not is_compiled(model) and (model._forward_hooks or model._forward_pre_hooks):
         recorder = ReadRecorder(model)
         module = script_under_hooks(model, with_signature(model, job.signature), probe.inputs, recorder)
-        return module, recorder.suspects()
-    output = job.reference.output(probe.inputs)
+        return module, recorder.reads()
+    output = job.reference.call(job.fresh_model(), probe.inputs)
     paths = list(output_tensors(output))
+    if isinstance(output, list) and _is_declared_a_pair(model):
+        paths = [f"[1]{path}" for path in paths]  # Compiled, torchvision's detectors return (losses, detections).
     is_flat_tuple = type(output) is tuple and len(paths) > 1 and paths == [f"[{i}]" for i in range(len(output))]
-    if (paths == [""] or is_flat_tuple) and not job.signature.keywords:
+    if (paths == [""] or is_flat_tuple) and job.signature.is_flat:
         return script_afresh(model), ()
     if is_compiled(model):
         raise NotApplicableError
@@ -60,14 +70,7 @@ def scripted(job: Job, probe: Probe) -> Captured:
 def _trace(job: Job, model: nn.Module, probe: Probe, *, keep_numbers: bool = False) -> Captured:
     recorder = ReadRecorder(model)
     module = job.trace(model, probe, recorder, keep_numbers=keep_numbers)
-    reads = recorder.suspects()
-    if keep_numbers:
-        return module, [read for read in reads if read.conversion != "item"]
-    for read in reads:
-        # Python may branch on such a number where we cannot watch. The route that keeps numbers can.
-        if read.depends_on == VALUES and read.conversion in ("item", "__int__", "__float__"):
-            raise RouteError(f"line {read.line} of {Path(read.file).name} turns a value into a constant")
-    return module, reads
+    return module, [read for read in recorder.reads() if not (keep_numbers and read.conversion == "item")]
 
 
 def traced(job: Job, probe: Probe) -> Captured:
@@ -92,7 +95,7 @@ def _script_part(model: nn.Module, name: str) -> bool:
 def _with_scripted_parts(job: Job, probe: Probe, *, keep_numbers: bool) -> Captured:
     model = job.fresh_model()
     functions, parts = [], dict[str, bool]()
-    reads = {(read.site, read.modules): read for read in job.users_reads}
+    reads = {(read.site, read.modules): read for read in without_trace_aware(job.reads)}
     for read in reads.values():
         if read.function is not None:
             with suppress(Exception):
@@ -103,7 +106,7 @@ def _with_scripted_parts(job: Job, probe: Probe, *, keep_numbers: bool) -> Captu
                 parts[name] = _script_part(model, name)
             if parts[name]:
                 break
-    if not (reads if keep_numbers else functions or any(parts.values())):
+    if not (functions or any(parts.values())):
         raise NotApplicableError
     with names_replaced(functions):
         return _trace(job, model, probe, keep_numbers=keep_numbers)
@@ -116,13 +119,17 @@ def traced_with_scripted_parts(job: Job, probe: Probe) -> Captured:
 
 def traced_with_numbers(job: Job, probe: Probe) -> Captured:
     """The same, with `len`, `int`, `float`, `min`, `max` and `item` giving tensors in the code that is left."""
-    return _with_scripted_parts(job, probe, keep_numbers=True)
+    if not job.namespaces():
+        raise NotApplicableError
+    with suppress(Exception):
+        return _with_scripted_parts(job, probe, keep_numbers=True)
+    return _trace(job, job.fresh_model(), probe, keep_numbers=True)
 
 
 def scripted_with_traced_parts(job: Job, probe: Probe) -> Captured:
     """Trace the children that do not compile, and compile the root around them."""
     model = job.fresh_model()
-    if is_compiled(model) or not job.users_reads:
+    if is_compiled(model) or not without_trace_aware(job.reads):
         raise NotApplicableError
     calls, reads, replaced = _first_calls(job, probe), list[Read](), False
     for name, (args, kwargs) in calls.items():
@@ -131,10 +138,11 @@ def scripted_with_traced_parts(job: Job, probe: Probe) -> Captured:
         part, inputs = model.get_submodule(name), (*args, *kwargs.values())
         if not all(isinstance(value, Tensor) for value in inputs):
             raise NotApplicableError
-        signature = Signature((*Signature.positional(part, len(args)).names, *kwargs), len(kwargs))
+        signature = Signature.of(part, call := Call(args, kwargs))
+        inputs = signature.inputs_of(in_forward_order(part, call))
         recorder = ReadRecorder(part)
-        model.set_submodule(name, trace_mended(with_signature(part, signature, flatten=False), inputs, recorder))
-        reads, replaced = reads + recorder.suspects(), True
+        model.set_submodule(name, trace_patched(with_signature(part, signature, flatten=False), inputs, recorder))
+        reads, replaced = reads + recorder.reads(), True
     if not replaced:
         raise NotApplicableError
     module, root_reads = _script_root(job, model, probe)
@@ -159,8 +167,14 @@ def _first_calls(job: Job, probe: Probe) -> dict[str, tuple[tuple[Any, ...], dic
 def _write(capture: Any, job: Job, probe: Probe, path: Path) -> Sequence[Read]:
     module, reads = capture(job, probe)
     follow_weights(module)
-    with path.open("wb") as file:
-        access.save(module, file)
+    # A size that was not varied may be baked in, so the file rejects any other.
+    is_doubtful = any(read.depends_on == SIZES for read in reads)
+    held = [each for each in job.probes.fixed if is_doubtful or each not in job.probes.allowed]
+    bounds = {each: (job.probes.fixed[each],) * 2 for each in held} | job.probes.bounds_of_dimensions
+    if bounds:
+        require_sizes(module, job.signature.names, bounds)
+    job.note_operators(lambda: module.inlined_graph)
+    save_archive(module, path, job.reference.copies.untouched)
     return reads
 
 

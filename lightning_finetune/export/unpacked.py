@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import rnn
 
-from lightning_finetune.torchscript.mends import names_replaced, namespaces_of
+from lightning_finetune.torchscript.trace_patches import names_replaced, namespaces_of
 
 
 class _Rows(NamedTuple):

@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lightning_finetune.export import worker
 from lightning_finetune.export.diagnosis import RouteError, last_cause
-from lightning_finetune.export.reference import TOLERANCE, Probe, Reference, difference
+from lightning_finetune.export.job import Job
+from lightning_finetune.export.reference import TOLERANCE, Probe, Reference, difference, peak
 
 # TorchScript profiles a graph on the first call and optimizes it on the second.
 _CALLS = 3
@@ -23,8 +25,71 @@ _PATIENCE_SECONDS = 300.0
 _START = "import runpy, sys; sys.path[:] = sys.argv[2:]; runpy.run_path(sys.argv[1], run_name='__main__')"
 
 
-class Verifier:
+class Comparison:
+    """Compares a file with its model in this process, and loosely: enough to tell early that a route cannot work."""
+
+    tolerance = 100 * TOLERANCE
+    calls = 1
+
+    def __init__(self) -> None:
+        self._server = worker.Server()
+
+    def verify(self, path: Path, probes: Sequence[Probe], job: Job) -> float:
+        """The largest difference over the probes. Raises RouteError at the first one that the file gets wrong."""
+        reference = job.reference
+        seconds = _PATIENCE_SECONDS + 50 * reference.slowest_call
+        try:
+            loading = {"path": str(path), "threads": torch.get_num_threads(), "packages": job.needed_packages}
+            reply = self._ask(loading, seconds)
+            if "error" in reply:
+                raise RouteError(f"the file does not load: {last_cause(reply['error'])}")
+            peaks = [max(map(peak, each)) for each in zip(*(probe.expected for probe in probes), strict=False)]
+            largest = 0.0
+            for probe in probes:
+                is_small = sum(tensor.numel() for tensor in probe.inputs) <= _REPEATED_UP_TO_ELEMENTS
+                is_repeated = path.suffix == ".pt" and (is_small or probe is probes[0])
+                for _ in range(self.calls if is_repeated else 1):
+                    largest = max(largest, self._compare(probe, reference, peaks, seconds))
+            for probe in job.probes.out_of_bounds:
+                if "error" not in self._ask({"inputs": list(probe.inputs)}, seconds):
+                    raise RouteError(f"the file does not reject {probe.label}, at which it is not right")
+            return largest
+        finally:
+            self._unload()
+
+    def _compare(self, probe: Probe, reference: Reference, peaks: list[float], seconds: float) -> float:
+        place = f"on {probe.label} ({reference.signature.describe(probe.inputs)})"
+        reply = self._ask({"inputs": [tensor.clone() for tensor in probe.inputs]}, seconds)
+        if "error" in reply:
+            raise RouteError(f"the file fails {place}: {last_cause(reply['error'])}", probe, is_rejection=True)
+        gap, words = difference(reply["outputs"], probe.expected, peaks)
+        if gap <= self.tolerance:
+            return gap
+        if _is_rounding(gap, reply["outputs"], probe, reference, peaks):
+            return 0.0 if probe.derived else gap
+        raise RouteError(f"the file {words} {place}", probe)
+
+    def _ask(self, request: dict[str, Any], seconds: float) -> dict[str, Any]:
+        return self._server.answer(request)
+
+    def _unload(self) -> None:
+        self._server.answer({"path": None})
+
+
+def _is_rounding(gap: float, outputs: list[Tensor], probe: Probe, reference: Reference, peaks: list[float]) -> bool:
+    """Whether the model's own answer is hardly more exact, by its distance from that in double precision."""
+    largest = 100 * TOLERANCE if probe.derived else 10 * TOLERANCE
+    if gap > largest or (exact := reference.exact(probe)) is None:
+        return False
+    own, _ = difference(exact, probe.expected, peaks)
+    return own < largest and gap <= 10 * own
+
+
+class Verifier(Comparison):
     """Owns the other process. It starts at once, so that it imports torch while the model is being captured."""
+
+    tolerance = TOLERANCE
+    calls = _CALLS
 
     def __init__(self) -> None:
         self._start()
@@ -35,33 +100,11 @@ class Verifier:
     def __exit__(self, *_: object) -> None:
         self._stop()
 
-    def verify(self, path: Path, probes: Sequence[Probe], reference: Reference) -> float:
-        """The largest difference over the probes. Raises RouteError at the first one that the file gets wrong."""
-        seconds = _PATIENCE_SECONDS + 50 * reference.slowest_call
-        reply = self._ask({"path": str(path), "threads": torch.get_num_threads()}, seconds)
-        if "error" in reply:
-            raise RouteError(f"the file does not load: {last_cause(reply['error'])}")
-        largest = 0.0
-        for probe in probes:
-            place = f"on {probe.label} ({reference.signature.describe(probe.inputs)})"
-            is_small = sum(tensor.numel() for tensor in probe.inputs) <= _REPEATED_UP_TO_ELEMENTS
-            for _ in range(_CALLS if is_small or probe is probes[0] else 1):
-                reply = self._ask({"inputs": list(probe.inputs)}, seconds)
-                if "error" in reply:
-                    raise RouteError(f"the file fails {place}: {last_cause(reply['error'])}", probe)
-                gap, words = difference(reply["outputs"], probe.expected)
-                if gap <= TOLERANCE:
-                    largest = max(largest, gap)
-                elif probe.derived and gap < 100 * TOLERANCE and gap <= 10 * reference.rounding(probe):
-                    break  # An extreme input of ours, on which the model's own answer is no more exact.
-                else:
-                    raise RouteError(f"the file {words} {place}", probe)
-        return largest
-
     def _start(self) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         command = [sys.executable, "-c", _START, worker.__file__, *map(str, sys.path)]
         self._process: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log)
+        self._is_busy = False
 
     def _stop(self) -> None:
         self._process.kill()
@@ -70,13 +113,19 @@ class Verifier:
             with suppress(OSError):
                 stream.close()
 
+    def _unload(self) -> None:
+        if not self._is_busy:  # Else a signal has ended the wait for an answer.
+            self._ask({"path": None}, _PATIENCE_SECONDS)
+
     def _ask(self, request: dict[str, Any], seconds: float) -> dict[str, Any]:
         watchdog = threading.Timer(seconds, self._process.kill)
+        watchdog.daemon = self._is_busy = True
         watchdog.start()
         try:
             with suppress(OSError):
                 worker.send(self._process.stdin, request)
                 if (reply := worker.receive(self._process.stdout)) is not None:
+                    self._is_busy = False
                     return reply
         finally:
             timed_out = watchdog.finished.is_set()

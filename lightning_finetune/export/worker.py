@@ -3,6 +3,7 @@
 Requests and replies are dictionaries saved by torch, each after its length, on the standard input and output.
 """
 
+import importlib
 import io
 import os
 import sys
@@ -41,7 +42,9 @@ def load_forward(path: str) -> Callable[..., Any]:
             return torch.export.load(file).module()
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # It would also print each error that it raises.
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
     def forward(*inputs: torch.Tensor) -> list[torch.Tensor]:
         slots = session.get_inputs()
@@ -53,25 +56,37 @@ def load_forward(path: str) -> Callable[..., Any]:
     return forward
 
 
+class Server:
+    """Answers a request to load a file, to call it, or, with no path, to drop it."""
+
+    def __init__(self) -> None:
+        self._forward: Any = None
+
+    def answer(self, request: dict[str, Any]) -> dict[str, Any]:
+        try:
+            if "path" in request:
+                for package in request.get("packages", ()):  # Importing one registers its operators.
+                    importlib.import_module(package)
+                self._forward = request["path"] and load_forward(request["path"])
+                return {}
+            with torch.no_grad():
+                output = self._forward(*request["inputs"])
+            tensors = [output] if isinstance(output, torch.Tensor) else output
+            return {"outputs": [tensor.detach().clone() for tensor in tensors]}
+        except Exception as error:
+            return {"error": f"{type(error).__name__}: {str(error).strip()}"}
+
+
 def main() -> None:
     warnings.simplefilter("ignore")
     # Whatever the file prints must not end up among the replies.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    forward: Any = None
+    server = Server()
     while request := receive(sys.stdin.buffer):
-        try:
-            if "path" in request:
-                torch.set_num_threads(request["threads"])
-                forward = load_forward(request["path"])
-                send(replies, {})
-            else:
-                with torch.no_grad():
-                    output = forward(*request["inputs"])
-                tensors = [output] if isinstance(output, torch.Tensor) else output
-                send(replies, {"outputs": [tensor.detach().clone() for tensor in tensors]})
-        except Exception as error:
-            send(replies, {"error": f"{type(error).__name__}: {error}"})
+        if "threads" in request:
+            torch.set_num_threads(request["threads"])
+        send(replies, server.answer(request))
 
 
 if __name__ == "__main__":

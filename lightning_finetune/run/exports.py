@@ -5,12 +5,11 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
-from lightning_finetune.callbacks.export import Export
+from lightning_finetune.callbacks.export import Export, WholeTensors
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import ConfigError, ExportError
 from lightning_finetune.export.copying import copy_model
-from lightning_finetune.export.examples import Example
-from lightning_finetune.export.exporter import ExportReport
+from lightning_finetune.export.onnx_routes import require_onnx_size
 from lightning_finetune.model_folder import FILE_OF_FORMAT
 from lightning_finetune.models.adapters import has_adapters, merge_adapters
 from lightning_finetune.models.heads import as_served
@@ -24,16 +23,25 @@ class RunExport(Export):
     error: ExportError | None = None
     output_scale = (1.0, 0.0)
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """The example is known, so the trial needs no step, and stays out of the measured speed."""
+        if trainer.global_step == 0:
+            self._try_early(trainer, pl_module, batch=None)
+        self._is_tried = True
+
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         try:
             super().on_fit_end(trainer, pl_module)
         except ExportError as error:
             self.error = error
 
-    def _write(self, model: nn.Module, example: Example, whole_tensors: dict[int, torch.Tensor]) -> ExportReport:
+    def _prepared(self, model: nn.Module, whole_tensors: WholeTensors) -> tuple[nn.Module, WholeTensors]:
         if has_adapters(model):
             model, whole_tensors = merge_adapters(copy_model(model, whole_tensors)), {}
-        return super()._write(as_served(model, self.output_scale), example, whole_tensors)
+        return as_served(model, self.output_scale), whole_tensors
+
+    def _why_stopped(self) -> str:
+        return "The run stopped before its first step. To train all the same, leave this format out of export.formats."
 
 
 def export_of(format_name: str, model: nn.Module, data: TaskData, folder: OutputFolder) -> RunExport:
@@ -42,6 +50,11 @@ def export_of(format_name: str, model: nn.Module, data: TaskData, folder: Output
         raise ConfigError(
             "torch.export cannot read a TorchScript archive. Keep export.formats to torchscript and onnx."
         )
+    if format_name == "onnx":
+        try:
+            require_onnx_size(model)
+        except ExportError as error:
+            raise ConfigError(f"export.formats has onnx. {error}") from None
     rows = data.row_layout.examples_of(data.splits["train"])
     if data.lengths is not None:
         rows = rows[np.argsort(data.lengths[rows], kind="stable")]

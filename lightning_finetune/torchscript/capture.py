@@ -5,7 +5,7 @@ import io
 import linecache
 import types
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.jit import _recursive, _script
 
 from lightning_finetune.torchscript import access
-from lightning_finetune.torchscript.mends import Mends, autograd_functions_inlined
-from lightning_finetune.torchscript.reads import ReadRecorder
+from lightning_finetune.torchscript.python_reads import ReadRecorder
+from lightning_finetune.torchscript.trace_patches import TracePatches, autograd_functions_inlined
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -102,9 +102,10 @@ def script_under_hooks(module: nn.Module, caller: nn.Module, inputs: Sequence[Te
     names = list(inspect.signature(caller.forward).parameters)
 
     def call(*tensors: Tensor) -> Any:
-        with Mends(keep_numbers=False), recorder:
+        with TracePatches(keep_numbers=False), recorder:
             output = caller(*tensors)
         _require_unbroken_trace()
+        recorder.note_outputs(output)
         return output
 
     with torch.no_grad():
@@ -113,27 +114,46 @@ def script_under_hooks(module: nn.Module, caller: nn.Module, inputs: Sequence[Te
     return compiled
 
 
-def trace_mended(
+def trace_patched(
     module: nn.Module, inputs: Sequence[Tensor], recorder: ReadRecorder, *, keep_numbers: bool = False
 ) -> Any:
-    """Trace a module with the mends in force. The recorder learns what the trace has turned into constants."""
+    """Trace a module with the patches in force. The recorder learns what the trace has turned into constants."""
 
     # The modes must cover the model alone, and not the tracer's own work on the weights.
     def enter(*_: Any) -> None:
-        mends.__enter__()
+        patches.__enter__()
         recorder.__enter__()
 
     def leave(*_: Any) -> None:
         recorder.__exit__(None, None, None)
-        mends.__exit__(None, None, None)
+        patches.__exit__(None, None, None)
 
-    mends = Mends(keep_numbers=keep_numbers)
+    patches = TracePatches(keep_numbers=keep_numbers)
     with (
         module.register_forward_pre_hook(enter),
         module.register_forward_hook(leave, always_call=True),
         module.register_forward_hook(_require_unbroken_trace),
+        module.register_forward_hook(lambda _, __, output: recorder.note_outputs(output)),
         autograd_functions_inlined(recorder.model),
         torch.no_grad(),
     ):
         copies = tuple(tensor.clone() for tensor in inputs)
         return access.trace(module, copies, check_trace=False, strict=False, _store_inputs=False)
+
+
+def require_sizes(module: Any, names: Sequence[str], bounds: Mapping[tuple[int, int], tuple[int, int]]) -> None:
+    """Make `forward` raise unless its arguments have sizes within the bounds, given by position and dimension."""
+    lines = [f"def check({', '.join(f'input_{position}: Tensor' for position in range(len(names)))}) -> None:"]
+    for (position, dim), (lowest, highest) in bounds.items():
+        sizes = f"size {lowest}" if lowest == highest else f"sizes from {lowest} to {highest}"
+        rule = f"This file takes only {sizes} in dim {dim} of {names[position]}, but got "
+        actual = f"input_{position}.size({dim})"
+        lines += [
+            f"    if {actual} < {lowest} or {actual} > {highest}:",
+            f"        raise ValueError({rule!r} + str({actual}))",
+        ]
+    check = torch._C.CompilationUnit("\n".join([*lines, "    return None\n"])).check
+    graph = module.forward.graph
+    graph.setInsertPoint(next(iter(graph.nodes()), graph.return_node()))
+    graph.insertGraph(check.graph, list(graph.inputs())[1 : len(names) + 1])
+    graph.setInsertPoint(graph.return_node())

@@ -12,7 +12,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_finetune import Export, ExportError, FineTuneModule, Penalty, Regularize
-from lightning_finetune.export.examples import example_from_batch
+from lightning_finetune.export.copies import Copies
+from lightning_finetune.export.examples import Sources, find_example
 from lightning_finetune.torchscript import access
 from tests.export import models
 from tests.export.models import assert_agrees, other_series, series, tokens
@@ -119,24 +120,27 @@ def test_mistakes_show_before_training(tmp_path):
         fit(NoForward(), labelled_series(), Export(tmp_path / "model.pt"))
 
 
+def example_in(batch, model):
+    return find_example(Copies(model, {}), Sources(None, batch, None)).example
+
+
 @pytest.mark.parametrize(
     ("model", "batch", "count"),
     [
-        (models.Plain(), torch.ones(1), 1),
-        (models.Plain(), [torch.ones(1)] * 3, 1),
-        (models.MaskedSum(), [torch.ones(1)] * 2, 2),
-        (Gap(), [torch.ones(1)] * 2, 1),
-        (models.Plain(), ({"x": torch.ones(1), "text": "unused"}, torch.ones(1)), 1),
+        (models.Plain(), series()[0], 1),
+        (models.Plain(), series() * 3, 1),
+        (models.MaskedSum(), tokens(3, 2), 2),
+        (models.Plain(), ({"x": series()[0], "text": "unused"}, torch.ones(2)), 1),
     ],
 )
 def test_a_batch_gives_what_forward_takes(model, batch, count):
-    assert len(example_from_batch(model, batch).inputs) == count
+    assert len(example_in(batch, model).tensors()) == count
 
 
 @pytest.mark.parametrize("batch", ["text", {"y": torch.ones(1)}, (["text"], torch.ones(1))])
 def test_a_batch_with_no_inputs_asks_for_an_example(batch):
     with pytest.raises(ExportError, match="example_inputs"):
-        example_from_batch(models.Plain(), batch)
+        example_in(batch, models.Plain())
 
 
 @pytest.mark.slow

@@ -174,8 +174,8 @@ class NoTensor(nn.Module):
     ("model", "name", "example", "checks", "message"),
     [
         (models.Plain(), "model.bin", series(), (), "names no format"),
-        (models.Plain(), "model.pt", {"x": series()[0]}, (), "tuple of tensors.* a dict"),
-        (models.Plain(), "model.pt", (series()[0], 3), (), r"tuple of \(Tensor, int\)"),
+        (models.Plain(), "model.pt", {"x": [[1, 2]]}, (), "no tensor in example_inputs.* list"),
+        (models.Plain(), "model.pt", (series()[0], 3), (), "takes 2 positional arguments but 3"),
         (models.Plain(), "model.pt", (torch.ones(2, 9),), (), r"itself fails on the example \(x \[2, 9\]\)"),
         (models.Plain(), "model.pt", series(), [(torch.ones(9),)], r"itself fails on check_inputs\[0\]"),
         (models.Plain(), "model.pt", series(), [series() * 2], "has 2 tensors"),

@@ -5,11 +5,14 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
+from lightning_finetune.export.calls import Call
+from lightning_finetune.export.copies import Copies
 from lightning_finetune.export.inputs import InputMaker, Padding
 from lightning_finetune.export.probes import Probes
 from lightning_finetune.export.reference import Reference, difference
 from lightning_finetune.export.signature import Signature
 from lightning_finetune.models.deepfm import DeepFM
+from lightning_finetune.torchscript.python_reads import Limit
 from tests.export import models
 from tests.export.models import tokens
 
@@ -24,7 +27,7 @@ class Calling(nn.Module):
 
 
 def probes_of(model, *example):
-    return Probes(Reference(model, Signature.positional(model, len(example)), example))
+    return Probes(Reference(Copies(model, {}), Signature.of(model, Call(example, {})), example))
 
 
 @pytest.mark.parametrize(
@@ -65,16 +68,16 @@ def test_padding_varies_beside_token_types_that_must_stay_zero():
 
 def test_a_limit_out_of_reach_is_reported():
     probes = probes_of(models.Plain(), *models.series())
-    probes.cross([500, 10**6])
+    probes.cross([Limit(500), Limit(10**7)])
     assert {500, 501} < {probe.inputs[0].size(1) for probe in probes.all}
-    assert any("sizes above 1000000" in line for line in probes.not_varied)
+    assert any("sizes above 10000000" in line for line in probes.not_varied)
 
 
 @settings(max_examples=50, deadline=None, derandomize=True)
 @given(st.integers(1, 6), st.integers(1, 9), st.sampled_from(Padding), st.booleans())
 def test_ids_masks_and_lengths_agree(rows, width, padding, cautious):
     ids, mask = tokens(5, 2)
-    maker = InputMaker((ids.masked_fill(mask == 0, 99), mask, mask == 0, mask.sum(1)))
+    maker = InputMaker((ids.masked_fill(mask == 0, 99), mask, mask == 0, mask.sum(1)), "abcd")
     sizes = {(position, 0): rows for position in range(4)} | {(position, 1): width for position in range(3)}
     new_ids, new_mask, is_padding, lengths = maker.make(sizes, padding, cautious=cautious)
     assert new_ids.shape == (rows, width)

@@ -35,7 +35,7 @@ def assert_same_parameters(path, model):
         (models.BoolScalars, "trace"),
         (models.HardToCopy, "trace"),
         (models.SizesAsNumbers, "trace with dynamic numbers"),
-        (models.ChecksAndLogs, "trace with dynamic numbers"),
+        (models.ChecksAndLogs, "trace"),
         (models.BranchAroundPython, "script with traced parts"),
     ],
 )
@@ -151,12 +151,12 @@ def test_an_axis_that_is_empty_in_the_example_varies(path):
 
 class CutsFarOut(models.Plain):
     def forward(self, x, **extra):
-        return self.out(x[:, :8192] if x.size(1) > 8192 else x).mean(1)
+        return self.out(x[:, :600_000] if x.size(1) > 600_000 else x).mean(1)
 
 
 def test_a_limit_too_large_to_try_warns_until_an_input_crosses_it(path):
-    model, long = CutsFarOut(), series(1, 9000)
-    with pytest.warns(FineTuneWarning, match="not verified for sizes above 8192"):
+    model, long = CutsFarOut(), series(1, 650_000, scale=30)
+    with pytest.warns(FineTuneWarning, match="not verified for sizes above 600000"):
         export_model(model, path, series())
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -179,10 +179,13 @@ def test_a_limit_in_a_librarys_model_is_crossed(path):
     assert_agrees(path, model, [tokens(3, 9), tokens(600, 450)])
 
 
-def test_a_model_that_short_inputs_switch_for_good_is_refused(path):
+def test_a_model_that_short_inputs_switch_for_good_gets_a_file_for_short_inputs(path):
     model = tiny_transformer("big_bird", block_size=32, num_random_blocks=3)
-    with pytest.raises(ExportError, match="on length 353"):
+    with pytest.warns(FineTuneWarning, match="(?s)takes only a length .* up to 352.*on length 353"):
         export_model(model, path, tokens(4, 2))
+    assert_agrees(path, model, [tokens(1, 40, 3)])
+    with pytest.raises(torch.jit.Error, match="takes only sizes from 0 to 352 in dim 1 of input_ids, but got 400"):
+        access.load(path)(*tokens(400))
 
 
 def test_check_inputs_can_show_the_other_side_of_a_branch(path):

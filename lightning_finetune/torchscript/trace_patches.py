@@ -5,7 +5,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from types import BuiltinMethodType, MethodType, ModuleType
+from types import MethodType, ModuleType
 from typing import Any
 from unittest import mock
 
@@ -28,15 +28,32 @@ _TAKE_SCALAR_LAST = {
 }
 
 
-class _ListOfTensor(list[Any]):
+class ListOfTensor(list[Any]):
     """What `tolist` returns in a trace: the list, and the tensor to use if it is turned back into one."""
 
     def __init__(self, tensor: Tensor) -> None:
         super().__init__(tensor.tolist())
         self.tensor = tensor
+        self.was_opened = self.was_turned_back = False
+
+    def turn_back(self) -> Tensor:
+        self.was_turned_back = True
+        return self.tensor
 
 
-class Mends(TorchFunctionMode):
+def _noting_use(name: str) -> Callable[..., Any]:
+    def method(self: ListOfTensor, *args: Any) -> Any:
+        self.was_opened = True
+        return getattr(list, name)(self, *args)
+
+    return method
+
+
+for _name in ("__iter__", "__reversed__", "__getitem__", "__contains__", "__len__", "__eq__", "count", "index"):
+    setattr(ListOfTensor, _name, _noting_use(_name))
+
+
+class TracePatches(TorchFunctionMode):
     """Rewrites single calls. With `keep_numbers`, `item()` stays a tensor, as sizes do in every trace."""
 
     def __init__(self, *, keep_numbers: bool) -> None:
@@ -60,7 +77,7 @@ class Mends(TorchFunctionMode):
             self._arrays[id(array)] = array, array.copy(), args[0]
             return array
         if name == "tolist" and args[0].dim() > 0:
-            return _ListOfTensor(args[0])
+            return ListOfTensor(args[0])
         if name in ("tensor", "as_tensor") and args and (source := self._tensor_behind(args[0])) is not None:
             return source.to(kwargs.get("dtype") or source.dtype, copy=True)
         if name == "item" and self._keep_numbers:
@@ -83,8 +100,8 @@ class Mends(TorchFunctionMode):
         return value
 
     def _tensor_behind(self, data: Any) -> Tensor | None:
-        if isinstance(data, _ListOfTensor) and data == data.tensor.tolist():
-            return data.tensor
+        if isinstance(data, ListOfTensor) and list.__eq__(data, data.tensor.tolist()):
+            return data.turn_back()
         if id(data) in self._arrays:
             array, at_first, tensor = self._arrays[id(data)]
             return tensor if (array == at_first).all() else None
@@ -122,7 +139,7 @@ class _Context(FunctionCtx):
 
 
 def _is_apply(value: Any) -> bool:
-    owner = value.__self__ if type(value) in (MethodType, BuiltinMethodType) else None
+    owner = value.__self__ if type(value) is MethodType else None
     return isinstance(owner, type) and issubclass(owner, Function) and value.__name__ == "apply"
 
 
@@ -142,6 +159,7 @@ def autograd_functions_inlined(model: nn.Module) -> Iterator[None]:
     aliases = [
         (namespace, {name: MethodType(apply, value.__self__) for name, value in namespace.items() if _is_apply(value)})
         for namespace in namespaces_of(model)
+        if MethodType in map(type, namespace.values())
     ]
     with mock.patch.object(Function, "apply", classmethod(apply)), names_replaced(aliases):
         yield
@@ -205,8 +223,8 @@ def _number_type(builtin: type, dtype: torch.dtype, symbolic: Callable[[Any], An
 
 def _extreme(builtin: Callable[..., Any], pairwise: Callable[..., Tensor]) -> Callable[..., Any]:
     def extreme(*args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and isinstance(args[0], _ListOfTensor) and not kwargs:
-            return getattr(args[0].tensor, builtin.__name__)()
+        if len(args) == 1 and isinstance(args[0], ListOfTensor) and not kwargs:
+            return getattr(args[0].turn_back(), builtin.__name__)()
         if len(args) > 1 and any(map(_is_traced, args)) and not kwargs:
             return functools.reduce(pairwise, (each if _is_traced(each) else torch.tensor(each) for each in args))
         return getattr(builtins, builtin.__name__)(*args, **kwargs)  # torch.export puts its own there.

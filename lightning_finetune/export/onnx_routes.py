@@ -1,0 +1,152 @@
+"""The ways to an ONNX file."""
+
+import io
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_finetune.errors import ExportError
+from lightning_finetune.export import torchscript_routes
+from lightning_finetune.export.copying import widened
+from lightning_finetune.export.diagnosis import RouteError, line_to_show, lines_in, summarize
+from lightning_finetune.export.graph_routes import axis_names, recurrent_lengths_left_open, routes_through_torch_export
+from lightning_finetune.export.job import Job, NotApplicableError, Route
+from lightning_finetune.export.probes import NO_BOUND
+from lightning_finetune.export.reference import Probe
+from lightning_finetune.torchscript.python_reads import Read
+
+_LARGEST_BYTES = 2**31
+_TORCHSCRIPT_OPSET = 18
+_STEPS_OF_A_CHECK = ("shape", "lowest", "highest", "raised", "cut", "checked")
+
+
+def require_onnx_size(model: nn.Module) -> None:
+    """Refuse a model whose weights are too large for one ONNX file. They may be sharded, or not loaded yet."""
+    tensors = chain(model.parameters(), model.buffers())
+    _require_size(tensor for tensor in tensors if not nn.parameter.is_lazy(tensor))
+
+
+def _require_size(tensors: Iterable[Tensor]) -> None:
+    size = sum(tensor.numel() * widened(tensor.dtype).itemsize for tensor in tensors)
+    if size >= _LARGEST_BYTES:
+        raise ExportError(
+            f"The model's weights take {size / 2**30:.2f} GiB in fp32, and an ONNX file must stay below 2 GiB.\n"
+            "Export to TorchScript (.pt) or .pt2, which have no such limit, or take a smaller model."
+        )
+
+
+def _used_weights(program: Any) -> Iterable[Tensor]:
+    used = {node.name for node in program.graph.nodes if node.op == "placeholder" and node.users}
+    stored = {**program.state_dict, **program.constants}
+    tensors = [stored.get(spec.target) for spec in program.graph_signature.input_specs if spec.arg.name in used]
+    return {tensor.data_ptr(): tensor for tensor in tensors if isinstance(tensor, Tensor)}.values()
+
+
+def _output_names(job: Job) -> list[str]:
+    count = len(job.reference.example.expected)
+    return ["output"] if count == 1 else [f"output_{index}" for index in range(count)]
+
+
+def _converted(job: Job, program: Any) -> Any:
+    names = {"input_names": job.signature.names, "output_names": _output_names(job)}
+    try:
+        with recurrent_lengths_left_open():
+            return torch.onnx.export(program, **names, dynamo=True, verbose=False)  # type: ignore[arg-type]
+    except Exception as error:
+        # The error names the node that it could not convert, and the node knows the model's line.
+        operator = re.search(r"target=torch\.ops\.(\w+\.\w+)", str(error.__cause__))
+        nodes = [node for node in program.graph.nodes if operator and str(node.target).startswith(operator[1])]
+        if not nodes:
+            raise
+        line = line_to_show(lines_in(nodes[0].meta.get("stack_trace") or ""))
+        raise RouteError(f"ONNX cannot hold {nodes[0].target}: {summarize(error)}", line=line) from error
+
+
+def _forget_sources(model: Any) -> None:
+    """Drop the notes on where each part came from, which hold the paths and the code of this machine."""
+    graphs = [model.graph, *model.graph.subgraphs(), *model.functions.values()]
+    for graph in graphs:
+        for part in chain([graph], graph, _values_of(graph)):
+            part.metadata_props.clear()
+            part.doc_string = None
+
+
+def _values_of(graph: Any) -> Iterator[Any]:
+    yield from graph.inputs
+    yield from getattr(graph, "initializers", {}).values()
+    yield from (value for node in graph for value in node.outputs)
+
+
+def _save(job: Job, program: Any, path: Path) -> None:
+    _require_size(_used_weights(program))
+    converted = _converted(job, program)
+    symbols = {}
+    for value, names in zip(converted.model.graph.inputs, axis_names(job), strict=True):
+        symbols.update({str(value.shape[dim]): name for dim, name in names.items()})
+    converted.rename_axes({symbol: name for symbol, name in symbols.items() if symbol.isidentifier()})
+    _forget_sources(converted.model)
+    _write_within_bounds(job, converted.model_proto, path)
+
+
+def _write_within_bounds(job: Job, model: Any, path: Path) -> None:
+    """ONNX has no assertion. So each bounded input is reshaped to its own shape cut to the bounds, which may fail."""
+    from onnx import TensorProto, helper
+
+    graph, checks = model.graph, list[Any]()
+    for (position, dim), bounds in job.probes.bounds_of_dimensions.items():
+        name, rank = job.signature.names[position], job.reference.example.inputs[position].dim()
+        shape, low, high, raised, cut, checked = (f"{name}_{dim}_{word}" for word in _STEPS_OF_A_CHECK)
+        for limit, bound, otherwise in zip((low, high), bounds, (0, NO_BOUND), strict=True):
+            sizes = [bound if each == dim else otherwise for each in range(rank)]
+            graph.initializer.append(helper.make_tensor(limit, TensorProto.INT64, [rank], sizes))
+        for node in chain(graph.node, checks):
+            node.input[:] = [checked if each == name else each for each in node.input]
+        rule = f"This file takes only sizes from {bounds[0]} to {bounds[1]} in dim {dim} of {name}"
+        checks[:0] = [
+            helper.make_node("Shape", [name], [shape]),
+            helper.make_node("Max", [shape, low], [raised]),
+            helper.make_node("Min", [raised, high], [cut]),
+            helper.make_node("Reshape", [name, cut], [checked], name=rule, allowzero=1),
+        ]
+    for node in reversed(checks):
+        graph.node.insert(0, node)
+    path.write_bytes(model.SerializeToString())
+
+
+def _write_from_torchscript(capture: Callable[..., Any], job: Job, probe: Probe, path: Path) -> Sequence[Read]:
+    """By torch's older exporter, which knows some operators that the newer one does not."""
+    import onnx
+
+    module, reads = capture(job, probe)
+    buffer: Any = io.BytesIO()  # Given a path, the exporter would put large weights into files beside it.
+    torch.onnx.export(
+        module.eval(),
+        tuple(tensor.clone() for tensor in probe.inputs),
+        buffer,
+        input_names=list(job.signature.names),
+        output_names=_output_names(job),
+        dynamic_axes=dict(zip(job.signature.names, axis_names(job), strict=True)),
+        opset_version=_TORCHSCRIPT_OPSET,
+        dynamo=False,
+    )
+    _write_within_bounds(job, onnx.load_from_string(buffer.getvalue()), path)
+    return reads
+
+
+def _scripted_archive(job: Job, probe: Probe) -> torchscript_routes.Captured:
+    if not job.holds_torchscript:
+        raise NotApplicableError
+    return torchscript_routes.scripted(job, probe)
+
+
+ROUTES = (
+    *routes_through_torch_export(_save),
+    Route("script", partial(_write_from_torchscript, _scripted_archive)),
+    Route("trace", partial(_write_from_torchscript, torchscript_routes.traced)),
+)

@@ -1,0 +1,131 @@
+"""What the callback does at the first step: it finds the example, tries the export, and leaves training alone."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch import Trainer, seed_everything
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lightning_finetune import Export, ExportError, FineTuneWarning
+from tests.export import models
+from tests.export.models import assert_agrees, load, other_series, series, tokens
+from tests.export.test_callback import QUIET, NoForward, Own, fit, labelled_series
+
+pytestmark = [pytest.mark.usefixtures("shared_process"), pytest.mark.filterwarnings("ignore")]
+
+
+class Generator(Own):
+    """Its inputs are not in the batch."""
+
+    def training_step(self, batch):
+        return self(*series()).square().mean()
+
+
+def test_the_example_is_what_the_step_passes(path):
+    module = Generator()
+    fit(module, [torch.zeros(3)] * 2, Export(path))
+    assert_agrees(path, module, other_series())
+    assert "forward" not in vars(module)
+
+
+def test_example_input_array_comes_first(path):
+    class Declaring(Own):
+        def forward(self, x, scale=None):
+            return self.net(x) if scale is None else self.net(x) * scale
+
+        def training_step(self, batch):
+            return self(batch[0], torch.ones(2, 1)).square().mean()
+
+    module, export = Declaring(), Export(path)
+    module.example_input_array = torch.zeros(1, 3, models.SIZE)
+    fit(module, labelled_series(), export)
+    assert len(export.report.inputs) == 1
+    assert_agrees(path, module, other_series())
+
+
+def test_targets_that_only_give_a_loss_are_left_out(path):
+    class OwnLoss(NoForward):
+        def __init__(self):
+            super().__init__()
+            self.net = models.MaskedSum()
+
+        def forward(self, input_ids, labels=None, attention_mask=None):
+            logits = self.net(input_ids, attention_mask)
+            return logits if labels is None else (nn.functional.cross_entropy(logits, labels), logits)
+
+        def training_step(self, batch):
+            return self(**batch)[0]
+
+    module, (ids, mask) = OwnLoss(), tokens(3, 5)
+    fit(module, [{"labels": torch.tensor([0, 1]), "attention_mask": mask, "input_ids": ids}] * 2, Export(path))
+    ids, mask = tokens(2, 8, 4)
+    torch.testing.assert_close(load(path)(ids, mask), module(ids, attention_mask=mask))
+
+
+def test_a_number_that_changes_from_step_to_step_has_its_last_value_and_a_warning(path):
+    class Cooling(NoForward):
+        def forward(self, x, temperature):
+            return self.net(x) / temperature
+
+        def training_step(self, batch):
+            return self(batch[0], 4.0 - self.global_step).square().mean()
+
+    module, inputs = Cooling(), series(3, 2)
+    with pytest.warns(FineTuneWarning, match="bakes in temperature=3.0"):
+        fit(module, labelled_series(), Export(path))
+    torch.testing.assert_close(load(path)(*inputs), module(*inputs, 3.0))
+
+
+class ThroughNumpy(Own):
+    def forward(self, x):
+        return self.net(torch.from_numpy(np.sin(x.numpy())))
+
+
+@pytest.mark.parametrize(
+    ("build", "example", "cause"),
+    [(ThroughNumpy, None, r"np\.sin\(x\.numpy\(\)\)"), (Own, torch.ones(2, 9), "itself fails on the example")],
+)
+def test_an_export_that_cannot_work_stops_the_fit_at_its_first_step(build, example, cause, path):
+    module = build()
+    with pytest.raises(ExportError, match=f"(?s){cause}.*at the first step"):
+        fit(module, labelled_series(), Export(path, example))
+    assert module.global_step == 1
+    assert not list(path.parent.iterdir())
+
+
+class Restless(Own):
+    """It draws from every random stream, and changes its statistics and a large weight in forward."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(2**14, models.SIZE, max_norm=1.0)
+        self.norm, self.dropout = nn.BatchNorm1d(2), nn.Dropout(0.3)
+
+    def forward(self, x):
+        torch.rand(1), random.random(), np.random.rand()
+        rows = self.table(x.sum(2).abs().mul(500).long().clamp(max=2**14 - 1))
+        return self.norm(self.net(self.dropout(x + rows)))
+
+    def training_step(self, batch):
+        return self(batch[0]).sin().mean() * (random.random() + np.random.rand())
+
+
+@pytest.mark.parametrize("suffix", [".pt", pytest.param(".onnx", marks=pytest.mark.slow)])
+def test_training_goes_as_it_would_with_no_callback(suffix, path):
+    class TrialAlone(Export):
+        def on_fit_end(self, *_):
+            pass
+
+    def trained(*callbacks):
+        seed_everything(0, verbose=False)
+        module, batches = Restless(), [series(4) for _ in range(3)]
+        module.table.max_norm = 1.0 if suffix == ".pt" else None  # ONNX cannot change a weight.
+        trainer = Trainer(accelerator="cpu", max_epochs=2, callbacks=list(callbacks), **QUIET)
+        trainer.fit(module, DataLoader(batches, batch_size=None, shuffle=True))
+        return module.state_dict(), torch.rand(1), random.random(), np.random.rand()
+
+    torch.testing.assert_close(trained(TrialAlone(path.with_suffix(suffix))), trained(), atol=0, rtol=0)
+    assert not list(path.parent.iterdir())
