@@ -23,9 +23,9 @@ class RunExport(Export):
     error: ExportError | None = None
     output_scale = (1.0, 0.0)
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """The example is known, so the trial needs no step, and stays out of the measured speed."""
-        if trainer.global_step == 0:
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """The example is known, so the trial needs no step. It comes before earlier results are cleared."""
+        if trainer.ckpt_path is None:
             self._try_early(trainer, pl_module, batch=None)
         self._is_tried = True
 
