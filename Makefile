@@ -43,7 +43,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-all: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[text,tabular,files,onnx,lora,tensorboard,samples,dev]"
+	$(INSTALL) ".[text,tabular,files,onnx,lora,tensorboard,wandb,mlflow,sweeps,samples,dev]"
 	touch $@ .venv/installed-train
 
 # It borrows what .venv has, so that there is no second torch.

@@ -15,6 +15,7 @@ output_dir: null
 overwrite: false
 resume: false
 dry_run: false
+baselines: true
 compile: false
 
 trainer:
@@ -36,8 +37,14 @@ regularize: {}
 unfreeze: {}
 callbacks: {}
 
+early_stopping:
+  patience: null
+  monitor: null
+  min_delta: 0.0
+
 checkpoint:
   every_n_steps: null
+  every_n_minutes: 10
 
 export:
   formats: [torchscript]
@@ -50,3 +57,6 @@ hydra:
   sweep:
     dir: outputs/${now:%Y-%m-%d_%H-%M-%S}_sweep
     subdir: .
+  callbacks:
+    sweep:
+      _target_: lightning_finetune.commands.sweep.BeginSweep

@@ -1,11 +1,13 @@
 """How both commands speak: errors without a traceback, and warnings without a source line."""
 
 import io
+import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
@@ -15,7 +17,26 @@ USER_MISTAKE = 2
 
 
 def say(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+    """To the error stream. A terminal that was closed must not keep the run from saving."""
+    try:
+        tqdm.write(message, file=sys.stderr)
+    except OSError:
+        abandon(sys.stderr)
+
+
+def show(text: str) -> None:
+    """To the standard output or, where that is full or closed, to the error stream."""
+    try:
+        print(text, flush=True)
+    except OSError as error:
+        abandon(sys.stdout)
+        say(f"Warning: Cannot write to the standard output: {error.strerror}.\n{text}")
+
+
+def abandon(stream: TextIO) -> None:
+    """Drop what is still written to a stream that has failed. Python would fail again when it flushes at exit."""
+    with suppress(OSError), Path(os.devnull).open("wb") as nothing:
+        os.dup2(nothing.fileno(), stream.fileno())
 
 
 def print_any_letter() -> None:
@@ -38,7 +59,10 @@ def progress_bar(title: str, unit: str, **options: Any) -> tqdm:
 class _Lines(io.StringIO):
     def write(self, text: str) -> int:
         if text.strip():
-            print(text.strip(), file=sys.stderr, flush=True)
+            try:
+                print(text.strip(), file=sys.stderr, flush=True)
+            except OSError:
+                abandon(sys.stderr)
         return len(text)
 
 
@@ -48,6 +72,16 @@ def message_of(error: FineTuneError) -> str:
 
 def status_of(error: FineTuneError) -> int:
     return USER_MISTAKE if isinstance(error, ConfigError | DataError) else 1
+
+
+@contextmanager
+def warning_if_it_fails(consequence: str) -> Iterator[None]:
+    """For work that a finished run can do without."""
+    try:
+        yield
+    except Exception as error:
+        cause = error if isinstance(error, FineTuneError) else f"{type(error).__name__}: {error}"
+        warnings.warn(f"{consequence}. {cause}", FineTuneWarning, stacklevel=3)
 
 
 @contextmanager

@@ -10,6 +10,9 @@ from tests.run.runs import Run
 # The models are tiny and the tests run side by side, so more threads only get in each other's way.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
+# Whatever the machine has set, the loggers of the tests stay on it.
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
+os.environ.pop("MLFLOW_TRACKING_URI", None)
 torch.manual_seed(0)  # For the tensors that are drawn while tests are collected.
 
 

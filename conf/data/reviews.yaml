@@ -11,6 +11,7 @@ encoding: null
 max_rows: null
 validation_fraction: 0.1
 test_fraction: 0.1
+split_seed: null
 class_weights: auto
 batch_size: 32
 max_length: null

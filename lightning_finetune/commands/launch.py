@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -33,7 +33,7 @@ _GRACE_SECONDS = 10
 
 class Outcome(NamedTuple):
     status: int = 0
-    score: float | None = None
+    summary: dict[str, Any] | None = None
     message: str = ""
 
 
@@ -50,7 +50,7 @@ def launch(settings: Settings) -> Outcome:
 def run_here(settings: Settings, hardware: Hardware) -> Outcome:
     from lightning_finetune.run.job import run
 
-    return Outcome(score=run(settings, hardware))
+    return Outcome(summary=run(settings, hardware))
 
 
 def _run_as_task(settings: Settings, hardware: Hardware, task: ClusterTask) -> Outcome:
@@ -95,15 +95,16 @@ def _run_in_processes(settings: Settings, hardware: Hardware, place: dict[str, s
     # The failure of one process breaks the others' connections, so a named cause stands for them all.
     failures = [each for each in outcomes if each.message]
     named = [each for each in failures if not each.message.startswith("Traceback")]
-    for message in dict.fromkeys(each.message for each in named or ([] if stopped_by or status < 0 else failures)):
+    messages = [*dict.fromkeys(each.message for each in named or ([] if stopped_by or status < 0 else failures))]
+    if status < 0 and not stopped_by:
+        messages.append(f"A training process was ended by {signal.Signals(-status).name}. Continue with resume=true.")
+        status = 128 - status
+    for message in messages:
         console.say(message)
     if stopped_by:
         sys.exit(128 + stopped_by)
-    if status < 0:
-        console.say(f"A training process was ended by {signal.Signals(-status).name}. Continue with resume=true.")
-        status = 128 - status
     if status:
-        return Outcome(named[0].status if named else status)
+        return Outcome(named[0].status if named else status, message="\n".join(messages))
     return outcomes[0]
 
 

@@ -4,8 +4,10 @@ import os
 import re
 import signal
 import sys
+import traceback
+from contextlib import suppress
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, Any, cast
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -17,8 +19,14 @@ from yaml import YAMLError
 
 from lightning_finetune import console
 from lightning_finetune.commands.arguments import for_hydra, key_of
+from lightning_finetune.commands.sweep import Sweep, compare, value_for_sweeper
 from lightning_finetune.errors import ConfigError, FineTuneError
+from lightning_finetune.report.sweep import Job
+from lightning_finetune.run.cluster import speaks_for_the_job
 from lightning_finetune.run.settings import CONFIG_FOLDER, Settings, check_settings
+
+if TYPE_CHECKING:
+    from lightning_finetune.commands.launch import Outcome
 
 
 class _Command:
@@ -28,8 +36,17 @@ class _Command:
         self.status = 0
         self.unknown_keys: list[str] = []
         self.job_began = False
+        self.sweep = Sweep()
+        self.sweeps_folder = False
 
     def run(self, arguments: list[str]) -> None:
+        self.sweeps_folder = any(key_of(each) == "output_dir" and "," in each for each in arguments)
+        try:
+            self._call_hydra(arguments)
+        finally:
+            self._end_sweep()
+
+    def _call_hydra(self, arguments: list[str]) -> None:
         # Hydra wants a plain function, whose module it can look up.
         def job(config: DictConfig) -> float | None:
             return self._job(config)
@@ -39,7 +56,12 @@ class _Command:
             try:
                 return hydra.main(str(CONFIG_FOLDER), "config", version_base="1.3")(job)()
             except (HydraException, OmegaConfBaseException, YAMLError, OSError, ValueError) as error:
-                if self.job_began:
+                jobs = self.sweep.jobs()
+                if jobs and isinstance(error, HydraException):
+                    return self._fail(ConfigError(_explain(error)))
+                if jobs and isinstance(error, ValueError) and all(each.score() is None for each in jobs):
+                    return None  # Optuna cannot name a best trial. The table says why.
+                if jobs or self.job_began:
                     raise
                 # Hydra stops at the first unknown key. Without it, the other problems show too.
                 refused = re.match(r"Could not override '([^']+)'", str(error))
@@ -50,20 +72,61 @@ class _Command:
                 arguments = rest
 
     def _job(self, config: DictConfig) -> float | None:
-        """Returns the best validation score, which is what a sweeper plugin optimizes."""
+        """Returns what a sweeper plugin optimizes."""
         self.job_began = True
+        hydra_config = HydraConfig.get()
+        if hydra_config.mode == RunMode.MULTIRUN:
+            return self._job_of_sweep(config, hydra_config)
+        folder = hydra_config.run.dir
         try:
-            settings = _resolve(config)
-            check_settings(settings, self.unknown_keys)
-            settings["output_dir"] = _output_dir(config)
-            from lightning_finetune.commands.launch import launch
-
-            outcome = launch(settings)
+            settings = self._settings(config)
+            self.status = _launch(settings, settings["output_dir"] or (None if folder == "." else folder)).status
         except FineTuneError as error:
             self._fail(error)
-            return None
-        self.status = self.status or outcome.status
-        return outcome.score
+        return None
+
+    def _job_of_sweep(self, config: DictConfig, hydra_config: Any) -> float | None:
+        """Under a launcher this runs in another process, on a copy of the command."""
+        console.print_any_letter()
+        job = Job(hydra_config.job.num, list(hydra_config.overrides.task), hydra_config.sweep.dir)
+        try:
+            if speaks_for_the_job():
+                console.say(f"\nJob {job.number}: {' '.join(job.overrides)}")
+            settings = self._settings(config)
+            # The jobs get numbered folders, unless output_dir differs between them by itself.
+            folder = settings["output_dir"]
+            if not (self.sweeps_folder or OmegaConf.is_interpolation(config, "output_dir")):
+                job = job._replace(sweep_folder=folder or job.sweep_folder)
+                folder = str(Path(job.sweep_folder) / str(job.number))
+            job = job._replace(**_launch(settings, folder)._asdict())
+        except FineTuneError as error:
+            self._fail(error)
+            job = job._replace(status=console.status_of(error), message=console.message_of(error))
+        except Exception as error:
+            console.say(traceback.format_exc())
+            job = job._replace(status=1, message=f"{type(error).__name__}: {error}")
+        except SystemExit:
+            if not self.sweeps_folder and not OmegaConf.is_interpolation(config, "output_dir"):
+                console.say(f"For the whole sweep, that is:\n  output_dir={job.sweep_folder} resume=true")
+            raise
+        self.status = self.status or job.status
+        with console.own_warnings():
+            self.sweep.record(job)
+        return value_for_sweeper(job.summary, hydra_config.sweeper)
+
+    def _settings(self, config: DictConfig) -> Settings:
+        settings = _resolve(config)
+        check_settings(settings, self.unknown_keys)
+        return settings
+
+    def _end_sweep(self) -> None:
+        jobs = self.sweep.jobs()
+        self.sweep.discard_records()
+        self.status = self.status or next((job.status for job in jobs if job.status), 0)
+        # A fault in the cluster's variables has already failed every job.
+        with suppress(ConfigError), console.own_warnings():
+            if jobs and speaks_for_the_job():
+                compare(jobs)
 
     def _fail(self, error: FineTuneError) -> None:
         console.say(console.message_of(error))
@@ -90,15 +153,10 @@ def _resolve(config: DictConfig) -> Settings:
         raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
 
 
-def _output_dir(config: DictConfig) -> str | None:
-    """The jobs of a sweep get numbered folders, unless output_dir differs between them by itself."""
-    job = HydraConfig.get()
-    if job.mode != RunMode.MULTIRUN:
-        return config.output_dir or (job.run.dir if job.run.dir != "." else None)
-    swept = any(key_of(argument) == "output_dir" and "," in argument for argument in sys.argv[1:])
-    if swept or OmegaConf.is_interpolation(config, "output_dir"):
-        return str(config.output_dir)
-    return str(Path(config.output_dir or job.sweep.dir) / str(job.job.num))
+def _launch(settings: Settings, folder: str | None) -> "Outcome":
+    from lightning_finetune.commands.launch import launch
+
+    return launch(settings | {"output_dir": folder})
 
 
 def _explain(error: Exception) -> str:

@@ -1,5 +1,6 @@
 """The simple models that a fine-tuned one has to beat. Each is tuned on the validation rows, so it is no straw man."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,6 +18,9 @@ MatrixOfRows = Callable[[np.ndarray], Any]
 # More rows would make the baseline take longer than it is worth.
 _MOST_ROWS = 100_000
 _MOST_SENTENCES = 10_000
+_MOST_CHARACTERS = 20_000_000
+# Validation rows times labels.
+_MOST_ESTIMATES = 10_000_000
 
 
 class Rows(NamedTuple):
@@ -53,7 +57,8 @@ def constant_baseline(rows: Rows) -> Baseline:
 def linear_baseline(rows: Rows, features: MatrixOfRows, settings: Sequence[Any], most: int = _MOST_ROWS) -> Baseline:
     """The task's linear model, with the settings that score best on the validation rows, or else on its own."""
     train = capped(rows.splits["train"], most)
-    validation = capped(rows.splits["validation"], most) if len(rows.splits["validation"]) else train
+    validation = rows.splits["validation"] if len(rows.splits["validation"]) else train
+    validation = capped(validation, min(most, _MOST_ESTIMATES // max(1, len(rows.task.labels))))
     validation_matrix = features(validation)
     main_score = rows.task.scores[rows.task.score_names[0]]
     best, best_value = None, None
@@ -81,17 +86,23 @@ def tfidf_baseline(rows: Rows, texts: Sequence[str], is_pair: bool) -> Baseline:
 
     # Any other visible sign counts as a word too, so that no text is empty.
     vectorizer = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True, token_pattern=r"\w+|\S", max_features=20_000)
-    vectorizer.fit(text for side in sides(capped(rows.splits["train"])) for text in side)
+    mean_length = np.mean([len(texts[row]) for row in capped(rows.splits["train"], 1000)])
+    most = min(_MOST_ROWS, math.ceil(_MOST_CHARACTERS / mean_length))
+    train = capped(rows.splits["train"], most)
+    fitted = vectorizer.fit_transform(text for side in sides(train) for text in side)
 
     def features(some: np.ndarray) -> Any:
-        matrices = [vectorizer.transform(side) for side in sides(some)]
+        if np.array_equal(some, train):  # Splitting the texts into words again would take as long as the fits.
+            matrices = [fitted[start : start + len(train)] for start in range(0, fitted.shape[0], len(train))]
+        else:
+            matrices = [vectorizer.transform(side) for side in sides(some)]
         if not is_pair:
             return matrices[0]
         shared = matrices[0].multiply(matrices[1])
         return sparse.hstack([*matrices, abs(matrices[0] - matrices[1]), shared.sum(axis=1)], format="csr")
 
     settings = [{"C": c, "class_weight": weight} for c in (1, 10) for weight in (None, "balanced")]
-    return linear_baseline(rows, features, settings)
+    return linear_baseline(rows, features, settings, most)
 
 
 def table_baseline(rows: Rows, table: TableRows, columns: Features) -> Baseline:

@@ -74,6 +74,7 @@ class TaskData(LightningDataModule, ABC):
         batch_size: int = 32,
         validation_fraction: float = 0.1,
         test_fraction: float = 0.1,
+        split_seed: int | None = None,
         class_weights: str = "auto",
     ) -> None:
         super().__init__()
@@ -81,6 +82,7 @@ class TaskData(LightningDataModule, ABC):
         # `read` may find it out. If it does not, the labels are classes.
         self._task_class: type[Task] | None = None if task is None else task_named(task)
         self._fractions = {"validation": validation_fraction, "test": test_fraction}
+        self._split_seed = split_seed
         self._weighting = class_weights
 
     @abstractmethod
@@ -243,7 +245,8 @@ class TaskData(LightningDataModule, ABC):
             )
         if fractions:
             fractions = {"train": 1 - sum(fractions.values()), **fractions}
-            parts = split_rows(strata, list(fractions.values()), seed=self._seed, groups=source.keys)
+            seed = self._seed if self._split_seed is None else self._split_seed
+            parts = split_rows(strata, list(fractions.values()), seed=seed, groups=source.keys)
             splits.update({split: pool[part] for split, part in zip(fractions, parts, strict=True)})
         for split in SPLITS:
             if len(splits[split]) == 0 and fractions.get(split) != 0:

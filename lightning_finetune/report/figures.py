@@ -1,7 +1,7 @@
 """Scores as text, for the terminal and the page alike."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning_finetune.tasks import Task
@@ -17,6 +17,16 @@ def figure(value: float | None) -> str:
     if abs(value) >= 1000:
         return f"{value:,.0f}"
     return f"{value:.1e}" if 0 < abs(value) < 0.001 else f"{value:.3f}"
+
+
+def aligned(rows: Sequence[Sequence[str]], *, text_columns: int) -> str:
+    """A table for the terminal. The first `text_columns` are aligned left, and the rest right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+
+    def padded(at: int, cell: str) -> str:
+        return cell.ljust(widths[at]) if at < text_columns else cell.rjust(widths[at])
+
+    return "\n".join("  ".join(padded(*each) for each in enumerate(row)) for row in rows)
 
 
 def baseline_title(name: str) -> str:

@@ -2,13 +2,18 @@
 
 import html
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from importlib.resources import files
+from pathlib import Path
 
 import numpy as np
+
+from lightning_finetune.atomic import write_text
 
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _EDGE = 460, 220, 48, 36, 10
 _MOST_POINTS = 200
 _MOST_DOTS = 1000
+_MOST_MARKED = 15
 
 
 class Markup(str):
@@ -20,6 +25,24 @@ def tag(name: str, *children: object, **attributes: object) -> Markup:
     pairs = "".join(f' {key.rstrip("_").replace("_", "-")}="{html.escape(str(v))}"' for key, v in attributes.items())
     inside = "".join(child if isinstance(child, Markup) else html.escape(str(child)) for child in children)
     return Markup(f"<{name}{pairs}>{inside}</{name}>")
+
+
+def write_page(path: Path, title: str, sections: Mapping[str, Sequence[Markup]]) -> None:
+    """One file, with no script and nothing to fetch. A section with no parts is left out."""
+    head = Markup(
+        '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
+    )
+    style = Markup((files(__package__) / "page.css").read_text(encoding="utf-8"))
+    body = (tag("section", tag("h2", heading), *parts) for heading, parts in sections.items() if parts)
+    page = tag(
+        "html",
+        tag("head", head, tag("title", title), tag("style", style)),
+        tag("body", tag("h1", title), *body),
+        lang="en",
+    )
+    # A file's name can hold bytes that are no text.
+    write_text(path, f"<!doctype html>\n{page}\n".encode(errors="replace").decode())
 
 
 def table(header: Sequence[object], rows: Iterable[Sequence[object]], *, text_columns: int = 1) -> Markup:
@@ -34,33 +57,63 @@ def table(header: Sequence[object], rows: Iterable[Sequence[object]], *, text_co
     return tag("div", tag("table", tag("thead", line("th", header)), body), class_="scroll")
 
 
-def chart(title: str, per_step: Sequence[float], marks: Sequence[tuple[int, float]] = ()) -> Markup:
-    """A line through the values of steps 1, 2 and so on, with a dot at each (step, value) of `marks`."""
+def thinned(per_step: Sequence[float]) -> list[tuple[float, float]]:
+    """The finite values of steps 1, 2 and so on, as so few means of (step, value) that a chart can show them."""
     steps, values = np.arange(1, len(per_step) + 1), np.array(per_step, dtype=float)
     steps, values = steps[np.isfinite(values)], values[np.isfinite(values)]
-    if len(values) == 0:
+    buckets = np.array_split(np.arange(len(values)), min(len(values), _MOST_POINTS)) if len(values) else []
+    return [(float(steps[bucket].mean()), float(values[bucket].mean())) for bucket in buckets]
+
+
+def chart(title: str, per_step: Sequence[float], marks: Sequence[tuple[int, float]] = ()) -> Markup:
+    """A line through the values of steps 1, 2 and so on, with a dot at each (step, value) of `marks`."""
+    if not (points := thinned(per_step)):
         return tag("p", f"{title}: no finite values.")
-    buckets = np.array_split(np.arange(len(values)), min(len(values), _MOST_POINTS))
-    points = [(steps[bucket].mean(), values[bucket].mean()) for bucket in buckets]
-    top = _round_up(max(value for _, value in [*points, *marks]))
+    axes = _StepAxes(len(per_step), [value for _, value in [*points, *marks]])
+    return tag("figure", tag("figcaption", title), axes.drawing(title, axes.line(points), *axes.dots(marks)))
 
-    def x(step: float) -> float:
-        return round(_LEFT + step / len(per_step) * (_WIDTH - _LEFT - 2 * _EDGE), 1)
 
-    def y(value: float) -> float:
-        return round(_EDGE + (1 - value / top) * (_HEIGHT - _BOTTOM - _EDGE), 1)
+def curves(title: str, points_of_name: Mapping[str, Sequence[Sequence[float]]]) -> Markup:
+    """A line of its own colour through each list of (step, value), and a legend."""
+    every = [point for points in points_of_name.values() for point in points]
+    if not every:
+        return tag("p", f"{title}: no finite values.")
+    axes = _StepAxes(math.ceil(max(step for step, _ in every)), [value for _, value in every])
+    lines, legend = [], []
+    for at, (name, points) in enumerate(points_of_name.items()):
+        dots = axes.dots(points) if len(points) <= _MOST_MARKED else []
+        lines.append(tag("g", axes.line(points), *dots, class_=f"series-{at}"))
+        legend.append(tag("li", name, class_=f"series-{at}"))
+    return tag("figure", tag("figcaption", title), axes.drawing(title, *lines), tag("ul", *legend, class_="legend"))
 
-    parts = []
-    for level in (0, top / 2, top):
-        parts.append(tag("line", x1=x(0), x2=x(len(per_step)), y1=y(level), y2=y(level)))
-        parts.append(tag("text", f"{level:.3g}", x=_LEFT - 6, y=y(level) + 4, text_anchor="end"))
-    for step in sorted({0, len(per_step) // 2, len(per_step)}):
-        parts.append(tag("text", f"{step:,}", x=x(step), y=_HEIGHT - _BOTTOM + 16, text_anchor="middle"))
-    parts.append(tag("text", "step", x=x(len(per_step) / 2), y=_HEIGHT - 4, text_anchor="middle"))
-    parts.append(tag("polyline", points=" ".join(f"{x(step)},{y(value)}" for step, value in points)))
-    parts += [tag("circle", tag("title", f"{value:.3f}"), cx=x(step), cy=y(value), r=4) for step, value in marks]
-    drawing = tag("svg", *parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title)
-    return tag("figure", tag("figcaption", title), drawing)
+
+class _StepAxes:
+    """Steps from left to right, and values from 0 up."""
+
+    def __init__(self, steps: int, values: Sequence[float]) -> None:
+        self._steps, self._top = steps, _round_up(max(values))
+
+    def _x(self, step: float) -> float:
+        return round(_LEFT + step / self._steps * (_WIDTH - _LEFT - 2 * _EDGE), 1)
+
+    def _y(self, value: float) -> float:
+        return round(_EDGE + (1 - value / self._top) * (_HEIGHT - _BOTTOM - _EDGE), 1)
+
+    def line(self, points: Iterable[Sequence[float]]) -> Markup:
+        return tag("polyline", points=" ".join(f"{self._x(step)},{self._y(value)}" for step, value in points))
+
+    def dots(self, points: Iterable[Sequence[float]]) -> list[Markup]:
+        return [tag("circle", tag("title", f"{y:.3f}"), cx=self._x(x), cy=self._y(y), r=4) for x, y in points]
+
+    def drawing(self, title: str, *shapes: Markup) -> Markup:
+        x, y, parts = self._x, self._y, []
+        for level in (0, self._top / 2, self._top):
+            parts.append(tag("line", x1=x(0), x2=x(self._steps), y1=y(level), y2=y(level)))
+            parts.append(tag("text", f"{level:.3g}", x=_LEFT - 6, y=y(level) + 4, text_anchor="end"))
+        for step in sorted({0, self._steps // 2, self._steps}):
+            parts.append(tag("text", f"{step:,}", x=x(step), y=_HEIGHT - _BOTTOM + 16, text_anchor="middle"))
+        parts.append(tag("text", "step", x=x(self._steps / 2), y=_HEIGHT - 4, text_anchor="middle"))
+        return tag("svg", *parts, *shapes, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title)
 
 
 def scatter(title: str, true: np.ndarray, predicted: np.ndarray) -> Markup:

@@ -1,17 +1,15 @@
 """report.html: one file, with no script and nothing to fetch, that shows whether the model is any good."""
 
 from collections.abc import Callable, Iterable, Mapping
-from importlib.resources import files
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from lightning_finetune.atomic import write_text
 from lightning_finetune.dotted_keys import flatten
 from lightning_finetune.model_folder import FILE_OF_FORMAT
 from lightning_finetune.report.classification import classification_sections
 from lightning_finetune.report.figures import score_table
-from lightning_finetune.report.markup import Markup, chart, table, tag
+from lightning_finetune.report.markup import Markup, chart, table, tag, write_page
 from lightning_finetune.report.multi_label import multi_label_sections
 from lightning_finetune.report.regression import regression_sections
 from lightning_finetune.report.sections import Sections, Tested, note
@@ -27,10 +25,6 @@ _SECTIONS_OF_TASK: dict[type[Task], Callable[[Any, Tested], Sections]] = {
     Tagging: tagging_sections,
 }
 _MOST_DROPPED = 200
-_HEAD = Markup(
-    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
-    """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
-)
 
 
 def write_report(
@@ -52,16 +46,7 @@ def write_report(
         "Export check": _exports(result["export"]),
         "Settings": [tag("details", tag("summary", "All keys"), _pairs(flatten(result["config"])))],
     }
-    style = Markup((files(__package__) / "page.css").read_text(encoding="utf-8"))
-    body = (tag("section", tag("h2", heading), *parts) for heading, parts in sections.items() if parts)
-    page = tag(
-        "html",
-        tag("head", _HEAD, tag("title", title), tag("style", style)),
-        tag("body", tag("h1", title), *body),
-        lang="en",
-    )
-    # A file's name can hold bytes that are no text.
-    write_text(path, f"<!doctype html>\n{page}\n".encode(errors="replace").decode())
+    write_page(path, title, sections)
 
 
 def _pairs(values: dict[str, Any]) -> Markup:

@@ -1,5 +1,6 @@
 """The run's checkpoints: the last state, to resume from, and the weights that validated best."""
 
+import signal
 import sys
 import time
 from contextlib import AbstractContextManager, ExitStack
@@ -9,15 +10,17 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 
 from lightning_finetune import console
 from lightning_finetune.atomic import atomic_path
-from lightning_finetune.errors import ConfigError, GradientError
+from lightning_finetune.errors import ConfigError, FineTuneError, GradientError
 from lightning_finetune.run import ranks
 from lightning_finetune.run.output import OutputFolder, writing
-from lightning_finetune.run.resume import RECORD_KEY
+from lightning_finetune.run.resume import RECORD_KEY, read_checkpoint
+from lightning_finetune.run.settings import Settings
 from lightning_finetune.run.signals import handling_stop_signals
 from lightning_finetune.run.task_module import TaskModule
 from lightning_finetune.tasks import Task
@@ -50,11 +53,15 @@ def _stop(what_happened: str, signal_number: int, folder: OutputFolder) -> None:
     sys.exit(128 + signal_number)
 
 
-class LastCheckpoint(Callback):
-    """Saves after each epoch, every so many steps, and at the first step after SIGTERM or Ctrl-C."""
+class LastCheckpoint(Checkpoint):
+    """Saves after each epoch, every so many steps or minutes, and at the first step after a signal to stop.
 
-    def __init__(self, folder: OutputFolder, every_n_steps: int | None, record: dict[str, Any]) -> None:
-        self._folder, self._every_n_steps, self._record = folder, every_n_steps, record
+    Lightning calls a `Checkpoint` after all other callbacks, so what those decide at an epoch's end is saved too.
+    """
+
+    def __init__(self, folder: OutputFolder, section: Settings, record: dict[str, Any]) -> None:
+        self._folder, self._record = folder, record
+        self._every_n_steps, self._every_n_minutes = section["every_n_steps"], section["every_n_minutes"]
         self._signal, self._signal_time = 0, 0.0
         self._handlers = ExitStack()
 
@@ -63,7 +70,7 @@ class LastCheckpoint(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._handlers.enter_context(handling_stop_signals(self._note_signal))
-        self._step = trainer.global_step
+        self._step, self._saved_at = trainer.global_step, time.monotonic()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *batch: Any) -> None:
         stepped, self._step = trainer.global_step != self._step, trainer.global_step
@@ -72,7 +79,7 @@ class LastCheckpoint(Callback):
             trainer.should_stop = True
         # Resumed from an epoch's last batch, Lightning would skip that epoch's validation.
         if stepped and not trainer.is_last_batch and not trainer.should_stop:
-            self._save(trainer, due=self._every_n_steps is not None and self._step % self._every_n_steps == 0)
+            self._save(trainer, due=self._is_due())
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._save(trainer, due=True)
@@ -83,16 +90,25 @@ class LastCheckpoint(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._handlers.close()
 
+    def _is_due(self) -> bool:
+        if self._every_n_steps is not None and self._step % self._every_n_steps == 0:
+            return True
+        minutes = (time.monotonic() - self._saved_at) / 60
+        # Each process has its own clock, and all must save together.
+        return self._every_n_minutes is not None and bool(ranks.largest(minutes >= self._every_n_minutes))
+
     def _note_signal(self, number: int, frame: FrameType | None) -> None:
         if not self._signal:
             self._signal, self._signal_time = number, time.monotonic()
-        elif time.monotonic() - self._signal_time > _ECHO_SECONDS:
+        # Only a person is impatient. SLURM follows its warning with SIGTERM, which must not cut the saving short.
+        elif number in (signal.SIGINT, self._signal) and time.monotonic() - self._signal_time > _ECHO_SECONDS:
             sys.exit(128 + number)
 
     def _save(self, trainer: Trainer, due: bool) -> None:
         stop = ranks.largest(self._signal)
         if due or stop:
             trainer.save_checkpoint(self._folder.last_checkpoint, weights_only=False)
+            self._saved_at = time.monotonic()
         if stop:
             _stop(f"Stopped and saved after step {trainer.global_step}", stop, self._folder)
 
@@ -119,11 +135,6 @@ class BestWeights(Callback):
         # The first release chose on any number of rows, and its runs go on as they began.
         self.chooses = state_dict.get("chooses", True)
         self._choices = state_dict.get("choices", {})
-        if self.step is not None and not self._path.is_file():
-            raise ConfigError(
-                f"{self._path} is missing. It held the weights of step {self.step}, which validated best.\n"
-                "Put it back beside last.ckpt, or start anew with overwrite=true in place of resume=true."
-            )
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert isinstance(pl_module, TaskModule)
@@ -163,5 +174,8 @@ class BestWeights(Callback):
         if self._restored or self.step in (None, trainer.global_step):
             return
         self._restored = True
-        weights = torch.load(self._path, map_location="cpu", weights_only=True)["state_dict"]
+        try:
+            weights = read_checkpoint(self._path, "state_dict")["state_dict"]
+        except ConfigError as error:  # Its status would say that nothing was trained.
+            raise FineTuneError(f"The best weights cannot be put back. {error}") from error
         set_model_state_dict(pl_module, weights, options=StateDictOptions(full_state_dict=True))

@@ -40,6 +40,12 @@ def find_cluster_task() -> ClusterTask | None:
     return None
 
 
+def speaks_for_the_job() -> bool:
+    """Where a cluster runs the whole command several times, whether this is the first of them."""
+    task = find_cluster_task()
+    return task.rank == 0 if task else _number("RANK") == _number("NODE_RANK") == 0
+
+
 def require_variables(names: tuple[str, ...], needed_by: str) -> None:
     if missing := [name for name in names if not os.environ.get(name)]:
         raise ConfigError(

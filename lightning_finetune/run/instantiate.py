@@ -12,7 +12,7 @@ from lightning_finetune.errors import ConfigError
 from lightning_finetune.run.settings import is_built_in, unknown_key
 
 
-def factory(key: str, section: Any) -> Callable[..., Any]:
+def factory(key: str, section: Any) -> partial[Any]:
     """The section's target with its keys bound. Calling it raises the target's own errors, unwrapped."""
     if not isinstance(section, Mapping) or not section.get("_target_"):
         raise ConfigError(f"{key} needs a class or a function to call: +{key}._target_=package.module.Name.")

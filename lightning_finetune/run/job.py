@@ -6,7 +6,6 @@ import os
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -22,15 +21,18 @@ from lightning_finetune.models.frozen import frozen_encoder_baseline
 from lightning_finetune.report.page import write_report
 from lightning_finetune.report.sections import Tested
 from lightning_finetune.run import ranks, summary
+from lightning_finetune.run.baselines import Maker, baseline_scores
 from lightning_finetune.run.checkpoints import ending_on_signals
 from lightning_finetune.run.devices import Hardware
 from lightning_finetune.run.instantiate import factory, require_arguments
-from lightning_finetune.run.output import OutputFolder, claim_folder, refuse_used_folder, writing
+from lightning_finetune.run.loggers import log_final_scores, logging_to
+from lightning_finetune.run.output import OutputFolder, claim_folder, refuse_used_folder, using_files, writing
 from lightning_finetune.run.precision_choice import choose_precision, require_precision
-from lightning_finetune.run.result import baseline_scores, full_result, write_result
+from lightning_finetune.run.result import full_result, summary_for_a_sweep, write_result
 from lightning_finetune.run.resume import check_resumable, record_of
 from lightning_finetune.run.settings import Settings
 from lightning_finetune.run.training import Training, assemble, require_extras
+from lightning_finetune.run.verdict import warn_of_poor_model
 from lightning_finetune.unpadding.hardware import keep_freed_memory
 
 _NOTHING_TO_ACT_ON = (
@@ -40,8 +42,8 @@ _NOTHING_TO_ACT_ON = (
 )
 
 
-def run(settings: Settings, hardware: Hardware) -> float | None:
-    """Returns the best validation score."""
+def run(settings: Settings, hardware: Hardware) -> dict[str, Any] | None:
+    """Returns what a sweep compares, or None after a dry run."""
     keep_freed_memory()
     # For a model of the user's own too: on a GPU, transformers would download kernels and run them.
     os.environ.setdefault("USE_HUB_KERNELS", "0")
@@ -63,7 +65,7 @@ def run(settings: Settings, hardware: Hardware) -> float | None:
         folder = ranks.on_first(lambda: claim_folder(settings, until_the_end))
         resuming = settings["resume"] and ranks.on_first(folder.last_checkpoint.exists)
         if resuming:
-            ranks.on_all(lambda: check_resumable(folder.last_checkpoint, record))
+            ranks.on_first(lambda: check_resumable(folder, record))
         if settings["dry_run"]:
             one_device = Hardware(hardware.accelerator, hardware.devices[:1], 1, "auto")
             assemble(settings, one_device, precision, data, model, folder, record)
@@ -74,14 +76,13 @@ def run(settings: Settings, hardware: Hardware) -> float | None:
 
         training = assemble(settings, hardware, precision, data, model, folder, record)
         _tell(summary.start_line(hardware, precision, folder))
-        frozen = frozen_encoder_baseline(model, data) if ranks.is_first() else None
-        with writing(folder.root), ending_on_signals(folder):
+        frozen = frozen_encoder_baseline(model, data) if settings["baselines"] and ranks.is_first() else None
+        with using_files(folder.root), ending_on_signals(folder), logging_to(training.trainer.logger, settings):
             _fit_and_test(training, data, folder.last_checkpoint if resuming else None)
             if ranks.is_first():
-                makers = chain(data.baseline_makers(), [("frozen_encoder", frozen)] if frozen else [])
-                result = full_result(data, training, precision, baseline_scores(data, makers))
-                _finish(result | {"warnings": warned, "config": settings}, data, training, folder)
-        return training.best.scores.get(data.score_names[0])
+                result = full_result(data, training, precision) | {"warnings": warned, "config": settings}
+                _finish(result, data, training, folder, [("frozen_encoder", frozen)] if frozen else [])
+        return summary_for_a_sweep(data, training, folder.report, len(warned))
 
 
 def _fit_and_test(training: Training, data: TaskData, checkpoint: Path | None) -> None:
@@ -125,17 +126,40 @@ def _with_the_models_revision(data: Settings, model: Settings) -> Settings:
 
 def _end_dry_run(data: TaskData, folder: OutputFolder) -> None:
     if folder.files_of_a_run():
-        print(f"The config and the data are in order. The run in {folder.root} is left as it is.")
+        console.show(f"The config and the data are in order. The run in {folder.root} is left as it is.")
         return
     with writing(folder.result):
         write_result(folder.result, {"data": data.summary()})
-    print(f"The config and the data are in order: {folder.result}\nLeave out dry_run=true to train.")
+    console.show(f"The config and the data are in order: {folder.result}\nLeave out dry_run=true to train.")
 
 
-def _finish(result: dict[str, Any], data: TaskData, training: Training, folder: OutputFolder) -> None:
-    if any(export.report for export in training.exports.values()):
-        data.write_model_files(folder.model)
-    write_result(folder.result, result)
+def _finish(
+    result: dict[str, Any], data: TaskData, training: Training, folder: OutputFolder, more_baselines: list[Maker]
+) -> None:
+    """The model's own files come first, so that they outlast even a kill in what follows."""
+    with writing(folder.root):
+        if any(export.report for export in training.exports.values()):
+            data.write_model_files(folder.model)
+        write_result(folder.result, result)
+    if result["config"]["baselines"]:
+        result["baselines"] = baseline_scores(data, more_baselines)
+    with console.warning_if_it_fails("The scores are not checked for signs of a poor model"):
+        warn_of_poor_model(data, training, result["baselines"])
+    if logger := training.trainer.logger:
+        log_final_scores(logger, result)
+    with console.warning_if_it_fails(f"{folder.report} is not written"):
+        _write_report(result, data, training, folder)
+    with writing(folder.result):
+        write_result(folder.result, result)
+    console.show(summary.closing_lines(result, data.learning_task, folder))
+    if failures := [str(export.error) for export in training.exports.values() if export.error]:
+        raise ExportError(
+            "\n".join(failures) + f"\nThe trained weights are safe in {folder.best_checkpoint.parent}. To export them "
+            f"without training again, run the same command with: output_dir={folder.root} resume=true"
+        )
+
+
+def _write_report(result: dict[str, Any], data: TaskData, training: Training, folder: OutputFolder) -> None:
     task, rows = data.learning_task, training.module.rows
     tested = Tested(
         targets=data.row_targets[rows],
@@ -147,12 +171,6 @@ def _finish(result: dict[str, Any], data: TaskData, training: Training, folder: 
     title = f"Fine-tuning on {Path(data.sources['train'].name).name}"
     dropped = ((source.name, row.line, row.reason) for source in data.sources.values() for row in source.dropped)
     write_report(folder.report, title, result, task, tested, dropped, training.history.state_dict())
-    print(summary.closing_lines(result, task, folder))
-    if failures := [str(export.error) for export in training.exports.values() if export.error]:
-        raise ExportError(
-            "\n".join(failures) + f"\nThe trained weights are safe in {folder.best_checkpoint.parent}. To export them "
-            f"without training again, run the same command with: output_dir={folder.root} resume=true"
-        )
 
 
 def _tell(message: str) -> None:

@@ -1,5 +1,6 @@
 """The folder of a run: who may write to it, and what goes where."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from lightning_finetune.errors import ConfigError, FineTuneError
 from lightning_finetune.model_folder import FILE_OF_FORMAT
 from lightning_finetune.run.settings import Settings
 
+_ONLY_OF_WRITES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 _LOCK_FILE = ".lock"
 _MODEL_FILES = (*FILE_OF_FORMAT.values(), "config.json", "tokenizer.json", "serving.properties", FEATURES_FILE)
 
@@ -106,6 +108,22 @@ def writing(path: Path) -> Iterator[None]:
         raise FineTuneError(
             f"Cannot write {path}: {error.strerror or error}.\n"
             "The last checkpoint that was written is whole. Make room, and run the same command with resume=true."
+        ) from error
+
+
+@contextmanager
+def using_files(root: Path) -> Iterator[None]:
+    """For code that both reads and writes, such as the user's callbacks."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _ONLY_OF_WRITES:
+            with writing(error.filename or root):
+                raise
+        if error.filename is None:
+            raise
+        raise FineTuneError(
+            f"Cannot use {error.filename}: {error.strerror}.\nMend that, and run the same command with resume=true."
         ) from error
 
 

@@ -42,6 +42,10 @@ class History(Callback):
         self.validations: list[dict[str, Any]] = []
         self.rows, self.seconds = 0, 0.0
 
+    @property
+    def rows_per_second(self) -> float:
+        return self.rows / self.seconds if self.seconds else 0.0
+
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("losses", "gradient_norms", "validations", "rows", "seconds")}
 

@@ -1,6 +1,7 @@
 """What a checkpoint records of its run, and whether another run may continue from it."""
 
 import warnings
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from lightning_finetune.dotted_keys import flatten
 from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.run.devices import Hardware
+from lightning_finetune.run.output import OutputFolder
 from lightning_finetune.run.settings import PATH_KEYS, Settings
 
 RECORD_KEY = "lightning_finetune"
@@ -52,8 +54,12 @@ def record_of(settings: Settings, hardware: Hardware, precision: str, data_finge
     return {"format_version": _FORMAT_VERSION, "settings": values, "data_fingerprint": data_fingerprint}
 
 
-def check_resumable(checkpoint: Path, record: dict[str, Any]) -> None:
-    saved = _read_record(checkpoint)
+def check_resumable(folder: OutputFolder, record: dict[str, Any]) -> None:
+    checkpoint = folder.last_checkpoint
+    contents = read_checkpoint(checkpoint, RECORD_KEY)
+    saved = contents[RECORD_KEY]
+    if saved["format_version"] > _FORMAT_VERSION:
+        raise ConfigError(f"{checkpoint} was written by a newer lightning-finetune. Upgrade the package to resume it.")
     before, now = saved["settings"], record["settings"]
     changes = {
         key: f"{key} was {before.get(key, 'not set')} and is now {now.get(key, 'not set')}"
@@ -68,6 +74,8 @@ def check_resumable(checkpoint: Path, record: dict[str, Any]) -> None:
             "\n- ".join([f"Cannot resume from {checkpoint}, because:", *decisive])
             + "\nRepeat the first run's command with resume=true added, or start anew in another output_dir."
         )
+    if contents["callbacks"]["BestWeights"]["step"] is not None:
+        read_checkpoint(folder.best_checkpoint, "state_dict")
     if changes:
         warnings.warn(
             f"Since the checkpoint, {'; '.join(changes.values())}. Training goes on under the new settings, so it "
@@ -77,15 +85,22 @@ def check_resumable(checkpoint: Path, record: dict[str, Any]) -> None:
         )
 
 
-def _read_record(checkpoint: Path) -> dict[str, Any]:
+def read_checkpoint(path: Path, needed_key: str) -> dict[str, Any]:
+    """Its tensors are mapped from the file, and cost no memory until they are used."""
+    way_on = "Restore it from a copy, or start anew with overwrite=true in place of resume=true."
     try:
-        record: dict[str, Any] = torch.load(checkpoint, map_location="cpu", weights_only=True, mmap=True)[RECORD_KEY]
-        version = record["format_version"]
+        file = path.open("rb")
+    except FileNotFoundError as error:
+        raise ConfigError(f"{path} is missing.\n{way_on}") from error
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
+    try:
+        # torch stores checksums, but does not look at them.
+        with file, zipfile.ZipFile(file) as archive:
+            if damaged := archive.testzip():
+                raise zipfile.BadZipFile(damaged)
+        contents: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        contents[needed_key]
     except Exception as error:  # A damaged file can fail in the zip reader, the unpickler or the lookup.
-        raise ConfigError(
-            f"{checkpoint} is damaged, or is no checkpoint of this command.\n"
-            "Restore it from a copy, or start anew with overwrite=true in place of resume=true."
-        ) from error
-    if version > _FORMAT_VERSION:
-        raise ConfigError(f"{checkpoint} was written by a newer lightning-finetune. Upgrade the package to resume it.")
-    return record
+        raise ConfigError(f"{path} is damaged, or is no checkpoint of this command.\n{way_on}") from error
+    return contents

@@ -59,15 +59,17 @@ _POSITIVE = _number("a number above 0", lambda value: value > 0)
 _NOT_NEGATIVE = _number("a number from 0", lambda value: value >= 0)
 _RATE = _number("a number from 0 to below 1", lambda value: 0 <= value < 1)
 _FRACTION = _number("a number between 0 and 1", lambda value: 0 < value < 1)
+_SEED = Rule("a whole number from 0 to 4294967295", lambda value: type(value) is int and 0 <= value < 2**32)
 _NO_LIMIT = Rule("-1", lambda value: value == -1)
 
 # A * stands for a name of the user's choice.
 RULES = {
-    "seed": Rule("a whole number from 0 to 4294967295", lambda value: type(value) is int and 0 <= value < 2**32),
+    "seed": _SEED,
     "output_dir": _optional(_TEXT),
     "overwrite": _FLAG,
     "resume": _FLAG,
     "dry_run": _FLAG,
+    "baselines": _FLAG,
     "compile": _FLAG,
     "strategy.name": _one_of("auto", "ddp", "fsdp2"),
     "precision.mode": _one_of("auto", "32-true", "bf16-mixed", "16-mixed"),
@@ -87,7 +89,11 @@ RULES = {
     "regularize.*.l2": _NOT_NEGATIVE,
     "unfreeze.*.pattern": _TEXT,
     "unfreeze.*.epoch": _optional(_whole(0)),
+    "early_stopping.patience": _optional(_whole(1)),
+    "early_stopping.monitor": _optional(_TEXT),
+    "early_stopping.min_delta": _NOT_NEGATIVE,
     "checkpoint.every_n_steps": _optional(_whole(1)),
+    "checkpoint.every_n_minutes": _optional(_POSITIVE),
     "export.formats": _list_of(_one_of(*FILE_OF_FORMAT)),
     "model.name": _optional(_TEXT),
     "model.revision": _optional(_TEXT),
@@ -112,6 +118,7 @@ RULES = {
     "data.max_rows": _optional(_whole(1)),
     "data.validation_fraction": _RATE,
     "data.test_fraction": _FRACTION,
+    "data.split_seed": _optional(_SEED),
     "data.class_weights": _one_of("auto", "none", "sqrt", "balanced"),
     "data.batch_size": _whole(1),
     "data.max_length": _optional(_whole(1)),
@@ -124,7 +131,7 @@ _NAMED_ENTRIES = {"regularize": ("pattern",), "unfreeze": ("pattern", "epoch")}
 _KEY_FOR_TRAINER_ARGUMENT = {
     "strategy": "strategy=auto|ddp|fsdp2",
     "precision": "precision=auto|32|bf16|16",
-    "logger": "logger=csv|tensorboard|none",
+    "logger": "logger=csv|tensorboard|wandb|mlflow|none",
     "callbacks": "+callbacks.NAME._target_=CLASS",
     "default_root_dir": "output_dir=FOLDER",
     "enable_checkpointing": "checkpoint.every_n_steps=N",
@@ -219,6 +226,9 @@ def _problems_of_combinations(settings: Settings) -> Iterator[str]:
         yield "resume=true needs the folder of the run to continue: output_dir=FOLDER."
     if settings["trainer"]["max_epochs"] == settings["trainer"]["max_steps"] == -1:
         yield "trainer.max_epochs=-1 needs trainer.max_steps: the learning rate falls to 0 at the last step."
+    stopping = settings["early_stopping"]
+    if stopping["patience"] is None and (stopping["monitor"] or stopping["min_delta"]):
+        yield "Early stopping is off until you set early_stopping.patience=N, the validations to wait for a gain."
     if settings["strategy"]["name"] == "fsdp2" and settings["precision"]["mode"] == "16-mixed":
         yield "strategy=fsdp2 has no loss scaling, so it cannot run precision=16. Use precision=bf16 or precision=32."
     for section, required in _NAMED_ENTRIES.items():

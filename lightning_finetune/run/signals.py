@@ -5,10 +5,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+# A closed terminal, and the two that SLURM is told to send ahead of a time limit. Windows has none of them.
+_NOTICES = [getattr(signal, name) for name in ("SIGHUP", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+
 
 @contextmanager
 def handling_stop_signals(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
-    earlier_handlers = {number: signal.signal(number, handler) for number in (signal.SIGINT, signal.SIGTERM)}
+    # nohup works by ignoring SIGHUP, so an ignored notice stays ignored.
+    notices = [number for number in _NOTICES if signal.getsignal(number) != signal.SIG_IGN]
+    earlier_handlers = {number: signal.signal(number, handler) for number in (signal.SIGINT, signal.SIGTERM, *notices)}
     try:
         yield
     finally:

@@ -53,7 +53,8 @@ def closing_lines(result: Mapping[str, Any], task: Task, folder: OutputFolder) -
     width = max(len(row[0]) for row in table)
     cell_width = max(10, *(len(cell) + 2 for row in table for cell in row[1:]))
     lines = ["", *(row[0].ljust(width) + "".join(cell.rjust(cell_width) for cell in row[1:]) for row in table), ""]
-    lines += [f"Report   {folder.report}", f"Figures  {folder.result}"]
+    lines += [f"Report   {folder.report}"] if folder.report.exists() else []
+    lines.append(f"Figures  {folder.result}")
     exported = {name: entry for name, entry in result["export"].items() if "route" in entry}
     for name, entry in exported.items():
         lines.append(f"Model    {folder.model / FILE_OF_FORMAT[name]} (verified to {entry['max_difference']:.0e})")

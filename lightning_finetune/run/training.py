@@ -1,14 +1,15 @@
 """Puts a run's module, callbacks and Trainer together from its settings."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, ProgressBar
 from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -28,9 +29,11 @@ from lightning_finetune.run.checkpoints import AtomicCheckpointIO, BestWeights, 
 from lightning_finetune.run.devices import Hardware
 from lightning_finetune.run.exports import RunExport, export_of
 from lightning_finetune.run.instantiate import build
+from lightning_finetune.run.loggers import import_loggers_package, logger_of
 from lightning_finetune.run.output import OutputFolder
 from lightning_finetune.run.progress import History, Progress, SeedEachBatch
 from lightning_finetune.run.settings import Settings
+from lightning_finetune.run.stopping import StopEarly, require_monitors
 from lightning_finetune.run.task_module import TaskModule
 from lightning_finetune.unpadding import is_unpadded
 
@@ -45,6 +48,7 @@ class Training:
     module: TaskModule
     history: History
     best: BestWeights
+    stopper: StopEarly
     collector: GradientCollector
     cloner: CloneInferenceTensors
     exports: dict[str, RunExport]
@@ -71,13 +75,18 @@ def assemble(
     history = History(plan, collector)
     best = BestWeights(folder, chooses=_validation_chooses(options, data))
     exports = {name: export_of(name, model, data, folder) for name in settings["export"]["formats"]}
-    callbacks = [SeedEachBatch(settings["seed"]), cloner, collector, *_chosen_callbacks(settings), history, best]
-    if options.pop("enable_progress_bar", True) and ranks.is_first():
+    validations = _count_validations(options, batches, steps)
+    stopper = StopEarly(settings["early_stopping"], data.learning_task, history, steps)
+    stopper.require_validations(validations)
+    chosen = _chosen_callbacks(settings, folder, validated=data.score_names if validations else ())
+    callbacks = [SeedEachBatch(settings["seed"]), cloner, collector, *chosen, history, best, stopper]
+    has_own_bar = any(isinstance(callback, ProgressBar) for callback in chosen)
+    if options.pop("enable_progress_bar", True) and not has_own_bar and ranks.is_first():
         callbacks.append(Progress(history, steps))
     # Earlier results go only when the weights are about to change, so a run that fails to start costs nothing.
     clear = partial(folder.clear, keep_checkpoints=settings["resume"])
     callbacks.append(LambdaCallback(on_train_start=lambda *_: ranks.on_first(clear)))
-    callbacks += [LastCheckpoint(folder, settings["checkpoint"]["every_n_steps"], record), *exports.values()]
+    callbacks += [LastCheckpoint(folder, settings["checkpoint"], record), *exports.values()]
 
     options = {
         "num_sanity_val_steps": 0,
@@ -86,11 +95,10 @@ def assemble(
         **options,
         **_placement(hardware),
         "precision": precision,
-        "logger": _logger(settings["logger"], folder),
+        "logger": ranks.on_all(lambda: logger_of(settings, folder.root)) or False,
         "callbacks": callbacks,
         "default_root_dir": folder.root,
-        "enable_checkpointing": False,
-        "enable_progress_bar": False,
+        "enable_progress_bar": has_own_bar,
         "use_distributed_sampler": False,
     }
     try:
@@ -98,11 +106,23 @@ def assemble(
     except (MisconfigurationException, TypeError, ValueError) as error:
         raise ConfigError(f"Lightning's Trainer refuses the trainer.* settings: {error}") from error
     module = TaskModule(model, data, **_optimization(settings["optimizer"], steps))
-    return Training(trainer, module, history, best, collector, cloner, exports)
+    return Training(trainer, module, history, best, stopper, collector, cloner, exports)
 
 
 def _validation_chooses(options: Settings, data: TaskData) -> bool:
     return data.has_rows_to_choose_on() and options.get("limit_val_batches") != 0
+
+
+def _count_validations(options: Settings, batches: int, steps: int) -> int:
+    """At most."""
+    if options.get("limit_val_batches") == 0:
+        return 0
+    every = options.get("val_check_interval") or 1.0
+    if not isinstance(every, int | float):  # It is a time.
+        return steps
+    batches_apart = every if isinstance(every, int) else max(1, int(every * batches))
+    epochs = steps / math.ceil(batches / options["accumulate_grad_batches"])
+    return math.ceil(epochs * batches / batches_apart)
 
 
 def _batches_per_epoch(options: Settings, batches: int) -> int:
@@ -149,13 +169,26 @@ def _optimization(settings: Settings, steps: int) -> dict[str, Any]:
     }
 
 
-def _chosen_callbacks(settings: Settings) -> list[Callback]:
+def _chosen_callbacks(settings: Settings, folder: OutputFolder, validated: Sequence[str]) -> list[Callback]:
     callbacks: list[Callback] = []
     if epochs := {entry["pattern"]: entry["epoch"] for entry in settings["unfreeze"].values()}:
         callbacks.append(Unfreeze(epochs))
     if entries := settings["regularize"].values():
         callbacks.append(Regularize({e["pattern"]: Penalty(l1=e.get("l1", 0), l2=e.get("l2", 0)) for e in entries}))
-    return callbacks + [build(f"callbacks.{name}", section) for name, section in settings["callbacks"].items()]
+    named = {name: build(f"callbacks.{name}", section) for name, section in settings["callbacks"].items()}
+    require_monitors(named, validated)
+    for name, callback in named.items():
+        if isinstance(callback, ModelCheckpoint):
+            _keep_apart(name, callback, folder.last_checkpoint.parent.resolve())
+    return [*callbacks, *named.values()]
+
+
+def _keep_apart(name: str, callback: ModelCheckpoint, ours: Path) -> None:
+    """In the run's own folder of checkpoints, it could replace or delete last.ckpt and best.ckpt."""
+    if callback.dirpath is None:
+        callback.dirpath = str(ours / name)
+    if Path(callback.dirpath) == ours:
+        raise ConfigError(f"callbacks.{name}.dirpath is the run's own {ours}. Leave it out, or name another folder.")
 
 
 def _placement(hardware: Hardware) -> dict[str, Any]:
@@ -180,14 +213,7 @@ def _placement(hardware: Hardware) -> dict[str, Any]:
     }
 
 
-def _logger(section: Settings, folder: OutputFolder) -> Any:
-    return section["_target_"] is not None and build(
-        "logger", {"save_dir": str(folder.root), "name": "logs", **section}
-    )
-
-
 def require_extras(settings: Settings) -> None:
     """What only the end of the run needs must be there before it trains."""
     import_extra("sklearn", "text", "Scoring a model")
-    if str(settings["logger"]["_target_"]).endswith("TensorBoardLogger"):
-        import_extra("tensorboard", "tensorboard", "logger=tensorboard")
+    import_loggers_package(settings["logger"])

@@ -10,7 +10,7 @@ import numpy as np
 from lightning_finetune.cells import is_missing, is_number, normalize_label
 from lightning_finetune.tasks import classes
 from lightning_finetune.tasks.base import Estimator, LabelColumn, Objection, Prediction, Task
-from lightning_finetune.tasks.linear import logistic_regression
+from lightning_finetune.tasks.linear import classifiers
 from lightning_finetune.tasks.scores import Score, Tally, log_loss, softmax
 from lightning_finetune.tasks.spelling import in_order, one_spelling
 from lightning_finetune.wording import listing
@@ -126,7 +126,7 @@ class Classification(Task):
         return np.tile(self.counts(training_targets) / len(training_targets), (len(targets), 1))
 
     def linear_models(self, features: Any, targets: np.ndarray, settings: Sequence[Any]) -> Iterator[Estimator]:
-        return (logistic_regression(features, targets, len(self.labels), each) for each in settings)
+        return classifiers(features, targets, len(self.labels), settings)
 
     def facts(self, targets: np.ndarray) -> dict[str, Any]:
         return {"classes": dict(zip(self.labels, self.counts(targets).tolist(), strict=True))}

@@ -14,7 +14,7 @@ from lightning_finetune.cells import is_missing, normalize_label
 from lightning_finetune.errors import DataError, FineTuneWarning
 from lightning_finetune.tasks import classes, lists
 from lightning_finetune.tasks.base import Estimator, LabelColumn, Objection, Prediction, Task
-from lightning_finetune.tasks.linear import logistic_regression, strengths
+from lightning_finetune.tasks.linear import classifiers_per_label
 from lightning_finetune.tasks.scores import SMALLEST_PROBABILITY, Score, Tally
 from lightning_finetune.tasks.spelling import in_order, one_spelling
 from lightning_finetune.wording import listing
@@ -150,12 +150,7 @@ class MultiLabel(Task):
         return np.tile(training_targets.mean(0), (len(targets), 1))
 
     def linear_models(self, features: Any, targets: np.ndarray, settings: Sequence[Any]) -> Iterator[Estimator]:
-        def one_per_label(strength: float) -> Estimator:
-            options = {"C": strength, "solver": "liblinear", "random_state": 0}
-            models = [logistic_regression(features, column.astype(np.int64), 2, options) for column in targets.T]
-            return lambda matrix: np.stack([model(matrix)[:, 1] for model in models], axis=1)
-
-        return map(one_per_label, strengths(settings))
+        return classifiers_per_label(features, targets, settings)
 
     def facts(self, targets: np.ndarray) -> dict[str, Any]:
         return {

@@ -12,7 +12,7 @@ from lightning_finetune.cells import is_number, tidy
 from lightning_finetune.errors import DataError
 from lightning_finetune.tasks import classes, lists
 from lightning_finetune.tasks.base import Estimator, LabelColumn, Objection, Prediction, Task, ragged
-from lightning_finetune.tasks.linear import logistic_regression, strengths
+from lightning_finetune.tasks.linear import classifiers, strengths
 from lightning_finetune.tasks.scores import Score, Tally, log_loss, softmax
 from lightning_finetune.tasks.spans import OUTSIDE, Span, bio_tags, has_position, spans_of
 from lightning_finetune.tasks.spelling import in_order, one_spelling
@@ -156,11 +156,11 @@ class Tagging(Task):
     def linear_models(self, features: Any, targets: np.ndarray, settings: Sequence[Any]) -> Iterator[Estimator]:
         """Here features are a matrix with a line per word, and the number of words in each row."""
 
-        def word_by_word(strength: float) -> Estimator:
-            model = logistic_regression(features[0], np.concatenate(list(targets)), len(self.labels), {"C": strength})
+        def by_row(model: Estimator) -> Estimator:
             return lambda other: ragged(np.split(model(other[0]), np.cumsum(other[1])[:-1]))
 
-        return map(word_by_word, strengths(settings))
+        unweighted = [{"C": strength} for strength in strengths(settings)]
+        return map(by_row, classifiers(features[0], np.concatenate(list(targets)), len(self.labels), unweighted))
 
     def facts(self, targets: np.ndarray) -> dict[str, Any]:
         spans = dict(zip(self.kinds, self.span_counts(targets).sum(0).tolist(), strict=True))

@@ -1,14 +1,20 @@
+import errno
+import io
 import random
 import resource
 import signal
 import subprocess
+import sys
 import time
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from lightning_finetune.run.signals import handling_stop_signals
 from tests import tiny
-from tests.run.hooks import DISTURB, Crash
+from tests.run.hooks import DISTURB, Crash, Disturb
 from tests.run.runs import TRAIN, Run, assert_same_bits, names_in
 
 STAGED = ["+unfreeze.encoder.pattern=encoder.embeddings.*", "+unfreeze.encoder.epoch=1"]
@@ -29,6 +35,8 @@ def test_stopped_again_and_again_it_ends_with_the_same_bits(command, quick, monk
         ("crash", 1),
         ("crash", 4),
         ("SIGTERM", 4),
+        ("SIGHUP", 5),
+        ("SIGUSR1", 6),
         ("SIGINT", 7),
         ("crash", 8),
         ("SIGINT", 8),
@@ -87,6 +95,55 @@ def test_a_damaged_or_newer_checkpoint_is_named(command, quick):
     assert "newer lightning-finetune" in command(*quick, "resume=true", status=2).output
     path.write_bytes(path.read_bytes()[:1000])
     assert "damaged" in command(*quick, "resume=true", status=2).output
+
+
+def test_a_damaged_best_checkpoint_is_named_before_training(command, quick):
+    run = command(*quick, "trainer.max_epochs=1", "baselines=false")
+    path = run.folder / "checkpoints" / "best.ckpt"
+    whole = path.read_bytes()
+    weights = run.weights("best")["model.head.weight"].numpy().tobytes()
+    for damaged in (whole[:5000], b"", whole.replace(weights, bytes(len(weights)))):
+        path.write_bytes(damaged)
+        before = run.files()
+        assert "best.ckpt is damaged" in command(*quick, "resume=true", status=2).output
+        assert run.files() == before
+
+
+def test_a_failed_read_is_not_called_a_failed_write(command, quick, monkeypatch):
+    monkeypatch.setattr(Disturb, "on_test_start", lambda *hook: Path("words.txt").read_text())
+    output = command(*quick, DISTURB, "trainer.max_steps=1", status=1).output
+    assert "Cannot use words.txt: No such file" in output and "Cannot write" not in output
+
+
+def test_by_default_it_saves_every_ten_minutes(command, quick, monkeypatch):
+    now = [0]
+    monkeypatch.setattr("lightning_finetune.run.checkpoints.time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(Disturb, "on_after_backward", lambda *hook: now.append(now.pop() + 4 * 60))
+    monkeypatch.setenv("DISTURB", "crash 7")
+    with pytest.raises(Crash):
+        command(*quick, DISTURB)
+    assert Run(Path("run")).checkpoint()["global_step"] == 6
+
+
+def test_a_closed_terminal_takes_no_words_and_the_run_is_saved_all_the_same(command, quick, monkeypatch):
+    class Closed(io.StringIO):
+        def write(self, text):
+            raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(sys, "stderr", Closed())
+    monkeypatch.setenv("DISTURB", "SIGHUP 7")  # The line of a validation comes before the checkpoint.
+    assert command(*quick, DISTURB, status=128 + signal.SIGHUP).checkpoint()["global_step"] == 8
+
+
+def test_under_nohup_a_closed_terminal_stops_nothing():
+    earlier, heard = signal.signal(signal.SIGHUP, signal.SIG_IGN), []
+    try:
+        with handling_stop_signals(lambda number, frame: heard.append(number)):
+            signal.raise_signal(signal.SIGHUP)
+            signal.raise_signal(signal.SIGUSR2)
+    finally:
+        signal.signal(signal.SIGHUP, earlier)
+    assert heard == [signal.SIGUSR2]
 
 
 def test_a_full_disk_leaves_the_last_good_checkpoint(command, quick, monkeypatch):

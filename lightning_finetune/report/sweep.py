@@ -1,0 +1,151 @@
+"""The jobs of a sweep side by side: a table for the terminal, and sweep.html."""
+
+import os
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from lightning_finetune.report.figures import aligned, figure
+from lightning_finetune.report.markup import Markup, curves, table, tag, write_page
+
+_MOST_CURVES = 6
+_RANKED_BY = "Jobs are ranked on their validation rows, so that the test scores stay unbiased."
+_SPLITS_DIFFER = (
+    "The jobs were not validated on the same rows, so part of each gap is chance. data.split_seed=0 keeps one split."
+)
+
+
+class Job(NamedTuple):
+    number: int
+    overrides: list[str]
+    sweep_folder: str
+    status: int = 0
+    message: str = ""
+    # From run/result.py. A dry run and a failed one have none.
+    summary: dict[str, Any] | None = None
+
+    def score(self, split: str = "validation") -> float | None:
+        return self.summary[split].get(self.summary["score"]) if self.summary else None
+
+    def settings(self) -> dict[str, str]:
+        pairs = (override.partition("=") for override in self.overrides)
+        return {key.lstrip("+"): value.strip("'\"") for key, _, value in pairs}
+
+
+def ranked(jobs: Sequence[Job]) -> list[list[Job]]:
+    """A list for each main score that occurs, best first. A tie goes to the lower loss, as it does within a run."""
+
+    def badness(job: Job) -> tuple[bool, float, float]:
+        assert job.summary is not None
+        sign = -1 if job.summary["higher_is_better"] else 1
+        return job.score() is None, sign * (job.score() or 0), job.summary["validation"].get("loss") or 0
+
+    groups: dict[str, list[Job]] = {}
+    for job in jobs:
+        if job.summary:
+            groups.setdefault(job.summary["score"], []).append(job)
+    return [sorted(group, key=badness) for group in groups.values()]
+
+
+def comparison_lines(jobs: Sequence[Job]) -> str:
+    keys, parts = _varied_keys(jobs), []
+    for group in ranked(jobs):
+        parts.append(aligned(_ranking(group, keys), text_columns=2 + len(keys)))
+        if means := _means_over_seeds(group, keys):
+            parts.append(aligned(means, text_columns=len(keys) - 1))
+        parts += [_SPLITS_DIFFER] if _splits_differ(group) else []
+    failed = [job for job in jobs if job.status]
+    lines = [f"{len(jobs) - len(failed)} of {len(jobs)} jobs ended well."]
+    lines += [f"Failed: {_name(job, keys)}. {_first_line(job)}" for job in failed]
+    return "\n" + "\n\n".join([*parts, "\n".join(lines)])
+
+
+def write_comparison(path: Path, jobs: Sequence[Job]) -> None:
+    keys, sections = _varied_keys(jobs), {}
+    for group in ranked(jobs):
+        sections[f"Ranked by {_title(group)}"] = _section(group, keys, path.parent)
+    sections["Failed jobs"] = [
+        tag("p", f"{_name(job, keys)}\n{job.message}", class_="warning") for job in jobs if job.status
+    ]
+    shared = [[key, value] for key, value in jobs[0].settings().items() if key not in keys]
+    sections["Overrides of every job"] = [table(["key", "value"], shared, text_columns=2)]
+    write_page(path, f"A sweep over {', '.join(keys)}" if keys else "A sweep", sections)
+
+
+def _section(group: list[Job], keys: list[str], folder: Path) -> list[Markup]:
+    header, *rows = _ranking(group, keys)
+    lines: list[list[object]] = []
+    for job, row in zip(group, rows, strict=True):
+        facts = job.summary or {}
+        address = quote(os.fsencode(Path(os.path.relpath(facts["report"], folder)).as_posix()))
+        more = [f"{facts['steps']:,}", f"{facts['rows_per_second']:,.1f}", facts["warnings"]]
+        lines.append([row[0], tag("a", row[1], href=address), *row[2:], *more])
+    whole = table([*header, "steps", "rows per second", "warnings"], lines, text_columns=2 + len(keys))
+    parts = [tag("div", whole, class_="scores"), tag("p", _RANKED_BY, class_="note")]
+    if _splits_differ(group):
+        parts.append(tag("p", _SPLITS_DIFFER, class_="warning"))
+    if means := _means_over_seeds(group, keys):
+        parts += [tag("h3", "Mean and standard deviation"), table(means[0], means[1:], text_columns=len(keys) - 1)]
+    best = {_name(job, keys): job.summary for job in group[:_MOST_CURVES] if job.summary}
+    charts = (
+        curves(title, {name: summary[key] for name, summary in best.items()})
+        for title, key in (("Loss in training", "losses"), (f"Validation {_title(group)}", "curve"))
+    )
+    return [*parts, tag("h3", f"The best {len(best)}"), tag("div", *charts, class_="charts")]
+
+
+def _ranking(group: list[Job], keys: list[str]) -> list[list[str]]:
+    rows = [["rank", "job", *keys, f"validation {_title(group)}", f"test {_title(group)}"]]
+    for rank, job in enumerate(group, 1):
+        place = "" if job.score() is None else str(rank)
+        rows.append([place, str(job.number), *_values(job, keys), figure(job.score()), figure(job.score("test"))])
+    return rows
+
+
+def _means_over_seeds(group: list[Job], keys: list[str]) -> list[list[str]]:
+    if "seed" not in keys:
+        return []
+    others = [key for key in keys if key != "seed"]
+    alike: dict[tuple[str, ...], list[Job]] = {}
+    for job in group:
+        alike.setdefault(tuple(_values(job, others)), []).append(job)
+    rows = [
+        [*values, str(len(jobs)), *(_spread([job.score(split) for job in jobs]) for split in ("validation", "test"))]
+        for values, jobs in alike.items()
+    ]
+    return [[*others, "seeds", f"validation {_title(group)}", f"test {_title(group)}"], *rows]
+
+
+def _spread(scores: list[float | None]) -> str:
+    known = [score for score in scores if score is not None]
+    if len(known) < 2:
+        return figure(known[0] if known else None)
+    return f"{figure(statistics.mean(known))} +/- {figure(statistics.stdev(known))}"
+
+
+def _varied_keys(jobs: Sequence[Job]) -> list[str]:
+    settings = [job.settings() for job in jobs]
+    keys = dict.fromkeys(key for each in settings for key in each)
+    return [key for key in keys if len({each.get(key) for each in settings}) > 1]
+
+
+def _values(job: Job, keys: list[str]) -> list[str]:
+    return [job.settings().get(key, "") for key in keys]
+
+
+def _name(job: Job, keys: list[str]) -> str:
+    return ", ".join([f"job {job.number}", *map("=".join, zip(keys, _values(job, keys), strict=True))])
+
+
+def _first_line(job: Job) -> str:
+    return job.message.partition("\n")[0] or f"Its exit status is {job.status}."
+
+
+def _title(group: list[Job]) -> str:
+    return str((group[0].summary or {})["title"])
+
+
+def _splits_differ(group: list[Job]) -> bool:
+    return len({job.summary["split"] for job in group if job.summary}) > 1

@@ -1,0 +1,144 @@
+"""A run's logger: where it writes, and what it is told beyond Lightning's own values."""
+
+import inspect
+import os
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.loggers import Logger, MLFlowLogger, TensorBoardLogger, WandbLogger
+from lightning.pytorch.loggers.logger import DummyLogger
+
+from lightning_finetune.dotted_keys import flatten
+from lightning_finetune.errors import ConfigError, FineTuneWarning
+from lightning_finetune.extras import import_extra
+from lightning_finetune.run import ranks
+from lightning_finetune.run.instantiate import build, factory
+from lightning_finetune.run.settings import Settings
+
+# Each is also the name of its extra, and of its choice for logger=.
+_MODULE_OF_LOGGER = {"TensorBoardLogger": "tensorboard", "WandbLogger": "wandb", "MLFlowLogger": "mlflow"}
+_NO_TELEMETRY = {
+    "wandb": {"WANDB_ERROR_REPORTING": "false"},
+    "mlflow": {"MLFLOW_DISABLE_TELEMETRY": "true"},
+}
+_LOGS = "logs"
+
+
+def import_loggers_package(section: Settings) -> None:
+    """With its telemetry off, unless the user has set the variable."""
+    if module := _MODULE_OF_LOGGER.get(str(section["_target_"]).rpartition(".")[2]):
+        for name, value in _NO_TELEMETRY.get(module, {}).items():
+            os.environ.setdefault(name, value)
+        import_extra(module, module, f"logger={module}")
+
+
+def logger_of(settings: Settings, root: Path) -> Logger | None:
+    if settings["logger"]["_target_"] is None:
+        return None
+    if not settings["dry_run"]:
+        return _build(settings["logger"], root)
+    # Some loggers write as soon as they are made.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as elsewhere:
+        return _build(settings["logger"], Path(elsewhere))
+
+
+def _build(section: Settings, root: Path) -> Logger:
+    target = factory("logger", section).func
+    if target is MLFlowLogger and not ranks.is_first():
+        return DummyLogger()  # Each process would make the database, all at once.
+    chosen = {key: value for key, value in _defaults(target, section, root).items() if section.get(key) is None}
+    with _starting():
+        logger: Logger = build("logger", section | chosen)
+    return logger
+
+
+def _defaults(target: Callable[..., Any], section: Settings, root: Path) -> Settings:
+    logs = (root / _LOGS).absolute()
+    if target is WandbLogger:
+        return {"save_dir": str(logs), "name": root.as_posix()}
+    if target is MLFlowLogger:
+        # The variable is read here and not in the config, which is stored: it may hold a password.
+        place = section.get("tracking_uri") or os.environ.get("MLFLOW_TRACKING_URI")
+        return {"run_name": root.as_posix(), "tracking_uri": place or f"sqlite:///{(logs / 'mlflow.db').as_posix()}"}
+    parameters = inspect.signature(target).parameters
+    takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+    usual = {"save_dir": str(root), "name": _LOGS}
+    return {key: value for key, value in usual.items() if key not in section and (takes_any or key in parameters)}
+
+
+@contextmanager
+def _starting() -> Iterator[None]:
+    try:
+        yield
+    except ConfigError:
+        raise
+    except Exception as error:  # Each service has error classes of its own.
+        raise ConfigError(f"The logger cannot start: {error}\nMend its settings, or choose logger=csv.") from error
+
+
+@contextmanager
+def logging_to(logger: Logger | None, settings: Settings) -> Iterator[None]:
+    """Start the logger with the run's settings. Once it has started, a failure of it is only a warning."""
+    active = logger if ranks.is_first() else None
+    ranks.on_all(lambda: _start(active, settings) if active else None)
+    failed = True
+    try:
+        yield
+        failed = False
+    finally:
+        if isinstance(active, WandbLogger):
+            # Lightning leaves it open, and the next job of a sweep would log into it.
+            _Fuse().guard(active.experiment.finish)(exit_code=int(failed))
+
+
+def _start(logger: Logger, settings: Settings) -> None:
+    with _starting():
+        if isinstance(logger, WandbLogger):
+            Path(logger.save_dir or ".").mkdir(parents=True, exist_ok=True)
+        logger.log_hyperparams(_as_parameters(settings))
+    fuse = _Fuse()
+    for name in ("log_hyperparams", "log_metrics", "save", "finalize"):
+        setattr(logger, name, fuse.guard(getattr(logger, name)))
+
+
+def _as_parameters(settings: Settings) -> dict[str, Any]:
+    # A logger's own settings may hold its key.
+    return flatten({section: value for section, value in settings.items() if section != "logger"})
+
+
+def log_final_scores(logger: Logger, result: Mapping[str, Any]) -> None:
+    """`best/` has the validation scores of the weights that were kept, which the last `val/` need not be."""
+    groups = {"test": result["test"], "best": result["validation"]}
+    groups |= {f"baselines/{name}": scores for name, scores in result["baselines"].items()}
+    values = {f"{group}/{name}": v for group, scores in groups.items() for name, v in scores.items() if v is not None}
+    step = result["training"]["steps"]
+    if isinstance(logger, TensorBoardLogger):
+        # Its table of runs shows only the scores that come together with the settings.
+        logger.log_hyperparams(_as_parameters(result["config"]), values, step)
+    else:
+        logger.log_metrics(values, step)
+    logger.finalize("success")
+
+
+class _Fuse:
+    """Calls that warn of their first failure, and then do nothing: a server that is down makes each one wait."""
+
+    def __init__(self) -> None:
+        self._blown = False
+
+    def guard(self, call: Callable[..., Any]) -> Callable[..., None]:
+        def guarded(*arguments: Any, **options: Any) -> None:
+            if self._blown:
+                return
+            try:
+                call(*arguments, **options)
+            except Exception as error:
+                self._blown = True
+                message = f"The logger failed, and the run goes on without it. {type(error).__name__}: {error}"
+                warnings.warn(message, FineTuneWarning, stacklevel=2)
+
+        return guarded

@@ -1,0 +1,60 @@
+"""Warnings of a model that is not to be trusted, with the advice that fits its training."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from lightning_finetune.data.task import TaskData
+from lightning_finetune.errors import FineTuneWarning
+from lightning_finetune.report.figures import baseline_title, figure
+from lightning_finetune.run.training import Training
+from lightning_finetune.tasks.base import are_finite
+from lightning_finetune.tasks.scores import Scores
+
+_TRAIN_MORE = "Train longer (trainer.max_epochs), add rows, or try another optimizer.lr."
+_LOWER_THE_RATE = "Lower optimizer.lr, first to a tenth."
+# How many times the loss of a guess shows divergence, and how many times an overfitted model can have on test rows.
+_RISE, _RISE_BY_OVERFITTING = 2, 10
+# Before this, a new model may still give every row the same answer.
+_STEPS_TO_TELL_ROWS_APART = 20
+
+
+def warn_of_poor_model(data: TaskData, training: Training, baselines: Mapping[str, Scores]) -> None:
+    task, module = data.learning_task, training.module
+    divergence = _divergence(data, training.history.losses, module.rows, module.estimates)
+    findings = [divergence, task.complaint(module.estimates)]
+    score_name, score = next(iter(task.scores.items()))
+    for name, baseline in baselines.items():
+        ours, theirs = module.scores[score_name], baseline[score_name]
+        if ours is not None and theirs is not None and score.is_better(theirs, ours):
+            findings.append(
+                f"The model loses to the {baseline_title(name)} baseline: its {score.title} is {figure(ours)} against "
+                f"{figure(theirs)}."
+            )
+    for finding in filter(None, findings):
+        warnings.warn(f"{finding} {_LOWER_THE_RATE if divergence else _TRAIN_MORE}", FineTuneWarning, stacklevel=2)
+
+
+def _divergence(data: TaskData, losses: Sequence[float], rows: np.ndarray, estimates: np.ndarray) -> str | None:
+    if not are_finite(estimates):
+        return "Training diverged: some of the model's outputs are NaN or infinite."
+    task, targets = data.learning_task, data.row_targets[rows]
+    loss_of = task.known_scores()["loss"].measure
+    guess = loss_of(targets, task.constant_estimates(data.row_targets[data.splits["train"]], targets))
+    ours = loss_of(targets, estimates)
+    if not losses or guess is None or ours is None:
+        return None
+    start, mean = max(guess, losses[0]), float(np.mean(losses))
+    has_learned = ours < 0.9 * guess
+    if not has_learned and not mean <= _RISE * start:
+        return f"Training diverged: the loss began at {figure(losses[0])}, and averaged {figure(mean)}."
+    if ours > (_RISE if task.complaint(estimates) else _RISE_BY_OVERFITTING) * start:
+        return f"Training diverged: the loss began at {figure(losses[0])}, and is {figure(ours)} on the test rows."
+    if len(losses) >= _STEPS_TO_TELL_ROWS_APART and _are_all_alike(estimates):
+        return "Training collapsed: the model gives every test row the same probabilities."
+    return None
+
+
+def _are_all_alike(estimates: np.ndarray) -> bool:
+    return estimates.ndim == 2 and len(estimates) > 1 and np.allclose(estimates, estimates[0], rtol=1e-3, atol=0)
