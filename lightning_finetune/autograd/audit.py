@@ -2,64 +2,76 @@
 
 import re
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from itertools import takewhile
+from types import CodeType
+from typing import Any
 
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
-from lightning_finetune.autograd.cuts import CACHE, CHECKPOINT, INFERENCE_MODE, NO_GRAD, SCRIPT, Cut, CutTracer
+from lightning_finetune.autograd.cut_messages import explain, headline, learners_among, no_gradient
+from lightning_finetune.autograd.cuts import Cut, CutTracer
 from lightning_finetune.autograd.graphs import leaves
-from lightning_finetune.autograd.kept import (
-    CACHE_SOURCES,
-    KeptTensor,
-    find_kept,
-    is_spent,
-    memory_of,
-    refuse_spent,
-    trainable_memory,
-    viewed_weight,
-)
-from lightning_finetune.autograd.parameters import plain_name, some_of
+from lightning_finetune.autograd.kept import CACHE_SOURCES, KeptTensor, find_kept, is_spent, refuse_spent
+from lightning_finetune.autograd.kept_faults import fault_of_kept
+from lightning_finetune.autograd.parameters import plain_name
 from lightning_finetune.autograd.provenance import computed_from
-from lightning_finetune.autograd.watching import Site, is_compiled
+from lightning_finetune.autograd.watching import Call, is_compiled
 from lightning_finetune.errors import FineTuneWarning, GradientError
 
 _ZERO_GRADIENT_NODES = ("RoundBackward", "FloorBackward", "CeilBackward", "TruncBackward", "SignBackward")
 
 
-class GradientAudit:
-    """Watch a step, call `note_loss` with each loss, then `check` the parameters that got no gradient.
+def refuse(message: str) -> None:
+    raise GradientError(message)
 
-    Names are those of `model`, without the leading `prefix`.
+
+class GradientAudit:
+    """Watch a step, call `note_loss` with each loss, then ask about the parameters that got no gradient.
+
+    Names are those of `model`, without the leading `prefix`. `report` gets each fault that needs no such question.
+
+    Attributes:
+        cuts: For each parameter, the first cut through which it shaped a loss.
+        loss_code: The functions that computed the losses.
     """
 
-    def __init__(self, model: nn.Module, prefix: str = "") -> None:
+    def __init__(self, model: nn.Module, prefix: str = "", report: Callable[[str], None] = refuse) -> None:
         self.model = model
         self.prefix = prefix
+        self._report = report
         self._tracer: CutTracer | None = None
         self._warned: set[str] = set()
         self.forget()
 
     def forget(self) -> None:
         """Drop what earlier losses showed."""
-        self._cuts: dict[str, Cut] = {}
+        self.cuts: dict[str, Cut] = {}
+        self.loss_code: set[CodeType] = set()
+        self._followers: set[str] = set()
         self._caches: list[KeptTensor] = []
         self._flat: dict[str, str] = {}
         self._connected: set[str] = set()
+        self._penalized: set[str] = set()
+        self._has_data_loss = False
 
     @contextmanager
-    def watching(self, *, training: bool = True) -> Iterator[None]:
+    def watching(
+        self, batch: Any = None, run: Callable[[Call], Any] = Call.run, *, training: bool = True
+    ) -> Iterator[None]:
+        """`run` is asked to make each call of a torch function."""
         kept = find_kept(self.model, self.prefix)
         unread = {path: generator for path, generator in kept.generators.items() if not is_spent(generator)}
-        self._tracer = tracer = CutTracer(self.model, self.prefix, kept.tensors if training else {})
+        self._tracer = tracer = CutTracer(self.model, self.prefix, run, self._report)
+        tracer.restart(kept.tensors if training else {}, batch)
         try:
             with tracer.watching():
                 yield
         finally:
             self._tracer = None
-        refuse_spent(unread)
+        refuse_spent(unread, self._report)
         if not training:
             tracer.note_caches()
 
@@ -73,11 +85,12 @@ class GradientAudit:
         """Learn what shaped this loss. `optimized` holds the ids of the parameters that optimizers update."""
         if tracer := self._tracer:
             events = tracer.events_behind(loss)
-            seen: set[Node] = set()
-            for cut in events:
-                for name in tracer.names_behind(cut, seen) if isinstance(cut, Cut) else ():
-                    self._cuts.setdefault(name, cut)  # type: ignore[arg-type]
-            self._read_graph(tracer, loss, [event for event in events if isinstance(event, KeptTensor)], optimized)
+            nodes: set[Node] = set()
+            reached = list(leaves([loss.grad_fn or loss], nodes, _ZERO_GRADIENT_NODES))
+            self._read_cuts(tracer, [event for event in events if isinstance(event, Cut)])
+            self._read_graph(tracer, loss, reached, nodes)
+            outsiders = {id(leaf) for leaf in reached if tracer.name_of(leaf) is None and id(leaf) not in optimized}
+            self._read_kept([event for event in events if isinstance(event, KeptTensor)], outsiders, nodes)
         if not loss.requires_grad:
             trainable = [name for name, parameter in self.parameters().items() if parameter.requires_grad]
             self.check(trainable)
@@ -90,60 +103,75 @@ class GradientAudit:
     def parameters(self) -> dict[str, nn.Parameter]:
         return {plain_name(name, self.prefix): parameter for name, parameter in self.model.named_parameters()}
 
-    def check(self, missing: list[str], among: Collection[str] | None = None) -> None:
-        """Raise if one of the `missing` parameters is cut off, or one `among` those that step only ever gets zero."""
-        if cut_off := [name for name in missing if name in self._cuts]:
-            raise _no_gradient(cut_off, *_explain([self._cuts[name] for name in cut_off]))
-        flat = [name for name in self._flat if name not in self._connected and (among is None or name in among)]
-        if flat:
-            cause = f"The only way to the loss leads through {self._flat[flat[0]]}(), whose gradient is always zero."
-            raise _no_gradient(flat, cause, "Pass the gradient around it, as in x + (x.round() - x).detach()")
-        if missing:
-            self._check_caches(missing)
-            self._check_compiled(missing)
+    def only_penalized(self) -> set[str]:
+        """The parameters whose whole gradient comes from terms of the loss that no data went into."""
+        return self._penalized - self._connected if self._has_data_loss else set()
 
-    def _read_graph(self, tracer: CutTracer, loss: Tensor, kept: list[KeptTensor], optimized: Collection[int]) -> None:
+    def cut_off(self, missing: Collection[str]) -> list[str]:
+        """Those of the parameters without a gradient that shaped the loss, and that the step did not update itself."""
+        return [name for name in missing if name in self.cuts and name not in self._followers]
+
+    def check(self, missing: Collection[str]) -> None:
+        """Raise if a parameter that is `missing` its gradient, or has only a penalty's, should have had one."""
+        without = {*missing, *self.only_penalized()}
+        idle = [name for name in self.parameters() if name in without]
+        if names := self.cut_off(idle):
+            refuse(self.message(names, *explain([self.cuts[name] for name in names]), idle))
+        if fault := self.other_fault(idle, self.parameters()):
+            refuse(fault)
+
+    def other_fault(self, missing: list[str], among: Collection[str]) -> str | None:
+        """What else keeps a gradient from the `missing`, or gives one `among` those that step only ever zero."""
+        if flat := [name for name in self._flat if name not in self._connected and name in among]:
+            cause = f"The only way to the loss leads through {self._flat[flat[0]]}(), whose gradient is always zero."
+            fix = "Pass the gradient around it, as in x + (x.round() - x).detach()"
+            return self.message(flat, cause, fix, missing)
+        unexplained = [name for name in missing if name not in self.cuts]
+        if not unexplained:
+            return None
+        if fault := self._cache_fault(unexplained):
+            return fault
+        self._check_compiled(unexplained)
+        return None
+
+    def message(self, names: list[str], cause: str, fix: str, idle: Collection[str] = ()) -> str:
+        """Its advice to freeze the named parameters may cover the `idle` ones too, and no other that is trainable."""
+        parameters = self.parameters()
+        every_name = {
+            plain_name(name, self.prefix): weight
+            for name, weight in self.model.named_parameters(remove_duplicate=False)
+        }
+        spared = [parameters[name] for name in (*names, *idle) if name in parameters]
+        return no_gradient(names, cause, fix, learners_among(every_name, spared))
+
+    def _read_cuts(self, tracer: CutTracer, cuts: list[Cut]) -> None:
+        seen: set[Node] = set()
+        for cut in cuts:
+            for name in tracer.names_behind(cut, seen):
+                self.cuts.setdefault(name, cut)
+        self.loss_code |= tracer.loss_code
+        self._followers |= tracer.followers()
+
+    def _read_graph(self, tracer: CutTracer, loss: Tensor, reached: list[Tensor], all_nodes: set[Node]) -> None:
+        self._penalized.update(filter(None, map(tracer.name_of, reached)))
+        if not tracer.data.holds(loss) and tracer.data.has_sources:
+            return
+        self._has_data_loss = True
         nodes: set[Node] = set()
-        reached = list(leaves([loss.grad_fn or loss], nodes, _ZERO_GRADIENT_NODES))
-        self._connected.update(filter(None, map(tracer.name_of, reached)))
+        through_data = leaves([loss.grad_fn or loss], nodes, _ZERO_GRADIENT_NODES, tracer.data.penalty_terms)
+        self._connected.update(filter(None, map(tracer.name_of, through_data)))
+        if any(isinstance(node, BackwardCFunction) for node in all_nodes):
+            self._connected.update(name for name, cut in self.cuts.items() if cut.is_in_function)
         for node in [node for node in nodes if node.name().startswith(_ZERO_GRADIENT_NODES)]:
             for name in filter(None, map(tracer.name_of, leaves([node], set()))):
                 self._flat[name] = node.name().partition("Backward")[0].lower()
-        outsiders = {id(leaf) for leaf in reached if tracer.name_of(leaf) is None and id(leaf) not in optimized}
-        weights = trainable_memory(self.model) if kept else set()
-        for item in kept:
-            weight = viewed_weight(item.tensor)
-            if id(item.tensor if weight is None else weight) in outsiders:
-                raise GradientError(
-                    f"'{item.path}' gets a gradient, but it is not a parameter of the model, so nothing updates it.\n"
-                    "Register it (nn.Parameter, nn.ParameterList, nn.ModuleList), look it up inside forward if the "
-                    "model's own has been replaced, or set requires_grad=False."
-                )
-            if weight is None and (item.tensor.grad_fn in nodes or self._is_outdated(item)):
-                raise GradientError(
-                    f"'{item.path}' was computed from trainable weights before this step, and the loss still uses "
-                    "it, so it does not follow the weights as they change.\n"
-                    "Compute it inside forward at each training step, or detach() it if it is meant as a constant."
-                )
-            if not item.tensor.requires_grad and memory_of(item.tensor) in weights:
-                raise GradientError(
-                    f"The loss uses {item.label}, a detached view of a trainable weight, which passes no gradient.\n"
-                    "Keep the parameter itself. If no gradient is meant to pass, call detach() inside forward."
-                )
-            if item.tensor.is_floating_point() and not item.tensor.requires_grad:
-                self._caches.append(item)
 
-    def _is_outdated(self, item: KeptTensor) -> bool:
-        """Whether validation computed it from weights that still train, and this step has not replaced it."""
-        # Saved state, and a single number such as the validation loss, are taken to be meant as constants.
-        if item.is_saved or not item.tensor.is_floating_point() or not item.tensor.dim():
-            return False
-        sources = CACHE_SOURCES.get(item.tensor, ())
-        parameters = self.parameters() if sources else {}
-        still_train = any(name in parameters and parameters[name].requires_grad for name in sources)
-        return still_train and id(item.tensor) in find_kept(self.model).tensors
+    def _read_kept(self, kept: list[KeptTensor], outsiders: set[int], nodes: set[Node]) -> None:
+        if kept and (fault := fault_of_kept(self.model, self.parameters(), kept, outsiders, nodes)):
+            self._report(fault)
+        self._caches += [item for item in kept if item.tensor.is_floating_point() and not item.tensor.requires_grad]
 
-    def _check_caches(self, missing: list[str]) -> None:
+    def _cache_fault(self, missing: list[str]) -> str | None:
         """A cache that was filled unwatched shows only as an unused weight beside a tensor that the loss needs."""
         for cache in self._caches:
             below = [name for name in missing if not cache.holder or name.startswith(f"{cache.holder}.")]
@@ -157,9 +185,10 @@ class GradientAudit:
                 certain = [name for name in below if was_made_by_a_call or name.rpartition(".")[0] == cache.holder]
             if certain:
                 cause = f"The loss uses {cache.label} instead, which an earlier call left and which has no gradient."
-                raise _no_gradient(certain, cause, "Compute that at each training step")
+                return self.message(certain, cause, "Compute that at each training step")
             if not cache.is_saved and (sources is None or was_made_by_a_call):
                 self._warn(below, f"If '{cache.path}' was computed from it, compute that at each training step.")
+        return None
 
     def _sources_of(self, cache: KeptTensor) -> set[str] | None:
         holders = {plain_name(name, self.prefix): module for name, module in self.model.named_modules()}
@@ -175,47 +204,10 @@ class GradientAudit:
     def _warn(self, names: list[str], advice: str) -> None:
         if not self._warned.issuperset(names):
             self._warned.update(names)
-            message = f"{_headline(names)}\n{advice} If it is unused, freeze it."
+            message = f"{headline(names)}\n{advice} If it is unused, freeze it."
             warnings.warn(message, FineTuneWarning, stacklevel=2)
 
 
 def _attribute(path: str, holder: str) -> str:
     """The attribute of the module `holder` through which the path leads."""
     return re.split(r"[.\[]", path.removeprefix(holder).lstrip("."))[0]
-
-
-def _common_part(names: list[str]) -> str:
-    levels = zip(*(name.split(".") for name in names), strict=False)
-    return ".".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
-
-
-def _headline(names: list[str]) -> str:
-    return f"{some_of(names)} {'is' if len(names) == 1 else 'are'} trainable but got no gradient."
-
-
-def _no_gradient(names: list[str], cause: str, fix: str) -> GradientError:
-    first = [name for name in names if name.partition(".")[0] == names[0].partition(".")[0]]
-    pattern = first[0] if len(first) == 1 else f"{_common_part(first)}.*"
-    return GradientError(
-        f'{_headline(names)}\n{cause}\n{fix} to train it, or freeze it: Unfreeze({{"{pattern}": None}}).'
-    )
-
-
-def _explain(cuts: list[Cut]) -> tuple[str, str]:
-    """The cause and the fix of the first cut."""
-    kind, site = cuts[0].kind, cuts[0].site
-    if kind in (NO_GRAD, INFERENCE_MODE, CHECKPOINT):
-        modules = list(dict.fromkeys(cut.site.module for cut in cuts if cut.kind == kind))
-        site = Site(_common_part(modules) or site.module, site.line)
-    if kind in (NO_GRAD, INFERENCE_MODE):
-        return f"{site.part} ran under {kind}{site.at}.", f"Remove {kind[len('torch.') : -len('()')]}"
-    if kind == CHECKPOINT:
-        cause = f"{site.part} ran in a reentrant checkpoint{site.at}, which gives no gradient if no input needs one."
-        return cause, "Pass use_reentrant=False"
-    if kind == CACHE:
-        cause = f"{site.part} uses a result{site.at} that an earlier validation, test or prediction computed from it."
-        return cause, "Compute that result at each training step"
-    if kind == SCRIPT:
-        return f"{site.part} is TorchScript code that detaches it or uses no_grad.", "Script it without that"
-    name = kind.strip("_")
-    return f"{site.part} passed the value through `{name}`{site.at}, which drops the gradient.", f"Do without `{name}`"

@@ -3,6 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
+from lightning_finetune.autograd.nested import tensors_in
 from lightning_finetune.errors import DataError
 
 TARGET_KEY = "labels"
@@ -22,8 +25,22 @@ def split_batch(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
         found = f"a {type(batch).__name__}"
     raise DataError(
         f"The batch is {found}, so it has no target.\n"
-        f'Return (*inputs, target) from the data loader, or a mapping with the target under "{TARGET_KEY}".'
+        f'Return (*inputs, target) from the data loader, or a mapping with the target under "{TARGET_KEY}". '
+        "If the model computes its own loss, use FineTuneModule(model) with no loss."
     )
+
+
+def target_of(batch: Any) -> Any:
+    """The target that `split_batch` finds, or None."""
+    if isinstance(batch, Mapping):
+        return batch.get(TARGET_KEY)
+    return batch[-1] if isinstance(batch, tuple | list) and len(batch) >= 2 else None
+
+
+def rows_of(batch: Any) -> int | None:
+    """The length of the first tensor that has one."""
+    tensors = tensors_in(dict(batch) if isinstance(batch, Mapping) else batch)
+    return next((len(tensor) for tensor in tensors if tensor.dim()), None)
 
 
 def primary_output(output: Any) -> Any:
@@ -34,3 +51,22 @@ def primary_output(output: Any) -> Any:
     if isinstance(output, tuple | list) and output:
         return output[0]
     return output
+
+
+def without_loss(output: Any) -> Any:
+    """Given its labels, a model that returns a tuple puts its loss first."""
+    starts_with_loss = isinstance(output, tuple | list) and len(output) > 1 and _is_one_number(output[0])
+    return output[1:] if starts_with_loss else output
+
+
+def own_loss(output: Any) -> Tensor | None:
+    """The output's `loss`, the first item of its tuple, or the output itself, whichever is one number."""
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if loss is not None:
+        return loss
+    first = output[0] if isinstance(output, tuple | list) and output else output
+    return first if _is_one_number(first) else None
+
+
+def _is_one_number(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.dim()

@@ -6,6 +6,9 @@ value came through. The marks on the loss then say which weights shaped it witho
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
+from types import CodeType
 from typing import Any
 
 import torch
@@ -14,20 +17,21 @@ from torch.autograd.graph import Node
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_finetune.autograd.data_flow import DataFlow
+from lightning_finetune.autograd.grad_switches import running_switch
 from lightning_finetune.autograd.graphs import cut_inside, graph_ends, leaves
 from lightning_finetune.autograd.kept import CACHE_SOURCES, KeptTensor, memory_of, view_fault
 from lightning_finetune.autograd.nested import tensors_in
 from lightning_finetune.autograd.parameters import plain_name
+from lightning_finetune.autograd.sites import Line, Site, frames, module_of, project_lines
 from lightning_finetune.autograd.watching import (
-    Site,
+    Call,
     Watcher,
     WholeCall,
-    frames,
     function_name,
     is_scripted,
     writes_first_argument,
 )
-from lightning_finetune.errors import GradientError
 
 NO_GRAD, INFERENCE_MODE, CHECKPOINT, CACHE = "torch.no_grad()", "torch.inference_mode()", "checkpoint", "cache"
 SCRIPT = "TorchScript"
@@ -44,19 +48,36 @@ class Cut:
     """One of the constants above, or the name of the function."""
     site: Site
     sources: list[Tensor | Node]
+    stack: list[Line]
     names: tuple[str, ...] = ()
     """Weights that are known by name alone, because an earlier call used them."""
+    switch: Line | None = None
+    """Where gradients were switched off, if that was seen."""
+    is_in_function: bool = False
+    """In a custom autograd function, whose backward pass may reach weights that the graph does not show."""
 
 
 class CutTracer(Watcher):
-    """Records the cuts of one step, and which of the `kept` tensors it reads."""
+    """Records the cuts of one step, and which of the `kept` tensors it reads.
 
-    def __init__(self, model: nn.Module, prefix: str, kept: dict[int, KeptTensor]) -> None:
+    `run` makes each call, and `report` gets the message of a fault that cannot wait for the loss.
+    """
+
+    def __init__(
+        self, model: nn.Module, prefix: str, run: Callable[[Call], Any], report: Callable[[str], None]
+    ) -> None:
         super().__init__(model, prefix)
-        self.restart(kept)
+        self._run, self._report = run, report
+        self._switch: Line | None = None
+        self.restart({})
 
-    def restart(self, kept: dict[int, KeptTensor]) -> None:
+    def restart(self, kept: dict[int, KeptTensor], batch: Any = None) -> None:
         self.kept = kept
+        self.data = DataFlow(batch, self._may_be_data)
+        self.loss_code: set[CodeType] = set()
+        """The functions that were running when a single number with a gradient was computed."""
+        self._writes: list[tuple[str, int, list[Tensor | Node]]] = []  # a parameter, and a value's mark and graph
+        self._names_by_memory: dict[int | None, str] = {}
         self._events: list[Cut | KeptTensor] = []
         self._marks = WeakIdKeyDictionary()  # tensor -> one bit for each of the events
         self._bits: dict[Any, int] = {}
@@ -82,6 +103,17 @@ class CutTracer(Watcher):
         names = (self.name_of(leaf) for leaf in leaves(cut.sources, seen))
         return [*cut.names, *filter(None, names)]
 
+    def followers(self) -> set[str]:
+        """The parameters into which the step wrote a value that comes from other parameters, such as their average."""
+        found = set()
+        for name, mark, ends in self._writes:
+            if name not in found:
+                cuts = [event for event in self._decode(mark) if isinstance(event, Cut)]
+                sources = leaves([*ends, *(end for cut in cuts for end in cut.sources)], set())
+                if any(self.name_of(source) not in (None, name) for source in sources):
+                    found.add(name)
+        return found
+
     def note_caches(self) -> None:
         """After a call without gradients, remember which weights the tensors that outlive it came from."""
         for tensor, mark in [item for item in self._marks.items() if item[1]]:
@@ -97,7 +129,11 @@ class CutTracer(Watcher):
             mark |= self._mark_of(tensor)
         attached = [tensor for tensor in inputs if tensor.requires_grad]
         sources = graph_ends(attached) if name == "detach_" else None
-        result = function(*args, **kwargs)
+        if name == "_set_grad_enabled" and args[0] != torch.is_grad_enabled():
+            self._switch = None if args[0] else running_switch()
+        if (name == "data=" or writes_first_argument(name)) and args:
+            self._note_write(tensors_in(args[0]), tensors_in((args[1:], kwargs)))
+        result = self._run(Call(function, name, args, kwargs, self.site))
 
         if name in ("copy_", "data=") and len(args) > 1 and isinstance(args[1], Tensor):
             self._note_overwrite(name, args[0], args[1])
@@ -111,6 +147,9 @@ class CutTracer(Watcher):
         escapes = name in _ESCAPES and any(tensor.is_floating_point() for tensor in inputs)
         if not outputs and not escapes:
             return result
+        self.data.follow(name, inputs, outputs)
+        if any(tensor.requires_grad and tensor.numel() == 1 for tensor in outputs):
+            self.loss_code.update(line.code for line in project_lines(frames()))
         if attached and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in outputs)):
             mark |= self._cut(name, sources or graph_ends(attached))
         is_script = isinstance(function, WholeCall) and is_scripted(function.module) and torch.is_grad_enabled()
@@ -135,13 +174,13 @@ class CutTracer(Watcher):
         mark = self._marks[tensor] if tensor in self._marks else self._mark_of_newcomer(tensor)
         if kept := self.kept.get(id(tensor)):
             if torch.is_grad_enabled() and (fault := view_fault(tensor)):
-                raise GradientError(
+                self._report(
                     f"'{kept.path}' keeps a view of a trainable weight: {fault}.\n"
                     "Keep the parameter itself and take the view inside forward, or use Regularize for a penalty."
                 )
             mark |= self._bit(id(tensor), lambda: kept)
         if names := CACHE_SOURCES.get(tensor):
-            mark |= self._bit((CACHE, names), lambda: Cut(CACHE, self.site(), [], names))
+            mark |= self._bit((CACHE, names), lambda: Cut(CACHE, self.site(), [], [], names))
         return mark
 
     def _mark_of_newcomer(self, tensor: Tensor) -> int:
@@ -156,6 +195,16 @@ class CutTracer(Watcher):
             return self._bit(id(tensor), lambda: KeptTensor(holder, "", tensor, is_saved=False))
         return 0
 
+    def _may_be_data(self, tensor: Tensor) -> bool:
+        """With no batch to go by, whatever the model does not keep is taken for data."""
+        return not self.data.has_sources and id(tensor) not in self.kept and tensor.dim() > 0
+
+    def _note_write(self, targets: list[Tensor], values: list[Tensor]) -> None:
+        for target in targets:
+            if name := self.name_of(target) or self._names_by_memory.get(memory_of(target)):
+                mark = reduce(or_, (self._marks.get(value, 0) for value in values), 0)
+                self._writes.append((name, mark, graph_ends(value for value in values if value.requires_grad)))
+
     def _note_overwrite(self, name: str, target: Tensor, value: Tensor) -> None:
         """The only way for a parameter to carry a mark is `weight.data = value` or `weight.copy_(value)`."""
         if not is_lazy(value) and memory_of(target):
@@ -164,14 +213,18 @@ class CutTracer(Watcher):
             self._overwritten[target.untyped_storage()] = self._mark_of(value) | cut
 
     def _cut(self, name: str, sources: list[Tensor | Node]) -> int:
+        is_in_function = not self._switch and _is_inside("torch.autograd.function")
         if torch.is_grad_enabled():
             kind = name
         elif torch.is_inference_mode_enabled():
             kind = INFERENCE_MODE
         else:
-            in_checkpoint = any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame, _ in frames())
-            kind = CHECKPOINT if in_checkpoint else NO_GRAD
-        return self._bit((kind, *map(id, sources)), lambda: Cut(kind, self.site(), sources))
+            kind = CHECKPOINT if is_in_function and _is_inside("torch.utils.checkpoint") else NO_GRAD
+
+        def make() -> Cut:
+            return Cut(kind, self.site(), sources, project_lines(frames()), (), self._switch, is_in_function)
+
+        return self._bit((kind, *map(id, sources)), make)
 
     def _bit(self, key: Any, make: Callable[[], Cut | KeptTensor]) -> int:
         if key not in self._bits:
@@ -185,6 +238,12 @@ class CutTracer(Watcher):
     def _learn_names(self) -> None:
         for name, parameter in self.model.named_parameters():
             self._parameters[id(parameter)] = (plain_name(name, self.prefix), parameter)
+            if memory := memory_of(parameter):
+                self._names_by_memory[memory] = plain_name(name, self.prefix)
+
+
+def _is_inside(module: str) -> bool:
+    return any(module_of(frame) == module for frame, _ in frames())
 
 
 def _value_inputs(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:

@@ -1,6 +1,6 @@
 """Reading autograd's graph, and finding what it leaves out in code that cannot be watched."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -23,8 +23,16 @@ def graph_ends(tensors: Iterable[Tensor]) -> list[Tensor | Node]:
     return ends
 
 
-def leaves(ends: Iterable[Tensor | Node], seen: set[Node], stop: tuple[str, ...] = ()) -> Iterator[Tensor]:
-    """The leaf tensors behind these ends of a graph. Adds each node to `seen`, and passes none named in `stop`."""
+def leaves(
+    ends: Iterable[Tensor | Node],
+    seen: set[Node],
+    stop: tuple[str, ...] = (),
+    left_out: Collection[tuple[Node, Node]] = (),
+) -> Iterator[Tensor]:
+    """The leaf tensors behind these ends of a graph.
+
+    Adds each node to `seen`. Passes no node that is named in `stop`, and no edge in `left_out`.
+    """
     pending = list(ends)
     while pending:
         end = pending.pop()
@@ -35,7 +43,14 @@ def leaves(ends: Iterable[Tensor | Node], seen: set[Node], stop: tuple[str, ...]
             if hasattr(end, "variable"):
                 yield end.variable
             elif not end.name().startswith(stop):
-                pending += [node for node, _ in end.next_functions if node is not None]
+                pending += [node for node, _ in end.next_functions if node is not None and (end, node) not in left_out]
+
+
+def nodes_behind(tensor: Tensor) -> set[Node]:
+    nodes: set[Node] = set()
+    for _ in leaves(graph_ends([tensor]), nodes):
+        pass
+    return nodes
 
 
 def cut_inside(call: WholeCall, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> list[Tensor]:

@@ -24,6 +24,12 @@ def biases_and_norms(model: nn.Module) -> set[int]:
     }
 
 
+def set_rate(optimizer: Optimizer, rate: float) -> None:
+    optimizer.defaults["lr"] = rate
+    for group in optimizer.param_groups:
+        group["lr"] = rate
+
+
 def regroup(optimizer: Optimizer, rates: Mapping[int, float], undecayed: set[int]) -> None:
     """Give parameters, by id, their own rate or no weight decay. An optimizer that needs neither stays as it is."""
     groups = []

@@ -13,12 +13,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lightning_finetune.autograd.kept import CACHE_SOURCES, memory_of, trainable_memory
 from lightning_finetune.autograd.nested import map_attributes, map_batch, tensors_in
 from lightning_finetune.autograd.parameters import plain_name
+from lightning_finetune.autograd.sites import frames, module_of
+from lightning_finetune.autograd.versions import changes_of
 from lightning_finetune.autograd.watching import (
     Watcher,
     WholeCall,
-    frames,
     function_name,
     is_scripted,
+    unwatched,
     writes_first_argument,
 )
 from lightning_finetune.errors import GradientError
@@ -40,9 +42,9 @@ def clone_inference_tensors(value: Value) -> Value:
 
 def is_inference(tensor: Tensor) -> bool:
     """Also true after `tensor.data = normal`, as in a move to a GPU: it clears the flag but brings no version."""
-    with torch._C.DisableTorchFunction():  # a lazy parameter refuses every question
+    with unwatched():  # a lazy parameter refuses every question
         try:
-            tensor._version  # noqa: B018
+            changes_of(tensor)
         except RuntimeError:
             return True
         return tensor.is_inference()
@@ -135,7 +137,7 @@ class InferenceGuard(Watcher):
             return result
         self._made_normal[result.untyped_storage()] = True
         # Unwatched, so that other watchers know the twin by its memory rather than as a new, empty tensor.
-        with torch.inference_mode(False), torch._C.DisableTorchFunction():
+        with torch.inference_mode(False), unwatched():
             return _on_same_memory(result)
 
     def _was_made_normal(self, tensor: Tensor) -> bool:
@@ -147,7 +149,7 @@ class InferenceGuard(Watcher):
 
 
 def _in_custom_function() -> bool:
-    return any(frame.f_globals.get("__name__") == "torch.autograd.function" for frame, _ in frames())
+    return any(module_of(frame) == "torch.autograd.function" for frame, _ in frames())
 
 
 def _clone(tensor: Tensor) -> Tensor:

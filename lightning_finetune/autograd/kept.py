@@ -2,7 +2,7 @@
 
 import gc
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType, GeneratorType
 from typing import Any
@@ -14,7 +14,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_finetune.autograd.nested import map_attributes
 from lightning_finetune.autograd.parameters import plain_name
-from lightning_finetune.errors import GradientError
 
 # Tensors that outlived a call without gradients, each with the names of the weights it came from (empty if unknown).
 CACHE_SOURCES = WeakIdKeyDictionary()
@@ -71,10 +70,10 @@ def is_spent(generator: GeneratorType) -> bool:
     return inspect.getgeneratorstate(generator) == inspect.GEN_CLOSED
 
 
-def refuse_spent(generators: dict[str, GeneratorType]) -> None:
+def refuse_spent(generators: dict[str, GeneratorType], report: Callable[[str], None]) -> None:
     for path, generator in generators.items():
         if is_spent(generator):
-            raise GradientError(
+            report(
                 f"'{path}' keeps a generator of parameters, which is empty once it has been read.\n"
                 "Keep the module instead and call parameters() at each use, or use Regularize for a penalty."
             )

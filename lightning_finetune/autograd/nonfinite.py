@@ -38,8 +38,10 @@ def origin_in_weights(parameters: Mapping[str, Tensor]) -> str | None:
     return f"It began in the weights: {some_of(broken)} held NaN or an infinity before this step." if broken else None
 
 
-def origin_in_gradients(parameters: Mapping[str, Tensor], *, loss_is_finite: bool) -> str:
+def origin_in_gradients(parameters: Mapping[str, Tensor], *, loss_is_finite: bool | None) -> str:
     broken = [name for name, weight in parameters.items() if weight.grad is not None and not is_finite(weight.grad)]
+    if loss_is_finite is None:
+        return "It began in the forward or the backward pass. Call self.manual_backward(loss) to learn in which."
     if not loss_is_finite:
         return "It began in the forward pass: the loss is not finite."
     if not broken:

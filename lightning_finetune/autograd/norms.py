@@ -44,12 +44,16 @@ def total_norm(gradients: Iterable[Any]) -> Tensor:
 def clip_by_norm(parameters: list[Tensor], limit: float) -> None:
     gradients = _coalesced_gradients(parameters)
     if gradients:
-        factor = (limit / (total_norm(gradients) + 1e-6)).clamp(max=1.0)
-        by_device = defaultdict(list)
-        for gradient in gradients:
-            by_device[gradient.device].append(local_values(gradient))
-        for device, values in by_device.items():
-            torch._foreach_mul_(values, factor.to(device))
+        scale_gradients(parameters, (limit / (total_norm(gradients) + 1e-6)).clamp(max=1.0))
+
+
+@torch.no_grad()
+def scale_gradients(parameters: list[Tensor], factor: Tensor) -> None:
+    by_device = defaultdict(list)
+    for gradient in _coalesced_gradients(parameters):
+        by_device[gradient.device].append(local_values(gradient))
+    for device, values in by_device.items():
+        torch._foreach_mul_(values, factor.to(device))
 
 
 @torch.no_grad()

@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
@@ -67,8 +68,24 @@ def some_of(names: Sequence[str]) -> str:
 
 
 def parameters_by_name(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Every parameter as it is now. A tied one stands under each of its names."""
-    return {plain_name(name): parameter for name, parameter in model.named_parameters(remove_duplicate=False)}
+    """Every parameter as it is now. A tied one stands under each of its names, and a pruned one under its old too."""
+    parameters = {plain_name(name): parameter for name, parameter in model.named_parameters(remove_duplicate=False)}
+    if not any(name.endswith(("_orig", ".original")) for name in parameters):
+        return parameters
+    for mask, _ in model.named_buffers(remove_duplicate=False):
+        old, new = _names_around_pruning(plain_name(mask))
+        if new in parameters:
+            parameters.setdefault(old, parameters[new])
+    return parameters
+
+
+def _names_around_pruning(mask: str) -> tuple[str, str]:
+    """What the weight under this mask is called before and after `torch.nn.utils.prune` or `torch.ao.pruning`."""
+    if mask.endswith("_mask"):
+        return mask.removesuffix("_mask"), mask.removesuffix("_mask") + "_orig"
+    if found := re.fullmatch(r"(.*)parametrizations\.(\w+)\.\d+\.mask", mask):
+        return found[1] + found[2], f"{found[1]}parametrizations.{found[2]}.original"
+    return "", ""
 
 
 def matching_names(model: nn.Module, pattern: str, setting: str) -> list[str]:

@@ -7,10 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_finetune.autograd.norms import is_sharded
 from lightning_finetune.autograd.parameters import gather_parameters
 from lightning_finetune.errors import ConfigError
+
+# The gradients that no backward pass began.
+MADE_BY_PENALTY = WeakIdKeyDictionary()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +48,7 @@ def add_penalty_gradient(penalty: Penalty, weight: Tensor) -> None:
         return
     if weight.grad is None:
         weight.grad = torch.zeros_like(weight)
+        MADE_BY_PENALTY[weight.grad] = True
     elif weight.grad.is_sparse:
         weight.grad = weight.grad.to_dense()
     if penalty.l2:

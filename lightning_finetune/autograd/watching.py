@@ -1,12 +1,7 @@
 """Watching the torch functions that a step calls, without changing what they compute."""
 
-import inspect
-import sysconfig
-import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from types import FrameType
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -14,31 +9,28 @@ from torch import nn
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 from lightning_finetune.autograd.parameters import plain_name
+from lightning_finetune.autograd.sites import Site, frames, line_to_cite, project_lines
 
 # In eval mode these take a fused kernel with other rounding, but not while they are watched.
 _FAST_PATH_MODULES = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
-_LIBRARY_FOLDERS = (
-    str(Path(__file__).parents[1]),
-    str(Path(torch.__file__).parents[1]),
-    sysconfig.get_path("purelib"),
-    sysconfig.get_path("stdlib"),
-)
+RNN_FUNCTIONS = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 _PROBE = (torch.empty(0),)
 
 
-class Site(NamedTuple):
-    """Where a torch function was called: the innermost module, and the innermost line of the user's own code."""
+class Call(NamedTuple):
+    """A call of a torch function that a watcher has been asked to make."""
 
-    module: str
-    line: str
+    function: Callable[..., Any]
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    site: Callable[[], Site]
 
-    @property
-    def part(self) -> str:
-        return f"'{self.module}'" if self.module else "The model"
+    def run(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
 
-    @property
-    def at(self) -> str:
-        return f" ({self.line})" if self.line else ""
+    def argument(self, position: int, name: str, default: Any = None) -> Any:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
 
 class WholeCall:
@@ -84,22 +76,15 @@ class Watcher(TorchFunctionMode):
 
     def site(self, error: BaseException | None = None) -> Site:
         """Where the running function was called, or where `error` was raised."""
-        module, line = None, ""
-        stack = frames() if error is None else [*traceback.walk_tb(error.__traceback__)][::-1]
-        for frame, number in stack:
-            code = frame.f_code
-            if module is None and code.co_varnames[:1] == ("self",):
-                module = self._module_names.get(id(frame.f_locals.get("self")))
-            if not line and not code.co_filename.startswith(_LIBRARY_FOLDERS):
-                line = f"{Path(code.co_filename).name}:{number}"
-            if module is not None and line:
-                break
-        return Site(module or "", line)
+        stack = list(frames(error))
+        owners = (frame.f_locals.get("self") for frame, _ in stack if frame.f_code.co_varnames[:1] == ("self",))
+        module = next((self._module_names[id(owner)] for owner in owners if id(owner) in self._module_names), "")
+        return Site(module, line_to_cite(project_lines(stack)))
 
 
-def frames() -> Iterator[tuple[FrameType, int]]:
-    """The call stack with its line numbers, from the inside out."""
-    return traceback.walk_stack(inspect.currentframe())
+def unwatched() -> AbstractContextManager[Any]:
+    """No watcher sees the calls in this block, and no subclass of Tensor does. torch has no public way to that."""
+    return torch._C.DisableTorchFunction()
 
 
 def function_name(function: Any) -> str:

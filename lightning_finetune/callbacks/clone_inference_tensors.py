@@ -36,6 +36,9 @@ class CloneInferenceTensors(InterceptingCallback):
         repaired: The names of what was repaired.
     """
 
+    _audit: StepAudit | None
+    _inference_loops: list[Any]
+
     def __init__(self, *, every_step: bool = False) -> None:
         super().__init__()
         self.every_step = every_step
@@ -45,8 +48,6 @@ class CloneInferenceTensors(InterceptingCallback):
         self._arise_in_forward = False
         self._model_is_due = False
         self._evaluated = False
-        self._audit: StepAudit | None = None
-        self._inference_loops: list[Any] = []
 
     def state_dict(self) -> dict[str, Any]:
         return {"version": 1, "repaired": list(self.repaired), "arise_in_forward": self._arise_in_forward}
@@ -73,7 +74,7 @@ class CloneInferenceTensors(InterceptingCallback):
         # A clone can turn a crash into a weight that silently never learns, so somebody has to look for that.
         if not any(isinstance(callback, GradientCollector) for callback in trainer.callbacks):  # type: ignore[attr-defined]
             self._audit = StepAudit(trainer)
-            self._intercept(trainer.strategy, "training_step", self._audit_step)
+            self._intercept_while_listed(trainer, trainer.strategy, "training_step", self._audit_step)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._repair_model(trainer)  # the module's own setup and configure_model have run since
@@ -98,6 +99,10 @@ class CloneInferenceTensors(InterceptingCallback):
             fault = self._audit.fault(optimizer) if self.repaired else None
             if on_any_rank(trainer, fault is not None)[0]:
                 raise GradientError(first_of_ranks(trainer, fault))
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._audit:
+            self._audit.end()
 
     def _audit_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._audit and (self.repaired or self._steps_to_guard):
@@ -161,8 +166,10 @@ class CloneInferenceTensors(InterceptingCallback):
                 stacklevel=2,
             )
 
+    def _state_between_runs(self) -> dict[str, Any]:
+        return super()._state_between_runs() | {"_audit": None, "_inference_loops": []}
+
     def _release(self) -> None:
-        super()._release()
         for loop in self._inference_loops:
             loop.inference_mode = True
-        self._inference_loops, self._audit = [], None
+        super()._release()

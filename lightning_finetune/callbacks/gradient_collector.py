@@ -1,7 +1,7 @@
 """The callback that checks every optimizer step's gradients."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Literal
 
@@ -11,11 +11,14 @@ from torch.optim import Optimizer
 
 from lightning_finetune.autograd.groups import optimized_parameters
 from lightning_finetune.autograd.kept import find_kept, refuse_spent
-from lightning_finetune.autograd.norms import total_norm
+from lightning_finetune.autograd.norms import local_values, total_norm
+from lightning_finetune.callbacks.checks import Checks
+from lightning_finetune.callbacks.frozen_statistics import FrozenStatistics
 from lightning_finetune.callbacks.host_read import on_host, read_step
 from lightning_finetune.callbacks.interception import InterceptingCallback
 from lightning_finetune.callbacks.packages import is_a
 from lightning_finetune.callbacks.precision import active_scaler, clip_gradients, unscale
+from lightning_finetune.callbacks.raw_steps import RawSteps
 from lightning_finetune.callbacks.replicas import (
     UnusedParameters,
     first_of_ranks,
@@ -33,38 +36,56 @@ class GradientCollector(InterceptingCallback):
     """Checks that gradients arrive and are finite, and logs their norm as `train/grad_norm`.
 
     A trainable parameter that shapes the loss but is cut off from it is a `GradientError`. One that the loss does not
-    need is fine, also under DDP.
+    need is fine, also under DDP. Other silent faults, such as a softmax before cross-entropy, get one warning each.
 
     Args:
         on_nonfinite: `"skip"` leaves out an optimizer step whose gradient is NaN or infinite, with a warning, and
             puts buffers back as they were. `"raise"` stops. An fp16 overflow is left to the loss scaler.
         max_skipped_in_a_row: One more skipped step in a row than this stops the training.
+        ignore: Patterns of parameters that are meant to get no gradient.
+        on_fault: `"warn"` goes on after a parameter is found cut off, with a warning in place of the error.
 
     Attributes:
         last_norm: The latest finite norm, with penalties and before clipping. None before the first step.
         skipped_steps: How many optimizer steps were left out.
     """
 
-    def __init__(self, *, on_nonfinite: Literal["skip", "raise"] = "skip", max_skipped_in_a_row: int = 10) -> None:
+    ignore: tuple[str, ...] = ()
+    on_fault = "raise"
+    last_loss = 0.0  # the sum of the latest step's losses in this process, also if the step was skipped
+
+    _audit: StepAudit
+    _checks: Checks
+    _record: StepRecord | None
+    _loss: Tensor | float
+    _to_log: dict[str, Tensor]
+
+    def __init__(
+        self,
+        *,
+        on_nonfinite: Literal["skip", "raise"] = "skip",
+        max_skipped_in_a_row: int = 10,
+        ignore: Iterable[str] = (),
+        on_fault: Literal["raise", "warn"] = "raise",
+    ) -> None:
         super().__init__()
         if on_nonfinite not in ("skip", "raise"):
             raise ConfigError(f'GradientCollector: on_nonfinite must be "skip" or "raise", not {on_nonfinite!r}.')
+        if on_fault not in ("raise", "warn"):
+            raise ConfigError(f'GradientCollector: on_fault must be "raise" or "warn", not {on_fault!r}.')
         if not isinstance(max_skipped_in_a_row, int) or max_skipped_in_a_row < 1:
             raise ConfigError(
                 f"GradientCollector: max_skipped_in_a_row must be a whole number from 1, not {max_skipped_in_a_row!r}."
             )
         self.on_nonfinite = on_nonfinite
         self.max_skipped_in_a_row = max_skipped_in_a_row
+        self.ignore = _as_patterns(ignore)
+        self.on_fault = on_fault
         self.last_norm: float | None = None
-        self.last_loss = 0.0  # the sum of the latest step's losses in this process, also if the step was skipped
         self.skipped_steps = 0
         self._skipped_in_a_row: dict[int, int] = {}  # by optimizer
         self._unused = UnusedParameters()
-        self._audit: StepAudit | None = None
-        self._record: StepRecord | None = None
         self._stepped = self._skipped = False
-        self._losses: list[Tensor] = []
-        self._to_log: dict[str, Tensor] = {}
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -81,36 +102,46 @@ class GradientCollector(InterceptingCallback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._release()
-        self._audit = StepAudit(trainer)
-        for step in ("validation_step", "test_step", "predict_step"):
-            self._intercept(trainer.strategy, step, self._audit.evaluation_step)
-        if stage == "fit":
-            refuse_spent(find_kept(pl_module, name_prefix(pl_module)).generators)
-            self._intercept(trainer.strategy, "training_step", self._audit.training_step)
-            self._intercept(trainer.strategy, "training_step", partial(self._training_step, trainer))
-            self._intercept(trainer.strategy, "backward", self._note_loss)
-            self._intercept(trainer.precision_plugin, "backward", partial(self._backward, trainer))
-            self._intercept(trainer.precision_plugin, "clip_gradients", partial(clip_gradients, trainer))
-            if is_a(trainer.strategy, "ModelParallelStrategy"):
-                self._intercept(trainer.strategy, "load_checkpoint", partial(load_sharded_checkpoint, trainer))
+        self._checks = Checks(trainer)
+        self._audit = StepAudit(trainer, self._checks, self.ignore, only_warns=self.on_fault == "warn")
+        strategy, intercept = trainer.strategy, partial(self._intercept_while_listed, trainer)
+        for name in ("validation", "test", "predict"):
+            intercept(strategy, f"{name}_step", partial(self._audit.evaluation_step, name))
+            intercept(strategy, f"{name}_step", self._checks.explaining)
+        if stage != "fit":
+            return
+        refuse_spent(find_kept(pl_module, name_prefix(pl_module)).generators, self._audit.report)
+        intercept(strategy, "training_step", self._audit.training_step)
+        intercept(strategy, "training_step", partial(self._training_step, trainer))
+        intercept(strategy, "backward", self._backward)
+        intercept(strategy, "optimizer_step", self._optimizer_step)
+        if not pl_module.automatic_optimization:
+            before = partial(self.on_before_optimizer_step, trainer, pl_module)
+            raw_steps = RawSteps(trainer, "GradientCollector", before, self._checks.after_update)
+            intercept(strategy, "training_step", raw_steps.training_step)
+        self._intercept(trainer.precision_plugin, "backward", partial(self._reach_unused, trainer))
+        self._intercept(trainer.precision_plugin, "clip_gradients", partial(clip_gradients, trainer))
+        FrozenStatistics(trainer).protect(self._intercept)
+        if is_a(strategy, "ModelParallelStrategy"):
+            self._intercept(strategy, "load_checkpoint", partial(load_sharded_checkpoint, trainer))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._audit.ignored()  # a pattern that matches nothing is refused before any work is done
         follow_trainable_parameters(trainer)
-
-    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        if self._audit:
-            self._audit.before_backward(loss)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         self._stepped = True
-        if not (self._audit and self._record and self._record.has_loss()):
+        if self._record is None or (pl_module.automatic_optimization and not self._record.has_loss()):
+            return
+        self._checks.before_update(optimizer)
+        gradients = [weight.grad for weight in optimized_parameters(optimizer) if weight.grad is not None]
+        if not (gradients or self._record.has_loss() or self._audit.has_seen_backward):
             return
         fault = self._audit.fault(optimizer)
-        gradients = [weight.grad for weight in optimized_parameters(optimizer) if weight.grad is not None]
         if gradients:
             unscale(trainer, optimizer)
-        values = read_step(trainer, total_norm(gradients), self._losses, fault is not None, self._to_log)
-        self._losses, self._to_log = [], {}
+        values = read_step(trainer, total_norm(gradients), self._loss, fault is not None, self._to_log)
+        self._loss, self._to_log = 0.0, {}
         self.last_loss = values.loss
         for name, value in values.others.items():
             pl_module.log(name, on_host(value), prog_bar=True, on_step=True, on_epoch=False, batch_size=1)
@@ -126,32 +157,47 @@ class GradientCollector(InterceptingCallback):
             name = "train/grad_norm" + (f"_{index}" if index else "")
             pl_module.log(name, on_host(values.norm), on_step=True, on_epoch=False, batch_size=1)
 
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *batch: Any) -> None:
+        self._checks.after_batch()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._checks.after_epoch()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._checks.after_training()
+        self._audit.end()
+
     def log_after_read(self, name: str, value: Tensor) -> None:
         """Send a number to the loggers and the progress bar with the step's one read, so that they need none."""
         self._to_log[name] = value.detach()
 
-    def _note_loss(self, backward: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """`on_before_backward` would see it multiplied by the scale of fp16."""
-        if self._record:
-            self._record.add_loss(loss)
-            self._losses.append(loss.detach())
-        return backward(loss, *args, **kwargs)
-
-    def _training_step(self, trainer: Trainer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _training_step(self, trainer: Trainer, step: Callable[..., Any], *args: Any) -> Any:
         follow_trainable_parameters(trainer)
         if self._record is None or self._stepped:
             self._record = StepRecord(trainer)
         self._stepped = self._skipped = False
         self._record.add_batch(args)
-        output = step(*args, **kwargs)
+        output = self._checks.explaining(step, *args)
         if self._skipped:  # in manual optimization, where a later backward pass may have needed the buffers
             self._record.buffers.restore()
         return output
 
-    def _backward(self, trainer: Trainer, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    def _backward(self, backward: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """`on_before_backward` would see the loss multiplied by the scale of fp16."""
+        if self._record:
+            self._record.add_loss(loss)
+            self._loss = self._loss + local_values(loss.detach()).sum().float()
+        self._audit.before_backward(loss)
+        return self._checks.explaining(backward, loss, *args, **kwargs)
+
+    def _reach_unused(self, trainer: Trainer, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         self._unused.backward(trainer, partial(backward, *args, **kwargs))
-        if self._audit:
-            self._audit.after_backward(self._unused.borrowed)
+        self._audit.after_backward(self._unused.borrowed)
+
+    def _optimizer_step(self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        result = step(optimizer, *args, **kwargs)
+        self._checks.after_update(optimizer)
+        return result
 
     def _leave_out(self, trainer: Trainer, optimizer: Optimizer, index: int, record: StepRecord) -> None:
         scaler = active_scaler(trainer)
@@ -177,7 +223,18 @@ class GradientCollector(InterceptingCallback):
         if trainer.is_global_zero:
             warnings.warn(f"{problem}, so the step was skipped.\n{origin}", FineTuneWarning, stacklevel=2)
 
-    def _release(self) -> None:
-        super()._release()
-        self._audit = self._record = None
-        self._losses, self._to_log = [], {}
+    def _state_between_runs(self) -> dict[str, Any]:
+        return super()._state_between_runs() | {
+            "_audit": None,
+            "_checks": None,
+            "_record": None,
+            "_loss": 0.0,
+            "_to_log": {},
+        }
+
+
+def _as_patterns(ignore: Any) -> tuple[str, ...]:
+    patterns = tuple(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else (ignore,)
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise ConfigError(f'GradientCollector: ignore takes name patterns, such as ["teacher.*"], not {ignore!r:.80}.')
+    return patterns

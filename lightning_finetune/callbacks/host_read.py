@@ -23,18 +23,18 @@ class StepValues(NamedTuple):
 
 @torch.no_grad()
 def read_step(
-    trainer: Trainer, norm: Tensor, losses: list[Tensor], has_fault: bool, others: Mapping[str, Tensor]
+    trainer: Trainer, norm: Tensor, loss: Tensor | float, has_fault: bool, others: Mapping[str, Tensor]
 ) -> StepValues:
     """Bring all that a step needs to the host at once, with no upload. Every process must call this."""
     device = trainer.strategy.root_device
     norm = norm.to(device)
-    numbers = [local_values(tensor).to(norm).sum() for tensor in (*others.values(), *losses)]
+    loss = loss if isinstance(loss, Tensor) else torch.full_like(norm, loss)
+    numbers = [local_values(tensor).to(norm).sum() for tensor in (loss, *others.values())]
     flags = torch.stack([torch.full_like(norm, has_fault), norm.isfinite().logical_not().to(norm)])
     if trainer.world_size > 1:
         flags = trainer.strategy.reduce(flags.float(), reduce_op="sum").to(norm)
-    faults, broken, norm_value, *values = torch.cat([flags, torch.stack([norm, *numbers])]).tolist()
-    named = dict(zip(others, values, strict=False))
-    return StepValues(norm_value, sum(values[len(others) :], 0.0), faults > 0, broken > 0, named)
+    faults, broken, norm_value, loss_value, *values = torch.cat([flags, torch.stack([norm, *numbers])]).tolist()
+    return StepValues(norm_value, loss_value, faults > 0, broken > 0, dict(zip(others, values, strict=True)))
 
 
 def on_host(value: float) -> Tensor:

@@ -24,14 +24,33 @@ class _Interception:
 class InterceptingCallback(EitherCallback):
     """A callback whose interceptions end with the run, also with one that fails."""
 
+    _interceptions: list[tuple[object, str, _Interception]]
+
     def __init__(self) -> None:
-        self._interceptions: list[tuple[object, str, _Interception]] = []
+        vars(self).update(self._state_between_runs())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Some packages keep their callbacks among the hyperparameters, and so copy or pickle them during a run."""
+        return vars(self) | self._state_between_runs()
+
+    def _state_between_runs(self) -> dict[str, Any]:
+        """The attributes that refer to a running Trainer, with the values that they have outside of a run."""
+        return {"_interceptions": []}
 
     def _intercept(self, owner: object, name: str, around: Callable[..., Any]) -> None:
         """Turn `owner.name(*args)` into `around(the method, *args)`."""
         interception = _Interception(owner, name, around)
         setattr(owner, name, interception)
         self._interceptions.append((owner, name, interception))
+
+    def _intercept_while_listed(self, trainer: Trainer, owner: object, name: str, around: Callable[..., Any]) -> None:
+        """`_intercept`, but not while Lightning's Tuner has taken all callbacks off the Trainer to try something."""
+
+        def maybe_around(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            is_listed = any(callback is self for callback in trainer.callbacks)  # type: ignore[attr-defined]
+            return around(method, *args, **kwargs) if is_listed else method(*args, **kwargs)
+
+        self._intercept(owner, name, maybe_around)
 
     def _release(self) -> None:
         while self._interceptions:
@@ -43,6 +62,7 @@ class InterceptingCallback(EitherCallback):
                     delattr(owner, name)
                 else:
                     setattr(owner, name, top.shadowed)
+        vars(self).update(self._state_between_runs())
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._release()

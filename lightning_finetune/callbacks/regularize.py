@@ -12,6 +12,7 @@ from lightning_finetune.autograd.parameters import matching_names, parameters_by
 from lightning_finetune.autograd.penalty import Penalty, add_penalty_gradient
 from lightning_finetune.callbacks.interception import InterceptingCallback
 from lightning_finetune.callbacks.precision import active_scaler, unscale
+from lightning_finetune.callbacks.raw_steps import RawSteps
 from lightning_finetune.callbacks.target import target_model
 from lightning_finetune.errors import ConfigError
 
@@ -41,6 +42,8 @@ class Regularize(InterceptingCallback):
         self._applied_early = set()
         if stage == "fit" and not pl_module.automatic_optimization:
             self._intercept(trainer.precision_plugin, "clip_gradients", partial(self._clip_by_hand, trainer))
+            raw_steps = RawSteps(trainer, "Regularize", partial(self.on_before_optimizer_step, trainer, pl_module))
+            self._intercept(trainer.strategy, "training_step", raw_steps.training_step)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         model = target_model(pl_module)

@@ -59,7 +59,7 @@ class StepRecord:
         )
 
     def origin_in_backward(self) -> str:
-        return nonfinite.origin_in_gradients(self._parameters(), loss_is_finite=True)
+        return nonfinite.origin_in_gradients(self._parameters(), loss_is_finite=self.has_loss() or None)
 
     def _parameters(self) -> dict[str, Tensor]:
         module = self._trainer.lightning_module

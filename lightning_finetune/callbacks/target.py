@@ -1,6 +1,6 @@
 """The module that the callbacks work on, and to which patterns and names in messages refer."""
 
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
 from lightning_finetune.callbacks.packages import lightning_class
@@ -15,6 +15,13 @@ class ModelWrapper(LightningModule):
 def target_model(pl_module: nn.Module) -> nn.Module:
     """`.model` of a FineTuneModule, else the LightningModule itself."""
     return pl_module.model if isinstance(pl_module, ModelWrapper) else pl_module
+
+
+def attached_trainer(pl_module: LightningModule) -> Trainer | None:
+    try:
+        return pl_module.trainer
+    except RuntimeError:
+        return None
 
 
 def has_forward(model: nn.Module) -> bool:

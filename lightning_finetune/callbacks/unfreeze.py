@@ -11,6 +11,7 @@ from lightning_finetune.autograd.groups import optimized_parameters
 from lightning_finetune.autograd.inference_tensors import is_inference
 from lightning_finetune.autograd.modes import frozen_parts
 from lightning_finetune.autograd.parameters import parameters_by_name, require_patterns, some_of, values_by_name
+from lightning_finetune.callbacks.frozen_statistics import FrozenStatistics
 from lightning_finetune.callbacks.interception import InterceptingCallback
 from lightning_finetune.callbacks.packages import is_a
 from lightning_finetune.callbacks.replicas import follow_trainable_parameters
@@ -29,6 +30,8 @@ class Unfreeze(InterceptingCallback):
     What is frozen follows from the epoch alone, so there is no state to save.
     """
 
+    _held_norms: list[tuple[nn.Module, bool]] | None
+
     def __init__(self, schedule: Mapping[str, int | None]) -> None:
         super().__init__()
         require_patterns(schedule, "Unfreeze", _EXAMPLE)
@@ -37,7 +40,6 @@ class Unfreeze(InterceptingCallback):
                 raise ConfigError(f"Unfreeze: '{pattern}' needs an epoch from 0, or None for never, not {epoch!r}.")
         self.schedule = dict(schedule)
         self._epoch: int | None = None
-        self._held_norms: list[tuple[nn.Module, bool]] | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._release()
@@ -45,20 +47,30 @@ class Unfreeze(InterceptingCallback):
             return
         # The model is complete only when the strategy sets up, after the module's setup and configure_model.
         self._intercept(trainer.strategy, "setup", self._set_up_strategy)
+        # The Tuner trains before `on_fit_start`, and calls no hook of ours.
+        self._intercept(trainer.strategy, "on_train_batch_start", partial(self._start_batch, pl_module))
+        FrozenStatistics(trainer).protect(self._intercept)
         if is_a(trainer.strategy, "ModelParallelStrategy"):
             self._intercept(trainer.strategy, "load_checkpoint", partial(load_sharded_checkpoint, trainer))
-
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._complete_optimizer(trainer)
-        follow_trainable_parameters(trainer)
-        self._epoch = None
-        self._enter(trainer, trainer.current_epoch)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._enter(trainer, trainer.current_epoch)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._enter(trainer, trainer.current_epoch)  # a run that resumes within an epoch skips the hook above
+        self._hold_norms(pl_module)
+
+    def ever_trainable(self, model: nn.Module) -> dict[int, bool]:
+        """For each parameter that the patterns match, by its id, whether it trains in some epoch."""
+        parameters = parameters_by_name(model)
+        starts = values_by_name(model, self.schedule, "Unfreeze")
+        return {id(parameters[name]): start is not None for name, start in starts.items()}
+
+    def _start_batch(self, pl_module: LightningModule, start: Callable[..., None], *args: Any) -> None:
+        self._hold_norms(pl_module)
+        start(*args)
+
+    def _hold_norms(self, pl_module: LightningModule) -> None:
         if self._held_norms is None:
             modules = (module for part in frozen_parts(target_model(pl_module)) for module in part.modules())
             self._held_norms = [(norm, norm.training) for norm in modules if hasattr(norm, "running_mean")]
@@ -69,6 +81,10 @@ class Unfreeze(InterceptingCallback):
         """Show configure_optimizers every parameter that will ever train."""
         self._set_trainable(trainer, lambda start: start is not None)
         set_up(trainer)
+        self._complete_optimizer(trainer)
+        follow_trainable_parameters(trainer)
+        self._epoch = None
+        self._enter(trainer, trainer.current_epoch)
 
     def _enter(self, trainer: Trainer, epoch: int) -> None:
         if epoch == self._epoch:
@@ -124,6 +140,9 @@ class Unfreeze(InterceptingCallback):
             norm.train(was_training)
         self._held_norms = None
 
+    def _state_between_runs(self) -> dict[str, Any]:
+        return super()._state_between_runs() | {"_held_norms": None}
+
     def _release(self) -> None:
-        super()._release()
         self._free_norms()
+        super()._release()

@@ -150,6 +150,7 @@ PROJECTS = {
         SimCLR=("backbone", {}),
         SimSiam=("backbone", {}),
         MoCo=("backbone", {}),
+        BYOL=("backbone", {}),
         DINO=("backbone", {}),
         SwaV=("backbone", {}),
     ),

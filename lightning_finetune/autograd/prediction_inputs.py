@@ -1,0 +1,51 @@
+"""Whether the last item of a sequence to predict on is a target or an input."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_finetune.autograd.signatures import positional_range
+from lightning_finetune.errors import FineTuneWarning
+
+
+def layout_of(batch: Sequence[Any]) -> list[str]:
+    """The kind of each item, which stays the same from batch to batch."""
+    return [_kind(item) for item in batch]
+
+
+def ends_in_target(model: nn.Module, batch: Sequence[Any], known_layout: list[str] | None) -> bool:
+    """`known_layout` is that of the batches with a target that the model has seen."""
+    fewest, most = positional_range(model)
+    if len(batch) <= max(fewest, 1) or len(batch) > most:
+        return len(batch) > max(most, 1)
+    if known_layout:
+        *inputs, target = known_layout
+        last = _kind(batch[-1])
+        if len(batch) <= len(inputs) and last == inputs[len(batch) - 1]:
+            return False
+        if last == target:
+            return True
+    return _guess(batch)
+
+
+def _guess(batch: Sequence[Any]) -> bool:
+    """A mask has a value for each position of the first input, and most targets have not."""
+    first, last = batch[0], batch[-1]
+    are_tables = all(isinstance(item, Tensor) and item.dim() > 1 for item in (first, last))
+    is_target = not (are_tables and first.shape[:2] == last.shape[:2])
+    warnings.warn(
+        f"The last of the {len(batch)} items in a batch to predict on may be a target or an optional input of the "
+        f"model, and is taken for {'a target, which is left out' if is_target else 'an input'}.\n"
+        "To leave no doubt, make each batch a mapping from the names of the model's arguments.",
+        FineTuneWarning,
+        stacklevel=2,
+    )
+    return is_target
+
+
+def _kind(item: Any) -> str:
+    if not isinstance(item, Tensor):
+        return "other"
+    return f"{'float' if item.is_floating_point() else 'whole'} with {item.dim()} axes"

@@ -1,0 +1,40 @@
+"""Autograd's count of in-place changes, and the tensors that it has saved. torch has no public way to either."""
+
+from collections.abc import Iterable
+
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
+
+_RAW = "_raw_saved_"
+
+
+def changes_of(tensor: Tensor) -> int:
+    """Raises a RuntimeError for an inference tensor."""
+    return tensor._version
+
+
+def spoiled_tensors(nodes: Iterable[Node]) -> list[Tensor]:
+    """The tensors that these nodes have saved for the backward pass, and that were changed since."""
+    found = []
+    for node in nodes:
+        for name in [name for name in dir(node) if name.startswith(_RAW)]:
+            found += _spoiled(node, name)
+    return found
+
+
+def _spoiled(node: Node, raw_name: str) -> list[Tensor]:
+    try:
+        raw = getattr(node, raw_name)
+    except RuntimeError:  # the backward pass has been here, and has freed them
+        return []
+    records = raw if isinstance(raw, tuple) else (raw,)
+    if any(record is None or record.unpack_hook is not None for record in records):
+        return []  # unpacking would compute a checkpoint again
+    name = "saved_tensors" if isinstance(node, BackwardCFunction) else raw_name.removeprefix("_raw")
+    try:
+        getattr(node, name)
+    except RuntimeError as error:
+        if "inplace operation" in str(error):
+            return [record.data for record in records if isinstance(record.data, Tensor)]
+    return []

@@ -1,0 +1,60 @@
+"""Manual optimization that computes gradients, and then drops them or never steps."""
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_finetune.autograd.groups import optimized_parameters
+from lightning_finetune.autograd.sites import frames, line_to_cite, project_lines
+from lightning_finetune.callbacks.checks.check import Check
+
+# Fewer may be accumulation that has not reached its first step.
+_BATCHES_IN_A_RUN = 3
+_BATCHES_IN_EPOCHS = 100
+
+
+class UnappliedGradients(Check):
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__(trainer)
+        self._batches = 0
+        self._has_backward = self._has_stepped = self._has_applied = False
+        self._arrived: set[int] = set()
+        self._empty_steps = 0
+
+    def before_backward(self, loss: Tensor) -> None:
+        self._has_backward = True
+
+    def after_backward(self) -> None:
+        if not (self._has_applied or self.module.automatic_optimization):
+            self._arrived = {id(weight) for weight in self.module.parameters() if weight.grad is not None}
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        self._has_stepped = True
+        weights = optimized_parameters(optimizer) if self._arrived else []
+        if any(weight.grad is not None for weight in weights):
+            self._has_applied, self._arrived = True, set()
+        elif any(id(weight) in self._arrived for weight in weights):
+            self._empty_steps += 1
+        if self._empty_steps == 2 and not self.has_warned:
+            self.warn(
+                f"The step of {type(optimizer).__name__} ({line_to_cite(project_lines(frames()))}) changes nothing: "
+                "its gradients were zeroed after the backward pass.\n"
+                "Call zero_grad(), then the backward pass, then step()."
+            )
+
+    def after_batch(self) -> None:
+        self._batches += 1
+
+    def after_epoch(self) -> None:
+        self._require_a_step(_BATCHES_IN_EPOCHS)
+
+    def after_training(self) -> None:
+        self._require_a_step(_BATCHES_IN_A_RUN)
+
+    def _require_a_step(self, batches: int) -> None:
+        is_manual = not self.module.automatic_optimization
+        if is_manual and self._has_backward and not self._has_stepped and self._batches >= batches:
+            self.warn(
+                f"training_step has computed gradients for {self._batches} batches, but has stepped no optimizer, so "
+                "they were not checked.\nCall self.optimizers().step(), unless you update the weights by hand."
+            )

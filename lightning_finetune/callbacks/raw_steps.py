@@ -1,0 +1,79 @@
+"""Optimizer steps in manual optimization that go around Lightning, and so call none of its hooks."""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from lightning_finetune.autograd.groups import optimized_parameters
+from lightning_finetune.autograd.sites import frames, module_of
+from lightning_finetune.callbacks.precision import active_scaler
+from lightning_finetune.errors import FineTuneWarning
+
+_LIGHTNING_OPTIMIZER = ("lightning.pytorch.core.optimizer", "pytorch_lightning.core.optimizer")
+
+Hook = Callable[[Optimizer], None]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class RawSteps:
+    """Calls `before` and `after` around each such step of the module's parameters, for the callback named `user`."""
+
+    def __init__(self, trainer: Trainer, user: str, before: Hook, after: Hook = lambda optimizer: None) -> None:
+        self._trainer, self._user = trainer, user
+        self._before, self._after = before, after
+        self._running: list[bool] = []  # an optimizer may step another, and only the outermost counts
+        self._warned = False
+
+    def training_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._running = []
+        with register_optimizer_step_pre_hook(self._enter), register_optimizer_step_post_hook(self._leave):
+            return step(*args, **kwargs)
+
+    def _enter(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        counts = not self._running and self._is_raw(optimizer) and self._is_unscaled(optimizer)
+        self._running.append(counts)
+        if not counts:
+            return None
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            self._before(optimizer)
+            return None
+        closure = partial(self._call_closure, closure, optimizer)
+        return ((args[0], closure, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": closure})
+
+    def _leave(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._running and self._running.pop():
+            self._after(optimizer)
+
+    def _call_closure(self, closure: Callable[[], Any], optimizer: Optimizer) -> Any:
+        loss = closure()
+        self._before(optimizer)
+        return loss
+
+    def _is_raw(self, optimizer: Optimizer) -> bool:
+        if any(module_of(frame) in _LIGHTNING_OPTIMIZER for frame, _ in frames()):
+            return False
+        if any(optimizer is other for other in self._trainer.optimizers):
+            return True
+        own = set(map(id, self._trainer.lightning_module.parameters()))
+        return any(id(parameter) in own for parameter in optimized_parameters(optimizer))
+
+    def _is_unscaled(self, optimizer: Optimizer) -> bool:
+        """A loss scaler hands a fused optimizer its scale as an attribute."""
+        if active_scaler(self._trainer) is None and getattr(optimizer, "grad_scale", None) is None:
+            return True
+        if not self._warned and self._trainer.is_global_zero:
+            self._warned = True
+            warnings.warn(
+                f"{self._user} leaves out the steps of {type(optimizer).__name__}: they go around Lightning, so their "
+                "gradients may still carry the loss scale of fp16.\n"
+                "Use self.manual_backward(loss), and step the optimizer that self.optimizers() returns.",
+                FineTuneWarning,
+                stacklevel=2,
+            )
+        return False
