@@ -10,7 +10,14 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pack_padded_sequence
 from torchmetrics.classification import MulticlassAccuracy
 
-from lightning_finetune import ConfigError, DataError, FineTuneModule, GradientCollector, load_torchscript
+from lightning_finetune import (
+    ConfigError,
+    DataError,
+    FineTuneModule,
+    FineTuneWarning,
+    GradientCollector,
+    load_torchscript,
+)
 from lightning_finetune.torchscript import access
 from tests.training import (
     MOMENTUM,
@@ -247,3 +254,61 @@ def test_a_loss_per_row_is_refused(stage):
     module = FineTuneModule(network(), nn.CrossEntropyLoss(reduction="none"))
     with pytest.raises(ConfigError, match=r"one number.*shape \[6\]"):
         getattr(make_trainer(), stage)(module, serve(examples()))
+
+
+class Masked(nn.Linear):
+    def forward(self, x, mask=None):
+        return super().forward(x if mask is None else x * mask)
+
+
+def test_predict_leaves_out_a_target_and_never_an_input():
+    (x, labels), mask = examples()[0], torch.rand(6, SIZE).round()
+    module = FineTuneModule(Masked(SIZE, 2), cross_entropy)
+    trainer = fit(module, [(x, mask, labels)])
+    with no_warning():
+        answers = trainer.predict(module, serve([(x, mask, labels), (x, mask), (x, labels), (x,)]))
+    torch.testing.assert_close(answers, [module(x, mask)] * 2 + [module(x)] * 2)
+
+
+def test_predict_says_when_it_has_to_guess():
+    (x, labels), mask = examples()[0], torch.rand(6, SIZE).round()
+    module = FineTuneModule(Masked(SIZE, 2), cross_entropy)
+    for last, guess, expected in ((mask, "an input", module(x, mask)), (labels, "a target", module(x))):
+        with pytest.warns(FineTuneWarning, match=f"is taken for {guess}"):
+            torch.testing.assert_close(make_trainer().predict(module, serve([(x, last)])), [expected])
+
+
+def test_load_from_checkpoint_restores_the_weights_or_says_what_to_pass(tmp_path):
+    module, path = FineTuneModule(network(), cross_entropy, optimizer=MOMENTUM), tmp_path / "last.ckpt"
+    fit(module, examples()).save_checkpoint(path)
+    load = partial(FineTuneModule.load_from_checkpoint, path, weights_only=True)
+    assert_same(load(model=network(), loss=cross_entropy), module, 0)
+    with pytest.raises(ConfigError, match=r"(?s)model is missing.*model=model, loss=loss"):
+        load()
+    with pytest.raises(ConfigError, match="trained with a loss, but was loaded with none"):
+        fit(load(model=network()), examples())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_weights_in_half_precision_train_and_load_in_fp32(dtype, tmp_path):
+    batches = [(x.to(dtype), labels) for x, labels in examples()]
+    module = FineTuneModule(network().to(dtype), cross_entropy, optimizer=MOMENTUM)
+    with pytest.warns(FineTuneWarning, match="now in float32: 'body.weight' and 3 more came in b?float16"):
+        fit(module, batches).save_checkpoint(tmp_path / "last.ckpt")
+    reference = by_hand(network().to(dtype).float(), [(x.float(), labels) for x, labels in batches])
+    assert_same(module.model, reference, 0)
+    loaded = FineTuneModule.load_from_checkpoint(tmp_path / "last.ckpt", model=network().to(dtype), weights_only=True)
+    assert_same(loaded.model, reference, 0)
+
+
+def test_half_precision_stays_where_it_is_asked_for_or_frozen():
+    module = FineTuneModule(network().bfloat16(), cross_entropy)
+    with pytest.warns(FineTuneWarning, match="of the updates of AdamW were lost"):
+        fit(module, examples(), precision="bf16-true")
+    assert module.model.head.weight.dtype == torch.bfloat16
+
+    model = network()
+    model.body.bfloat16().requires_grad_(False)
+    with no_warning():
+        fit(FineTuneModule(model, cross_entropy), examples(), precision="bf16-mixed")
+    assert model.body.weight.dtype == torch.bfloat16

@@ -1,10 +1,13 @@
 """Small models, a user's own LightningModule, and the hand-written loop that training tests compare with."""
 
+import inspect
 import logging
+import re
 import warnings
 from collections import OrderedDict
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -12,7 +15,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
-from lightning_finetune import FineTuneWarning
+from lightning_finetune import FineTuneWarning, GradientCollector
 
 SIZE = 5
 MOMENTUM = partial(torch.optim.SGD, lr=0.05, momentum=0.8)
@@ -94,6 +97,19 @@ class Manual(Own):
         optimizer.step()
 
 
+class Stepping(Own):
+    """Its training step is `function(self, x, labels)`. The other arguments become attributes."""
+
+    def __init__(self, net, function, optimizer=MOMENTUM, **attributes):
+        super().__init__(net, optimizer)
+        self.function = function
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def training_step(self, batch):
+        return self.function(self, *batch)
+
+
 def make_trainer(*callbacks, **options):
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
@@ -132,6 +148,25 @@ def by_hand(model, batches, optimizer=MOMENTUM, *, epochs=2, accumulate=1, clip=
 def assert_same(model, reference, tolerance=1e-5):
     state = {name: getattr(value, "full_tensor", value.clone)() for name, value in model.state_dict().items()}
     torch.testing.assert_close(state, dict(reference.state_dict()), atol=tolerance, rtol=0)
+
+
+def assert_trains_as_without_us(build, batches, warning=None, **options):
+    """With GradientCollector, `build()` ends with the very same weights, and gives just this warning or none."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fit(watched := build(), batches, GradientCollector(), **options)
+        fit(stock := build(), batches, **options)
+    said = [str(each.message) for each in caught if each.category is FineTuneWarning]
+    assert len(said) == (warning is not None), said
+    assert all(re.search(warning, message, re.DOTALL) for message in said), said
+    assert_same(watched, stock, 0)
+
+
+def line_of(function, text):
+    """A pattern for how a message cites the first line of the function that holds the text."""
+    lines, first = inspect.getsourcelines(function)
+    number = first + next(index for index, line in enumerate(lines) if text in line)
+    return re.escape(f"({Path(inspect.getsourcefile(inspect.unwrap(function))).name}:{number})")
 
 
 @contextmanager

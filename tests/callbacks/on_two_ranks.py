@@ -4,6 +4,8 @@ import json
 import os
 import sys
 import traceback
+import warnings
+from collections import OrderedDict
 from pathlib import Path
 
 import pytest
@@ -17,6 +19,7 @@ from torch.nn.functional import cross_entropy
 from lightning_finetune import (
     CloneInferenceTensors,
     FineTuneModule,
+    FineTuneWarning,
     GradientCollector,
     GradientError,
     Penalty,
@@ -210,6 +213,38 @@ def inference_tensors():
         model, batches = network(), examples()
     fit_halves(OwnModule(model), batches, CloneInferenceTensors())
     assert_same(model, by_hand(network(), examples()))
+
+
+def drifting_replicas():
+    def add_own_noise(trainer, module, *args):
+        module.net.head.bias.data += 0.01 * RANK
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        noise = LambdaCallback(on_train_batch_end=add_own_noise)
+        fit_halves(OwnModule(network()), examples(), GradientCollector(), noise)
+    said = [str(each.message) for each in caught if each.category is FineTuneWarning]
+    assert ["copies of 'net.head.bias' have drifted apart" in message for message in said] == ([] if RANK else [True])
+
+
+def own_loss_weighs_each_label_alike():
+    class Counting(torch.nn.Sequential):
+        def forward(self, x, labels=None, num_items_in_batch=None):
+            logits = super().forward(x)
+            return logits if labels is None else cross_entropy(logits, labels, reduction="sum") / num_items_in_batch
+
+    class ByName(Wrapped):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return {"x": batch[0], "labels": batch[1]}
+
+    batches = examples()
+    for index, (_, labels) in enumerate(batches):
+        labels[:index] = -100
+    model = Counting(OrderedDict(network().named_children()))
+    with no_warning():
+        fit_halves(ByName(model, optimizer=MOMENTUM), batches, accumulate_grad_batches=2)
+    joined = [tuple(map(torch.cat, zip(*pair, strict=True))) for pair in (batches[:2], batches[2:])]
+    assert_same(model, by_hand(network(), joined))
 
 
 def crash_on_one_rank():

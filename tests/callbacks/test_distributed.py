@@ -22,9 +22,10 @@ UNDER_BOTH = [
     "unused_parts",
     "inference_tensors",
     "cut_off_part",
+    "own_loss_weighs_each_label_alike",
 ]
 SCENARIOS = {
-    "ddp": [*UNDER_BOTH, "part_used_by_one_rank"],
+    "ddp": [*UNDER_BOTH, "part_used_by_one_rank", "drifting_replicas"],
     "fsdp2": [*UNDER_BOTH, "unfreezing_shards_that_compute_in_bf16"],
 }
 

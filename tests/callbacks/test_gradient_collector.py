@@ -464,7 +464,9 @@ def test_nothing_stays_patched_after_a_run_or_an_error():
     assert not torch.overrides.has_torch_function((torch.ones(1),))
 
 
-@pytest.mark.parametrize("options", [{"on_nonfinite": "ignore"}, {"max_skipped_in_a_row": 0}])
+@pytest.mark.parametrize(
+    "options", [{"on_nonfinite": "ignore"}, {"max_skipped_in_a_row": 0}, {"on_fault": "skip"}, {"ignore": [1]}]
+)
 def test_bad_arguments(options):
     with pytest.raises(ConfigError, match=next(iter(options))):
         GradientCollector(**options)
