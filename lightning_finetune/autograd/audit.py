@@ -112,11 +112,14 @@ class GradientAudit:
         return [name for name in missing if name in self.cuts and name not in self._followers]
 
     def check(self, missing: Collection[str]) -> None:
-        """Raise if a parameter that is `missing` its gradient, or has only a penalty's, should have had one."""
+        """Raise if a parameter that is `missing` its gradient should have had one. Warn if it has only a penalty's."""
         without = {*missing, *self.only_penalized()}
         idle = [name for name in self.parameters() if name in without]
         if names := self.cut_off(idle):
-            refuse(self.message(names, *explain([self.cuts[name] for name in names]), idle))
+            message = self.message(names, *explain([self.cuts[name] for name in names]), idle)
+            if self.cut_off(missing):
+                refuse(message)
+            warnings.warn(message, FineTuneWarning, stacklevel=2)
         if fault := self.other_fault(idle, self.parameters()):
             refuse(fault)
 

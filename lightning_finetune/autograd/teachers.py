@@ -18,6 +18,7 @@ from lightning_finetune.autograd.sites import is_steady, methods_of
 _SAMPLE_SIZE = 1024
 _NAMED_LIKE_ONE = re.compile(r"teach|target|momentum|shadow|slow|avg|average|(^|_)ema($|_)")
 _SETS_UP = re.compile(r"init|reset|setup|configure_")
+_BETWEEN_STEPS = re.compile(r"on_train_(batch|epoch)_|on_before_(zero_grad|optimizer_step)|^optimizer_step$")
 _WRITES_WEIGHTS = re.compile(
     r"load_state_dict|^(copy|mul|add)_$|lerp|momentum|polyak|sync(?!_dist)|update_|_update|(^|_)ema($|_)", re.IGNORECASE
 )
@@ -35,13 +36,13 @@ def looks_like_a_copy(part: str, weights: list[Tensor], others: list[Tensor]) ->
 
 
 def has_updater(part: str, objects: Iterable[object]) -> bool:
-    """Whether a method of the objects names this part of the model, beside a word for writing weights."""
+    """Whether a method of the objects names this part, between two steps or beside a word for writing weights."""
     attribute = part.rpartition(".")[2]
-    for code in (code for each in objects for code in _functions_of(each) if not is_steady(code)):
+    for name, code in (function for each in objects for function in _functions_of(each)):
         words = set(_words(code))
-        if attribute not in words or _SETS_UP.search(code.co_name):
+        if attribute not in words or _SETS_UP.search(name) or is_steady(code):
             continue
-        if {"data", "parameters"} <= words or any(map(_WRITES_WEIGHTS.search, words)):
+        if _BETWEEN_STEPS.search(name) or {"data", "parameters"} <= words or any(map(_WRITES_WEIGHTS.search, words)):
             return True
     return False
 
@@ -56,9 +57,9 @@ def _are_equal(weight: Tensor, other: Tensor) -> bool:
     return is_alike and torch.equal(sample(weight), sample(other))
 
 
-def _functions_of(value: object) -> list[CodeType]:
-    attached = [member.__code__ for member in vars(value).values() if inspect.isfunction(member)]
-    return methods_of(type(value)) + attached
+def _functions_of(value: object) -> list[tuple[str, CodeType]]:
+    attached = [(name, member.__code__) for name, member in vars(value).items() if inspect.isfunction(member)]
+    return [(code.co_name, code) for code in methods_of(type(value))] + attached
 
 
 def _words(code: CodeType) -> Iterator[str]:

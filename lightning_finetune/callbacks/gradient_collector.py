@@ -116,7 +116,7 @@ class GradientCollector(InterceptingCallback):
         intercept(strategy, "backward", self._backward)
         intercept(strategy, "optimizer_step", self._optimizer_step)
         if not pl_module.automatic_optimization:
-            before = partial(self.on_before_optimizer_step, trainer, pl_module)
+            before = partial(self._before_raw_step, trainer)
             raw_steps = RawSteps(trainer, "GradientCollector", before, self._checks.after_update)
             intercept(strategy, "training_step", raw_steps.training_step)
         self._intercept(trainer.precision_plugin, "backward", partial(self._reach_unused, trainer))
@@ -137,6 +137,7 @@ class GradientCollector(InterceptingCallback):
         gradients = [weight.grad for weight in optimized_parameters(optimizer) if weight.grad is not None]
         if not (gradients or self._record.has_loss() or self._audit.has_seen_backward):
             return
+        self._audit.only_warns |= not self._record.has_loss()
         fault = self._audit.fault(optimizer)
         if gradients:
             unscale(trainer, optimizer)
@@ -181,6 +182,11 @@ class GradientCollector(InterceptingCallback):
         if self._skipped:  # in manual optimization, where a later backward pass may have needed the buffers
             self._record.buffers.restore()
         return output
+
+    def _before_raw_step(self, trainer: Trainer, optimizer: Optimizer) -> None:
+        """Code that goes around Lightning may make updates that no hook shows, so a cut in it is only a warning."""
+        self._audit.only_warns = True
+        self.on_before_optimizer_step(trainer, trainer.lightning_module, optimizer)
 
     def _backward(self, backward: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         """`on_before_backward` would see the loss multiplied by the scale of fp16."""

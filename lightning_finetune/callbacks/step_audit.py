@@ -29,6 +29,9 @@ class StepAudit:
     """Watches the first two steps, the first of each epoch, and those after a gradient goes missing.
 
     The second step is the first that can use something left over from another. The `checks` see the same steps.
+
+    Attributes:
+        only_warns: Whether a fault is a warning in place of an error.
     """
 
     def __init__(
@@ -36,7 +39,7 @@ class StepAudit:
     ) -> None:
         self._trainer, self._module = trainer, trainer.lightning_module
         self._checks = checks or Checks(trainer, [])
-        self._ignore, self._only_warns = ignore, only_warns
+        self._ignore, self.only_warns = ignore, only_warns
         self._audit = GradientAudit(self._module, name_prefix(self._module), self.report)
         self._suspects = Suspects(trainer, self._audit)
         self._steps_to_watch = 2
@@ -136,6 +139,7 @@ class StepAudit:
         """In manual optimization, a watched step also shows the backward passes that go around Lightning."""
         if self._in_backward or self._module.automatic_optimization or not _is_backward(call):
             return self._checks.run(call)
+        self.only_warns |= call.name == "backward"
         for loss in tensors_in(call.args[:1]):
             self.before_backward(loss)
         result = call.run()
@@ -156,7 +160,7 @@ class StepAudit:
         """The message, if it is to stop the run."""
         if verdict is None:
             return None
-        if verdict.is_certain and not self._only_warns:
+        if verdict.is_certain and not self.only_warns:
             return verdict.message
         self._warn(verdict.message, topic=verdict.message)
         return None

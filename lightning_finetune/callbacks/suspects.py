@@ -70,6 +70,7 @@ class Suspects:
         self._waiting: dict[str, _Suspect] = {}
         self._settled: set[str] = set()
         self._learned: set[int] = set()
+        self._penalized: set[str] = set()
         self._idle: list[str] = []
         self._take_turns = False
 
@@ -85,6 +86,7 @@ class Suspects:
         if not new:
             return
         self._idle = idle
+        self._penalized |= self._audit.only_penalized()
         learners = [name for name, weight in parameters.items() if id(weight) in learning]
         others: list[Tensor] = [parameters[name] for name in parameters.keys() - names]
         for part, members in parts_apart_from(new, learners).items():
@@ -167,7 +169,8 @@ class Suspects:
                 f"\nNothing has changed it in {steps} step{'s' if steps > 1 else ''}. "
                 "If it is meant to wait that long, name it in GradientCollector(ignore=[...])."
             )
-        return Verdict(message, is_certain)
+        # The term that gives them a gradient may be all that they are meant to learn from.
+        return Verdict(message, is_certain and not self._penalized.issuperset(suspects))
 
 
 def _never_would_have_learned(suspect: _Suspect) -> bool:

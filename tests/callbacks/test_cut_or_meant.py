@@ -66,6 +66,16 @@ class AfterEachEpoch(Distilling):
         self.teacher.load_state_dict(self.net.state_dict())
 
 
+def follow(follower, leader):
+    follower.load_state_dict(leader.state_dict())
+
+
+class NowAndThenByAFunction(Distilling):
+    def on_train_batch_end(self, *args):
+        if self.global_step % 5 == 0:
+            follow(self.teacher, self.net)
+
+
 class Averaged(Distilling):
     def __init__(self):
         super().__init__()
@@ -75,7 +85,7 @@ class Averaged(Distilling):
         self.teacher.update_parameters(self.net)
 
 
-@pytest.mark.parametrize("kind", [AfterEachStep, WithinTheStep, AfterEachEpoch, Averaged])
+@pytest.mark.parametrize("kind", [AfterEachStep, WithinTheStep, AfterEachEpoch, NowAndThenByAFunction, Averaged])
 def test_a_teacher_that_follows_its_student_is_healthy(kind):
     assert_trains_as_without_us(kind, examples(6))
 
@@ -195,14 +205,13 @@ def test_a_penalty_in_the_loss_hides_no_cut_and_makes_none(name):
         model.middle.unused = linear()
         return Stepping(model, lambda self, x, labels: step(self, x, labels) + 0.01 * PENALTIES[name](self))
 
-    with pytest.raises(GradientError, match=r"(?s)'net.body.weight' and 1 more.*no_grad"):
-        fit(penalized(head_alone), examples(), GradientCollector())
+    assert_trains_as_without_us(lambda: penalized(head_alone), examples(), "'net.body.weight' and 1 more.*no_grad")
     assert_trains_as_without_us(lambda: penalized(lambda self, x, y: cross_entropy(self.net(x), y)), examples())
 
 
 def test_a_penalty_hides_no_cut_from_a_hand_written_loop():
     module = Own(network())
-    with pytest.raises(GradientError, match="no_grad"), collect_gradients(module) as collector:
+    with pytest.warns(FineTuneWarning, match="no_grad"), collect_gradients(module) as collector:
         collector.backward(head_alone(module, *examples()[0]) + PENALTIES["squares"](module))
 
 
@@ -221,8 +230,7 @@ def around_lightning(way, loss=lambda self, x, labels: cross_entropy(self.net(x)
     "way", ["loss.backward", "raw optimizer", "loss.backward, raw", "loss.backward, own optimizer"]
 )
 def test_manual_optimization_that_goes_around_lightning_is_checked(way):
-    with pytest.raises(GradientError, match=line_of(head_alone, "no_grad")):
-        fit(around_lightning(way, head_alone), examples(), GradientCollector())
+    assert_trains_as_without_us(lambda: around_lightning(way, head_alone), examples(), line_of(head_alone, "no_grad"))
 
     module, penalty = around_lightning(way), Penalty(l2=0.1)
     with pytest.warns(FineTuneWarning, match=r"(?s)skipped.*batch\[0\] holds NaN"):

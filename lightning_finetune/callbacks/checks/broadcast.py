@@ -18,7 +18,7 @@ from lightning_finetune.callbacks.checks.check import LossCheck, are_plain
 _LOSSES = frozenset(
     {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss", "gaussian_nll_loss", "kl_div"}
 )
-_BY_HAND = frozenset({"sub", "subtract", "__rsub__", "mul", "multiply"})
+_BY_HAND = frozenset({"sub", "subtract", "__rsub__", "mul", "multiply", "div", "divide"})
 
 
 class Broadcast(LossCheck):

@@ -10,7 +10,7 @@ from lightning_finetune.autograd.watching import Call
 from lightning_finetune.callbacks.checks.check import LossCheck, are_plain
 from lightning_finetune.errors import DataError
 
-_OF_CLASSES = ("cross_entropy", "nll_loss")
+_REFUSING = ("cross_entropy", "nll_loss", "binary_cross_entropy")
 _SLACK = 0.01  # for targets that were smoothed or interpolated
 
 
@@ -19,9 +19,9 @@ class LabelRange(LossCheck):
 
     def before_call(self, call: Call) -> None:
         """On a GPU, the call itself would end the process with a device-side assert and no line."""
-        if call.name in _OF_CLASSES:
+        if call.name in _REFUSING:
             arguments = {**call.kwargs, "input": call.argument(0, "input"), "target": call.argument(1, "target")}
-            if problem := _class_problem(arguments):
+            if problem := _problem(call.name, arguments):
                 raise _refusal(call.name, call.site(), problem)
 
     def after_call(self, call: Call, result: Any) -> None:
@@ -31,13 +31,8 @@ class LabelRange(LossCheck):
         targets = call.argument(1, "target")
         if may_be_masked or not are_plain(targets, result) or not result.requires_grad:
             return
-        lowest, highest = targets.min().item(), targets.max().item()
-        if lowest < -_SLACK or highest > 1 + _SLACK:
-            self.suspect(
-                result,
-                f"`{call.name}`{call.site().at} got labels from {lowest:g} to {highest:g}, but it needs them from 0 "
-                "to 1, and beyond that its value falls without end.\nMap the labels to 0 and 1.",
-            )
+        if problem := _binary_problem(targets, _SLACK):  # torch takes them, and the loss falls without end
+            self.suspect(result, f"`{call.name}`{call.site().at} {problem}")
 
     def explain(self, error: Exception) -> DataError | None:
         """On the CPU, the traceback of an unwatched step still holds the arguments."""
@@ -45,8 +40,8 @@ class LabelRange(LossCheck):
             return None
         for frame, _ in frames(error):
             name = frame.f_code.co_name
-            if name in _OF_CLASSES and module_of(frame) == "torch.nn.functional":
-                problem = _class_problem(frame.f_locals)
+            if name in _REFUSING and module_of(frame) == "torch.nn.functional":
+                problem = _problem(name, frame.f_locals)
                 return _refusal(name, self.site_of(error), problem) if problem else None
         return None
 
@@ -55,9 +50,13 @@ def _refusal(function: str, site: Site, problem: str) -> DataError:
     return DataError(f"`{function}`{site.at} {problem}")
 
 
-def _class_problem(arguments: Mapping[str, Any]) -> str | None:
+def _problem(function: str, arguments: Mapping[str, Any]) -> str | None:
     scores, labels = arguments["input"], arguments["target"]
-    if not are_plain(scores, labels) or labels.is_floating_point() or not scores.dim():
+    if not are_plain(scores, labels):
+        return None
+    if function == "binary_cross_entropy":
+        return _binary_problem(labels, slack=0)
+    if labels.is_floating_point() or not scores.dim():
         return None
     if labels.dim() > 1 and labels.shape == scores.shape[:-1] and labels.shape[1:] != scores.shape[2:]:
         return (
@@ -68,6 +67,13 @@ def _class_problem(arguments: Mapping[str, Any]) -> str | None:
     if labels.dim() != scores.dim() - 1:
         return None
     return _range_problem(labels[labels != arguments.get("ignore_index", -100)], scores.shape[min(1, scores.dim() - 1)])
+
+
+def _binary_problem(labels: Tensor, slack: float) -> str | None:
+    lowest, highest = labels.min().item(), labels.max().item()
+    if lowest < -slack or highest > 1 + slack:
+        return f"got labels from {lowest:g} to {highest:g}, but it needs them from 0 to 1.\nMap the labels to 0 and 1."
+    return None
 
 
 def _range_problem(labels: Tensor, classes: int) -> str | None:

@@ -22,7 +22,7 @@ _FIXES = {
 _KEEPING_VALUES = frozenset(
     {"Alias", "Cat", "Clamp", "Clone", "Expand", "Index", "IndexSelect", "MaskedSelect", "Permute", "Reshape"}
     | {"ReshapeAlias", "Select", "Slice", "Squeeze", "Stack", "T", "ToCopy", "Transpose", "UnsafeView", "Unsqueeze"}
-    | {"View"}
+    | {"Mean", "Split", "SplitWithSizes", "Unbind", "View"}
 )
 
 

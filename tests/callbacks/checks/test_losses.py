@@ -34,6 +34,7 @@ LOSSES = {
     "softmax twice": (lambda out, y: functional.nll_loss(out.softmax(1).log_softmax(1), y), "Remove the softmax"),
     "sigmoid before classes": (lambda out, y: cross_entropy(out.sigmoid(), y), SIGMOID),
     "sigmoid": (lambda out, y: nn.BCEWithLogitsLoss()(out.sigmoid()[:, 0], y.float()), SIGMOID),
+    "sigmoid, averaged": (lambda out, y: with_logits(out.sigmoid().mean(1), y.float()), SIGMOID),
     "log_softmax": (lambda out, y: cross_entropy(out.log_softmax(1), y), None),
     "log of softmax": (lambda out, y: functional.nll_loss(out.softmax(1).log(), y), None),
     "softmax as a gate": (lambda out, y: cross_entropy(out.softmax(1) * out, y), None),
@@ -43,6 +44,7 @@ LOSSES = {
     "column against row": (lambda out, y: nn.MSELoss()(out[:, :1], y.float()), BROADCAST),
     "row against column": (lambda out, y: nn.L1Loss()(out[:, 0], y.float()[:, None]), r"\[6\] against \[6, 1\]"),
     "difference by hand": (lambda out, y: (y - out[:, :1]).square().mean(), BROADCAST),
+    "ratio by hand": (lambda out, y: (out[:, :1] / (y + 1) - 1).abs().mean(), BROADCAST),
     "hinge by hand": (lambda out, y: (1 - out[:, :1] * (2 * y - 1)).relu().mean(), BROADCAST),
     "same shapes": (lambda out, y: nn.MSELoss()(out[:, 0], y.float()), None),
     "quantiles": (lambda out, y: (y[:, None] - out).abs().mean(), None),
@@ -76,6 +78,7 @@ def test_the_layer_that_applies_a_softmax_is_named():
     [
         (lambda out, y: cross_entropy(out, y + 1), "label 2, but the model has 2 outputs, for the labels 0 to 1"),
         (lambda out, y: functional.nll_loss(out.log_softmax(1), y - 1), "label -1.*ignore_index=-1"),
+        (lambda out, y: nn.BCELoss()(out.sigmoid()[:, 0], y + 1.0), "labels from 1 to 2"),
         (lambda out, y: cross_entropy(out[:, :1], y), "has 1 output,.*binary_cross_entropy_with_logits"),
         (lambda out, y: cross_entropy(out.view(2, 3, 2), y.view(2, 3)), r"\[2, 3, 2\] for labels.*movedim"),
     ],
