@@ -93,7 +93,6 @@ def load_encoder(
     encoder_trial.drop_pooler(encoder, middling)
     vector_size = encoder_trial.vector_size(encoder, name, middling)
     encoder_trial.require_lengths(encoder, name, [shortest, longest])
-    encoder_trial.require_context(encoder, name, middling)
     if shortest[0].size(1) < longest[0].size(1):
         encoder_trial.warn_if_padding_counts(encoder, name, shortest, data.tokenizer.pad_token_id)
     return encoder, vector_size
@@ -103,6 +102,8 @@ def _pretrained_encoder(name: str, revision: str | None, dropout: float | None) 
     config = load_pretrained("AutoConfig", name, revision)
     if getattr(config, "is_encoder_decoder", False):
         raise ConfigError(f"{name} is an encoder-decoder model. Set model.name to an encoder of the BERT family.")
+    if config.model_type == "mra":
+        raise ConfigError(f"{name} needs a kernel from the hub, or its attention is all zeros. Set another model.name.")
     if dropout is not None:
         for key, value in config.to_dict().items():
             if ("dropout" in key or key.endswith("pdrop")) and type(value) in (int, float):

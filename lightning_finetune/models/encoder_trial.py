@@ -45,21 +45,6 @@ def require_lengths(encoder: Any, name: str, rows: list[tuple[Tensor, ...]]) -> 
             ) from error
 
 
-def require_context(encoder: Any, name: str, row: tuple[Tensor, ...]) -> None:
-    """MRA, for one, answers its attention with zeros where it has no GPU kernel."""
-    input_ids, attention_mask = row
-    if input_ids.unique().numel() < 2:
-        return
-    other_start = input_ids.clone()
-    other_start[0, 0] = input_ids[input_ids != input_ids[0, 0]][0]
-    before, after = (_token_vectors(encoder, ids, attention_mask)[:, 1:] for ids in (input_ids, other_start))
-    if before.equal(after):
-        raise ConfigError(
-            f"{name} ({encoder.config.model_type}) gives each token a vector that ignores the other tokens, so its "
-            f"attention does not run here.\n{suggest_encoders('Set model.name to an encoder such as')}"
-        )
-
-
 def warn_if_padding_counts(encoder: Any, name: str, row: tuple[Tensor, ...], pad_token_id: int) -> None:
     input_ids, attention_mask = row
     length = input_ids.size(1)

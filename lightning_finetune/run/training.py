@@ -26,6 +26,7 @@ from lightning_finetune.errors import ConfigError
 from lightning_finetune.extras import import_extra
 from lightning_finetune.run import ranks
 from lightning_finetune.run.checkpoints import AtomicCheckpointIO, BestWeights, LastCheckpoint
+from lightning_finetune.run.compiling import CompileTraining
 from lightning_finetune.run.devices import Hardware
 from lightning_finetune.run.exports import RunExport, export_of
 from lightning_finetune.run.instantiate import build
@@ -80,6 +81,8 @@ def assemble(
     stopper.require_validations(validations)
     chosen = _chosen_callbacks(settings, folder, validated=data.score_names if validations else ())
     callbacks = [SeedEachBatch(settings["seed"]), cloner, collector, *chosen, history, best, stopper]
+    if settings["compile"]:
+        callbacks.append(CompileTraining())
     has_own_bar = any(isinstance(callback, ProgressBar) for callback in chosen)
     if options.pop("enable_progress_bar", True) and not has_own_bar and ranks.is_first():
         callbacks.append(Progress(history, steps))

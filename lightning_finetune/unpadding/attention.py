@@ -55,12 +55,9 @@ class PackedAttention(Override):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if "packing" not in kwargs:
             return self.stock(*args, **kwargs)
-        # A layer that is compiled on its own gets the flat row too, which stock attention cannot serve.
-        run = torch.compiler.disable(self.run) if torch.compiler.is_compiling() else self.run
-        return run(*args, **kwargs)
+        return self.run(*args, **kwargs)  # also while compiling: stock attention cannot serve the flat row
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        _register()
         config = _View(self.module.config, _attn_implementation=_IMPLEMENTATION)
         return type(self.module).forward(_View(self.module, config=config), *args, **kwargs)
 
@@ -69,14 +66,16 @@ class _View:
     """An object, with some attributes replaced."""
 
     def __init__(self, target: Any, **replaced: Any) -> None:
-        vars(self).update(replaced, _target=target)
+        self._target = target
+        for name, value in replaced.items():
+            setattr(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._target, name)
 
 
 @functools.cache
-def _register() -> None:
+def register_attention() -> None:
     from transformers import AttentionInterface
 
     AttentionInterface.register(_IMPLEMENTATION, _attend)

@@ -1,92 +1,137 @@
-"""Attention on a CPU, one row at a time, so that a row's scores stay in the cache and none is padding."""
+"""Attention on a CPU, in a few products over groups of rows, so that next to none of it is padding.
 
-import math
-from collections.abc import Iterator
+torch's fused CPU kernel takes no dropout, and autograd would keep three floats per score. This keeps the indices of
+the dropped scores, and computes the weights again in the backward pass.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from lightning_finetune.unpadding.dropout import draw_keep_mask, keep_scale
+from lightning_finetune.unpadding.dropout import draw_dropped, draw_seed, generator_of, keep_scale
 from lightning_finetune.unpadding.override import one_operation
-from lightning_finetune.unpadding.packing import Packing, Row
+from lightning_finetune.unpadding.packing import Packing
+from lightning_finetune.unpadding.row_groups import Group, RowGroups, group_rows
 
 
-@one_operation
 def attend_row_by_row(
     query: Tensor, key: Tensor, value: Tensor, packing: Packing, scale: float, dropout: float, reach: int | None
 ) -> Tensor:
-    """Takes and returns `[tokens, heads, head size]`."""
-    with torch.autocast("cpu", enabled=False):
-        return _RowAttention.apply(query, key, value, packing, scale, dropout, reach)
+    """Takes and returns `[tokens, heads, head size]`. Pickles name this function."""
+    arguments = query, key, value, packing.real, draw_seed() if dropout else None, scale, dropout, reach
+    if torch.compiler.is_compiling():
+        from lightning_finetune.unpadding import operators
+
+        return operators.attention(*arguments)
+    return _attend(*arguments)
 
 
-class _RowAttention(torch.autograd.Function):
-    """torch's fused CPU kernel takes no dropout, and autograd would keep three floats per score.
+@dataclass(frozen=True)
+class GroupedAttention:
+    """One call's settings. Its methods take tensors in grouped order. They work in place, so autocast has no say."""
 
-    This keeps one byte, the dropout mask, and computes the weights again in the backward pass.
-    """
+    rows: RowGroups
+    scale: float
+    dropout: float
 
+    @classmethod
+    def of(cls, query: Tensor, real: Tensor, scale: float, dropout: float, reach: int | None) -> "GroupedAttention":
+        return cls(group_rows(real, query.size(0), query.size(1), reach), scale, dropout)
+
+    def draw_dropped(self, seed: Tensor | None) -> list[Tensor]:
+        """For each group, the indices of its dropped scores."""
+        if seed is None:
+            return [torch.empty(0, dtype=torch.int64, device="cpu")] * len(self.rows.groups)
+        generator = generator_of(seed)
+        return [draw_dropped(self.rows.scores_in(group), self.dropout, generator) for group in self.rows.groups]
+
+    def forward(self, inputs: Sequence[Tensor], dropped: Sequence[Tensor]) -> Tensor:
+        attended, memory = torch.empty_like(inputs[2]), self._memory(inputs[0])
+        parts = self.rows.split(*inputs, attended)
+        for (group, (queries, keys, values, output)), indices in zip(parts, dropped, strict=True):
+            weights = _zeroed(self._weights(group, queries, keys, memory), indices)
+            output.baddbmm_(weights, values, beta=0, alpha=keep_scale(self.dropout))
+        return attended
+
+    def backward(self, gradient: Tensor, inputs: Sequence[Tensor], dropped: Sequence[Tensor]) -> list[Tensor]:
+        """`gradient` is in packed order."""
+        gradients = [torch.empty_like(tensor) for tensor in inputs]
+        memory, more_memory, kept = self._memory(inputs[0]), self._memory(inputs[0]), keep_scale(self.dropout)
+        parts = self.rows.split(self.rows.gather(gradient, zero_padding=True), *inputs, *gradients)
+        for (group, tensors), indices in zip(parts, dropped, strict=True):
+            of_output, queries, keys, values, of_queries, of_keys, of_values = tensors
+            weights = self._weights(group, queries, keys, memory)
+            of_weights = more_memory[: weights.numel()].view_as(weights)
+            of_weights.baddbmm_(of_output, values.mT, beta=0, alpha=kept)
+            of_scores = _softmax_backward_in_place(_zeroed(of_weights, indices), weights)
+            of_queries.baddbmm_(of_scores, keys, beta=0, alpha=self.scale)
+            of_keys.baddbmm_(of_scores.mT, queries, beta=0, alpha=self.scale)
+            of_values.baddbmm_(_zeroed(weights, indices).mT, of_output, beta=0, alpha=kept)
+        return gradients
+
+    def _memory(self, like: Tensor) -> Tensor:
+        """All groups share it. Tensors of their own, each of another size, would leave gaps in the heap."""
+        return like.new_empty(max(map(self.rows.scores_in, self.rows.groups)))
+
+    def _weights(self, group: Group, queries: Tensor, keys: Tensor, memory: Tensor) -> Tensor:
+        scores = memory[: self.rows.scores_in(group)].view(-1, group.length, group.length)
+        scores.baddbmm_(queries, keys.mT, beta=0, alpha=self.scale)
+        by_row = scores.unflatten(0, (group.rows, -1))
+        if group.bias is not None:
+            by_row[..., -group.bias.size(-1) :].add_(group.bias)
+        torch.softmax(scores, -1, out=scores)
+        if group.blind_rows is not None:
+            by_row[:, :, 0].index_fill_(0, group.blind_rows, 0)  # as from torch's own attention
+        return scores
+
+
+def _zeroed(scores: Tensor, indices: Tensor) -> Tensor:
+    scores.view(-1).index_fill_(0, indices, 0)
+    return scores
+
+
+def _softmax_backward_in_place(gradient: Tensor, weights: Tensor) -> Tensor:
+    """The operator that autograd itself calls. Public ones would take three passes over the scores."""
+    return torch.ops.aten._softmax_backward_data.out(gradient, weights, -1, weights.dtype, grad_input=gradient)
+
+
+@one_operation
+def _attend(*arguments: Any) -> Tensor:
+    return _Attention.apply(*arguments)
+
+
+class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        packing: Packing,
-        scale: float,
-        dropout: float,
-        reach: int | None,
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, real: Tensor, seed: Tensor | None, *settings: Any
     ) -> Tensor:
-        queries, keys, values = map(_by_head, (query, key, value))
-        output = value.new_zeros(value.shape)
-        outputs = output.transpose(0, 1)
-        keep = draw_keep_mask([sum(_score_counts(queries, packing))], dropout) if dropout else None
-        for row, row_keep, (weights, dropped) in _rows(queries, packing, keep, buffers=2):
-            _weigh(queries, keys, row, scale, packing.out_of_reach(row, reach), out=weights, spare=dropped)
-            attended = torch.bmm(_drop(weights, row_keep, out=dropped), values[:, row.keys])
-            torch.mul(attended, keep_scale(dropout), out=outputs[:, row.queries])
-        ctx.save_for_backward(query, key, value, keep)
-        ctx.settings = packing, scale, dropout, reach
+        ctx.attention = attention = GroupedAttention.of(query, real, *settings)
+        inputs, dropped = [attention.rows.gather(each) for each in (query, key, value)], attention.draw_dropped(seed)
+        output = attention.rows.scatter(attention.forward(inputs, dropped), value.dtype)
+        ctx.save_for_backward(output, *inputs, *dropped)
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return *_RowGradients.apply(gradient, *ctx.saved_tensors, ctx.settings), None, None, None, None
+        return *_Gradients.apply(ctx.attention, gradient, *ctx.saved_tensors), None, None, None, None, None
 
 
-class _RowGradients(torch.autograd.Function):
-    """The backward pass of `_RowAttention`, as a node that every second derivative must pass through.
+class _Gradients(torch.autograd.Function):
+    """The backward pass of `_Attention`, as a node that every second derivative must pass through.
 
     `once_differentiable` would not do: `torch.autograd.grad` skips its error, and leaves out attention's share.
     """
 
     @staticmethod
     def forward(
-        ctx: Any,
-        gradient: Tensor,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        keep: Tensor | None,
-        settings: tuple[Packing, float, float, int | None],
+        ctx: Any, attention: GroupedAttention, gradient: Tensor, output: Tensor, *saved: Tensor
     ) -> tuple[Tensor, ...]:
-        packing, scale, dropout, reach = settings
-        queries, keys, values, of_attended = map(_by_head, (query, key, value, gradient))
-        gradients = [tensor.new_zeros(tensor.shape) for tensor in (query, key, value)]
-        of_queries, of_keys, of_values = (tensor.transpose(0, 1) for tensor in gradients)
-        kept = keep_scale(dropout)
-        with torch.autocast("cpu", enabled=False):
-            for row, row_keep, (weights, dropped, of_scores) in _rows(queries, packing, keep, buffers=3):
-                _weigh(queries, keys, row, scale, packing.out_of_reach(row, reach), out=weights, spare=dropped)
-                dropped = _drop(weights, row_keep, out=dropped)
-                torch.mul(torch.bmm(dropped.mT, of_attended[:, row.queries]), kept, out=of_values[:, row.keys])
-                # Dropout's derivative and then softmax's, in place.
-                torch.bmm(of_attended[:, row.queries], values[:, row.keys].mT, out=of_scores).mul_(dropped)
-                of_scores.addcmul_(weights, of_scores.sum(-1, keepdim=True), value=-1)
-                torch.mul(torch.bmm(of_scores, keys[:, row.keys]), kept * scale, out=of_queries[:, row.queries])
-                torch.mul(torch.bmm(of_scores.mT, queries[:, row.queries]), kept * scale, out=of_keys[:, row.keys])
-        return tuple(gradients)
+        """`output` only ties this node to the graph of the inputs."""
+        gradients = attention.backward(gradient, saved[:3], saved[3:])
+        return tuple(attention.rows.scatter(each, each.dtype) for each in gradients)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
@@ -94,45 +139,3 @@ class _RowGradients(torch.autograd.Function):
             "unpad: attention on a CPU has no second derivative.\n"
             'Call lightning_finetune.unpadding.remove_unpadding(model) and model.set_attn_implementation("eager").'
         )
-
-
-def _by_head(tensor: Tensor) -> Tensor:
-    """`[heads, tokens, head size]`, in fp32 at least: bf16 products would generate new code for each row length."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32)).transpose(0, 1)
-
-
-def _score_counts(queries: Tensor, packing: Packing) -> list[int]:
-    return [len(queries) * math.prod(row.shape) for row in packing.rows]
-
-
-def _rows(
-    queries: Tensor, packing: Packing, keep: Tensor | None, buffers: int
-) -> Iterator[tuple[Row, Tensor | None, tuple[Tensor, ...]]]:
-    """Each row, its part of the dropout mask, and buffers of its scores' shape.
-
-    All rows share the buffers' memory. Tensors of their own, each of another size, would leave gaps in the heap.
-    """
-    counts = _score_counts(queries, packing)
-    memory = queries.new_empty(buffers * max(counts))
-    start = 0
-    for row, count in zip(packing.rows, counts, strict=True):
-        shape = len(queries), *row.shape
-        row_keep = None if keep is None else keep[start : start + count].view(shape)
-        yield row, row_keep, memory[: buffers * count].view(buffers, *shape).unbind()
-        start += count
-
-
-def _weigh(
-    queries: Tensor, keys: Tensor, row: Row, scale: float, out_of_reach: Tensor | None, out: Tensor, spare: Tensor
-) -> None:
-    scores = spare.baddbmm_(queries[:, row.queries], keys[:, row.keys].mT, beta=0, alpha=scale)
-    if out_of_reach is not None:
-        scores.add_(torch.where(out_of_reach, -torch.inf, 0.0))
-    torch.softmax(scores, -1, out=out)
-    if out_of_reach is not None and out_of_reach[0].all():
-        # A first position with no real token in reach gets zeros, as from torch's own attention.
-        out[:, 0] = 0
-
-
-def _drop(weights: Tensor, keep: Tensor | None, out: Tensor) -> Tensor:
-    return weights if keep is None else out.copy_(keep).mul_(weights)

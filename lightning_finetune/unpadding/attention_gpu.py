@@ -11,7 +11,7 @@ def attend_padded(
 ) -> Tensor:
     """Pads for the attention alone. It runs on any device and dtype, and with any mask."""
     query, key, value = (packing.unpack(tensor[None]).transpose(1, 2) for tensor in (query, key, value))
-    allowed = packing.real_on_device[:, None, None, :]
+    allowed = packing.real[:, None, None, :]
     if reach is not None:
         columns = torch.arange(packing.length, device=packing.device)
         allowed = allowed & ((columns[:, None] - columns).abs() <= reach)
@@ -29,7 +29,8 @@ def attend_flash(
     """Variable-length flash attention. It counts distances in tokens, so it serves right-padded batches only."""
     if not packing.is_right_padded:
         return attend_padded(query, key, value, packing, scale, dropout, reach)
-    offsets, longest = packing.offsets_on_device, packing.longest_row
+    # The filler is one more row. Left out, it would get whatever the output's memory held.
+    offsets, longest = packing.offsets, packing.most_tokens_between_offsets
     # The public `varlen_attn` takes no dropout.
     return torch.ops.aten._flash_attention_forward(
         query.to(value.dtype).contiguous(),

@@ -1,73 +1,101 @@
-"""Dropout on a CPU, with four decisions cut from each random 64-bit integer.
+"""Dropout on a CPU, which draws the gaps between the dropped elements and so needs few random numbers.
 
 torch draws one number per element, on one thread, which takes a third of a padding-free step.
 """
 
-from collections.abc import Sequence
+import functools
+import math
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_finetune.unpadding.override import Override, is_plain_cpu_tensor, one_operation
+from lightning_finetune.unpadding.override import Override, is_compiling_to_run, is_plain_cpu_tensor, one_operation
 
 _LEVELS = 2**16
-# Nearer to 0 or 1 than this, rounding to a level would change the rate by more than 0.1%.
-_SMALLEST_RATE = 500 / _LEVELS
-_DECISIONS_AT_ONCE = 2**17  # Their integers fit the cache.
 
 
-def draw_keep_mask(shape: Sequence[int], rate: float) -> Tensor:
-    """Independent bytes that torch's global generator decides: 0 with probability `rate`, else 1."""
-    keep = torch.empty(shape, dtype=torch.uint8, device="cpu")
-    if not _fits_levels(rate):
-        return keep.bernoulli_(1 - rate)
-    # NumPy's generator is several times as fast. Seeded from torch's, it follows manual_seed and checkpointing.
-    generator = np.random.SFC64(torch.empty(2, dtype=torch.int64, device="cpu").random_().tolist())
-    decisions, lowest_kept = keep.view(-1).numpy().view(np.bool_), round(rate * _LEVELS)
-    for start in range(0, len(decisions), _DECISIONS_AT_ONCE):
-        part = decisions[start : start + _DECISIONS_AT_ONCE]
-        levels = generator.random_raw(-(-len(part) // 4)).view(np.uint16)
-        np.greater_equal(levels[: len(part)], lowest_kept, out=part)
-    return keep
+def draw_seed() -> Tensor:
+    """NumPy's generator is several times as fast. Seeded from torch's, it follows manual_seed and checkpointing."""
+    return torch.randint(2**62, (2,), device="cpu")
+
+
+def generator_of(seed: Tensor) -> np.random.BitGenerator:
+    return np.random.SFC64(seed.tolist())
+
+
+def draw_dropped(count: int, rate: float, generator: np.random.BitGenerator) -> Tensor:
+    """The ascending indices of the elements that are dropped: each of `count` independently, at this rate."""
+    expected = count * rate
+    enough = int(expected + 6 * math.sqrt(expected)) + 8
+    indices = np.cumsum(_draw_gaps(enough, rate, generator))
+    while indices[-1] < count:
+        indices = np.concatenate([indices, indices[-1] + np.cumsum(_draw_gaps(enough, rate, generator))])
+    indices -= 1
+    return torch.from_numpy(indices[: np.searchsorted(indices, count)])
 
 
 def keep_scale(rate: float) -> float:
-    """What kept values are multiplied by, so that `draw_keep_mask` leaves their mean unchanged."""
-    if _fits_levels(rate):
-        return _LEVELS / (_LEVELS - round(rate * _LEVELS))
+    """What kept values are multiplied by, so that dropout leaves their mean unchanged."""
     return 1 / (1 - rate) if rate < 1 else 0.0
 
 
-def _fits_levels(rate: float) -> bool:
-    return _SMALLEST_RATE <= rate <= 1 - _SMALLEST_RATE
+def _draw_gaps(count: int, rate: float, generator: np.random.BitGenerator) -> np.ndarray:
+    levels = generator.random_raw(-(-count // 4)).view(np.uint16)
+    return _gap_of_level(rate).take(levels, mode="clip")
 
 
-class _ApplyMask(torch.autograd.Function):
-    """Keeps the mask for the backward pass as bytes, a quarter of what a product of floats would keep."""
+@functools.lru_cache(maxsize=8)
+def _gap_of_level(rate: float) -> np.ndarray:
+    """Evenly spaced quantiles of the geometric distribution."""
+    if rate >= 1:
+        return np.ones(_LEVELS, dtype=np.int64)
+    quantiles = (np.arange(_LEVELS) + 0.5) / _LEVELS
+    return 1 + np.minimum(np.log(quantiles) / math.log1p(-rate), 2**48).astype(np.int64)
 
+
+def _drop(values: Tensor, dropped: Tensor, rate: float) -> Tensor:
+    result = torch.mul(values, keep_scale(rate), out=values.new_empty(values.shape))
+    result.view(-1).index_fill_(0, dropped, 0)
+    return result
+
+
+class _Drop(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, keep: Tensor, scale: float) -> Tensor:
-        ctx.save_for_backward(keep)
-        ctx.scale = scale
-        return keep.to(values.dtype).mul_(values).mul_(scale)
+    def forward(ctx: Any, values: Tensor, dropped: Tensor, rate: float) -> Tensor:
+        ctx.save_for_backward(dropped)
+        ctx.rate = rate
+        return _drop(values, dropped, rate)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _ApplyMask.apply(gradient, ctx.saved_tensors[0], ctx.scale), None, None
+        return _Drop.apply(gradient, ctx.saved_tensors[0], ctx.rate), None, None
+
+
+def drop_by_seed(values: Tensor, seed: Tensor, rate: float) -> Tensor:
+    return _Drop.apply(values, draw_dropped(values.numel(), rate, generator_of(seed)), rate)
 
 
 @one_operation
 def _dropout(values: Tensor, rate: float) -> Tensor:
-    return _ApplyMask.apply(values, draw_keep_mask(values.shape, rate), keep_scale(rate))
+    return drop_by_seed(values, draw_seed(), rate)
 
 
 class CheapDropout(Override):
     """The `forward` of an `nn.Dropout`."""
 
+    def __call__(self, input: Tensor) -> Tensor:
+        if is_compiling_to_run() and self._serves(input):
+            from lightning_finetune.unpadding import operators
+
+            return operators.dropout(input, draw_seed(), self.module.p)
+        return super().__call__(input)
+
     def run(self, input: Tensor) -> Tensor:
+        return _dropout(input, self.module.p) if self._serves(input) else self.stock(input)
+
+    def _serves(self, input: Tensor) -> bool:
         dropout = self.module
-        if not (dropout.training and 0 < dropout.p < 1 and is_plain_cpu_tensor(input)) or dropout.inplace:
-            return self.stock(input)
-        return _dropout(input, dropout.p)
+        is_active = dropout.training and 0 < dropout.p < 1
+        return is_active and not (dropout.inplace or self.removed) and is_plain_cpu_tensor(input)

@@ -7,13 +7,23 @@ import torch
 from torch import Tensor, nn
 
 from lightning_finetune.errors import FineTuneWarning
-from lightning_finetune.unpadding.attention import Kernel, kernels_for
+from lightning_finetune.unpadding.attention import Kernel, kernels_for, register_attention
+from lightning_finetune.unpadding.compilation import CheckedCompilation
 from lightning_finetune.unpadding.override import Override, is_transforming
-from lightning_finetune.unpadding.packed_call import CannotPack, call_packed, plan_packing, tokens_of
-from lightning_finetune.unpadding.self_check import find_fault
+from lightning_finetune.unpadding.packed_call import (
+    CannotPack,
+    call_packed,
+    expect_other_sizes,
+    plan_packing,
+    tokens_of,
+)
+from lightning_finetune.unpadding.self_check import computing_dtype, find_fault
 
 
 class PackedEncoder(Override):
+    # Stands for `call_packed` while the encoder is compiled.
+    compiled: CheckedCompilation | None = None
+
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self.trusted: dict[str, Kernel | None] = {}
@@ -21,7 +31,8 @@ class PackedEncoder(Override):
 
     def __getstate__(self) -> dict[str, Any]:
         # A pickle may be loaded beside another GPU.
-        return {**vars(self), "trusted": {key: kernel for key, kernel in self.trusted.items() if key == "cpu"}}
+        trusted = {key: kernel for key, kernel in self.trusted.items() if key == "cpu"}
+        return {**vars(self), "trusted": trusted, "compiled": None}
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         inputs = self._by_name(args, kwargs)
@@ -39,15 +50,16 @@ class PackedEncoder(Override):
             packing = plan_packing(self.module, inputs)
         except CannotPack as reason:
             self._warn_once(f"computes on padding in some calls, because {reason}")
-        else:
+            return self.stock(*args, **kwargs)
+        if self.compiled is None:
             return call_packed(self.module, inputs, packing, kernel)
-        return self.stock(*args, **kwargs)
+        expect_other_sizes(inputs, packing)
+        return self.compiled(self.module, inputs, packing, kernel)
 
     def kernel_on(self, device: torch.device) -> Kernel | None:
         """The fastest kernel that agrees with the stock model there. Each device and dtype is checked once."""
-        dtype = self.module.dtype
-        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-            dtype = torch.get_autocast_dtype(device.type)
+        register_attention()
+        dtype = computing_dtype(device, self.module.dtype)
         # On a CPU the same code serves every dtype.
         setting = "cpu" if device.type == "cpu" else f"{device} in {dtype}"
         if setting not in self.trusted:

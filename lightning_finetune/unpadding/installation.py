@@ -1,16 +1,20 @@
 """Puts the padding-free path on a model, and takes it off."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 from torch import nn
 
 from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.unpadding.attention import PackedAttention, is_attention
+from lightning_finetune.unpadding.compilation import CheckedCompilation, CompiledForward, warn_of_eager_training
 from lightning_finetune.unpadding.dropout import CheapDropout
 from lightning_finetune.unpadding.encoder import PackedEncoder
 from lightning_finetune.unpadding.linear import OneDnnLinear
 from lightning_finetune.unpadding.override import override_of, remove_override
+from lightning_finetune.unpadding.packed_call import call_packed
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -59,6 +63,26 @@ def remove_unpadding(model: Model) -> Model:
     for module in model.modules():
         remove_override(module)
     return model
+
+
+@contextmanager
+def compiled_for_training(model: nn.Module, *, replay: bool) -> Iterator[None]:
+    """Compile each packed encoder in `model` as one graph, or else the model as far as it goes.
+
+    `replay` adds CUDA graphs. Their gradients lie in memory that the next call uses again, so they cannot accumulate.
+    """
+    overrides: list[Any] = [each for each in map(override_of, model.modules()) if isinstance(each, PackedEncoder)]
+    with ExitStack() as until_the_end:
+        for encoder in overrides:
+            encoder.compiled = CheckedCompilation(call_packed, encoder.module, whole_graph=True, replay=replay)
+            until_the_end.callback(setattr, encoder, "compiled", None)
+        if not overrides and "forward" in vars(model):
+            warn_of_eager_training("the model's forward is not plain Python, as in a TorchScript archive")
+        elif not overrides:
+            model.forward = forward = CompiledForward(model)
+            forward.compiled = CheckedCompilation(forward.stock, model, whole_graph=False, replay=replay)
+            until_the_end.callback(remove_override, model)
+        yield
 
 
 def _is_known_encoder(module: nn.Module) -> bool:

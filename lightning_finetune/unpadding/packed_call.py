@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_finetune.transfers import on_host
 from lightning_finetune.unpadding.attention import Kernel, reach_of, stock_implementation
 from lightning_finetune.unpadding.packing import Packing
 
@@ -38,11 +39,16 @@ def plan_packing(encoder: Any, inputs: dict[str, Any]) -> Packing:
     if "attention_mask" not in inputs and "position_ids" in inputs:
         raise CannotPack("position_ids with no attention_mask may mark rows that are already packed")
 
-    packing = Packing(_real_tokens(inputs.get("attention_mask"), tokens), tokens.device)
+    real, real_on_host = _real_tokens(inputs.get("attention_mask"), tokens)
     # What a token with nothing to attend to gets is up to the implementation, and we do as sdpa does.
-    if stock_implementation(encoder) != "sdpa" and packing.has_blind_token(shortest_reach(encoder)):
+    if stock_implementation(encoder) != "sdpa" and _has_blind_token(real_on_host, shortest_reach(encoder)):
         raise CannotPack("the first position of a row has no real token to attend to")
-    return packing
+    return Packing.of(real, real_on_host)
+
+
+def _has_blind_token(real: Tensor, reach: int | None) -> bool:
+    """Whether a row's first position has no real token to attend to."""
+    return not real[:, : None if reach is None else reach + 1].any(1).all()
 
 
 def _is_per_token(value: Any, dimensions: int, tokens: Tensor) -> bool:
@@ -54,21 +60,30 @@ def _is_per_token(value: Any, dimensions: int, tokens: Tensor) -> bool:
     )
 
 
-def _real_tokens(mask: Any, tokens: Tensor) -> Tensor:
+def _real_tokens(mask: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """A boolean mask where the tokens are, and on the CPU."""
     if mask is None:
-        return torch.ones(tokens.shape[:2], dtype=torch.bool, device="cpu")
+        everything = torch.ones(tokens.shape[:2], dtype=torch.bool, device="cpu")
+        return torch.ones_like(everything, device=tokens.device), everything
     if not isinstance(mask, Tensor) or mask.shape != tokens.shape[:2]:
         raise CannotPack("attention_mask is not of shape [batch, length]")
-    mask = mask.cpu()
-    if mask.dtype != torch.bool and not ((mask == 0) | (mask == 1)).all():
+    host_mask = on_host(mask)
+    if mask.dtype != torch.bool and not ((host_mask == 0) | (host_mask == 1)).all():
         raise CannotPack("attention_mask holds values other than 0 and 1")
-    return mask.bool()
+    return mask.to(tokens.device, torch.bool, copy=True), host_mask.bool()
 
 
 def shortest_reach(encoder: Any) -> int | None:
     """The reach of the encoder's local attention, or None if all of it is global."""
     windows = [vars(module).get("sliding_window") for module in encoder.modules()]
     return reach_of(min((window for window in windows if window is not None), default=None))
+
+
+def expect_other_sizes(inputs: dict[str, Any], packing: Packing) -> None:
+    """Have torch.compile write code for any batch size, length and token count at once. It has no public call."""
+    for tensor in (*inputs.values(), *vars(packing).values()):
+        if isinstance(tensor, Tensor):
+            torch._dynamo.maybe_mark_dynamic(tensor, list(range(min(tensor.dim(), 2))))
 
 
 def call_packed(encoder: Any, inputs: dict[str, Any], packing: Packing, kernel: Kernel) -> Any:

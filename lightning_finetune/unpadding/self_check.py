@@ -13,8 +13,14 @@ from lightning_finetune.unpadding.packed_call import call_packed, shortest_reach
 from lightning_finetune.unpadding.packing import Packing
 
 
-class _Mismatch(Exception):
+class Mismatch(Exception):
     pass
+
+
+def computing_dtype(device: torch.device, dtype_of_weights: torch.dtype) -> torch.dtype:
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return torch.get_autocast_dtype(device.type)
+    return dtype_of_weights
 
 
 def find_fault(encoder: Any, kernel: Kernel, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -22,21 +28,29 @@ def find_fault(encoder: Any, kernel: Kernel, device: torch.device, dtype: torch.
     try:
         with _evaluating(encoder), torch.no_grad():
             for real in _probe_masks(encoder):
-                _compare_outputs(encoder, kernel, Packing(real, device), dtype)
+                _compare_outputs(encoder, kernel, Packing.of(real.to(device), real), dtype)
         if kernel is attend_flash:
-            _compare_flash_gradients(encoder, device, dtype)
-    except _Mismatch as mismatch:
+            for real in _probe_masks(encoder)[:2]:
+                _compare_flash_gradients(encoder, real, device, dtype)
+    except Mismatch as mismatch:
         return str(mismatch)
     except Exception as error:  # Whatever another release of torch or transformers raises, the stock path still works.
         return f"a trial call raised {type(error).__name__}: {error}"
     return None
 
 
-def _probe_masks(encoder: Any) -> tuple[Tensor, Tensor]:
-    """A right-padded batch, and one with left padding and a hole. Both are longer than local attention reaches."""
+def _probe_masks(encoder: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """A right-padded batch, one with no padding and so no filler, and one with left padding and a hole.
+
+    All are longer than local attention reaches.
+    """
     length = min((shortest_reach(encoder) or 0) + 10, encoder.config.max_position_embeddings - 2)
     columns = torch.arange(length, device="cpu")
-    return torch.stack([columns >= 0, columns < 3]), torch.stack([columns >= 1, columns != 2])
+    return (
+        torch.stack([columns >= 0, columns < 3]),
+        torch.stack([columns >= 0] * 2),
+        torch.stack([columns >= 1, columns != 2]),
+    )
 
 
 def _compare_outputs(encoder: Any, kernel: Kernel, packing: Packing, dtype: torch.dtype) -> None:
@@ -44,25 +58,26 @@ def _compare_outputs(encoder: Any, kernel: Kernel, packing: Packing, dtype: torc
     ids = torch.randint(encoder.config.vocab_size, packing.real.shape, generator=generator, device="cpu")
     inputs = {
         "input_ids": ids.to(packing.device),
-        "attention_mask": packing.real_on_device.long(),
+        "attention_mask": packing.real.long(),
         "return_dict": True,
         "output_attentions": False,
         "output_hidden_states": False,
     }
     expected = type(encoder).forward(encoder, **inputs).last_hidden_state
     actual = call_packed(encoder, inputs, packing, kernel).last_hidden_state
-    _require_close(packing.pack(actual), packing.pack(expected), dtype, "its output differs from the stock model's")
+    require_close(actual, packing.unpack(packing.pack(expected)), dtype, "its output differs from the stock model's")
 
 
-def _compare_flash_gradients(encoder: Any, device: torch.device, dtype: torch.dtype) -> None:
+def _compare_flash_gradients(encoder: Any, real: Tensor, device: torch.device, dtype: torch.dtype) -> None:
     """On the kernel alone: a backward pass through the model would set off the hooks of DDP and FSDP."""
     with torch.inference_mode(False), torch.enable_grad():
-        packing = Packing(_probe_masks(encoder)[0], device)
+        packing = Packing.of(real.to(device), real)
         heads = encoder.config.num_attention_heads
         size = encoder.config.hidden_size // heads
         generator = torch.Generator().manual_seed(0)
         drawn = torch.randn(4, len(packing.places), heads, size, generator=generator, device="cpu").to(device, dtype)
-        upstream, query, key, value = (tensor.clone().requires_grad_() for tensor in drawn)
+        upstream = drawn[0].masked_fill(packing.is_filler[:, None, None], 0)
+        query, key, value = (tensor.clone().requires_grad_() for tensor in drawn[1:])
         for reach in {None, shortest_reach(encoder)}:
             outputs = [
                 each(query, key, value, packing, size**-0.5, 0.0, reach) for each in (attend_flash, attend_padded)
@@ -70,10 +85,10 @@ def _compare_flash_gradients(encoder: Any, device: torch.device, dtype: torch.dt
             actual, expected = (
                 torch.stack(torch.autograd.grad(each, (query, key, value), upstream)) for each in outputs
             )
-            _require_close(actual, expected, dtype, "its gradients differ from those of torch's attention")
+            require_close(actual, expected, dtype, "its gradients differ from those of torch's attention")
 
 
-def _require_close(actual: Tensor, expected: Tensor, dtype: torch.dtype, complaint: str) -> None:
+def require_close(actual: Tensor, expected: Tensor, dtype: torch.dtype, complaint: str) -> None:
     if dtype in (torch.float16, torch.bfloat16):
         tolerance = 5e-2
     elif actual.is_cpu:
@@ -83,7 +98,7 @@ def _require_close(actual: Tensor, expected: Tensor, dtype: torch.dtype, complai
     difference = (actual.float() - expected.float()).norm().item()
     size = expected.float().norm().item()
     if not difference <= tolerance * size:
-        raise _Mismatch(f"{complaint} by {difference:.2g}, at a norm of {size:.2g}")
+        raise Mismatch(f"{complaint} by {difference:.2g}, at a norm of {size:.2g}")
 
 
 @contextlib.contextmanager

@@ -33,7 +33,7 @@ SPECIAL = {
     "neomme": {"layer_types": ["full_attention"], "head_dim": 16, "per_layer_config": {}},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"], "local_attn_chunk_length": 6},
 }
-REFUSED = {"mra": "ignores the other tokens", "perceiver": "does not take text", "xmod": "set_default_language"}
+REFUSED = {"mra": "needs a kernel from the hub", "perceiver": "does not take text", "xmod": "set_default_language"}
 ENCODER_DECODERS = modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES.keys()
 # The text models of these are decoders, with a vision model around them.
 NO_ENCODERS = {"emu3", "llama4", "mllama", *ENCODER_DECODERS}

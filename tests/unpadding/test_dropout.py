@@ -4,16 +4,17 @@ import pytest
 import torch
 
 from lightning_finetune.unpadding.attention_cpu import attend_row_by_row
-from lightning_finetune.unpadding.dropout import CheapDropout, draw_keep_mask, keep_scale
-from lightning_finetune.unpadding.packing import Packing
-from tests.unpadding.tiny import batch_of, mask_of, outputs_and_gradients, stock_and_unpadded, without_dropout
-
-CPU = torch.device("cpu")
+from lightning_finetune.unpadding.dropout import CheapDropout, draw_dropped, draw_seed, generator_of
+from tests.unpadding.tiny import batch_of, outputs_and_gradients, packing_of, stock_and_unpadded, without_dropout
 
 
 def assert_rate(events, rate):
     """To within five standard deviations."""
     assert abs(events.double().mean() - rate) <= 5 * math.sqrt(rate * (1 - rate) / events.numel())
+
+
+def dropped_among(count, rate):
+    return torch.zeros(count, dtype=torch.bool).index_fill_(0, draw_dropped(count, rate, generator_of(draw_seed())), 1)
 
 
 def cheap_dropout(rate):
@@ -23,16 +24,20 @@ def cheap_dropout(rate):
 
 
 @pytest.mark.parametrize("rate", [1e-5, 0.008, 0.1, 0.5, 0.9, 0.999])
-def test_each_part_of_an_integer_has_the_rate(rate):
-    dropped = draw_keep_mask((500_000, 4), rate) == 0
-    for part in dropped.T:
+def test_elements_are_dropped_at_the_rate(rate):
+    dropped = dropped_among(2_000_000, rate)
+    for part in (*dropped.view(-1, 4).T, *dropped.view(4, -1)):
         assert_rate(part, rate)
-    assert keep_scale(rate) == pytest.approx(1 / (1 - rate), rel=1e-3)
+
+
+def test_the_first_and_the_last_element_have_the_rate_too():
+    for position in torch.stack([dropped_among(5, 0.3) for _ in range(4000)]).T:
+        assert_rate(position, 0.3)
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5])
 def test_decisions_are_independent(rate):
-    dropped, next_draw = (draw_keep_mask((1_000_000,), rate) == 0 for _ in range(2))
+    dropped, next_draw = (dropped_among(1_000_000, rate) for _ in range(2))
     assert_rate(dropped & next_draw, rate**2)
     for lag in (1, 2, 3, 4, 8, 384, 1248):
         assert_rate(dropped[lag:] & dropped[:-lag], rate**2)
@@ -72,7 +77,7 @@ def test_the_seed_alone_decides_a_step():
 
 
 def test_attention_drops_weights_at_the_rate_and_keeps_their_mean():
-    packing = Packing(torch.ones(4, 64, dtype=torch.bool), CPU)
+    packing = packing_of(["1" * 64] * 4)
     # Equal scores and one-hot values make the output the attention weights.
     values = torch.eye(64).repeat(4, 1)[:, None].expand(-1, 8, -1)
     weights = attend_row_by_row(values * 0, values, values, packing, 1.0, 0.25, None)
@@ -85,8 +90,8 @@ def test_attention_drops_weights_at_the_rate_and_keeps_their_mean():
 
 @pytest.mark.parametrize("reach", [None, 1])
 def test_attention_with_dropout_has_the_numerical_gradient(reach):
-    packing = Packing(mask_of(["11110", "00111", "00000"]).bool(), CPU)
-    inputs = [torch.randn(packing.tokens, 2, 2, dtype=torch.float64, requires_grad=True) for _ in range(3)]
+    packing = packing_of(["11110", "00111", "00000"])
+    inputs = [torch.randn(len(packing.places), 2, 2, dtype=torch.float64, requires_grad=True) for _ in range(3)]
 
     def attend(*inputs):
         torch.default_generator.manual_seed(1)

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_finetune.unpadding import encoder, is_unpadded, unpad
+from lightning_finetune.unpadding import encoder, is_unpadded, row_groups, unpad
 from lightning_finetune.unpadding.attention_gpu import attend_padded
 from tests.unpadding.tiny import (
     FAMILIES,
@@ -172,7 +172,9 @@ def test_training_after_inference_mode():
 
 
 @pytest.mark.parametrize("family", ["roberta", "modernbert"])
-def test_any_mask(family):
+@pytest.mark.parametrize("padding_per_group", [30, 10**6])
+def test_any_mask(family, padding_per_group, monkeypatch):
+    monkeypatch.setattr(row_groups, "_PADDING_PER_GROUP", padding_per_group)
     stock, unpadded = stock_and_unpadded(family)
     masks = st.integers(1, 14).flatmap(
         lambda n: st.lists(st.text("01", min_size=n, max_size=n), min_size=1, max_size=4)
@@ -214,3 +216,13 @@ def test_layers_that_are_compiled_one_by_one():
     for mask in ("right", "left"):
         assert_same(unpadded, stock, batch_of(MASKS[mask]))
     assert tokens_computed(unpadded, batch_of()) == batch_of()["attention_mask"].sum()
+
+
+def test_the_operators_of_a_step_do_not_grow_with_its_rows():
+    unpadded = stock_and_unpadded()[1].train()
+    counts = []
+    for copies in (2, 20):
+        with torch.profiler.profile() as profile:
+            unpadded(**batch_of(copies * MASKS["right"])).logits.sum().backward()
+        counts.append(sum(event.count for event in profile.key_averages() if "mm" in event.key))
+    assert counts[0] == counts[1]

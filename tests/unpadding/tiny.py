@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from lightning_finetune.unpadding import is_unpadded, unpad
+from lightning_finetune.unpadding.packing import Packing
 
 PAD = 1
 _SHARED = {"vocab_size": 50, "max_position_embeddings": 40, "pad_token_id": PAD, "num_labels": 3}
@@ -53,6 +54,11 @@ def without_dropout(model):
 
 def mask_of(rows):
     return torch.tensor([[int(digit) for digit in row] for row in rows])
+
+
+def packing_of(rows, device="cpu"):
+    real = mask_of(rows).bool()
+    return Packing.of(real.to(device), real)
 
 
 def batch_of(rows=MASKS["right"], device="cpu"):

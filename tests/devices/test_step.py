@@ -1,0 +1,86 @@
+"""What a step of the default run asks of an accelerator, on rows as long as the reviews."""
+
+import pytest
+from lightning.pytorch import Callback
+
+from benchmarks.generated import generated_reviews, write_random_bert
+from tests import tiny
+
+pytestmark = pytest.mark.gpu
+
+# The callbacks watch the first steps closely, and the kernels check themselves there.
+WATCHED_STEPS = 3
+
+
+@pytest.fixture(scope="module")
+def default_job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("default")
+    bert = str(write_random_bert(folder / "bert", "tiny"))
+    held_out = str(tiny.write_csv(folder / "held_out.csv", generated_reviews(32, seed=1)))
+    return {
+        "model.name": bert,
+        "data.tokenizer": bert,
+        "data.path": str(tiny.write_csv(folder / "train.csv", generated_reviews(3600))),
+        "data.validation_path": held_out,
+        "data.test_path": held_out,
+        "export.formats": [],
+    }
+
+
+class Transfers(Callback):
+    """The counts of each whole step, and of its part from the forward pass to the end of the backward pass."""
+
+    def __init__(self, counts):
+        self.counts, self.starts, self.passes = counts, [], []
+
+    def on_train_batch_start(self, *_):
+        self.starts.append(self.counts())
+
+    def on_after_backward(self, *_):
+        self.passes.append(self.counts() - self.starts[-1])
+
+    @property
+    def steps(self):
+        return [later - earlier for earlier, later in zip(self.starts, self.starts[1:], strict=False)]
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
+def test_a_step_makes_one_pinned_upload_and_one_read(run, device, precision):
+    if device.type == "cuda":
+        pytest.skip("only the simulated device counts transfers")
+    from tests.devices import simulated
+
+    transfers = Transfers(simulated.counts)
+    logged = {"logger._target_": "lightning.pytorch.loggers.CSVLogger", "trainer.log_every_n_steps": 2}
+    job = {"export.formats": [], "data.batch_size": 16, "trainer.max_steps": 12}
+    run("bert_reviews", precision, job | logged, callbacks=[transfers])
+    assert {(each.reads, each.uploads) for each in transfers.passes[WATCHED_STEPS:]} == {(0, 0)}
+    assert {each[:3] for each in transfers.steps[WATCHED_STEPS:]} == {(1, 1, 0)}
+
+
+def test_the_default_run_has_at_most_twelve_shapes(run, default_job):
+    shapes = []
+
+    class Shapes(Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            shapes.append([batch[0].shape])
+            layer = module.model.encoder.encoder.layer[0]
+            self.hook = layer.register_forward_hook(lambda _, inputs, output: shapes[-1].append(inputs[0].shape))
+
+        def on_train_batch_end(self, *_):
+            self.hook.remove()
+
+    run("bert_reviews", "32-true", default_job | {"model.dropout": 0.0}, callbacks=[Shapes()])
+    assert len(shapes) == 113 and len({(step[0], step[-1]) for step in shapes}) <= 12
+
+
+@pytest.mark.parametrize("experiment", ["bert_reviews", "deepfm_criteo"])
+def test_compile_trains_as_the_eager_run_or_says_once_that_it_cannot(run, device, experiment):
+    job = {"export.formats": [], "trainer.max_steps": 8}
+    eager = run(experiment, "16-mixed", job, into="eager")
+    compiled = run(experiment, "16-mixed", job | {"compile": True})
+    assert compiled["test"]["loss"] == pytest.approx(eager["test"]["loss"], abs=5e-3)
+    # Inductor writes no code for the simulated device.
+    warnings = [warning for warning in compiled["warnings"] if "compile=true" in warning]
+    print(warnings)
+    assert len(warnings) == (0 if device.type == "cuda" else 1)
