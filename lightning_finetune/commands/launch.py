@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_finetune import console
+from lightning_finetune.run.busy_cores import sharing_busy_cores
 from lightning_finetune.run.cluster import ClusterTask, find_cluster_task, launched_as_rank, require_variables
 from lightning_finetune.run.devices import Hardware, choose_hardware
 from lightning_finetune.run.settings import Settings
@@ -50,7 +51,8 @@ def launch(settings: Settings) -> Outcome:
 def run_here(settings: Settings, hardware: Hardware) -> Outcome:
     from lightning_finetune.run.job import run
 
-    return Outcome(summary=run(settings, hardware))
+    with sharing_busy_cores():
+        return Outcome(summary=run(settings, hardware))
 
 
 def _run_as_task(settings: Settings, hardware: Hardware, task: ClusterTask) -> Outcome:

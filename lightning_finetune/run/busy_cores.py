@@ -3,7 +3,7 @@
 OpenMP's threads spin while they wait for each other. That is fastest on idle cores, and several times slower on shared
 ones: a thread spins away its turn while the one that it waits for has no core. GNU OpenMP reads how long to spin only
 when it is loaded, but it all but stops while it has more threads than the machine has cores (see its manual, under
-GOMP_SPINCOUNT). So idle threads are added for as long as ours have to queue. Unlike fewer threads, that changes no result.
+GOMP_SPINCOUNT). So idle threads are added while ours have to queue. Unlike fewer threads, that changes no result.
 """
 
 import math

@@ -83,5 +83,5 @@ class CompiledForward(Override):
 
 
 def warn_of_eager_training(reason: str) -> None:
-    message = f"compile=true: training goes on without torch.compile, because {reason.rstrip('.')}."
+    message = f"compile=true: training goes on without torch.compile, because {reason.rstrip('.: ')}."
     warnings.warn(message, FineTuneWarning, stacklevel=3)

@@ -82,5 +82,4 @@ def test_compile_trains_as_the_eager_run_or_says_once_that_it_cannot(run, device
     assert compiled["test"]["loss"] == pytest.approx(eager["test"]["loss"], abs=5e-3)
     # Inductor writes no code for the simulated device.
     warnings = [warning for warning in compiled["warnings"] if "compile=true" in warning]
-    print(warnings)
-    assert len(warnings) == (0 if device.type == "cuda" else 1)
+    assert ["InductorError" in warning for warning in warnings] == ([] if device.type == "cuda" else [True])

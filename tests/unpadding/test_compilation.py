@@ -7,6 +7,7 @@ import pytest
 import torch
 from lightning.pytorch import Trainer
 from torch import nn
+from torch.utils.data import DataLoader
 
 from lightning_finetune import FineTuneModule, FineTuneWarning, GradientCollector, GradientError
 from lightning_finetune.run.compiling import CompileTraining
@@ -170,7 +171,7 @@ def fit_compiled(model):
     callbacks = [GradientCollector(), CompileTraining()]
     trainer = Trainer(accelerator="cpu", max_epochs=1, callbacks=callbacks, logger=False, enable_checkpointing=False)
     batches = [(torch.randn(6, 3), torch.arange(6) % 2) for _ in range(6)]
-    trainer.fit(FineTuneModule(model, nn.CrossEntropyLoss()), batches)
+    trainer.fit(FineTuneModule(model, nn.CrossEntropyLoss()), DataLoader(batches, batch_size=None))
 
 
 def test_the_callbacks_do_not_disturb_compiled_steps_and_still_name_a_cut(graphs):
