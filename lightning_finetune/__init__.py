@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from lightning_finetune.callbacks.regularize import Regularize
     from lightning_finetune.callbacks.unfreeze import Unfreeze
     from lightning_finetune.export.exporter import export_model
+    from lightning_finetune.models.saved import load_model
     from lightning_finetune.module import FineTuneModule
     from lightning_finetune.prediction.predictor import Predictor
     from lightning_finetune.torchscript.loading import load_torchscript
@@ -37,6 +38,7 @@ _HOME_OF_NAME = {
     "collect_gradients": "autograd.collection",
     "export_model": "export.exporter",
     "gather_parameters": "autograd.parameters",
+    "load_model": "models.saved",
     "load_torchscript": "torchscript.loading",
     "unpad": "unpadding",
 }
@@ -60,6 +62,7 @@ __all__ = [
     "collect_gradients",
     "export_model",
     "gather_parameters",
+    "load_model",
     "load_torchscript",
     "unpad",
 ]

@@ -1,8 +1,9 @@
 """The files that lie beside model.pt in a model folder. Reading them needs no torch."""
 
+import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,14 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 FORMAT_VERSION = 2
-FILE_OF_FORMAT = {"torchscript": "model.pt", "onnx": "model.onnx", "pt2": "model.pt2"}
+# Prediction takes the first that a folder has.
+FILE_OF_FORMAT = {
+    "torchscript": "model.pt",
+    "onnx": "model.onnx",
+    "pt2": "model.pt2",
+    "huggingface": "hf",
+    "onnx_int8": "model.int8.onnx",
+}
 # What the first release could answer keeps its format and its name, by task and inputs. It refuses all else.
 _TASK_IN_FORMAT_1 = {
     ("classification", "text"): "text-classification",
@@ -21,6 +29,11 @@ _TASK_IN_FORMAT_1 = {
     ("classification", None): "classification",
 }
 _DJL_TRANSLATORS = "ai.djl.huggingface.translator"
+_DJL_ENGINE_OF_FILE = {
+    "model.pt": {"engine": "PyTorch", "option.modelName": "model", "option.mapLocation": "true"},
+    "model.onnx": {"engine": "OnnxRuntime", "option.modelName": "model"},
+}
+_BYTES_PER_READ = 2**20
 
 _NAME_THE_FOLDER = "Name the model/ folder that a run leaves in its output_dir."
 COPY_AGAIN = "Copy the model folder again from the run that made it."
@@ -45,7 +58,11 @@ def write_model_config(
         raise ValueError(f"Each label must be there once, got {list(labels)}.")
     if taken := sorted(config.keys() & more.keys()):
         raise ValueError(f"config.json sets {', '.join(taken)} by itself.")
-    write_text(Path(folder) / "config.json", json.dumps(config | more, indent=2, ensure_ascii=False) + "\n")
+    _write_config(Path(folder), config | more)
+
+
+def _write_config(folder: Path, config: Mapping[str, Any]) -> None:
+    write_text(folder / "config.json", json.dumps(config, indent=2, ensure_ascii=False) + "\n")
 
 
 def read_model_config(folder: str | os.PathLike[str]) -> dict[str, Any]:
@@ -60,7 +77,9 @@ def read_model_config(folder: str | os.PathLike[str]) -> dict[str, Any]:
 
     version = config.get("format_version") if isinstance(config, dict) else None
     if not isinstance(version, int):
-        raise ConfigError(f"'{path}' has no format_version, so it is another program's.\n{_NAME_THE_FOLDER}")
+        is_within = path.parent.name == FILE_OF_FORMAT["huggingface"] and is_model_folder(path.parents[1])
+        advice = f"Use '{path.parents[1]}', with the format huggingface." if is_within else _NAME_THE_FOLDER
+        raise ConfigError(f"'{path}' has no format_version, so it is another program's.\n{advice}")
     if version > FORMAT_VERSION:
         raise ConfigError(
             f"'{path}' has format {version}, and this lightning-finetune reads up to format {FORMAT_VERSION}.\n"
@@ -68,6 +87,8 @@ def read_model_config(folder: str | os.PathLike[str]) -> dict[str, Any]:
         )
     if not isinstance(config.get("task"), str):
         raise ConfigError(f"'{path}' names no task.\n{COPY_AGAIN}")
+    if not isinstance(config.get("files", {}), dict):
+        raise ConfigError(f"files in '{path}' must give a checksum for each name.\n{COPY_AGAIN}")
     meanings = {name: meaning for meaning, name in _TASK_IN_FORMAT_1.items() if version == 1}
     task, inputs = meanings.get(config["task"], (config["task"], config.get("inputs")))
     return config | {"task": task, "inputs": inputs, "labels": _labels_in_order(config.get("id2label"), path)}
@@ -83,7 +104,7 @@ def write_tokenizer_files(
 ) -> None:
     """Write what a client needs to make the inputs from raw text. `tokenizer` is left as it is.
 
-    `translator` has DJL's `translatorFactory` and its options.
+    `translator` has DJL's `translatorFactory` and its options, which are written where DJL has a file to load.
     """
     pad_token = tokenizer.id_to_token(pad_token_id)
     if pad_token is None:
@@ -93,10 +114,11 @@ def write_tokenizer_files(
     served.enable_padding(pad_id=pad_token_id, pad_token=pad_token)
 
     write_text(Path(folder) / "tokenizer.json", served.to_str())
+    engines = [engine for name, engine in _DJL_ENGINE_OF_FILE.items() if (Path(folder) / name).is_file()]
+    if not engines:
+        return
     properties = {
-        "engine": "PyTorch",
-        "option.modelName": "model",
-        "option.mapLocation": "true",
+        **engines[0],
         **translator,
         "translatorFactory": f"{_DJL_TRANSLATORS}.{translator['translatorFactory']}",
         "maxLength": max_length,
@@ -104,6 +126,83 @@ def write_tokenizer_files(
         "modelMaxLength": max_length,
     }
     write_text(Path(folder) / "serving.properties", "".join(f"{key}={value}\n" for key, value in properties.items()))
+
+
+def is_model_folder(folder: Path) -> bool:
+    """Whether a run of ours wrote it. transformers' folders have a config.json too."""
+    return "format_version" in _stored_config(folder)
+
+
+def complete_config(folder: Path, files: Iterable[Path], **facts: Any) -> None:
+    """Add to config.json the checksum of each of `files`, and those of `facts` that it lacks."""
+    if config := _stored_config(folder):
+        checksums = {_name_in(folder, file): checksum(file) for file in sorted(files) if file != folder / "config.json"}
+        missing = {key: value for key, value in facts.items() if key not in config}
+        _write_config(folder, config | missing | {"files": checksums})
+
+
+def files_in(path: Path) -> list[Path]:
+    """The file itself, or those of a folder and of all folders within."""
+    return [each for each in (path, *sorted(path.rglob("*"))) if each.is_file()]
+
+
+def listed_files(folder: Path) -> dict[Path, str]:
+    """The files that config.json lists and that are there, each with the checksum that it should have."""
+    listed = _stored_config(folder).get("files")
+    if not isinstance(listed, dict):
+        return {}
+    return {file: listed[name] for file in files_in(folder) if (name := _name_in(folder, file)) in listed}
+
+
+def intact_files(folder: Path) -> list[Path]:
+    """Those that are as config.json lists them or, if it lists none, all exported files."""
+    if (config := _stored_config(folder)) and "files" not in config:
+        return [file for name in FILE_OF_FORMAT.values() for file in files_in(folder / name)]
+    return [file for file, expected in listed_files(folder).items() if checksum(file) == expected]
+
+
+def checksum(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(_BYTES_PER_READ):
+            digest.update(chunk)
+    return f"sha256:{digest.hexdigest()}"
+
+
+def formats_in(folder: Path, config: Mapping[str, Any]) -> list[str]:
+    """Those that are there. A file that the folder's list lacks is left over from another run."""
+    listed = {name.partition("/")[0] for name in config.get("files", FILE_OF_FORMAT.values())}
+    return [name for name, file in FILE_OF_FORMAT.items() if file in listed and (folder / file).exists()]
+
+
+def require_intact(folder: Path, config: Mapping[str, Any], name: str) -> None:
+    """Compare a file, or those of a folder, with the list. The first release wrote none."""
+    for listed, expected in config.get("files", {}).items():
+        # A model card is there to be edited.
+        if listed.partition("/")[0] != name or listed.endswith(".md"):
+            continue
+        try:
+            is_intact = checksum(folder / listed) == expected
+        except OSError as error:
+            raise ConfigError(f"Cannot read '{folder / listed}': {error.strerror}.\n{COPY_AGAIN}") from error
+        if not is_intact:
+            raise ConfigError(
+                f"'{folder / listed}' is damaged, or from another run: its checksum is not that in config.json.\n"
+                f'{COPY_AGAIN} If you changed the file on purpose, remove "files" from config.json.'
+            )
+
+
+def _name_in(folder: Path, file: Path) -> str:
+    return file.relative_to(folder).as_posix()
+
+
+def _stored_config(folder: Path) -> dict[str, Any]:
+    """Empty where there is none that can be read."""
+    try:
+        config = json.loads((folder / "config.json").read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return config if isinstance(config, dict) else {}
 
 
 def _find_config(folder: Path) -> Path:

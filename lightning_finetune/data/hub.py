@@ -54,6 +54,12 @@ def load_pretrained(auto_class: str, name: str, revision: str | None = None, **o
         transformers.logging.set_verbosity(verbosity)
 
 
+def from_config(auto_class: str, config: Any) -> Any:
+    """`transformers.<auto_class>.from_config(config)`, in fp32 and in eval mode, as `from_pretrained` leaves it."""
+    transformers = import_extra("transformers", "text", "A pretrained text model")
+    return getattr(transformers, auto_class).from_config(config, trust_remote_code=False, dtype=torch.float32).eval()
+
+
 def usable_positions(config: Any) -> int | None:
     """How many tokens the model can place, or None if its config sets no limit."""
     positions = getattr(config.get_text_config(), "max_position_embeddings", None)

@@ -4,7 +4,8 @@ import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from lightning_finetune.cells import normalize_label
+from lightning_finetune.cells import is_missing, normalize_label
+from lightning_finetune.data.encoders.features import number
 from lightning_finetune.data.reading import Row, Table
 from lightning_finetune.data.reading.columns import profile
 from lightning_finetune.errors import ConfigError
@@ -67,6 +68,19 @@ class Flags(LabelCells):
         if len(names) != 1:
             raise ValueError(f"{len(names)} classes are marked, and not one")
         return names[0]
+
+
+@dataclass
+class Threshold(LabelCells):
+    """A number that makes the class 1 from `positive_from` on, and the class 0 below."""
+
+    positive_from: float
+
+    def cell(self, values: list[str]) -> str:
+        cell = super().cell(values)
+        if is_missing(cell):
+            return cell
+        return str(int(number(normalize_label(cell), self.name) >= self.positive_from))
 
 
 def label_cells(

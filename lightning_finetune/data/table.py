@@ -3,7 +3,6 @@
 import math
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,13 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_finetune.cells import is_missing, normalize_label
 from lightning_finetune.data import baselines
 from lightning_finetune.data.collecting import LabelledRows, read_for_their_task, settled_labels
 from lightning_finetune.data.encoders import features as encoding_rules
 from lightning_finetune.data.encoders.features import Features
 from lightning_finetune.data.encoders.table import TableEncoder, TableRows
-from lightning_finetune.data.label_cells import LabelCells, label_cells
+from lightning_finetune.data.label_cells import Threshold, label_cells
 from lightning_finetune.data.reading import Row, open_table
 from lightning_finetune.data.reading.columns import Columns, as_list
 from lightning_finetune.data.reading.table import SAMPLE_ROWS
@@ -30,17 +28,6 @@ from lightning_finetune.tasks.finding import find_task
 from lightning_finetune.wording import listing
 
 _NAME_THE_COLUMNS = "data.label_column=NAME 'data.sparse_columns=[A,B]' 'data.dense_columns=[C,D]'"
-
-
-@dataclass
-class _Threshold(LabelCells):
-    positive_from: float
-
-    def cell(self, values: list[str]) -> str:
-        cell = super().cell(values)
-        if is_missing(cell):
-            return cell
-        return str(int(encoding_rules.number(normalize_label(cell), self.name) >= self.positive_from))
 
 
 class TableData(TaskData):
@@ -153,7 +140,7 @@ class TableData(TaskData):
         if len(labels.places) == 1:
             labels.names = self._label_columns
         if self._positive_from is not None:
-            labels = _Threshold(labels.places, labels.names, self._positive_from)
+            labels = Threshold(labels.places, labels.names, self._positive_from)
         return LabelledRows(name, labels, task)
 
     def _collect(

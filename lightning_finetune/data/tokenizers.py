@@ -10,7 +10,7 @@ from lightning_finetune.data.encoders.tokens import TextTokenizer, load_backend
 from lightning_finetune.data.hub import load_pretrained, suggest_encoders, usable_positions
 from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.extras import import_extra
-from lightning_finetune.model_folder import read_model_config
+from lightning_finetune.model_folder import is_model_folder, read_model_config
 
 _MOST_WORDS = 30_000
 # transformers' tokenizers give a number like this where they know no limit.
@@ -33,9 +33,11 @@ def find_tokenizer(places: Sequence[str], revision: str | None = None) -> TextTo
             raise ConfigError(f"The file {place} does not exist. Check model.name and data.tokenizer.")
         is_archive = path.is_file() and path.suffix != ".json"
         folder = path.parent if path.is_file() else path
+        if (folder / "checkpoints").is_dir() and not path.is_file() and not (folder / "config.json").is_file():
+            folder = _model_folder_of_run(folder)
         if path.is_file() and not is_archive:
             tokenizer = _from_file(path)
-        elif (is_archive or (folder / "serving.properties").is_file()) and (folder / "tokenizer.json").is_file():
+        elif (is_archive or is_model_folder(folder)) and (folder / "tokenizer.json").is_file():
             tokenizer = _from_file(folder / "tokenizer.json")
         elif is_archive or (folder / "model.pt").is_file():
             continue
@@ -56,9 +58,17 @@ def find_tokenizer(places: Sequence[str], revision: str | None = None) -> TextTo
     )
 
 
+def _model_folder_of_run(root: Path) -> Path:
+    if not (root / "model" / "tokenizer.json").is_file():
+        raise ConfigError(
+            f"The run in {root} has no model/tokenizer.json. Set data.tokenizer to the tokenizer that it trained with."
+        )
+    return root / "model"
+
+
 def _from_file(path: Path) -> TextTokenizer:
     backend = load_backend(path, "Set data.tokenizer to a tokenizer.json.")
-    if (path.parent / "serving.properties").is_file() and (path.parent / "config.json").is_file():
+    if is_model_folder(path.parent):
         config = read_model_config(path.parent)
         return TextTokenizer(backend, config.get("pad_token_id", 0), trained_length=config.get("max_length"))
     if backend.padding:

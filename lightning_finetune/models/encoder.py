@@ -1,52 +1,27 @@
-"""A pretrained Hugging Face encoder under a new head."""
+"""A pretrained Hugging Face encoder under a head: a new one, or the one that it has for these labels."""
 
 import warnings
-from typing import Any
-
-import torch
-from torch import nn
+from typing import Any, NamedTuple
 
 from lightning_finetune import unpadding
-from lightning_finetune.data.hub import load_pretrained
 from lightning_finetune.data.text import TextData
 from lightning_finetune.errors import ConfigError, FineTuneWarning
+from lightning_finetune.extras import import_extra
 from lightning_finetune.models import encoder_trial
 from lightning_finetune.models.adapters import with_adapters
 from lightning_finetune.models.heads import start_head
-from lightning_finetune.models.pooling import mean_of_tokens, real_tokens
+from lightning_finetune.models.mean import HEAD_DROPOUT, PairClassifier, TextClassifier
+from lightning_finetune.models.native import NativeClassifier, NativePairClassifier, auto_class
+from lightning_finetune.models.starts import Start, find_start
 from lightning_finetune.unpadding.hardware import forget_old_shapes
 from lightning_finetune.wording import listing
 
-HEAD_DROPOUT = 0.1
 
+class HeadOrigin(NamedTuple):
+    """A model of `pretrained_classifier` has this as `head_origin`."""
 
-class TextClassifier(nn.Module):
-    """An encoder, and a linear head on the mean of its token vectors or, with `per_token`, on each of them."""
-
-    def __init__(self, encoder: Any, vector_size: int, classes: int, dropout: float, per_token: bool = False) -> None:
-        super().__init__()
-        self.encoder = encoder
-        self.dropout = nn.Dropout(dropout)
-        self.head = nn.Linear(vector_size, classes)
-        self.per_token = per_token
-
-    def vectors(
-        self, input_ids: torch.Tensor, attention_mask: torch.Tensor, token_type_ids: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        """What the head gets."""
-        segments = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
-        hidden = self.encoder(input_ids=input_ids, attention_mask=attention_mask, **segments).last_hidden_state
-        return real_tokens(hidden, attention_mask) if self.per_token else mean_of_tokens(hidden, attention_mask)
-
-    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
-        return self.head(self.dropout(self.vectors(input_ids, attention_mask)))
-
-
-class PairClassifier(TextClassifier):
-    def forward(  # type: ignore[override]
-        self, input_ids: torch.Tensor, attention_mask: torch.Tensor, token_type_ids: torch.Tensor
-    ) -> torch.Tensor:
-        return self.head(self.dropout(self.vectors(input_ids, attention_mask, token_type_ids)))
+    is_kept: bool
+    remark: str
 
 
 def pretrained_classifier(
@@ -54,21 +29,32 @@ def pretrained_classifier(
     *,
     name: str,
     revision: str | None = None,
+    head: str | None = None,
     dropout: float | None = None,
     unpad: bool = True,
     lora_rank: int | None = None,
-) -> TextClassifier:
+) -> TextClassifier | NativeClassifier:
     """The model of `bert_reviews` and, with a rank, of `bert_reviews_lora`."""
     forget_old_shapes()
-    encoder, vector_size = load_encoder(name, data, revision, dropout)
-    if unpad:
-        unpadding.unpad(encoder)
-    if lora_rank is not None:
-        encoder = with_adapters(encoder, lora_rank)
-    kind = PairClassifier if data.row_encoder.with_segments else TextClassifier
-    dropout = HEAD_DROPOUT if dropout is None else dropout
-    model = kind(encoder, vector_size, len(data.labels), dropout, data.learning_task.tags_words)
-    start_head(model.head, data)
+    start, task = find_start(name, revision), data.learning_task
+    places = start.places_of(task)
+    head = head or (start.head if places else "mean")
+    if head == "native":
+        model, has_weights = _native_classifier(start, data, dropout)
+        places = places if has_weights else None
+        model.encoder = _prepared(model.encoder, unpad, lora_rank)
+    else:
+        model = _mean_classifier(start, data, dropout, unpad, lora_rank)
+    is_kept = places is not None and head == start.head
+    earlier = start.last_layer(model.head) if is_kept else None
+    if isinstance(model, NativeClassifier):
+        model.take_labels(task)
+    if earlier and places:
+        factor, offset = task.output_scale
+        earlier.scaled(1 / factor, -offset / factor).write_to(model.head, places)
+    elif model.head.bias is not None:
+        start_head(model.head, data)
+    model.head_origin = HeadOrigin(is_kept, _remark(start, str(head), is_kept, places is not None))
     return model
 
 
@@ -76,9 +62,68 @@ def load_encoder(
     name: str | None, data: TextData, revision: str | None = None, dropout: float | None = None
 ) -> tuple[Any, int]:
     """The encoder in fp32, tried on the data's shortest and longest text, and the size of its token vectors."""
-    if not name:
-        raise ConfigError("model.name is empty. Set it to a hub name or a local folder.")
-    encoder = _pretrained_encoder(name, revision, dropout)
+    return _bare_encoder(find_start(name, revision), data, dropout)
+
+
+def _mean_classifier(start: Start, data: TextData, dropout: float | None, unpad: bool, lora_rank: int | None) -> Any:
+    encoder, vector_size = _bare_encoder(start, data, dropout)
+    kind = PairClassifier if data.row_encoder.with_segments else TextClassifier
+    dropout = HEAD_DROPOUT if dropout is None else dropout
+    return kind(
+        _prepared(encoder, unpad, lora_rank), vector_size, len(data.labels), dropout, data.learning_task.tags_words
+    )
+
+
+def _native_classifier(start: Start, data: TextData, dropout: float | None) -> tuple[Any, bool]:
+    """Also returns whether the start had every weight of the head."""
+    per_token, config = data.learning_task.tags_words, start.config
+    transformers = import_extra("transformers", "text", "A pretrained text model")
+    known = (
+        transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING
+        if per_token
+        else transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    )
+    if type(config) not in known:
+        raise ConfigError(
+            f"transformers has no head of this task for {start.name} ({config.model_type}).\n"
+            "Set model.head=mean and leave huggingface out of export.formats, or choose another model.name."
+        )
+    if getattr(config, "pad_token_id", None) is None:  # A decoder finds a row's last token by it.
+        config.pad_token_id = data.tokenizer.pad_token_id
+    network, missing = _load(start, auto_class(per_token), dropout)
+    _try_on_data(network.base_model, start.name, data, keep_pooler=True)
+    model = (NativePairClassifier if data.row_encoder.with_segments else NativeClassifier)(network, per_token)
+    if model.head.bias is None and data.learning_task.output_scale[1]:
+        raise ConfigError(
+            f"The head of {type(network).__name__} has no bias, so it cannot give numbers in the file's unit.\n"
+            "Set model.head=mean and leave huggingface out of export.formats, or choose another model.name."
+        )
+    return model, not missing
+
+
+def _prepared(encoder: Any, unpad: bool, lora_rank: int | None) -> Any:
+    if unpad:
+        unpadding.unpad(encoder)
+    return encoder if lora_rank is None else with_adapters(encoder, lora_rank)
+
+
+def _remark(start: Start, head: str, is_kept: bool, has_these_labels: bool) -> str:
+    if is_kept:
+        return f"The {head} head of {start.name} has these labels, and is kept."
+    if has_these_labels:
+        return f"The {head} head is new. {start.name} has a {start.head} one, which model.head={start.head} keeps."
+    if start.head and start.labels:
+        return f"The {head} head is new. That of {start.name} has another task or labels: {listing(start.labels)}."
+    return f"The {head} head is new."
+
+
+def _bare_encoder(start: Start, data: TextData, dropout: float | None) -> tuple[Any, int]:
+    encoder, _ = _load(start, "AutoModel", dropout)
+    return encoder, _try_on_data(encoder, start.name, data, keep_pooler=False)
+
+
+def _try_on_data(encoder: Any, name: str, data: TextData, *, keep_pooler: bool) -> int:
+    """Returns the size of the encoder's token vectors."""
     known_tokens = getattr(encoder.config.get_text_config(), "vocab_size", None)
     if known_tokens and data.tokenizer.vocabulary_size > known_tokens:
         raise ConfigError(
@@ -90,16 +135,18 @@ def load_encoder(
     assert data.lengths is not None
     by_length = data.lengths.argsort(kind="stable")
     shortest, middling, longest = (data.inputs(by_length[[at]])[:2] for at in (0, len(by_length) // 2, -1))
-    encoder_trial.drop_pooler(encoder, middling)
+    if not keep_pooler:
+        encoder_trial.drop_pooler(encoder, middling)
     vector_size = encoder_trial.vector_size(encoder, name, middling)
     encoder_trial.require_lengths(encoder, name, [shortest, longest])
     if shortest[0].size(1) < longest[0].size(1):
         encoder_trial.warn_if_padding_counts(encoder, name, shortest, data.tokenizer.pad_token_id)
-    return encoder, vector_size
+    return vector_size
 
 
-def _pretrained_encoder(name: str, revision: str | None, dropout: float | None) -> Any:
-    config = load_pretrained("AutoConfig", name, revision)
+def _load(start: Start, kind: str, dropout: float | None) -> tuple[Any, set[str]]:
+    """Also returns the names of the weights that the start lacks."""
+    name, config = start.name, start.config
     if getattr(config, "is_encoder_decoder", False):
         raise ConfigError(f"{name} is an encoder-decoder model. Set model.name to an encoder of the BERT family.")
     if config.model_type == "mra":
@@ -108,18 +155,15 @@ def _pretrained_encoder(name: str, revision: str | None, dropout: float | None) 
         for key, value in config.to_dict().items():
             if ("dropout" in key or key.endswith("pdrop")) and type(value) in (int, float):
                 setattr(config, key, float(dropout))
-    # On a GPU, transformers would download kernels and run them, whatever `trust_remote_code` says.
-    encoder, loading = load_pretrained(
-        "AutoModel", name, revision, config=config, dtype=torch.float32, use_kernels=False, output_loading_info=True
-    )
-    if encoder.main_input_name != "input_ids":
+    network, missing = start.load(kind)
+    if network.main_input_name != "input_ids":
         raise ConfigError(f"{name} does not take text. Set model.name to an encoder of the BERT family.")
-    missing = sorted(key for key in loading["missing_keys"] if not key.startswith("pooler."))
-    if missing:
+    prefix = "" if network is network.base_model else f"{network.base_model_prefix}."
+    if lacking := sorted(key for key in missing if key.startswith(prefix) and not key.startswith(f"{prefix}pooler.")):
         warnings.warn(
-            f"{name} holds no weights for {listing(missing, 3)}, so they start from random values. "
+            f"{name} holds no weights for {listing(lacking, 3)}, so they start from random values. "
             "Check that its config.json belongs to its weights.",
             FineTuneWarning,
             stacklevel=2,
         )
-    return encoder
+    return network, missing

@@ -12,7 +12,8 @@ from torch import nn
 from lightning_finetune.data.baselines import Baseline, linear_baseline
 from lightning_finetune.data.encoders import Encoded
 from lightning_finetune.data.task import TaskData
-from lightning_finetune.models.encoder import TextClassifier
+from lightning_finetune.models.mean import TextClassifier
+from lightning_finetune.models.native import NativeClassifier
 
 # With more rows, fine-tuning wins anyway.
 _MOST_TRAINING_ROWS = 2000
@@ -22,6 +23,9 @@ _MOST_WORK = 4e12
 
 def frozen_encoder_baseline(model: nn.Module, data: TaskData) -> Callable[[], Baseline] | None:
     """Call this before training, and what it returns at any time. None where the baseline would not be cheap."""
+    if isinstance(model, NativeClassifier):
+        with torch.random.fork_rng(devices=[]):
+            model = TextClassifier(model.encoder, 1, 1, 0, model.per_token)
     if not isinstance(model, TextClassifier) or data.lengths is None or not data.learning_task.has_linear_models():
         return None
     work = sum(weight.numel() for weight in model.parameters()) * int(data.lengths.sum())

@@ -3,7 +3,7 @@
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,52 +11,55 @@ from typing import Any
 import numpy as np
 
 from lightning_finetune.console import progress_bar
-from lightning_finetune.data.encoders import ENCODERS, Encoded
 from lightning_finetune.data.reading import Row, Table, open_table
 from lightning_finetune.data.reading.columns import Columns
 from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
-from lightning_finetune.model_folder import read_model_config
-from lightning_finetune.prediction.runtime import open_model
+from lightning_finetune.prediction.served import ROWS_PER_WINDOW, ServedModel
 from lightning_finetune.prediction.spreadsheet import csv_writer
-from lightning_finetune.tasks.base import Prediction, tasks_by_name
-
-_ROWS_PER_WINDOW = 4096
-_ADDED_COLUMNS = ("prediction", "confidence")
+from lightning_finetune.tasks import Regression
+from lightning_finetune.tasks.base import Prediction, ragged
 
 
 class Predictor:
-    """Runs the exported file of a run's `model/` folder, on the CPU."""
+    """Runs an exported file of a run's `model/` folder, on the CPU. An ONNX file needs no torch.
 
-    def __init__(self, model_folder: str | os.PathLike[str]) -> None:
-        folder = Path(model_folder)
-        config = read_model_config(folder)
-        if config["inputs"] not in ENCODERS:
-            raise ConfigError(
-                f"{folder} holds a model whose inputs only its own DataModule can make. Load its model.pt in your own "
-                "code. Prediction serves models of texts and of tables."
-            )
-        if config["task"] not in tasks_by_name():
-            raise ConfigError(
-                f"{folder} holds a model of the task {config['task']!r}, which is not built in.\n"
-                "Use Predictor in a program that has imported the task's class."
-            )
-        self.labels: list[str] = config["labels"]
-        self._task = tasks_by_name()[config["task"]].from_config(config)
-        self._encoder = ENCODERS[config["inputs"]].open(folder, config)
-        self._forward = open_model(folder)
+    `format` is one of the run's `export.formats`. By default it is the first that the folder has of torchscript, onnx,
+    pt2, huggingface and onnx_int8.
+    """
+
+    def __init__(self, model_folder: str | os.PathLike[str], *, format: str | None = None) -> None:
+        self._model = ServedModel(Path(model_folder), format)
+        self._task, self._encoder = self._model.task, self._model.encoder
+        self.labels: list[str] = self._task.labels
+        self.format = self._model.format
 
     def predict(self, rows: Iterable[Any]) -> list[Prediction]:
         """An answer for each row: a text, a tuple of texts, a list of words, or a mapping from column to value."""
-        if isinstance(rows, str | Mapping):
-            raise DataError("predict takes several rows. Put a single one in a list: predict([row]).")
-        parsed = []
-        for index, row in enumerate(rows):
-            try:
-                parsed.append(self._encoder.parse(self._encoder.cells(row)))
-            except ValueError as reason:
-                raise DataError(f"Row {index} cannot be answered: {reason}.") from None
-        windows = (parsed[start : start + _ROWS_PER_WINDOW] for start in range(0, len(parsed), _ROWS_PER_WINDOW))
-        return [answer for window in windows for answer in self._answer(window, lambda count: None)]
+        return [self._task.answer(*each) for each in self._model.estimates(self._parse(rows))]
+
+    def probabilities(self, rows: Iterable[Any]) -> np.ndarray:
+        """A line for each row, with a probability for each of `labels`. In tagging, each row has a line per word."""
+        self._require_probabilities()
+        lines = [estimate for estimate, _ in self._model.estimates(self._parse(rows))]
+        return ragged(lines) if self._task.tags_words else np.array(lines).reshape(len(lines), len(self.labels))
+
+    def evaluate(
+        self,
+        path: str | os.PathLike[str],
+        output: str | os.PathLike[str] | None = None,
+        *,
+        text_column: Columns = None,
+        label_column: Columns = None,
+        encoding: str | None = None,
+        progress: bool = False,
+    ) -> dict[str, Any]:
+        """Score the model on a labelled file. The folder `output` gets report.html, and the result as result.json."""
+        # Imported late, so that a first answer does not wait for the report's code.
+        from lightning_finetune.prediction.evaluation import evaluate
+        from lightning_finetune.prediction.labelled import LabelledFile
+
+        file = LabelledFile(Path(path), text_column, label_column, encoding)
+        return evaluate(self._model, file, None if output is None else Path(output), progress=progress)
 
     def predict_file(
         self,
@@ -65,12 +68,15 @@ class Predictor:
         *,
         text_column: Columns = None,
         encoding: str | None = None,
+        probabilities: bool = False,
         progress: bool = False,
     ) -> int:
         """Write the file's rows as CSV with `prediction` and `confidence` added, and return how many there were.
 
         With no `output` they go to the standard output. A row that cannot be answered stays, with those two empty.
+        `probabilities` adds a column for each label.
         """
+        added = ["prediction", "confidence", *(self._probability_columns() if probabilities else ())]
         count, unanswered, first_reason = 0, 0, ""
         with open_table(path, encoding=encoding) as opened:
             table, places = self._encoder.locate(opened, text_column)
@@ -79,19 +85,18 @@ class Predictor:
             # A bar would be torn apart by rows that go to the same terminal.
             hidden = not progress or (output is None and sys.stdout.isatty())
             with csv_writer(output) as write, progress_bar("Predicting", "row", disable=hidden) as bar:
-                write([*_column_titles(table), *_ADDED_COLUMNS])
+                write([*_column_titles(table, added), *added])
                 rows = table.with_blank_rows()
-                while window := list(islice(rows, _ROWS_PER_WINDOW)):
+                while window := list(islice(rows, ROWS_PER_WINDOW)):
                     parsed = [self._parse_row(row, places) for row in window]
-                    answers = iter(
-                        self._answer([each for each in parsed if not isinstance(each, ValueError)], bar.update)
-                    )
+                    usable = [each for each in parsed if not isinstance(each, ValueError)]
+                    estimates = self._model.estimates(usable, bar.update)
                     for row, each in zip(window, parsed, strict=True):
                         if isinstance(each, ValueError):
                             unanswered, first_reason = unanswered + 1, first_reason or f"line {row.line}: {each}"
-                            write([*row.values, "", ""])
+                            write([*row.values, *[""] * len(added)])
                         else:
-                            write([*row.values, *self._as_cells(next(answers))])
+                            write([*row.values, *self._cells(*next(estimates), probabilities)])
                     count += len(window)
         if unanswered:
             message = f"{unanswered:,} of {count:,} rows are kept with no prediction. The first is at {first_reason}."
@@ -104,32 +109,43 @@ class Predictor:
         except ValueError as reason:
             return reason
 
-    def _as_cells(self, answer: Prediction) -> list[str]:
-        return [self._task.as_cell(answer.label), "" if answer.confidence is None else f"{answer.confidence:.6f}"]
+    def _parse(self, rows: Iterable[Any]) -> list[Any]:
+        if isinstance(rows, str | Mapping):
+            raise DataError("A Predictor takes several rows. Put a single one in a list: predict([row]).")
+        parsed = []
+        for index, row in enumerate(rows):
+            try:
+                parsed.append(self._encoder.parse(self._encoder.cells(row)))
+            except ValueError as reason:
+                raise DataError(f"Row {index} cannot be answered: {reason}.") from None
+        return parsed
 
-    def _answer(self, parsed: Sequence[Any], on_progress: Callable[[int], Any]) -> list[Prediction]:
-        if not parsed:
-            return []
-        encoded = self._encoder.encode(parsed)
-        estimates = self._estimates(encoded, np.arange(len(parsed)), on_progress)
-        return [self._task.answer(estimate, encoded.understood(row)) for row, estimate in enumerate(estimates)]
+    def _require_probabilities(self) -> None:
+        if isinstance(self._task, Regression):
+            raise ConfigError(f"The model in {self._model.folder} predicts a number, which has no probabilities.")
 
-    def _estimates(self, encoded: Encoded, rows: np.ndarray, on_progress: Callable[[int], Any]) -> np.ndarray:
-        batches, begun = [], set[int]()
-        for examples in encoded.batches(rows):
-            batches.append((examples, self._forward(*encoded.inputs(examples)).astype(np.float64)))
-            new_rows = set(encoded.rows_of(examples).tolist()) - begun
-            begun |= new_rows
-            on_progress(len(new_rows))
-        return self._task.estimates(encoded.by_row(batches)[1])
+    def _probability_columns(self) -> list[str]:
+        self._require_probabilities()
+        columns = [f"probability_{label}" for label in self.labels]
+        return ["words", *columns] if self._task.tags_words else columns
+
+    def _cells(self, estimate: Any, row: Any, with_probabilities: bool) -> list[str]:
+        label, confidence = self._task.answer(estimate, row)
+        cells = [self._task.as_cell(label), "" if confidence is None else f"{confidence:.6f}"]
+        if not with_probabilities:
+            return cells
+        if not self._task.tags_words:
+            return [*cells, *(f"{probability:.6f}" for probability in estimate)]
+        words = [row.text[start:end] for start, end in zip(row.starts, row.ends, strict=True)]
+        return [*cells, *map(self._task.as_cell, [words, *estimate.round(6).T.tolist()])]
 
 
-def _column_titles(table: Table) -> list[str]:
+def _column_titles(table: Table, added: Sequence[str]) -> list[str]:
     if not table.has_header:
         return ["text"] if len(table.columns) == 1 else [f"column_{name}" for name in table.columns]
     titles = list(table.columns)
     for at, title in enumerate(titles):
-        if title in _ADDED_COLUMNS:
-            while titles[at] in (*_ADDED_COLUMNS, *titles[:at], *titles[at + 1 :]):
+        if title in added:
+            while titles[at] in (*added, *titles[:at], *titles[at + 1 :]):
                 titles[at] = f"input_{titles[at]}"
     return titles

@@ -1,21 +1,62 @@
-"""Runs the exported file of a model folder on arrays."""
+"""Runs an exported file on arrays. Each format imports its own runtime, and no other."""
 
+import os
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from lightning_finetune.errors import ConfigError
-from lightning_finetune.export.worker import load_forward
+from lightning_finetune.errors import ConfigError, FineTuneError
 from lightning_finetune.extras import import_onnxruntime
-from lightning_finetune.model_folder import FILE_OF_FORMAT
+from lightning_finetune.model_folder import COPY_AGAIN, FILE_OF_FORMAT
+
+Forward = Callable[..., np.ndarray]
 
 
-def open_model(folder: Path) -> Callable[..., np.ndarray]:
-    forward = _load(folder)
+def open_file(path: Path) -> Forward:
+    """`path` has one of the names in FILE_OF_FORMAT."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # That TorchScript is deprecated is no news to this call's user.
+            if path.name == FILE_OF_FORMAT["onnx_int8"]:
+                return _row_by_row(onnx_forward(path))
+            return onnx_forward(path) if path.suffix == ".onnx" else _torch_forward(path)
+    except FineTuneError:
+        raise
+    except Exception as error:  # Each runtime has error classes of its own.
+        cause = str(error).strip().partition("\n")[0]
+        raise ConfigError(f"{path} cannot be loaded: {cause}\n{COPY_AGAIN}") from error
+
+
+def onnx_forward(path: Path) -> Forward:
+    onnxruntime = import_onnxruntime(f"Running {path}")
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # It would also print each error that it raises.
+    # torch follows this variable, and ONNX Runtime by itself does not. With 0 it takes all cores.
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    options.intra_op_num_threads = int(threads) if threads.isdecimal() else 0
+    session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    names = [slot.name for slot in session.get_inputs()]
+    return lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True)))[0]
+
+
+def _row_by_row(forward: Forward) -> Forward:
+    """An int8 file scales each layer's values by the largest in the call, so rows of one call would sway each other."""
+
+    def call(*inputs: np.ndarray) -> np.ndarray:
+        return np.concatenate([forward(*(each[at : at + 1] for each in inputs)) for at in range(len(inputs[0]))])
+
+    return call
+
+
+def _torch_forward(path: Path) -> Forward:
+    import torch
+
+    from lightning_finetune.export.worker import load_forward
+
+    forward = _transformers_forward(path) if path.is_dir() else load_forward(str(path))
 
     def call(*inputs: np.ndarray) -> np.ndarray:
         # The optimizing executor would compile again for each new length.
@@ -26,18 +67,11 @@ def open_model(folder: Path) -> Callable[..., np.ndarray]:
     return call
 
 
-def _load(folder: Path) -> Callable[..., Any]:
-    path = next((folder / name for name in FILE_OF_FORMAT.values() if (folder / name).is_file()), None)
-    if path is None:
-        raise ConfigError(
-            f"{folder} holds none of {', '.join(FILE_OF_FORMAT.values())}. Copy the run's whole model folder."
-        )
-    if path.suffix == ".onnx":
-        import_onnxruntime(f"Running {path}")
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # That TorchScript is deprecated is no news to this call's user.
-            return load_forward(str(path))
-    except Exception as error:  # Each runtime has error classes of its own.
-        cause = str(error).strip().partition("\n")[0]
-        raise ConfigError(f"{path} cannot be loaded: {cause}\nCopy it again from the run that made it.") from error
+def _transformers_forward(folder: Path) -> Callable[..., Any]:
+    from lightning_finetune.data.hub import load_pretrained
+    from lightning_finetune.models.native import auto_class, has_token_head
+
+    kind = auto_class(has_token_head(load_pretrained("AutoConfig", str(folder))))
+    network = load_pretrained(kind, str(folder), use_kernels=False)
+    names = ("input_ids", "attention_mask", "token_type_ids")
+    return lambda *inputs: network(**dict(zip(names, inputs, strict=False))).logits

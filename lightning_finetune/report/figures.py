@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lightning_finetune.model_folder import FILE_OF_FORMAT
 from lightning_finetune.tasks import Task
 from lightning_finetune.tasks.scores import Scores
 
@@ -43,3 +44,28 @@ def score_table(result: Mapping[str, Any], task: Task) -> list[list[str]]:
     rows |= {baseline_title(name): scores for name, scores in result["baselines"].items()}
     header = [f"On {result['data']['splits']['test']:,} test rows", *(score.title for score in task.scores.values())]
     return [header, *([title, *(figure(scores[name]) for name in task.score_names)] for title, scores in rows.items())]
+
+
+def interval_lines(result: Mapping[str, Any], task: Task) -> list[str]:
+    return [
+        f"On more rows like these, the {task.scores[name].title} would lie between {figure(ends[0])} and "
+        f"{figure(ends[1])} (95% interval)."
+        for name, ends in result.get("intervals", {}).items()
+        if ends
+    ]
+
+
+def file_table(entries: Mapping[str, Any], task: Task) -> list[list[str]]:
+    """A header, and each exported file's size, time and headline score."""
+    name = task.score_names[0]
+    rows = [
+        [
+            FILE_OF_FORMAT[format_name],
+            f"{entry['bytes'] / 1e6:,.1f}",
+            "n/a" if entry["milliseconds_per_row"] is None else f"{entry['milliseconds_per_row']:,.2f}",
+            figure(entry["test"][name]),
+        ]
+        for format_name, entry in entries.items()
+        if "bytes" in entry
+    ]
+    return [["File", "MB", "ms per row", task.scores[name].title], *rows]

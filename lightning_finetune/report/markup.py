@@ -139,6 +139,31 @@ def scatter(title: str, true: np.ndarray, predicted: np.ndarray) -> Markup:
     return tag("figure", tag("figcaption", title), drawing)
 
 
+def curve(title: str, axes: tuple[str, str], xs: np.ndarray, ys: np.ndarray, *, is_reliability: bool = False) -> Markup:
+    """A line through shares from 0 to 1. A reliability diagram also has the diagonal, and a dot at each point."""
+
+    def x(value: float) -> float:
+        return round(_LEFT + value * (_WIDTH - _LEFT - 2 * _EDGE), 1)
+
+    def y(value: float) -> float:
+        return round(_EDGE + (1 - value) * (_HEIGHT - _BOTTOM - _EDGE), 1)
+
+    parts = []
+    for level in (0, 0.5, 1):
+        parts.append(tag("line", x1=x(0), x2=x(1), y1=y(level), y2=y(level)))
+        parts.append(tag("text", level, x=_LEFT - 6, y=y(level) + 4, text_anchor="end"))
+        parts.append(tag("text", level, x=x(level), y=y(0) + 16, text_anchor="middle"))
+    parts.append(tag("text", axes[0], x=x(0.5), y=_HEIGHT - 4, text_anchor="middle"))
+    parts.append(tag("text", axes[1], transform=f"translate(12 {y(0.5)}) rotate(-90)", text_anchor="middle"))
+    shown = np.linspace(0, len(xs) - 1, min(len(xs), _MOST_POINTS)).round().astype(np.int64)
+    parts.append(tag("polyline", points=" ".join(f"{x(xs[at])},{y(ys[at])}" for at in shown)))
+    if is_reliability:
+        parts.append(tag("line", x1=x(0), y1=y(0), x2=x(1), y2=y(1)))
+        parts += [tag("circle", cx=x(xs[at]), cy=y(ys[at]), r=3) for at in shown]
+    drawing = tag("svg", *parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title)
+    return tag("figure", tag("figcaption", title), drawing)
+
+
 def _round_up(value: float) -> float:
     if value <= 0:
         return 1.0

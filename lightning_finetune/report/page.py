@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from lightning_finetune.dotted_keys import flatten
-from lightning_finetune.model_folder import FILE_OF_FORMAT
 from lightning_finetune.report.classification import classification_sections
-from lightning_finetune.report.figures import score_table
+from lightning_finetune.report.exports import exports_section
+from lightning_finetune.report.figures import interval_lines, score_table
 from lightning_finetune.report.markup import Markup, chart, table, tag, write_page
 from lightning_finetune.report.multi_label import multi_label_sections
+from lightning_finetune.report.probabilities import probability_sections
 from lightning_finetune.report.regression import regression_sections
 from lightning_finetune.report.sections import Sections, Tested, note
 from lightning_finetune.report.tagging import tagging_sections
@@ -34,18 +35,19 @@ def write_report(
     task: Task,
     tested: Tested,
     dropped: Iterable[tuple[str, int, str]],
-    history: Mapping[str, Any],
+    history: Mapping[str, Any] | None = None,
 ) -> None:
-    """`result` is that of result.json. A dropped row is its file, its line and the reason."""
+    """`result` is as in result.json, and only a run has a `history`. A dropped row is its file, line and reason."""
     sections = {
         "Warnings": [tag("p", message, class_="warning") for message in result["warnings"]],
         "Scores beside the baselines": _scores(result, task),
-        "Training": _training(result, history),
+        "Training": _training(result, history) if history else [],
         **_task_sections(task, tested),
         "Data and dropped rows": _rows(result["data"], dropped),
-        "Export check": _exports(result["export"]),
-        "Settings": [tag("details", tag("summary", "All keys"), _pairs(flatten(result["config"])))],
     }
+    if history:
+        sections["Exported files"] = exports_section(result["export"], task)
+        sections["Settings"] = [tag("details", tag("summary", "All keys"), _pairs(flatten(result["config"])))]
     write_page(path, title, sections)
 
 
@@ -58,13 +60,15 @@ def _pairs(values: dict[str, Any]) -> Markup:
 def _scores(result: Mapping[str, Any], task: Task) -> list[Markup]:
     header, *rows = score_table(result, task)
     remark = "The test rows had no part in training or in choosing the weights."
-    return [tag("div", table(header, rows), class_="scores"), note(remark)]
+    if "training" not in result:
+        remark = "Rows that the model was trained on would make these scores too good."
+    return [tag("div", table(header, rows), class_="scores"), note(" ".join([*interval_lines(result, task), remark]))]
 
 
 def _task_sections(task: Task, tested: Tested) -> Sections:
     for kind, sections_of in _SECTIONS_OF_TASK.items():
         if isinstance(task, kind) and are_finite(tested.estimates):
-            return sections_of(task, tested)
+            return sections_of(task, tested) | probability_sections(task, tested)
     return {}
 
 
@@ -90,21 +94,4 @@ def _rows(facts: dict[str, Any], dropped: Iterable[tuple[str, int, str]]) -> lis
     if shown := list(islice(dropped, _MOST_DROPPED)):
         heading = f"Dropped rows: {len(shown):,} of {facts['rows_dropped']:,}"
         parts += [tag("h3", heading), table(["file", "line", "reason"], shown, text_columns=3)]
-    return parts
-
-
-def _exports(entries: dict[str, Any]) -> list[Markup]:
-    parts = [] if entries else [tag("p", "No export was asked for.")]
-    for name, entry in entries.items():
-        parts.append(tag("h3", FILE_OF_FORMAT[name]))
-        if "error" in entry:
-            parts.append(tag("p", entry["error"], class_="warning"))
-            continue
-        lines = [
-            f"Reloaded in another process, it differs from the model by at most {entry['max_difference']:.1e}.",
-            f"Route: {entry['route']}.",
-            f"Varied: {'; '.join(entry['varied']) or 'nothing'}.",
-            f"Not varied: {'; '.join(entry['not_varied']) or 'nothing'}.",
-        ]
-        parts.append(tag("ul", *(tag("li", line) for line in lines)))
     return parts

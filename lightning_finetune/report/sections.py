@@ -27,6 +27,8 @@ class Tested:
     # The row as the task's `answer` takes it.
     understood: Callable[[int], Any]
     training_targets: np.ndarray | None = None
+    # Each class's weight in the training loss, where that is known.
+    class_weights: Sequence[float] | None = None
 
     def shown(self, at: int) -> Markup:
         text = self.describe(at)

@@ -1,5 +1,7 @@
 """The exports of a run."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -13,6 +15,7 @@ from lightning_finetune.export.onnx_routes import require_onnx_size
 from lightning_finetune.model_folder import FILE_OF_FORMAT
 from lightning_finetune.models.adapters import has_adapters, merge_adapters
 from lightning_finetune.models.heads import as_served
+from lightning_finetune.run.huggingface import require_native
 from lightning_finetune.run.output import OutputFolder
 from lightning_finetune.torchscript.capture import is_compiled
 
@@ -44,7 +47,15 @@ class RunExport(Export):
         return "The run stopped before its first step. To train all the same, leave this format out of export.formats."
 
 
-def export_of(format_name: str, model: nn.Module, data: TaskData, folder: OutputFolder) -> RunExport:
+def exports_of(formats: Sequence[str], model: nn.Module, data: TaskData, folder: OutputFolder) -> dict[str, RunExport]:
+    """Those that are written when fitting ends. The others come after the test, and int8 is made from model.onnx."""
+    if "huggingface" in formats:
+        require_native(model, data)
+    names = ["onnx" if name == "onnx_int8" else name for name in formats if name != "huggingface"]
+    return {name: _export_of(name, model, data, folder) for name in dict.fromkeys(names)}
+
+
+def _export_of(format_name: str, model: nn.Module, data: TaskData, folder: OutputFolder) -> RunExport:
     """Traced on two middling rows, and checked on real ones too: the shortest, the longest, and a mix."""
     if format_name == "pt2" and any(map(is_compiled, model.modules())):
         raise ConfigError(
@@ -55,14 +66,19 @@ def export_of(format_name: str, model: nn.Module, data: TaskData, folder: Output
             require_onnx_size(model)
         except ExportError as error:
             raise ConfigError(f"export.formats has onnx. {error}") from None
+    example = _inputs_at(data, 0.4, 0.2)
+    export = RunExport(folder.model / FILE_OF_FORMAT[format_name], example, check_inputs=check_inputs(data))
+    export.output_scale = data.learning_task.output_scale
+    return export
+
+
+def check_inputs(data: TaskData) -> list[tuple[torch.Tensor, ...]]:
+    return [_inputs_at(data, 0), _inputs_at(data, 1), _inputs_at(data, 0.6, 0.1, 0.9, 0.3, 0.75)]
+
+
+def _inputs_at(data: TaskData, *quantiles: float) -> tuple[torch.Tensor, ...]:
+    """Of the training rows, from the shortest to the longest."""
     rows = data.row_layout.examples_of(data.splits["train"])
     if data.lengths is not None:
         rows = rows[np.argsort(data.lengths[rows], kind="stable")]
-
-    def inputs_at(*quantiles: float) -> tuple[torch.Tensor, ...]:
-        return data.inputs(rows[[round(quantile * (len(rows) - 1)) for quantile in quantiles]])
-
-    checks = [inputs_at(0), inputs_at(1), inputs_at(0.6, 0.1, 0.9, 0.3, 0.75)]
-    export = RunExport(folder.model / FILE_OF_FORMAT[format_name], inputs_at(0.4, 0.2), check_inputs=checks)
-    export.output_scale = data.learning_task.output_scale
-    return export
+    return data.inputs(rows[[round(quantile * (len(rows) - 1)) for quantile in quantiles]])

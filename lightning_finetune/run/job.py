@@ -18,12 +18,15 @@ from lightning_finetune import console
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import ConfigError, ExportError
 from lightning_finetune.models.frozen import frozen_encoder_baseline
+from lightning_finetune.report.model_card import model_name
 from lightning_finetune.report.page import write_report
 from lightning_finetune.report.sections import Tested
 from lightning_finetune.run import ranks, summary
 from lightning_finetune.run.baselines import Maker, baseline_scores
 from lightning_finetune.run.checkpoints import ending_on_signals
+from lightning_finetune.run.delivery import add_late_formats, class_weights, compare_files, seal_model_folder
 from lightning_finetune.run.devices import Hardware
+from lightning_finetune.run.heads import head_remark, model_with_head, untouched_baseline
 from lightning_finetune.run.instantiate import factory, require_arguments
 from lightning_finetune.run.loggers import log_final_scores, logging_to
 from lightning_finetune.run.output import OutputFolder, claim_folder, refuse_used_folder, using_files, writing
@@ -54,11 +57,13 @@ def run(settings: Settings, hardware: Hardware) -> dict[str, Any] | None:
         ranks.on_first(lambda: refuse_used_folder(settings))
         require_arguments("trainer", Trainer, settings["trainer"])
         require_extras(settings)
-        make_model = factory("model", settings["model"])
+        make_model = factory("model", ranks.on_first(lambda: model_with_head(settings)))
         data = ranks.on_all(lambda: _load_data(settings))
         _tell(summary.data_lines(data))
         torch.manual_seed(settings["seed"])
         model = ranks.on_all(lambda: _make_model(make_model, data))
+        if remark := head_remark(model):
+            _tell(f"  {remark}")
         precision = choose_precision(settings["precision"]["mode"], hardware, model)
         record = record_of(settings, hardware, precision, data.fingerprint())
 
@@ -76,13 +81,22 @@ def run(settings: Settings, hardware: Hardware) -> dict[str, Any] | None:
 
         training = assemble(settings, hardware, precision, data, model, folder, record)
         _tell(summary.start_line(hardware, precision, folder))
-        frozen = frozen_encoder_baseline(model, data) if settings["baselines"] and ranks.is_first() else None
+        baselines = _baselines_of(model, data, training) if settings["baselines"] and ranks.is_first() else []
         with using_files(folder.root), ending_on_signals(folder), logging_to(training.trainer.logger, settings):
             _fit_and_test(training, data, folder.last_checkpoint if resuming else None)
             if ranks.is_first():
                 result = full_result(data, training, precision) | {"warnings": warned, "config": settings}
-                _finish(result, data, training, folder, [("frozen_encoder", frozen)] if frozen else [])
+                _finish(result, data, training, folder, baselines)
         return summary_for_a_sweep(data, training, folder.report, len(warned))
+
+
+def _baselines_of(model: nn.Module, data: TaskData, training: Training) -> list[Maker]:
+    """Those that are made of the model as it is before training."""
+    makers = {
+        "frozen_encoder": frozen_encoder_baseline(model, data),
+        "untouched_model": untouched_baseline(model, data, training.trainer.strategy.root_device),
+    }
+    return [(name, make) for name, make in makers.items() if make]
 
 
 def _fit_and_test(training: Training, data: TaskData, checkpoint: Path | None) -> None:
@@ -138,13 +152,15 @@ def _finish(
 ) -> None:
     """The model's own files come first, so that they outlast even a kill in what follows."""
     with writing(folder.root):
-        if any(export.report for export in training.exports.values()):
-            data.write_model_files(folder.model)
+        seal_model_folder(result, data, folder)
         write_result(folder.result, result)
     if result["config"]["baselines"]:
         result["baselines"] = baseline_scores(data, more_baselines)
     with console.warning_if_it_fails("The scores are not checked for signs of a poor model"):
         warn_of_poor_model(data, training, result["baselines"])
+    with writing(folder.model):
+        add_late_formats(result, data, training.module, folder)
+    compare_files(result, data, folder)
     if logger := training.trainer.logger:
         log_final_scores(logger, result)
     with console.warning_if_it_fails(f"{folder.report} is not written"):
@@ -152,7 +168,7 @@ def _finish(
     with writing(folder.result):
         write_result(folder.result, result)
     console.show(summary.closing_lines(result, data.learning_task, folder))
-    if failures := [str(export.error) for export in training.exports.values() if export.error]:
+    if failures := [entry["error"] for entry in result["export"].values() if "error" in entry]:
         raise ExportError(
             "\n".join(failures) + f"\nThe trained weights are safe in {folder.best_checkpoint.parent}. To export them "
             f"without training again, run the same command with: output_dir={folder.root} resume=true"
@@ -167,8 +183,9 @@ def _write_report(result: dict[str, Any], data: TaskData, training: Training, fo
         describe=lambda at: data.describe(int(rows[at])),
         understood=lambda at: data.row_layout.understood(int(rows[at])),
         training_targets=data.row_targets[data.splits["train"]],
+        class_weights=class_weights(data),
     )
-    title = f"Fine-tuning on {Path(data.sources['train'].name).name}"
+    title = f"{model_name(result['config']['model'])}, fine-tuned on {Path(data.sources['train'].name).name}"
     dropped = ((source.name, row.line, row.reason) for source in data.sources.values() for row in source.dropped)
     write_report(folder.report, title, result, task, tested, dropped, training.history.state_dict())
 

@@ -10,6 +10,7 @@ from lightning_finetune.data.task import TaskData
 from lightning_finetune.report.markup import thinned
 from lightning_finetune.run.exports import RunExport
 from lightning_finetune.run.training import Training
+from lightning_finetune.tasks.resampling import intervals
 
 _FORMAT_VERSION = 1
 
@@ -24,6 +25,7 @@ def full_result(data: TaskData, training: Training, precision: str) -> dict[str,
     return {
         "data": data.summary(),
         "test": test,
+        "intervals": intervals(data.learning_task, data.row_targets[training.module.rows], training.module.estimates),
         "validation": training.best.scores,
         "baselines": {},
         "training": {

@@ -22,6 +22,7 @@ _PLACES = (*PATH_KEYS, "data.tokenizer", "data.encoding", "data.text_column", "d
 # And for these, so a run that found its task may go on with it named.
 _NAMING_THE_TASK = ("data.task", "data.tag_names")
 _OF_NO_CONSEQUENCE = (
+    "model.head",  # The checkpoint's blueprint has the one that was trained.
     "trainer.enable_progress_bar",
     "trainer.log_every_n_steps",
     "trainer.max_time",

@@ -97,6 +97,7 @@ RULES = {
     "export.formats": _list_of(_one_of(*FILE_OF_FORMAT)),
     "model.name": _optional(_TEXT),
     "model.revision": _optional(_TEXT),
+    "model.head": _optional(_one_of("mean", "native")),
     "model.dropout": _optional(_RATE),
     "model.unpad": _FLAG,
     "model.lora_rank": _optional(_whole(1)),

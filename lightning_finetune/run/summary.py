@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.model_folder import FILE_OF_FORMAT
-from lightning_finetune.report.figures import score_table
+from lightning_finetune.report.figures import aligned, file_table, interval_lines, score_table
 from lightning_finetune.run.devices import Hardware
 from lightning_finetune.run.output import OutputFolder
 from lightning_finetune.tasks import Task
@@ -48,16 +48,21 @@ def start_line(hardware: Hardware, precision: str, folder: OutputFolder) -> str:
     return f"Training on {place}, precision {precision.partition('-')[0]}, into {folder.root}"
 
 
+def _evidence(entry: Mapping[str, Any]) -> str:
+    if "agreement" in entry:
+        return f"gives the model's answer for {entry['agreement']:.1%} of the test rows"
+    return f"verified to {entry['max_difference']:.0e}"
+
+
 def closing_lines(result: Mapping[str, Any], task: Task, folder: OutputFolder) -> str:
-    table = score_table(result, task)
-    width = max(len(row[0]) for row in table)
-    cell_width = max(10, *(len(cell) + 2 for row in table for cell in row[1:]))
-    lines = ["", *(row[0].ljust(width) + "".join(cell.rjust(cell_width) for cell in row[1:]) for row in table), ""]
+    lines = ["", aligned(score_table(result, task), text_columns=1), *interval_lines(result, task), ""]
+    if len(files := file_table(result["export"], task)) > 2:
+        lines += [aligned(files, text_columns=1), ""]
     lines += [f"Report   {folder.report}"] if folder.report.exists() else []
     lines.append(f"Figures  {folder.result}")
     exported = {name: entry for name, entry in result["export"].items() if "route" in entry}
     for name, entry in exported.items():
-        lines.append(f"Model    {folder.model / FILE_OF_FORMAT[name]} (verified to {entry['max_difference']:.0e})")
+        lines.append(f"Model    {folder.model / FILE_OF_FORMAT[name]} ({_evidence(entry)})")
     if exported:
         lines.append(f"Next     lightning-finetune-predict {shlex.quote(str(folder.model))} FILE --output answers.csv")
     else:

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from lightning_finetune.data.encoders.base import Batch
 from lightning_finetune.data.task import Target, TaskData
+from lightning_finetune.models.saved import BLUEPRINT_KEY, blueprint_of
 from lightning_finetune.module import FineTuneModule
 from lightning_finetune.run import ranks
 from lightning_finetune.tasks import Task
@@ -38,6 +39,7 @@ class TaskModule(FineTuneModule):
         super().__init__(model, partial(weighted_loss, data.learning_task), **options)
         self._data = data
         self._seen: list[Batch] = []
+        self._blueprint = blueprint_of(model, data.learning_task)
 
     @property
     def task(self) -> Task:
@@ -46,6 +48,10 @@ class TaskModule(FineTuneModule):
     def adopt(self, choices: Mapping[str, Any]) -> None:
         """Have the test, the report and the model folder use the choices that belong to the final weights."""
         self._data.learning_task = self.task.with_choices(choices)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[BLUEPRINT_KEY] = self._blueprint
 
     def configure_model(self) -> None:
         strategy = self.trainer.strategy

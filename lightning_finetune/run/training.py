@@ -28,7 +28,7 @@ from lightning_finetune.run import ranks
 from lightning_finetune.run.checkpoints import AtomicCheckpointIO, BestWeights, LastCheckpoint
 from lightning_finetune.run.compiling import CompileTraining
 from lightning_finetune.run.devices import Hardware
-from lightning_finetune.run.exports import RunExport, export_of
+from lightning_finetune.run.exports import RunExport, exports_of
 from lightning_finetune.run.instantiate import build
 from lightning_finetune.run.loggers import import_loggers_package, logger_of
 from lightning_finetune.run.output import OutputFolder
@@ -75,7 +75,7 @@ def assemble(
     collector, cloner = GradientCollector(), CloneInferenceTensors()
     history = History(plan, collector)
     best = BestWeights(folder, chooses=_validation_chooses(options, data))
-    exports = {name: export_of(name, model, data, folder) for name in settings["export"]["formats"]}
+    exports = exports_of(settings["export"]["formats"], model, data, folder)
     validations = _count_validations(options, batches, steps)
     stopper = StopEarly(settings["early_stopping"], data.learning_task, history, steps)
     stopper.require_validations(validations)

@@ -96,7 +96,9 @@ class Classification(Task):
         return Prediction(self.labels[estimate.argmax()], float(estimate.max()))
 
     def tally(self, targets: np.ndarray, estimates: np.ndarray) -> Tally:
-        predicted = estimates.argmax(1)
+        return self.tally_of_answers(targets, estimates.argmax(1))
+
+    def tally_of_answers(self, targets: np.ndarray, predicted: np.ndarray) -> Tally:
         return Tally(self.counts(targets[predicted == targets]), self.counts(predicted), self.counts(targets))
 
     def distances(self, targets: np.ndarray, estimates: np.ndarray) -> np.ndarray:

@@ -64,7 +64,7 @@ def answers(path="answers.csv"):
 
 def test_the_python_call_gives_the_stock_models_answers(served, monkeypatch):
     folder, expected = served
-    monkeypatch.setattr(predictor, "_ROWS_PER_WINDOW", 7)
+    monkeypatch.setattr("lightning_finetune.prediction.served.ROWS_PER_WINDOW", 7)
     model = Predictor(folder)
     assert model.predict(iter(TEXTS)) == expected and model.predict([]) == []
     for rows, cause in (("one text", "in a list"), (["tea", " "], "Row 1 .* blank"), ([None], "takes texts")):
@@ -73,7 +73,7 @@ def test_the_python_call_gives_the_stock_models_answers(served, monkeypatch):
 
 
 def test_every_row_stays_in_order(served, predict, monkeypatch):
-    monkeypatch.setattr(predictor, "_ROWS_PER_WINDOW", 7)
+    monkeypatch.setattr(predictor, "ROWS_PER_WINDOW", 7)
     rows = [[f"00{at}", text, "old"] for at, text in enumerate([*TEXTS[:9], "", *TEXTS[9:]])]
     status, said = predict(
         tiny.write_csv("in.csv", rows, header=("id", "review", "prediction")), "--output", "answers.csv"

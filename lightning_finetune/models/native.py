@@ -1,0 +1,83 @@
+"""An encoder under the head that transformers gives its architecture, so that `pipeline` can load the result."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_finetune.errors import ConfigError
+from lightning_finetune.models.pooling import real_tokens
+from lightning_finetune.tasks import Classification, MultiLabel, Regression, Task
+
+_PROBLEM_OF_TASK: Mapping[type[Task], str] = {
+    Classification: "single_label_classification",
+    MultiLabel: "multi_label_classification",
+    Regression: "regression",
+}
+
+
+class NativeClassifier(nn.Module):
+    """transformers' model computes. Its layers have the same names in every architecture, for the patterns of a run.
+
+    They are `encoder`, `head`, which is the last linear layer, and `neck`, which holds any between the two.
+    """
+
+    def __init__(self, network: Any, per_token: bool) -> None:
+        super().__init__()
+        within = set(network.base_model.modules())
+        layers = [part for part in network.modules() if part not in within and not any(part.children())]
+        linear = [layer for layer in layers if isinstance(layer, nn.Linear)]
+        self.encoder = network.base_model
+        self.neck = nn.ModuleList(layer for layer in layers if layer not in linear[-1:])
+        self.head = linear[-1] if linear else nn.Linear(1, 1)
+        if set(self.parameters()) != set(network.parameters()):
+            raise ConfigError(f"The head of {type(network).__name__} is no stack of layers. Set model.head=mean.")
+        self.per_token = per_token
+        # In a tuple it is no submodule, which would give each weight a second name.
+        self._network = (network,)
+
+    @property
+    def network(self) -> Any:
+        return self._network[0]
+
+    def logits(self, input_ids: torch.Tensor, attention_mask: torch.Tensor, **segments: torch.Tensor) -> torch.Tensor:
+        logits = self.network(input_ids=input_ids, attention_mask=attention_mask, **segments).logits
+        return real_tokens(logits, attention_mask) if self.per_token else logits
+
+    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+        return self.logits(input_ids, attention_mask)
+
+    def take_labels(self, task: Task) -> None:
+        """Give the head an output for each of the task's labels, with new weights."""
+        fresh = nn.Linear(self.head.in_features, len(task.labels), bias=self.head.bias is not None)
+        self.head.weight, self.head.bias, self.head.out_features = fresh.weight, fresh.bias, fresh.out_features
+        config = self.network.config
+        config.id2label = dict(enumerate(task.labels))
+        config.label2id = {label: index for index, label in enumerate(task.labels)}
+        config.problem_type = problem_type(task)
+        self.network.num_labels = len(task.labels)
+
+
+class NativePairClassifier(NativeClassifier):
+    def forward(  # type: ignore[override]
+        self, input_ids: torch.Tensor, attention_mask: torch.Tensor, token_type_ids: torch.Tensor
+    ) -> torch.Tensor:
+        return self.logits(input_ids, attention_mask, token_type_ids=token_type_ids)
+
+
+def auto_class(per_token: bool) -> str:
+    return "AutoModelForTokenClassification" if per_token else "AutoModelForSequenceClassification"
+
+
+def has_token_head(config: Any) -> bool:
+    return any(name.endswith("ForTokenClassification") for name in config.architectures or ())
+
+
+def has_sequence_head(config: Any) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+def problem_type(task: Task) -> str | None:
+    """By this, a pipeline knows whether to apply a softmax, a sigmoid or nothing."""
+    return next((name for kind, name in _PROBLEM_OF_TASK.items() if isinstance(task, kind)), None)

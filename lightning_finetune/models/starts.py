@@ -1,0 +1,135 @@
+"""What `model.name` stands for: a checkpoint of transformers or a run of ours, and any head that comes with it."""
+
+import unicodedata
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from lightning_finetune.cells import normalize_label
+from lightning_finetune.data.hub import from_config, load_pretrained
+from lightning_finetune.errors import ConfigError
+from lightning_finetune.model_folder import FILE_OF_FORMAT, is_model_folder
+from lightning_finetune.models.mean import TextClassifier
+from lightning_finetune.models.native import NativeClassifier, has_sequence_head, has_token_head, problem_type
+from lightning_finetune.models.saved import find_run, open_run
+from lightning_finetune.tasks import Task
+
+
+class Start(ABC):
+    name: str
+    config: Any
+    # "mean" or "native", and the labels of its outputs.
+    head: str | None
+    labels: list[str]
+
+    @abstractmethod
+    def load(self, auto_class: str) -> tuple[Any, set[str]]:
+        """transformers' model in fp32, and the names of the weights that start from random values."""
+
+    @abstractmethod
+    def serves(self, task: Task) -> bool:
+        """Whether the head was trained for this kind of task."""
+
+    @abstractmethod
+    def last_layer(self, loaded: nn.Linear) -> "Layer":
+        """The head's weights, as they give a number in the file's own unit. `loaded` is the head that `load` gave."""
+
+    def places_of(self, task: Task) -> list[int] | None:
+        """For each of the task's labels, its output in the head. None unless the head has just these labels."""
+        if self.head is None or not self.serves(task) or len(self.labels) != len(task.labels):
+            return None
+        for form in (str, _loosely):
+            theirs, ours = list(map(form, self.labels)), list(map(form, task.labels))
+            if set(theirs) == set(ours) and len(set(ours)) == len(ours):
+                return [theirs.index(label) for label in ours]
+        return None
+
+
+class Layer(NamedTuple):
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+
+    def scaled(self, factor: float, offset: float) -> "Layer":
+        """The layer that gives `outputs * factor + offset`."""
+        bias = None if self.bias is None else (self.bias.detach().double() * factor + offset).float()
+        return Layer(self.weight.detach() * factor, bias)
+
+    def write_to(self, head: nn.Linear, places: list[int] | slice = slice(None)) -> None:
+        with torch.no_grad():
+            head.weight.copy_(self.weight[places])
+            if self.bias is not None:
+                head.bias.copy_(self.bias[places])
+
+
+def find_start(name: str | None, revision: str | None) -> Start:
+    if not name:
+        raise ConfigError("model.name is empty. Set it to a hub name or a local folder.")
+    path = Path(name)
+    if revision is None and (root := find_run(path)):
+        return _Run(name, root)
+    for folder in (path, path / "model"):
+        if is_model_folder(folder):
+            if not (folder / FILE_OF_FORMAT["huggingface"]).is_dir():
+                raise ConfigError(
+                    f"{folder} has neither its run's checkpoints/ beside it nor hf/ within, so it cannot start this "
+                    "experiment.\nName the whole folder of the run, or use +experiment=torchscript_reviews."
+                )
+            return _Pretrained(str(folder / FILE_OF_FORMAT["huggingface"]), revision)
+    return _Pretrained(name, revision)
+
+
+class _Pretrained(Start):
+    def __init__(self, name: str, revision: str | None) -> None:
+        self.name, self._revision = name, revision
+        self.config = load_pretrained("AutoConfig", name, revision)
+        self.head = "native" if has_token_head(self.config) or has_sequence_head(self.config) else None
+        self.labels = [str(label) for _, label in sorted(self.config.id2label.items())]
+
+    def load(self, auto_class: str) -> tuple[Any, set[str]]:
+        # On a GPU, transformers would download kernels and run them, whatever `trust_remote_code` says.
+        options = {"dtype": torch.float32, "use_kernels": False, "output_loading_info": True}
+        network, loading = load_pretrained(auto_class, self.name, self._revision, config=self.config, **options)
+        return network, set(loading["missing_keys"])
+
+    def serves(self, task: Task) -> bool:
+        if task.tags_words or has_token_head(self.config):
+            return task.tags_words and has_token_head(self.config)
+        return self.config.problem_type in (None, problem_type(task))
+
+    def last_layer(self, loaded: nn.Linear) -> Layer:
+        return Layer(loaded.weight, loaded.bias)
+
+
+class _Run(Start):
+    def __init__(self, name: str, root: Path) -> None:
+        self.name = name
+        self._model, self._blueprint = open_run(root)
+        if not isinstance(self._model, TextClassifier | NativeClassifier):
+            raise ConfigError(
+                f"The run in {root} has no encoder of transformers to start from.\n"
+                "For its model/model.pt, use +experiment=torchscript_reviews."
+            )
+        self.head = "native" if isinstance(self._model, NativeClassifier) else "mean"
+        self.config, self.labels = self._model.encoder.config, self._blueprint["labels"]
+
+    def load(self, auto_class: str) -> tuple[Any, set[str]]:
+        network = from_config(auto_class, self.config)
+        if self.head == "native" and network is not network.base_model:
+            return network, set(network.load_state_dict(self._model.network.state_dict(), strict=False).missing_keys)
+        prefix = "" if network is network.base_model else f"{network.base_model_prefix}."
+        weights = self._model.encoder.state_dict(prefix=prefix)
+        return network, set(network.load_state_dict(weights, strict=False).missing_keys)
+
+    def serves(self, task: Task) -> bool:
+        return bool(self._blueprint["task"] == task.name)
+
+    def last_layer(self, loaded: nn.Linear) -> Layer:
+        return Layer(self._model.head.weight, self._model.head.bias).scaled(*self._blueprint["output_scale"])
+
+
+def _loosely(label: str) -> str:
+    """transformers calls the class 0 `LABEL_0` where it was given no name."""
+    return unicodedata.normalize("NFKC", normalize_label(label.removeprefix("LABEL_"))).casefold()

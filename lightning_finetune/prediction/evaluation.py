@@ -1,0 +1,105 @@
+"""A finished model's scores and report on a labelled file."""
+
+import json
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightning_finetune.atomic import write_text
+from lightning_finetune.console import progress_bar
+from lightning_finetune.errors import ConfigError, FineTuneError, FineTuneWarning
+from lightning_finetune.prediction.labelled import LabelledFile, read_labelled
+from lightning_finetune.prediction.served import ServedModel
+from lightning_finetune.report.figures import aligned, interval_lines, score_table
+from lightning_finetune.report.page import write_report
+from lightning_finetune.report.sections import Tested
+from lightning_finetune.tasks import Task
+from lightning_finetune.tasks.base import ragged
+from lightning_finetune.tasks.resampling import intervals
+
+_FORMAT_VERSION = 1
+
+
+def evaluate(model: ServedModel, file: LabelledFile, output: Path | None, *, progress: bool) -> dict[str, Any]:
+    if output is not None:
+        _prepare(output)
+    task = model.task
+    with _warnings_noted() as warned:
+        rows = read_labelled(model, file)
+        if rows.dropped:
+            line, reason = rows.dropped[0]
+            message = f"{file.path} has rows that cannot be scored: {len(rows.dropped):,}. At line {line}, {reason}."
+            warnings.warn(message, FineTuneWarning, stacklevel=2)
+    with progress_bar("Scoring", "row", total=len(rows.parsed), disable=not progress) as bar:
+        lines, understood = zip(*model.estimates(rows.parsed, bar.update), strict=True)
+    targets, estimates = rows.targets, ragged(lines) if task.tags_words else np.array(lines)
+    dropped = len(rows.dropped) + rows.rows_unknown
+    result = {
+        "format_version": _FORMAT_VERSION,
+        "model": {"folder": str(model.folder), "format": model.format, "base": model.config.get("base_model")},
+        "data": {
+            "task": task.name,
+            "path": str(file.path),
+            "rows_read": len(targets) + dropped,
+            "rows_dropped": dropped,
+            "label_column": rows.label_column,
+            **task.facts(targets),
+            "unknown_labels": dict(rows.unknown.most_common()),
+            "splits": {"test": len(targets)},
+        },
+        "test": task.score(targets, estimates),
+        "intervals": intervals(task, targets, estimates),
+        "baselines": {task.constant_baseline: task.score(targets, task.constant_estimates(targets, targets))},
+        "warnings": warned,
+    }
+    if output is not None:
+        weights = model.config.get("class_weights")
+        tested = Tested(targets, estimates, rows.describe, understood.__getitem__, class_weights=weights)
+        base = f" (from {result['model']['base']})" if result["model"]["base"] else ""
+        with _writing(output):
+            write_text(output / "result.json", json.dumps(result, indent=2) + "\n")
+            places = ((file.path.name, *row) for row in rows.dropped)
+            write_report(
+                output / "report.html", f"{model.path}{base} on {file.path.name}", result, task, tested, places
+            )
+    return result
+
+
+def closing_lines(result: Mapping[str, Any], task: Task, output: Path | None) -> str:
+    lines = [aligned(score_table(result, task), text_columns=1), "", *interval_lines(result, task)]
+    if output is None:
+        return "\n".join([*lines, "For a report, add: --output FOLDER"])
+    return "\n".join([*lines, f"Report   {output / 'report.html'}", f"Figures  {output / 'result.json'}"])
+
+
+def _prepare(output: Path) -> None:
+    """Before the rows are scored, which can take long."""
+    with _writing(output, ConfigError):
+        output.mkdir(parents=True, exist_ok=True)
+        earlier = output / "result.json"
+        if (output / "checkpoints").exists() or (earlier.is_file() and b'"training": {' in earlier.read_bytes()):
+            raise ConfigError(f"{output} holds a run, whose result and report would be lost. Name another output.")
+
+
+@contextmanager
+def _writing(output: Path, kind: type[FineTuneError] = FineTuneError) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"Cannot write to the folder {output}: {error.strerror}. Name another output.") from error
+
+
+@contextmanager
+def _warnings_noted() -> Iterator[list[str]]:
+    """Yield a list that gets this package's warnings when the block ends. The caller gets them too."""
+    messages: list[str] = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", FineTuneWarning)
+        yield messages
+    for each in caught:
+        warnings.warn(each.message, stacklevel=5)
+    messages += dict.fromkeys(str(each.message) for each in caught if each.category is FineTuneWarning)

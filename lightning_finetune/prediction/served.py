@@ -1,0 +1,91 @@
+"""A model folder, opened and checked: from parsed rows to the task's estimates."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightning_finetune.data.encoders import ENCODERS
+from lightning_finetune.data.encoders.features import FEATURES_FILE
+from lightning_finetune.errors import ConfigError
+from lightning_finetune.model_folder import COPY_AGAIN, FILE_OF_FORMAT, formats_in, read_model_config, require_intact
+from lightning_finetune.prediction.runtime import open_file
+from lightning_finetune.tasks import MultiLabel, Task
+from lightning_finetune.tasks.base import tasks_by_name
+
+# So many rows are encoded at a time.
+ROWS_PER_WINDOW = 4096
+
+
+class ServedModel:
+    def __init__(self, folder: Path, format_name: str | None) -> None:
+        self.folder, self.config = folder, read_model_config(folder)
+        if self.config["inputs"] not in ENCODERS:
+            raise ConfigError(
+                f"{folder} holds a model whose inputs only its own DataModule can make. Load its model.pt in your own "
+                "code. Prediction serves models of texts and of tables."
+            )
+        self.task = _task_of(folder, self.config)
+        self.format = _choose_format(folder, self.config, format_name)
+        self.path = folder / FILE_OF_FORMAT[self.format]
+        for name in ("tokenizer.json", FEATURES_FILE, self.path.name):
+            require_intact(folder, self.config, name)
+        self.encoder = ENCODERS[self.config["inputs"]].open(folder, self.config)
+        self._forward = open_file(self.path)
+
+    def estimates(
+        self, parsed: Sequence[Any], on_progress: Callable[[int], Any] = lambda count: None
+    ) -> Iterator[tuple[Any, Any]]:
+        """For each row its estimate, and the row as the task's `answer` takes it."""
+        for start in range(0, len(parsed), ROWS_PER_WINDOW):
+            window = [parsed[at] for at in range(start, min(start + ROWS_PER_WINDOW, len(parsed)))]
+            encoded, batches, begun = self.encoder.encode(window), [], set[int]()
+            for examples in encoded.batches(np.arange(len(window))):
+                batches.append((examples, self._outputs(encoded.inputs(examples))))
+                new_rows = set(encoded.rows_of(examples).tolist()) - begun
+                begun |= new_rows
+                on_progress(len(new_rows))
+            for row, estimate in enumerate(self.task.estimates(encoded.by_row(batches)[1])):
+                yield estimate, encoded.understood(row)
+
+    def _outputs(self, inputs: tuple[np.ndarray, ...]) -> np.ndarray:
+        misfit = f"config.json does not fit {self.path}"
+        try:
+            outputs = self._forward(*inputs)
+        except Exception as error:  # Each runtime has error classes of its own.
+            cause = str(error).strip().rpartition("\n")[2]
+            shape = list(inputs[0].shape)
+            raise ConfigError(f"{misfit}, which fails on inputs of shape {shape}: {cause}\n{COPY_AGAIN}") from error
+        width, labels = outputs.shape[-1] if outputs.ndim > 1 else 1, len(self.task.labels)
+        if width != labels:
+            raise ConfigError(f"{misfit}: it has {labels} labels, and the model {width} outputs.\n{COPY_AGAIN}")
+        return outputs.astype(np.float64)
+
+
+def _task_of(folder: Path, config: Mapping[str, Any]) -> Task:
+    if config["task"] not in tasks_by_name():
+        raise ConfigError(
+            f"{folder} holds a model of the task {config['task']!r}, which is not built in.\n"
+            "Use Predictor in a program that has imported the task's class."
+        )
+    task = tasks_by_name()[config["task"]].from_config(config)
+    if isinstance(task, MultiLabel) and np.shape(task.thresholds) != (len(task.labels),):
+        raise ConfigError(f"thresholds in '{folder / 'config.json'}' must have a number for each label.")
+    return task
+
+
+def _choose_format(folder: Path, config: Mapping[str, Any], wanted: str | None) -> str:
+    if wanted is not None and wanted not in FILE_OF_FORMAT:
+        raise ConfigError(f"There is no format {wanted!r}. The formats are {', '.join(FILE_OF_FORMAT)}.")
+    present = formats_in(folder, config)
+    if not present:
+        raise ConfigError(
+            f"{folder} holds none of {', '.join(FILE_OF_FORMAT.values())} from its run. Copy the whole model folder."
+        )
+    if wanted is not None and wanted not in present:
+        raise ConfigError(
+            f"{folder} has no {FILE_OF_FORMAT[wanted]} from its run. Its formats are {', '.join(present)}.\n"
+            f"To add it, repeat the run's command with: 'export.formats=[{wanted}]' resume=true"
+        )
+    return wanted or present[0]

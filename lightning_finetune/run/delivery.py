@@ -1,0 +1,114 @@
+"""Completes the model folder after the test: the formats that are made from others, the comparison, the checksums."""
+
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightning_finetune import console
+from lightning_finetune.data.task import TaskData
+from lightning_finetune.errors import ConfigError, ExportError
+from lightning_finetune.model_folder import FILE_OF_FORMAT, complete_config, files_in, intact_files
+from lightning_finetune.prediction.runtime import open_file
+from lightning_finetune.report.model_card import model_name
+from lightning_finetune.run.huggingface import export_huggingface
+from lightning_finetune.run.int8 import export_int8
+from lightning_finetune.run.output import OutputFolder
+from lightning_finetune.run.task_module import TaskModule
+from lightning_finetune.tasks import Classification
+
+_ROWS_TO_TIME = 30
+
+
+def seal_model_folder(result: Mapping[str, Any], data: TaskData, folder: OutputFolder) -> None:
+    """Write what a client needs beside the exported files, and list them all in config.json."""
+    exported = [file for path in _paths(result["export"], folder).values() for file in files_in(path)]
+    if not exported:
+        return
+    # A finished run that is resumed for another format keeps those that it has.
+    kept = intact_files(folder.model)
+    before = _versions(folder.model)
+    data.write_model_files(folder.model)
+    written = [file for file, version in _versions(folder.model).items() if version != before.get(file)]
+    complete_config(folder.model, {*kept, *written, *exported}, **_facts(result["config"], data))
+
+
+def add_late_formats(result: Mapping[str, Any], data: TaskData, module: TaskModule, folder: OutputFolder) -> None:
+    """Those that need the scores. Each gets an entry under "export" of `result`."""
+    formats, entries = result["config"]["export"]["formats"], result["export"]
+    makers = {
+        "huggingface": partial(export_huggingface, folder, data, result),
+        "onnx_int8": partial(export_int8, folder.model, data, module.rows, module.estimates),
+    }
+    for name in filter(formats.__contains__, makers):
+        if name == "onnx_int8" and "error" in entries["onnx"]:
+            entries[name] = {"error": "The int8 file is made from model.onnx, which could not be written."}
+            continue
+        console.say(f"Writing and checking {folder.model / FILE_OF_FORMAT[name]}")
+        entries[name] = _attempt(makers[name])
+        seal_model_folder(result, data, folder)
+
+
+def compare_files(result: Mapping[str, Any], data: TaskData, folder: OutputFolder) -> None:
+    """Add to the entry of each exported file its scores, its size and its time."""
+    for name, path in _paths(result["export"], folder).items():
+        entry = result["export"][name]
+        entry.setdefault("test", result["test"])
+        entry["bytes"] = sum(file.stat().st_size for file in files_in(path))
+        entry["milliseconds_per_row"] = None
+        with console.warning_if_it_fails(f"{path} is not timed"):
+            entry["milliseconds_per_row"] = _milliseconds_per_row(path, data)
+
+
+def _paths(entries: Mapping[str, Any], folder: OutputFolder) -> dict[str, Path]:
+    return {name: folder.model / FILE_OF_FORMAT[name] for name, entry in entries.items() if "error" not in entry}
+
+
+def class_weights(data: TaskData) -> list[float] | None:
+    """Each class's weight in the training loss. One with no row counts as 1."""
+    if not isinstance(data.learning_task, Classification):
+        return None
+    weights = np.ones(len(data.labels))
+    weights[data.row_targets] = data.plan.row_weights
+    return weights.round(4).tolist()
+
+
+def _attempt(export: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    try:
+        return export()
+    except (ExportError, ConfigError) as error:
+        return {"error": str(error)}
+
+
+def _versions(folder: Path) -> dict[Path, tuple[int, int]]:
+    """These tell which files a DataModule has written, and which are the user's."""
+    return {file: (file.stat().st_ino, file.stat().st_mtime_ns) for file in files_in(folder)}
+
+
+def _facts(settings: Mapping[str, Any], data: TaskData) -> dict[str, Any]:
+    """What it takes to read labels as the run did, and to report on the model."""
+    column = data.sources["train"].label_column
+    are_flags = ", " in column and set(column.split(", ")) >= set(data.labels)
+    facts = {
+        "base_model": model_name(settings["model"]),
+        "label_column": column.split(", ") if are_flags else column,
+        "tag_names": settings["data"].get("tag_names"),
+        "positive_from": settings["data"].get("positive_from"),
+        "class_weights": class_weights(data),
+    }
+    return {key: value for key, value in facts.items() if value is not None}
+
+
+def _milliseconds_per_row(path: Path, data: TaskData) -> float:
+    test, layout = data.splits["test"], data.row_layout
+    rows = test[:: -(-len(test) // _ROWS_TO_TIME)]
+    calls = [[tensor.numpy() for tensor in data.inputs(one)] for one in layout.examples_of(rows).reshape(-1, 1)]
+    forward = open_file(path)
+    forward(*calls[0])
+    started = time.perf_counter()
+    for inputs in calls:
+        forward(*inputs)
+    return 1000 * (time.perf_counter() - started) / len(rows)

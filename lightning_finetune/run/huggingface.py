@@ -1,0 +1,174 @@
+"""The folder for transformers: the weights, the tokenizer and a model card, checked through `pipeline`."""
+
+import json
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from lightning_finetune.atomic import STAGING_PREFIX
+from lightning_finetune.data.encoders.text import SEPARATOR
+from lightning_finetune.data.task import TaskData
+from lightning_finetune.data.text import TextData
+from lightning_finetune.errors import ConfigError, ExportError
+from lightning_finetune.export.reference import TOLERANCE
+from lightning_finetune.model_folder import FILE_OF_FORMAT, files_in
+from lightning_finetune.models.native import NativeClassifier, problem_type
+from lightning_finetune.models.saved import open_run
+from lightning_finetune.models.starts import Layer
+from lightning_finetune.report.model_card import model_card
+from lightning_finetune.run import pipeline_worker
+from lightning_finetune.run.output import OutputFolder
+from lightning_finetune.tasks import Tagging
+from lightning_finetune.tasks.scores import softmax
+
+_ROWS_TO_CHECK = 9
+_PATIENCE_SECONDS = 900
+_USUAL_TOKENS = {
+    "unk_token": ("[UNK]", "<unk>"),
+    "cls_token": ("[CLS]", "<s>"),
+    "sep_token": ("[SEP]", "</s>"),
+    "mask_token": ("[MASK]", "<mask>"),
+}
+
+
+def require_native(model: nn.Module, data: TaskData) -> None:
+    if not isinstance(model, NativeClassifier) or not isinstance(data, TextData):
+        raise ConfigError(
+            "export.formats has huggingface, but transformers can load only its own encoders under their native head.\n"
+            "Use +experiment=bert_reviews or bert_reviews_lora, with no model.head=mean, or leave the format out."
+        )
+    if not (problem_type(data.learning_task) or isinstance(data.learning_task, Tagging)):
+        raise ConfigError(
+            f"transformers has no pipeline for the task {data.learning_task.name}. Leave huggingface out."
+        )
+
+
+def export_huggingface(folder: OutputFolder, data: TaskData, result: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the folder's entry in result.json."""
+    assert isinstance(data, TextData)
+    task, target = data.learning_task, folder.model / FILE_OF_FORMAT["huggingface"]
+    model = open_run(folder.root).model
+    texts = _texts_to_check(data)
+    expected = [_estimate(model, data, text) for text in texts]
+    # transformers knows nothing of standard scores, so the last layer gives the number in the file's unit.
+    Layer(model.head.weight, model.head.bias).scaled(*task.output_scale).write_to(model.head)
+    staging = folder.model / f"{STAGING_PREFIX}{secrets.token_hex(6)}"
+    try:
+        _save(model.network, staging)
+        _save_tokenizer(data, staging)
+        (staging / "README.md").write_text(model_card(result, task), encoding="utf-8", errors="replace")
+        difference = _compare(_ask_pipeline(staging, data, texts), expected, data)
+        if not difference <= TOLERANCE:
+            raise ExportError(
+                f"transformers' pipeline differs from the model by {difference:.1e}, so {target} is not written.\n"
+                "Use another of export.formats, or another model.name."
+            )
+        written = [target / file.name for file in files_in(staging)]
+        target.mkdir(exist_ok=True)
+        # Without config.json the folder does not load, so that comes last.
+        (target / "config.json").unlink(missing_ok=True)
+        for file in sorted(written, key=lambda file: file.name == "config.json"):
+            (staging / file.name).replace(file)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    varied = [f"the text: {len(texts)} rows from the shortest to the longest"]
+    return {"route": "save_pretrained", "max_difference": difference, "varied": varied, "not_varied": []}
+
+
+def _save(network: Any, folder: Path) -> None:
+    from safetensors import SafetensorError
+    from transformers import logging
+
+    logging.disable_progress_bar()
+    try:
+        network.save_pretrained(folder)
+    except SafetensorError as error:  # It has its own class for a full disk too.
+        raise ExportError(f"Cannot write the weights for transformers: {error}") from error
+    # safetensors makes its files for their owner only.
+    for file in folder.glob("*.safetensors"):
+        shutil.copymode(folder / "config.json", file)
+
+
+def _save_tokenizer(data: TextData, folder: Path) -> None:
+    """The very tokenizer of the run, under the class name that transformers 4 and 5 both take as it is."""
+    backend = data.tokenizer.cutting_at(None)
+    backend.save(str(folder / "tokenizer.json"), pretty=False)
+    # To name any other token would make it special, and so change the ids of texts.
+    special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
+    candidates = _USUAL_TOKENS | {"pad_token": (backend.id_to_token(data.tokenizer.pad_token_id),)}
+    segments = ["token_type_ids"] if data.row_encoder.with_segments else []
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_max_length": data.max_length,
+        "model_input_names": ["input_ids", "attention_mask", *segments],
+        **{role: token for role, tokens in candidates.items() for token in tokens if token in special},
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+
+
+def _texts_to_check(data: TextData) -> list[str]:
+    assert data.lengths is not None
+    examples = data.lengths.argsort(kind="stable")
+    rows = data.row_layout.rows_of(examples[np.linspace(0, len(examples) - 1, _ROWS_TO_CHECK).astype(np.int64)])
+    return [data.describe(row) if data.learning_task.tags_words else data.texts[row] for row in rows.tolist()]
+
+
+def _estimate(model: nn.Module, data: TextData, text: str) -> np.ndarray:
+    """For tagging, the probabilities at each token of the text."""
+    task = data.learning_task
+    with torch.no_grad():
+        if task.tags_words:
+            encoding = data.tokenizer.cutting_at(data.max_length).encode(text)
+            ids = torch.tensor([encoding.ids])
+            return softmax(model(ids, torch.ones_like(ids))[0].double().numpy())
+        inputs = data.row_encoder.encode([text]).inputs(np.arange(1))
+        factor, offset = task.output_scale
+        return task.estimates(model(*map(torch.from_numpy, inputs)).double().numpy() * factor + offset).reshape(-1)
+
+
+def _ask_pipeline(folder: Path, data: TextData, texts: list[str]) -> list[Any]:
+    request: dict[str, Any] = {"task": "text-classification", "options": {"top_k": None, "truncation": True}}
+    if data.learning_task.tags_words:
+        request = {"task": "token-classification", "options": {"ignore_labels": []}}
+    pairs = (dict(zip(("text", "text_pair"), text.split(SEPARATOR), strict=True)) for text in texts)
+    request |= {"folder": str(folder.absolute()), "rows": list(pairs) if data.row_encoder.is_pair else texts}
+    return _in_another_process(request)
+
+
+def _in_another_process(request: dict[str, Any]) -> list[Any]:
+    with tempfile.TemporaryDirectory() as scratch:
+        question, answer = Path(scratch, "request.json"), Path(scratch, "answers.json")
+        question.write_text(json.dumps(request), encoding="utf-8")
+        start = "import runpy, sys; sys.path[:] = sys.argv[4:]; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+        command = [sys.executable, "-c", start, pipeline_worker.__file__, *map(str, [question, answer, *sys.path])]
+        try:
+            done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=_PATIENCE_SECONDS)
+        except subprocess.TimeoutExpired:
+            raise ExportError(f"transformers' pipeline gave no answer in {_PATIENCE_SECONDS} s.") from None
+        if done.returncode:
+            cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"status {done.returncode}"
+            raise ExportError(f"transformers' pipeline fails on the exported folder: {cause}")
+        return list(json.loads(answer.read_text(encoding="utf-8")))
+
+
+def _compare(answers: list[Any], expected: list[np.ndarray], data: TextData) -> float:
+    """The largest difference. That of a number is relative to the size of the labels."""
+    task, gaps = data.learning_task, [0.0]
+    place = {label: index for index, label in enumerate(task.labels)}
+    for answer, estimate in zip(answers, expected, strict=True):
+        for item in answer:
+            if task.tags_words:
+                line = estimate[item["index"]]
+                gaps += [line.max() - item["score"], line[place[item["entity"]]] - item["score"]]
+            else:
+                gaps.append(estimate[place[item["label"]]] - item["score"])
+    return float(np.abs(gaps).max() / max(map(abs, task.output_scale)))

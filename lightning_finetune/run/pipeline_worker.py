@@ -1,0 +1,21 @@
+"""The program that asks transformers' `pipeline` for its answers, as a user would. It imports nothing of the package.
+
+Its arguments are a JSON file with the request, and the path for the answers.
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+
+def answers(request: dict[str, Any]) -> list[Any]:
+    from transformers import pipeline
+
+    answer = pipeline(request["task"], request["folder"], device="cpu")
+    return [answer([row], **request["options"])[0] for row in request["rows"]]
+
+
+if __name__ == "__main__":
+    found = answers(json.loads(Path(sys.argv[1]).read_text(encoding="utf-8")))
+    Path(sys.argv[2]).write_text(json.dumps(found, default=lambda number: number.item()), encoding="utf-8")

@@ -1,0 +1,69 @@
+"""How much of a score is the luck of its rows, by the bootstrap."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from lightning_finetune.tasks.base import Task, are_finite
+from lightning_finetune.tasks.classification import Classification
+from lightning_finetune.tasks.scores import Tally
+from lightning_finetune.tasks.tagging import Tagging
+
+# The headline score of the rows at these places.
+Scorer = Callable[[np.ndarray], float | None]
+
+_DRAWS = 1000
+# Of more rows a draw takes this many, and the spread is scaled to all.
+_MOST_ROWS_PER_DRAW = 5000
+
+
+def intervals(task: Task, targets: np.ndarray, estimates: np.ndarray) -> dict[str, list[float] | None]:
+    """The 95% interval of the headline score, under its name."""
+    name, rows = task.score_names[0], len(targets)
+    value = task.score(targets, estimates)[name]
+    if value is None or rows < 2 or not len(draws := _draws(_scorer(task, targets, estimates), rows)):
+        return {name: None}
+    if value == 1 and task.scores[name].higher_is_better:
+        # No draw has a mistake. This is the lowest rate of right answers that could well give none.
+        return {name: [0.025 ** (1 / rows), 1.0]}
+    ends = (value + _spread(draws, rows, [0.025, 0.975])).clip(min(draws.min(), value), max(draws.max(), value))
+    return {name: ends.tolist()}
+
+
+def is_surely_worse(task: Task, targets: np.ndarray, estimates: np.ndarray, *, than: np.ndarray) -> bool:
+    """Whether the headline score is behind on these rows by more than chance would put it, 19 times in 20."""
+    if not are_finite(estimates):
+        return True
+    ours, theirs = _scorer(task, targets, estimates), _scorer(task, targets, than)
+    sign = 1 if task.scores[task.score_names[0]].higher_is_better else -1
+
+    def fall(rows: np.ndarray) -> float | None:
+        new, old = ours(rows), theirs(rows)
+        return None if new is None or old is None else sign * (old - new)
+
+    value, draws = fall(np.arange(len(targets))), _draws(fall, len(targets))
+    return value is not None and len(draws) > 0 and bool(value + _spread(draws, len(targets), [0.05])[0] > 0)
+
+
+def _draws(scorer: Scorer, rows: int) -> np.ndarray:
+    random = np.random.default_rng(0)
+    values = (scorer(random.integers(rows, size=min(rows, _MOST_ROWS_PER_DRAW))) for _ in range(_DRAWS))
+    return np.array([value for value in values if value is not None])
+
+
+def _spread(draws: np.ndarray, rows: int, shares: list[float]) -> np.ndarray:
+    """Around the median, since a mean over rare classes is not the same in a draw as in all rows."""
+    return (np.quantile(draws, shares) - np.median(draws)) * np.sqrt(min(rows, _MOST_ROWS_PER_DRAW) / rows)
+
+
+def _scorer(task: Task, targets: np.ndarray, estimates: np.ndarray) -> Scorer:
+    """Where finding the answers is most of a score's cost, that is done once for all draws."""
+    name = task.score_names[0]
+    if isinstance(task, Tagging) and name == "span_f1":
+        per_row = np.array([task.tally(targets[at : at + 1], estimates[at : at + 1]) for at in range(len(targets))])
+        return lambda rows: Tally(*per_row[rows].sum(0)).micro_f1()
+    if isinstance(task, Classification) and name == "macro_f1":
+        predicted = estimates.argmax(1)
+        return lambda rows: task.tally_of_answers(targets[rows], predicted[rows]).macro_f1()
+    measure = task.scores[name].measure
+    return lambda rows: measure(targets[rows], estimates[rows])

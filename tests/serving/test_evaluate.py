@@ -1,0 +1,120 @@
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from sklearn import metrics
+
+from lightning_finetune import ConfigError, DataError, FineTuneWarning, Predictor
+from lightning_finetune.commands import evaluate, predict
+from lightning_finetune.report.probabilities import probability_sections
+from lightning_finetune.report.sections import Tested as Rows
+from lightning_finetune.tasks import Classification
+from lightning_finetune.tasks.resampling import intervals, is_surely_worse
+from tests import tiny
+
+RELEASE = Path(__file__).parents[1] / "releases" / "004faee"
+TWO_CLASSES = Classification(["no", "<b>yes"], ("accuracy", "macro_f1"))
+
+
+def read_rows(path):
+    with Path(path).open(newline="", encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
+def guesses(random, targets, share_right):
+    return np.eye(2)[np.where(random.random(len(targets)) < share_right, targets, 1 - targets)] * 0.8 + 0.1
+
+
+def test_the_runs_test_file_gets_the_runs_scores(each_task, serve):
+    said = serve(evaluate, each_task.folder / "model", each_task.file, "--output", "scores")
+    result = json.loads(Path("scores/result.json").read_text())
+    assert result["test"] == pytest.approx(each_task.result["test"], rel=1e-4, abs=1e-5)
+    ((name, (least, most)),) = result["intervals"].items()
+    assert least <= result["test"][name] <= most and "95% interval" in said
+    assert "Scores beside the baselines" in Path("scores/report.html").read_text()
+
+
+@pytest.mark.parametrize(("name", "file"), [("text", "reviews.csv"), ("table", "orders.csv")])
+def test_a_folder_of_the_first_release_is_scored(name, file):
+    model, answers = Predictor(RELEASE / name / "finished/model"), read_rows(RELEASE / name / "answers.csv")
+    label = json.loads((RELEASE / name / "finished/result.json").read_text())["data"]["label_column"]
+    scores = model.evaluate(RELEASE / file, label_column=label)["test"]
+    assert scores["accuracy"] == np.mean([row["prediction"] == row[label] for row in answers])
+
+
+def test_unknown_labels_are_named_and_other_spellings_are_not(classifier, tmp_path):
+    rows, model = tiny.review_rows(40, seed=2), Predictor(classifier.folder / "model")
+    plain = model.evaluate(tiny.write_csv(tmp_path / "plain.csv", rows))
+    changed = [*((text, label.upper()) for text, label in rows), ("the tea", "so-so"), ("the box", "so-so")]
+    with pytest.warns(FineTuneWarning, match=r"'so-so' \(2\). 2 of 42 rows are left out"):
+        result = model.evaluate(tiny.write_csv(tmp_path / "changed.csv", changed))
+    assert result["test"] == plain["test"] and result["data"]["unknown_labels"] == {"so-so": 2}
+    with pytest.raises(DataError, match="mostly has labels that the model does not know"):
+        model.evaluate(tiny.write_csv(tmp_path / "other.csv", [(text, f"{label}ish") for text, label in rows]))
+
+
+def test_mistakes_end_with_status_2_and_spare_the_run(classifier, serve):
+    before, arguments = classifier.files(), (classifier.folder / "model", classifier.file)
+    for more, expected in {
+        ("--output", classifier.folder): "holds a run",
+        ("--format", "onnx"): "has no model.onnx",
+        ("--format", "gguf"): "There is no format",
+        ("--label-column", "stars"): "has no column 'stars'",
+    }.items():
+        assert expected in serve(evaluate, *arguments, *more, status=2)
+    assert classifier.files() == before
+
+
+def test_the_command_writes_every_probability(each_task, serve):
+    arguments = each_task.folder / "model", each_task.file, "--probabilities", "--output", "answers.csv"
+    model = Predictor(each_task.folder / "model")
+    if each_task.kind == "regression":
+        assert "has no probabilities" in serve(predict, *arguments, status=2)
+        with pytest.raises(ConfigError, match="has no probabilities"):
+            model.probabilities(["tea"])
+        return
+    serve(predict, *arguments)
+    rows = read_rows("answers.csv")[:5]
+    given = [(row["first"], row["second"]) if "first" in row else row.get("text", row.get("tokens")) for row in rows]
+    for row, expected in zip(rows, model.probabilities(given), strict=True):
+        written = [json.loads(row[f"probability_{label}"]) for label in model.labels]
+        np.testing.assert_allclose(np.transpose(written), expected, atol=1e-5)
+
+
+def test_the_report_names_the_model_and_the_class_weights(classifier, bert):
+    page = (classifier.folder / "report.html").read_text()
+    assert f"<h1>{bert.name}, fine-tuned on rows.csv</h1>" in page
+    assert "Reliability diagram" in page and "raise the odds of &#x27;bad&#x27;" in page
+
+
+def test_the_figures_of_thresholds_are_those_of_scikit_learn():
+    random = np.random.default_rng(0)
+    chances = random.random(500)
+    targets = (random.random(500) < chances).astype(int)
+    tested = Rows(targets, np.stack([1 - chances, chances], 1), str, str)
+    section = "".join(probability_sections(TWO_CLASSES, tested)["Choosing a threshold"])
+    assert f"AUC: {metrics.roc_auc_score(targets, chances):.3f}" in section and "<b>" not in section
+    figures = metrics.precision_recall_fscore_support(targets, chances >= 0.3, average="binary")[:3]
+    assert "".join(f'<td class="figure">{each:.3f}</td>' for each in figures) in section
+
+
+@pytest.mark.parametrize("rows", [400, 8000])
+def test_the_interval_of_a_share_is_the_binomial_one(rows):
+    random = np.random.default_rng(rows)
+    targets = random.integers(2, size=rows)
+    estimates = guesses(random, targets, 0.8)
+    share = np.mean(estimates.argmax(1) == targets)
+    margin = 1.96 * np.sqrt(share * (1 - share) / rows)
+    expected = [share - margin, share + margin]
+    assert intervals(TWO_CLASSES, targets, estimates)["accuracy"] == pytest.approx(expected, abs=0.15 * margin)
+
+
+def test_a_fall_counts_only_where_chance_does_not_explain_it():
+    targets = np.arange(200) % 2
+    right = np.eye(2)[targets] * 0.8 + 0.1
+    for mistakes, expected in ((0, False), (1, False), (12, True)):
+        worse = np.concatenate([1 - right[:mistakes], right[mistakes:]])
+        assert is_surely_worse(TWO_CLASSES, targets, worse, than=right) is expected
+        assert not is_surely_worse(TWO_CLASSES, targets, right, than=worse)

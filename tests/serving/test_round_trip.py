@@ -1,0 +1,148 @@
+"""To transformers and back: the folder for `pipeline`, kept heads, `load_model`, and a run as the start of the next."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from lightning_finetune import ConfigError, Predictor, load_model
+from lightning_finetune.run import huggingface, pipeline_worker
+from tests import tiny
+from tests.serving.files import write_task
+
+RELEASE = Path(__file__).parents[1] / "releases" / "004faee"
+UNMOVED = ("trainer.max_steps=1", "optimizer.lr=1e-30", "precision=32")
+TEXTS = [text for text, _ in tiny.review_rows(8, seed=3)]
+
+
+def tokens(folder, rows):
+    texts = map(list, zip(*rows, strict=True)) if isinstance(rows[0], tuple) else [list(rows)]
+    batch = transformers.AutoTokenizer.from_pretrained(folder)(*texts, padding=True, return_tensors="pt")
+    names = ["input_ids", "attention_mask", *(["token_type_ids"] if isinstance(rows[0], tuple) else [])]
+    return {name: batch[name] for name in names}
+
+
+def write_classifier(folder, bert, labels):
+    shutil.copytree(bert, folder)
+    config = transformers.AutoConfig.from_pretrained(bert, id2label=dict(enumerate(labels)), initializer_range=0.5)
+    transformers.BertForSequenceClassification(config).save_pretrained(folder)
+    return folder
+
+
+def test_the_pipeline_gives_the_answers_of_the_predictor(each_task):
+    folder, rows = each_task.folder / "model", each_task.rows
+    ours = Predictor(folder)
+    if each_task.kind == "tagging":
+        answers = transformers.pipeline("token-classification", str(folder / "hf"), device="cpu")(
+            rows, ignore_labels=[]
+        )
+        for words, lines in zip(answers, ours.probabilities(rows), strict=True):
+            assert [word["entity"] for word in words] == [ours.labels[at] for at in lines.argmax(1)]
+            assert [word["score"] for word in words] == pytest.approx(lines.max(1), abs=1e-5)
+        return
+    given = [{"text": first, "text_pair": second} for first, second in rows] if each_task.kind == "pairs" else rows
+    answers = transformers.pipeline("text-classification", str(folder / "hf"), device="cpu")(given, top_k=None)
+    theirs = [[{item["label"]: item["score"] for item in row}[label] for label in ours.labels] for row in answers]
+    if each_task.kind == "regression":
+        assert 500 < np.mean(theirs) < 1400
+        np.testing.assert_allclose(theirs, [[answer.label] for answer in ours.predict(rows)], rtol=1e-5)
+    else:
+        np.testing.assert_allclose(theirs, ours.probabilities(rows), atol=1e-5)
+
+
+def test_load_model_computes_what_transformers_does(each_task):
+    folder, model = each_task.folder / "model" / "hf", load_model(each_task.folder)
+    kind = "Token" if each_task.kind == "tagging" else "Sequence"
+    theirs = getattr(transformers, f"AutoModelFor{kind}Classification").from_pretrained(folder)
+    batch = tokens(folder, each_task.rows)
+    real = batch["attention_mask"].bool() if kind == "Token" else slice(None)
+    torch.testing.assert_close(model(*batch.values())[real], theirs(**batch).logits[real], rtol=1e-5, atol=1e-5)
+    assert not any(part.training for part in model.modules()) and not any("lora" in key for key in model.state_dict())
+
+
+def test_the_card_has_the_base_the_data_the_scores_and_no_path(classifier, bert):
+    card = (classifier.folder / "model/hf/README.md").read_text()
+    for expected in (bert.name, "rows.csv", f"{classifier.result['test']['macro_f1']:.3f}", "## Limits", "bad, good"):
+        assert expected in card
+    for file in (classifier.folder / "model").rglob("*.*"):
+        assert str(bert.parent).encode() not in file.read_bytes(), file
+
+
+def test_a_folder_that_the_pipeline_answers_otherwise_is_not_written(command, quick, monkeypatch):
+    def skewed(request):
+        return [[item | {"score": item["score"] + 0.001} for item in row] for row in pipeline_worker.answers(request)]
+
+    monkeypatch.setattr(huggingface, "_in_another_process", skewed)
+    run = command(*quick, *UNMOVED, "baselines=false", "export.formats=[huggingface]", status=1)
+    assert "differs from the model by 1.0e-03" in run.output and "error" in run.result["export"]["huggingface"]
+    assert list((run.folder / "model").iterdir()) == []
+
+
+def test_a_head_that_transformers_cannot_load_is_refused_before_training(command, quick):
+    run = command(*quick, "model.head=mean", "export.formats=[huggingface]", status=2)
+    assert "native head" in run.output and not (run.folder / "checkpoints").exists()
+
+
+def test_a_head_for_these_labels_is_kept_and_scored_untouched(command, quick, bert, tmp_path):
+    start = write_classifier(tmp_path / "start", bert, ["GOOD", "BAD"])
+    run = command(*quick, *UNMOVED, f"model.name={start}")
+    batch = tokens(start, TEXTS)
+    theirs = transformers.AutoModelForSequenceClassification.from_pretrained(start)(**batch).logits
+    torch.testing.assert_close(load_model(run.folder)(*batch.values()), theirs.flip(1))
+    assert "is kept" in run.output
+    assert run.result["baselines"]["untouched_model"] == pytest.approx(run.result["test"], abs=1e-5)
+
+
+def test_a_head_for_other_labels_is_said_to_be_new(command, quick, bert, tmp_path):
+    start = write_classifier(tmp_path / "start", bert, ["spam", "ham"])
+    run = command(*quick, *UNMOVED, f"model.name={start}")
+    assert "The mean head is new" in run.output and "'spam'" in run.output
+    assert "untouched_model" not in run.result["baselines"]
+
+
+@pytest.mark.parametrize(("kind", "part"), [("classification", ""), ("regression", ""), ("regression", "model/hf")])
+def test_a_run_goes_on_from_another(command, quick, finished, tmp_path, kind, part):
+    first = finished(kind)
+    data, rows = write_task(tmp_path / "later.csv", kind, seed=7)
+    second = command(*quick, *UNMOVED, *data, "baselines=false", f"model.name={first.folder / part}")
+    batch = tokens(first.folder / "model/hf", rows[:5]).values()
+    torch.testing.assert_close(load_model(second.folder)(*batch), load_model(first.folder)(*batch))
+
+
+def test_a_resumed_run_keeps_its_head(command, classifier):
+    shutil.copytree(classifier.folder, "run")
+    assert "it has the native head" in command(*classifier.arguments, "resume=true", "model.head=mean", status=2).output
+    resumed = command(*classifier.arguments, "resume=true", "export.formats=[]")
+    assert resumed.result["test"] == classifier.result["test"]
+
+
+@pytest.mark.parametrize("name", ["text", "table"])
+def test_load_model_opens_a_run_of_the_first_release(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(RELEASE)
+    model = load_model(Path(name) / "stopped")
+    saved = torch.load(Path(name) / "stopped/checkpoints/best.ckpt", weights_only=True)["state_dict"]
+    torch.testing.assert_close({f"model.{key}": value for key, value in model.state_dict().items()}, dict(saved))
+
+
+def test_load_model_names_what_is_wrong(classifier, tmp_path):
+    with pytest.raises(ConfigError, match="Name the output_dir of a run"):
+        load_model(tmp_path)
+    copy = Path(shutil.copytree(classifier.folder, tmp_path / "run"))
+    (copy / "checkpoints/best.ckpt").write_bytes(b"half a file")
+    with pytest.raises(ConfigError, match="is damaged"):
+        load_model(copy)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("experiment", ["lstm_reviews", "deepfm_criteo"])
+def test_load_model_computes_what_the_exported_file_does(command, reviews, tmp_path, experiment):
+    is_text = experiment == "lstm_reviews"
+    path = reviews if is_text else tiny.write_criteo(tmp_path / "clicks.tsv")
+    run = command(f"+experiment={experiment}", f"data.path={path}", "trainer.max_steps=2", "baselines=false")
+    ids = torch.randint(1, 5, (3, 26))
+    inputs = ids, torch.ones_like(ids) if is_text else torch.randn(3, 13)
+    exported = torch.jit.load(run.folder / "model/model.pt")
+    torch.testing.assert_close(load_model(run.folder)(*inputs), exported(*inputs))
