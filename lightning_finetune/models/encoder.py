@@ -42,6 +42,8 @@ def pretrained_classifier(
     if head == "native":
         model, has_weights = _native_classifier(start, data, dropout)
         places = places if has_weights else None
+        if not (places and start.head == head):
+            model.start_neck()
         model.encoder = _prepared(model.encoder, unpad, lora_rank)
     else:
         model = _mean_classifier(start, data, dropout, unpad, lora_rank)

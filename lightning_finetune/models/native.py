@@ -48,6 +48,18 @@ class NativeClassifier(nn.Module):
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
         return self.logits(input_ids, attention_mask)
 
+    def start_neck(self) -> None:
+        """Under a new head, have the layers before it pass the first token's vector on as it is.
+
+        They are random, or trained for something else. MiniLM's pooler shrinks what tells rows apart to a sixth.
+        """
+        pooler = getattr(self.encoder, "pooler", None) or nn.Identity()
+        for layer in (*pooler.modules(), *self.neck):
+            if isinstance(layer, nn.Linear) and layer.in_features == layer.out_features:
+                nn.init.eye_(layer.weight)
+                if layer.bias is not None:
+                    nn.init.zeros_(layer.bias)
+
     def take_labels(self, task: Task) -> None:
         """Give the head an output for each of the task's labels, with new weights."""
         fresh = nn.Linear(self.head.in_features, len(task.labels), bias=self.head.bias is not None)

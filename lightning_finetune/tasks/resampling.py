@@ -1,4 +1,4 @@
-"""How much of a score is the luck of its rows, by the bootstrap."""
+"""How much of a score is the luck of its rows, by drawing them again."""
 
 from collections.abc import Callable
 
@@ -34,15 +34,17 @@ def is_surely_worse(task: Task, targets: np.ndarray, estimates: np.ndarray, *, t
     """Whether the headline score is behind on these rows by more than chance would put it, 19 times in 20."""
     if not are_finite(estimates):
         return True
-    ours, theirs = _scorer(task, targets, estimates), _scorer(task, targets, than)
+    count, random = len(targets), np.random.default_rng(0)
+    scorer = _scorer(task, np.concatenate([targets, targets]), np.concatenate([estimates, than]))
     sign = 1 if task.scores[task.score_names[0]].higher_is_better else -1
 
-    def fall(rows: np.ndarray) -> float | None:
-        new, old = ours(rows), theirs(rows)
-        return None if new is None or old is None else sign * (old - new)
+    def fall(is_swapped: np.ndarray) -> float:
+        """If the two are equally good, it makes no difference which of them answered a row."""
+        new, old = (scorer(np.arange(count) + count * second) for second in (is_swapped, ~is_swapped))
+        return 0.0 if new is None or old is None else sign * (old - new)
 
-    value, draws = fall(np.arange(len(targets))), _draws(fall, len(targets))
-    return value is not None and len(draws) > 0 and bool(value + _spread(draws, len(targets), [0.05])[0] > 0)
+    seen = fall(np.zeros(count, dtype=bool))
+    return bool(np.mean([fall(random.random(count) < 0.5) >= seen for _ in range(_DRAWS)]) < 0.05)
 
 
 def _draws(scorer: Scorer, rows: int) -> np.ndarray:

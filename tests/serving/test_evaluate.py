@@ -48,9 +48,10 @@ def test_unknown_labels_are_named_and_other_spellings_are_not(classifier, tmp_pa
     rows, model = tiny.review_rows(40, seed=2), Predictor(classifier.folder / "model")
     plain = model.evaluate(tiny.write_csv(tmp_path / "plain.csv", rows))
     changed = [*((text, label.upper()) for text, label in rows), ("the tea", "so-so"), ("the box", "so-so")]
-    with pytest.warns(FineTuneWarning, match=r"'so-so' \(2\). 2 of 42 rows are left out"):
+    with pytest.warns(FineTuneWarning):
         result = model.evaluate(tiny.write_csv(tmp_path / "changed.csv", changed))
     assert result["test"] == plain["test"] and result["data"]["unknown_labels"] == {"so-so": 2}
+    assert "'so-so' (2). 2 of 42 rows are left out" in result["warnings"][-1]
     with pytest.raises(DataError, match="mostly has labels that the model does not know"):
         model.evaluate(tiny.write_csv(tmp_path / "other.csv", [(text, f"{label}ish") for text, label in rows]))
 
@@ -114,7 +115,7 @@ def test_the_interval_of_a_share_is_the_binomial_one(rows):
 def test_a_fall_counts_only_where_chance_does_not_explain_it():
     targets = np.arange(200) % 2
     right = np.eye(2)[targets] * 0.8 + 0.1
-    for mistakes, expected in ((0, False), (1, False), (12, True)):
+    for mistakes, expected in ((0, False), (3, False), (7, True)):
         worse = np.concatenate([1 - right[:mistakes], right[mistakes:]])
         assert is_surely_worse(TWO_CLASSES, targets, worse, than=right) is expected
         assert not is_surely_worse(TWO_CLASSES, targets, right, than=worse)
