@@ -59,3 +59,4 @@ def test_the_wheel_trains_and_predicts(tmp_path):
     run(programs / "lightning-finetune", "+experiment=bert_reviews", *settings, "output_dir=run", cwd=tmp_path)
     new = tiny.write_reviews(tmp_path / "new.csv", count=5)
     assert len(run(programs / "lightning-finetune-predict", "run/model", new, cwd=tmp_path).splitlines()) == 6
+    assert "MODEL_FOLDER" in run(programs / "lightning-finetune-evaluate", "--help", cwd=tmp_path)

@@ -15,14 +15,20 @@ from lightning_finetune.model_folder import COPY_AGAIN, FILE_OF_FORMAT
 Forward = Callable[..., np.ndarray]
 
 
-def open_file(path: Path) -> Forward:
+def wanted_threads() -> int | None:
+    """torch follows this variable, and ONNX Runtime by itself does not."""
+    value = os.environ.get("OMP_NUM_THREADS", "")
+    return int(value) if value.isdecimal() and int(value) else None
+
+
+def open_file(path: Path, onnx_threads: int | None = None) -> Forward:
     """`path` has one of the names in FILE_OF_FORMAT."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # That TorchScript is deprecated is no news to this call's user.
             if path.name == FILE_OF_FORMAT["onnx_int8"]:
-                return _row_by_row(onnx_forward(path))
-            return onnx_forward(path) if path.suffix == ".onnx" else _torch_forward(path)
+                return _row_by_row(_onnx_forward(path, onnx_threads))
+            return _onnx_forward(path, onnx_threads) if path.suffix == ".onnx" else _torch_forward(path)
     except FineTuneError:
         raise
     except Exception as error:  # Each runtime has error classes of its own.
@@ -30,13 +36,11 @@ def open_file(path: Path) -> Forward:
         raise ConfigError(f"{path} cannot be loaded: {cause}\n{COPY_AGAIN}") from error
 
 
-def onnx_forward(path: Path) -> Forward:
+def _onnx_forward(path: Path, threads: int | None) -> Forward:
     onnxruntime = import_onnxruntime(f"Running {path}")
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # It would also print each error that it raises.
-    # torch follows this variable, and ONNX Runtime by itself does not. With 0 it takes all cores.
-    threads = os.environ.get("OMP_NUM_THREADS", "")
-    options.intra_op_num_threads = int(threads) if threads.isdecimal() else 0
+    options.intra_op_num_threads = threads or wanted_threads() or 0  # With 0 it takes all cores.
     session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
     names = [slot.name for slot in session.get_inputs()]
     return lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True)))[0]

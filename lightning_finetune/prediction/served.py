@@ -1,16 +1,19 @@
 """A model folder, opened and checked: from parsed rows to the task's estimates."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lightning_finetune.data.encoders import ENCODERS
+from lightning_finetune.data.encoders import ENCODERS, Encoded
 from lightning_finetune.data.encoders.features import FEATURES_FILE
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.model_folder import COPY_AGAIN, FILE_OF_FORMAT, formats_in, read_model_config, require_intact
-from lightning_finetune.prediction.runtime import open_file
+from lightning_finetune.prediction.runtime import Forward, open_file, wanted_threads
 from lightning_finetune.tasks import MultiLabel, Task
 from lightning_finetune.tasks.base import tasks_by_name
 
@@ -41,18 +44,35 @@ class ServedModel:
         for start in range(0, len(parsed), ROWS_PER_WINDOW):
             window = [parsed[at] for at in range(start, min(start + ROWS_PER_WINDOW, len(parsed)))]
             encoded, batches, begun = self.encoder.encode(window), [], set[int]()
-            for examples in encoded.batches(np.arange(len(window))):
-                batches.append((examples, self._outputs(encoded.inputs(examples))))
+            groups = list(encoded.batches(np.arange(len(window))))
+            for examples, outputs in zip(groups, self._outputs_of_each(encoded, groups), strict=True):
+                batches.append((examples, outputs))
                 new_rows = set(encoded.rows_of(examples).tolist()) - begun
                 begun |= new_rows
                 on_progress(len(new_rows))
             for row, estimate in enumerate(self.task.estimates(encoded.by_row(batches)[1])):
                 yield estimate, encoded.understood(row)
 
-    def _outputs(self, inputs: tuple[np.ndarray, ...]) -> np.ndarray:
+    def _outputs_of_each(self, encoded: Encoded, groups: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+        threads = wanted_threads() or os.cpu_count() or 1
+        if self.format != "onnx_int8" or not 1 < threads <= len(groups):
+            yield from (self._outputs(self._forward, encoded.inputs(examples)) for examples in groups)
+            return
+        # This file takes a row at a time, which is too little work to share well. So each thread gets rows of its own.
+        forward, pool = self._forward_on_one_thread, ThreadPoolExecutor(threads)
+        try:
+            yield from pool.map(lambda examples: self._outputs(forward, encoded.inputs(examples)), groups)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    @cached_property
+    def _forward_on_one_thread(self) -> Forward:
+        return open_file(self.path, onnx_threads=1)
+
+    def _outputs(self, forward: Forward, inputs: tuple[np.ndarray, ...]) -> np.ndarray:
         misfit = f"config.json does not fit {self.path}"
         try:
-            outputs = self._forward(*inputs)
+            outputs = forward(*inputs)
         except Exception as error:  # Each runtime has error classes of its own.
             cause = str(error).strip().rpartition("\n")[2]
             shape = list(inputs[0].shape)

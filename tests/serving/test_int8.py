@@ -28,7 +28,7 @@ def test_every_format_of_one_run(quick, tmp_path, monkeypatch):
     run = Run(tmp_path, done.stdout)
     all_formats_give_the_same_answers(run)
     the_int8_file_has_its_own_figures(run)
-    a_row_does_not_depend_on_its_neighbours(run)
+    a_row_does_not_depend_on_its_neighbours(run, monkeypatch)
     onnx_needs_no_torch(run)
     a_fusion_that_changes_the_outputs_is_left_out(run, monkeypatch)
 
@@ -49,7 +49,8 @@ def the_int8_file_has_its_own_figures(run):
     assert "ms per row" in run.output and "ms per row" in (run.folder / "report.html").read_text()
 
 
-def a_row_does_not_depend_on_its_neighbours(run):
+def a_row_does_not_depend_on_its_neighbours(run, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
     model = Predictor(run.folder / "model", format="onnx_int8")
     np.testing.assert_array_equal(model.probabilities(TEXTS), [model.probabilities([text])[0] for text in TEXTS])
 
