@@ -76,7 +76,7 @@ def _labels(task: Task) -> str:
 def _limits(result: Mapping[str, Any], task: Task) -> list[str]:
     length = result["data"]["max_length"]
     lines = [
-        "The scores are from one run, on rows like the training rows. Other topics, languages and times may fare worse.",
+        "The scores are from one run, on rows like the training rows. Other topics and languages may fare worse.",
         "It has not been tested for bias, or against texts that are written to mislead it.",
         f"It was trained on at most {length} tokens at a time, and the pipeline as called above cuts a text there.",
     ]

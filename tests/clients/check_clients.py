@@ -31,6 +31,7 @@ BLAME = ["awful", "this tea is very stale and it was bland", "my dog food is bro
 def run(command, stdin=None, status=0):
     # DJL reports its use over the network unless it is told not to.
     environment = {"DJL_OFFLINE": "true", "OPT_OUT_TRACKING": "true", "DJL_CACHE_DIR": str(CACHE / "djl")}
+    environment["ORT_DISABLE_TELEMETRY"] = "1"
     done = subprocess.run(
         list(map(str, command)),
         input=stdin,

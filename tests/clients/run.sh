@@ -2,7 +2,7 @@
 # Builds the C++ and Java clients of examples/clients and checks them against Python. Arguments go to pytest.
 # What is missing is installed from conda-forge and Maven Central into .cache/clients, with no need for root.
 #
-#   PYTHON        a Python that has this package, its text extra and pytest (default: .venv/bin/python)
+#   PYTHON        a Python that has this package, its text and onnx extras and pytest (default: .venv/bin/python)
 #   MODEL_FOLDER  a model/ folder to check (default: small ones, trained on the spot)
 #   LIBTORCH      a libtorch to build against (default: conda-forge's 2.7.1)
 set -euo pipefail
@@ -79,8 +79,9 @@ build=$cache/cpp-$(cksum <<<"$libtorch $root" | cut -d' ' -f1)
 logged cmake cmake -S "$root/examples/clients/cpp" -B "$build" -DCMAKE_PREFIX_PATH="$libtorch"
 logged cpp cmake --build "$build"
 maven=(mvn --batch-mode -Dmaven.repo.local="$cache/maven" compile)
+logged onnxruntime "${maven[@]}" --file "$root/examples/clients/onnxruntime"
 logged djl "${maven[@]}" --file "$root/examples/clients/djl" -Dplatform=$djl_platform
 logged javacpp "${maven[@]}" --file "$root/examples/clients/javacpp" -Dplatform=$javacpp_platform
 
-# The file's name keeps a plain `pytest` from collecting it.
-CPP_CLIENT=$build/classify "$python" -m pytest -q "$root/tests/clients/check_clients.py" "$@"
+# The files' names keep a plain `pytest` from collecting them.
+CPP_CLIENT=$build/classify "$python" -m pytest -q "$root"/tests/clients/check_*.py "$@"

@@ -1,0 +1,54 @@
+"""The Java client on ONNX Runtime against the Predictor. run.sh builds it, and then runs this file."""
+
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from lightning_finetune import Predictor
+from lightning_finetune.model_folder import FILE_OF_FORMAT
+from tests import tiny
+from tests.clients.check_clients import ROOT, as_lines, java, run
+from tests.serving.files import write_task
+
+TEXTS = [
+    *(text for text, _ in tiny.review_rows(8, seed=9)),
+    'Crème brûlée — 很好 😋 "GREAT"!',
+    "great " * 300 + "awful",
+]
+
+
+@pytest.fixture(scope="module", params=["given"] if os.environ.get("MODEL_FOLDER") else ["classification", "pairs"])
+def folder(request, tmp_path_factory):
+    if request.param == "given":
+        if not (Path(os.environ["MODEL_FOLDER"]) / "model.int8.onnx").exists():
+            pytest.skip("MODEL_FOLDER was not exported with onnx_int8")
+        return Path(os.environ["MODEL_FOLDER"])
+    scratch = tmp_path_factory.mktemp(request.param)
+    settings, _ = write_task(scratch / "rows.csv", request.param)
+    settings += [f"model.name={tiny.write_bert(scratch / 'bert')}", "data.max_length=24", "optimizer.lr=0.003"]
+    settings += ["trainer.max_epochs=6", "baselines=false", "export.formats=[onnx_int8]", f"output_dir={scratch}/run"]
+    run([sys.executable, ROOT / "train.py", "+experiment=bert_reviews", *settings])
+    return scratch / "run" / "model"
+
+
+@pytest.mark.parametrize("name", ["onnx", "onnx_int8"])
+def test_java_gives_the_probabilities_of_python_from_raw_text(folder, name, tmp_path):
+    model, is_pair = Predictor(folder, format=name), '"token_type_ids"' in (folder / "config.json").read_text()
+    rows = list(zip(TEXTS, reversed(TEXTS), strict=True)) if is_pair else TEXTS
+    (tmp_path / "texts.txt").write_text(as_lines(map("\t".join, rows) if is_pair else rows), encoding="utf-8")
+    output = java("onnxruntime", "Answer", folder / FILE_OF_FORMAT[name], tmp_path / "texts.txt")
+    answers = [dict(item.rsplit("=", 1) for item in line.split("\t")) for line in output.splitlines()]
+    expected = model.probabilities(rows)
+    assert expected.std(0).max() > 0.005, "these texts could not tell a wrong client from a right one"
+    np.testing.assert_allclose(
+        [[float(each[label]) for label in model.labels] for each in answers], expected, atol=1e-4
+    )
+
+
+def test_serving_properties_names_a_file_that_is_there(folder):
+    properties = dict(line.split("=") for line in (folder / "serving.properties").read_text().splitlines())
+    suffix = {"PyTorch": ".pt", "OnnxRuntime": ".onnx"}[properties["engine"]]
+    assert (folder / properties["option.modelName"]).with_suffix(suffix).is_file()
