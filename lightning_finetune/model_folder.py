@@ -22,6 +22,7 @@ FILE_OF_FORMAT = {
     "huggingface": "hf",
     "onnx_int8": "model.int8.onnx",
 }
+_FILES_FOR_TRANSFORMERS = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json", "README.md")
 # What the first release could answer keeps its format and its name, by task and inputs. It refuses all else.
 _TASK_IN_FORMAT_1 = {
     ("classification", "text"): "text-classification",
@@ -135,7 +136,8 @@ def is_model_folder(folder: Path) -> bool:
 
 def complete_config(folder: Path, files: Iterable[Path], **facts: Any) -> None:
     """Add to config.json the checksum of each of `files`, and those of `facts` that it lacks."""
-    if config := _stored_config(folder):
+    if is_model_folder(folder):
+        config = _stored_config(folder)
         checksums = {_name_in(folder, file): checksum(file) for file in sorted(files) if file != folder / "config.json"}
         missing = {key: value for key, value in facts.items() if key not in config}
         _write_config(folder, config | missing | {"files": checksums})
@@ -144,6 +146,12 @@ def complete_config(folder: Path, files: Iterable[Path], **facts: Any) -> None:
 def files_in(path: Path) -> list[Path]:
     """The file itself, or those of a folder and of all folders within."""
     return [each for each in (path, *sorted(path.rglob("*"))) if each.is_file()]
+
+
+def exported_files(path: Path) -> list[Path]:
+    """Those that are there of one format, without any that the user has put into hf/."""
+    files = [path / name for name in _FILES_FOR_TRANSFORMERS] if path.is_dir() else [path]
+    return list(filter(Path.is_file, files))
 
 
 def listed_files(folder: Path) -> dict[Path, str]:
@@ -157,7 +165,7 @@ def listed_files(folder: Path) -> dict[Path, str]:
 def intact_files(folder: Path) -> list[Path]:
     """Those that are as config.json lists them or, if it lists none, all exported files."""
     if (config := _stored_config(folder)) and "files" not in config:
-        return [file for name in FILE_OF_FORMAT.values() for file in files_in(folder / name)]
+        return [file for name in FILE_OF_FORMAT.values() for file in exported_files(folder / name)]
     return [file for file, expected in listed_files(folder).items() if checksum(file) == expected]
 
 

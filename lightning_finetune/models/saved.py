@@ -77,7 +77,8 @@ def load_model(run_folder: str | os.PathLike[str]) -> nn.Module:
 def find_run(path: Path) -> Path | None:
     """The folder of a run, given that or its model/ folder."""
     roots = [path, path.absolute().parent] if path.absolute().name == "model" else [path]
-    return next((root for root in roots if _weights_file(root)), None)
+    # With a config.json it is a folder of transformers, whatever else it holds.
+    return next((root for root in roots if not (root / "config.json").is_file() and _weights_file(root)), None)
 
 
 def blueprint_of(model: Any, task: Task) -> dict[str, Any]:

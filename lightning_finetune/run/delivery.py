@@ -11,7 +11,7 @@ import numpy as np
 from lightning_finetune import console
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import ConfigError, ExportError
-from lightning_finetune.model_folder import FILE_OF_FORMAT, complete_config, files_in, intact_files
+from lightning_finetune.model_folder import FILE_OF_FORMAT, complete_config, exported_files, files_in, intact_files
 from lightning_finetune.prediction.runtime import open_file
 from lightning_finetune.report.model_card import model_name
 from lightning_finetune.run.huggingface import export_huggingface
@@ -25,7 +25,7 @@ _ROWS_TO_TIME = 30
 
 def seal_model_folder(result: Mapping[str, Any], data: TaskData, folder: OutputFolder) -> None:
     """Write what a client needs beside the exported files, and list them all in config.json."""
-    exported = [file for path in _paths(result["export"], folder).values() for file in files_in(path)]
+    exported = [file for path in _paths(result["export"], folder).values() for file in exported_files(path)]
     if not exported:
         return
     # A finished run that is resumed for another format keeps those that it has.
@@ -57,7 +57,7 @@ def compare_files(result: Mapping[str, Any], data: TaskData, folder: OutputFolde
     for name, path in _paths(result["export"], folder).items():
         entry = result["export"][name]
         entry.setdefault("test", result["test"])
-        entry["bytes"] = sum(file.stat().st_size for file in files_in(path))
+        entry["bytes"] = sum(file.stat().st_size for file in exported_files(path))
         entry["milliseconds_per_row"] = None
         with console.warning_if_it_fails(f"{path} is not timed"):
             entry["milliseconds_per_row"] = _milliseconds_per_row(path, data)

@@ -12,21 +12,22 @@ from torch import nn
 from lightning_finetune.data.baselines import Baseline
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import ConfigError
+from lightning_finetune.models.encoder import pretrained_classifier
 from lightning_finetune.models.saved import BLUEPRINT_KEY, read_checkpoint
 from lightning_finetune.run.output import OutputFolder
-from lightning_finetune.run.settings import Settings, is_built_in
+from lightning_finetune.run.settings import Settings
 from lightning_finetune.tasks import MultiLabel, Task
 
 
 def model_with_head(settings: Settings) -> Settings:
     """The model's settings. A null head becomes that of the run to resume, or the one that transformers can load."""
     model = settings["model"]
-    if "head" not in model or not is_built_in(model):
+    if model.get("_target_") != f"{pretrained_classifier.__module__}.{pretrained_classifier.__name__}":
         return model
-    wanted = model["head"] or ("native" if "huggingface" in settings["export"]["formats"] else None)
+    wanted = model.get("head") or ("native" if "huggingface" in settings["export"]["formats"] else None)
     trained = _head_to_resume(settings)
     if wanted and trained and wanted != trained:
-        cause = f"model.head is {wanted}" if model["head"] else "the huggingface format needs the native one"
+        cause = f"model.head is {wanted}" if model.get("head") else "the huggingface format needs the native one"
         raise ConfigError(
             f"Cannot resume the run in {settings['output_dir']}: it has the {trained} head, and {cause}.\n"
             f"To go on from its encoder, start a run with model.name={settings['output_dir']} in another output_dir."

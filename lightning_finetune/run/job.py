@@ -36,6 +36,7 @@ from lightning_finetune.run.resume import check_resumable, record_of
 from lightning_finetune.run.settings import Settings
 from lightning_finetune.run.training import Training, assemble, require_extras
 from lightning_finetune.run.verdict import warn_of_poor_model
+from lightning_finetune.tasks.resampling import intervals
 from lightning_finetune.unpadding.hardware import keep_freed_memory
 
 _NOTHING_TO_ACT_ON = (
@@ -154,6 +155,9 @@ def _finish(
     with writing(folder.root):
         seal_model_folder(result, data, folder)
         write_result(folder.result, result)
+    with console.warning_if_it_fails("The score has no interval"):
+        targets = data.row_targets[training.module.rows]
+        result["intervals"] = intervals(data.learning_task, targets, training.module.estimates)
     if result["config"]["baselines"]:
         result["baselines"] = baseline_scores(data, more_baselines)
     with console.warning_if_it_fails("The scores are not checked for signs of a poor model"):

@@ -15,21 +15,13 @@ import filelock
 from lightning_finetune.atomic import STAGING_PREFIX
 from lightning_finetune.data.encoders.features import FEATURES_FILE
 from lightning_finetune.errors import ConfigError, FineTuneError
-from lightning_finetune.model_folder import FILE_OF_FORMAT, listed_files
+from lightning_finetune.model_folder import FILE_OF_FORMAT, exported_files, listed_files
 from lightning_finetune.run.settings import Settings
 
 _ONLY_OF_WRITES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 _LOCK_FILE = ".lock"
-_HF = FILE_OF_FORMAT["huggingface"]
-# For a folder whose config.json lists none. That file is removed last, so that a kill leaves no stray one unlisted.
-_MODEL_FILES = (
-    *FILE_OF_FORMAT.values(),
-    *(f"{_HF}/{name}" for name in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")),
-    "tokenizer.json",
-    "serving.properties",
-    FEATURES_FILE,
-    "config.json",
-)
+# config.json is removed last, so that a kill leaves no file behind that only its list names.
+_BESIDE_THE_MODEL = ("tokenizer.json", "serving.properties", FEATURES_FILE, "config.json")
 
 
 @dataclass(frozen=True)
@@ -59,7 +51,8 @@ class OutputFolder:
     def files_of_a_run(self) -> list[Path]:
         """What an earlier run left here. A dry run leaves result.json alone, and that is worth nothing."""
         files = [self.last_checkpoint, self.best_checkpoint, self.report, *listed_files(self.model)]
-        files += [self.model / name for name in _MODEL_FILES]
+        files += [file for name in FILE_OF_FORMAT.values() for file in exported_files(self.model / name)]
+        files += [self.model / name for name in _BESIDE_THE_MODEL]
         if self.result.is_file() and b'"baselines"' in self.result.read_bytes():
             files.append(self.result)
         return [file for file in dict.fromkeys(files) if file.is_file()]
@@ -70,7 +63,7 @@ class OutputFolder:
             if not (keep_checkpoints and file.suffix == ".ckpt"):
                 file.unlink()
         with suppress(OSError):  # It is not there, or holds files of the user's.
-            (self.model / _HF).rmdir()
+            (self.model / FILE_OF_FORMAT["huggingface"]).rmdir()
 
 
 def refuse_used_folder(settings: Settings) -> None:

@@ -10,7 +10,6 @@ from lightning_finetune.data.task import TaskData
 from lightning_finetune.report.markup import thinned
 from lightning_finetune.run.exports import RunExport
 from lightning_finetune.run.training import Training
-from lightning_finetune.tasks.resampling import intervals
 
 _FORMAT_VERSION = 1
 
@@ -20,12 +19,12 @@ def write_result(path: Path, result: dict[str, Any]) -> None:
 
 
 def full_result(data: TaskData, training: Training, precision: str) -> dict[str, Any]:
-    """With no baselines yet."""
+    """With no intervals and no baselines yet."""
     history, test = training.history, training.module.scores
     return {
         "data": data.summary(),
         "test": test,
-        "intervals": intervals(data.learning_task, data.row_targets[training.module.rows], training.module.estimates),
+        "intervals": {},
         "validation": training.best.scores,
         "baselines": {},
         "training": {

@@ -39,8 +39,9 @@ def test_a_stray_model_is_not_served_and_the_card_may_be_edited(folder):
 
 def test_overwrite_leaves_only_the_users_own_files(folder, command, quick):
     (folder / "notes.txt").write_text("Mine.")
+    (folder / "hf/notes.txt").write_text("Mine.")
     command(*quick, "trainer.max_steps=1", "baselines=false", "overwrite=true")
-    assert names_in(folder) == ["notes.txt"]
+    assert names_in(folder) == ["hf", "notes.txt"] and names_in(folder / "hf") == ["notes.txt"]
 
 
 def test_a_folder_without_a_list_keeps_its_model_when_a_format_is_added():

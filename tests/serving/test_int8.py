@@ -22,7 +22,12 @@ TEXTS = [text for text, _ in tiny.review_rows(60, seed=4)]
 @pytest.mark.slow
 def test_every_format_of_one_run(quick, tmp_path, monkeypatch):
     """One test, so that the run is made once however the tests are shared out."""
-    settings = ["export.formats=[torchscript,onnx_int8,huggingface]", "trainer.max_epochs=8", f"output_dir={tmp_path}"]
+    settings = [
+        "export.formats=[torchscript,onnx_int8,huggingface]",
+        "trainer.max_epochs=8",
+        "baselines=false",
+        f"output_dir={tmp_path}",
+    ]
     done = subprocess.run([*TRAIN, *quick, *settings], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     run = Run(tmp_path, done.stdout)

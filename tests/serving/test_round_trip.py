@@ -1,6 +1,7 @@
 """To transformers and back: the folder for `pipeline`, kept heads, `load_model`, and a run as the start of the next."""
 
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import transformers
 from lightning_finetune import ConfigError, Predictor, load_model
 from lightning_finetune.run import huggingface, pipeline_worker
 from tests import tiny
+from tests.run.runs import TRAIN
 from tests.serving.files import write_task
 
 RELEASE = Path(__file__).parents[1] / "releases" / "004faee"
@@ -61,6 +63,30 @@ def test_load_model_computes_what_transformers_does(each_task):
     real = batch["attention_mask"].bool() if kind == "Token" else slice(None)
     torch.testing.assert_close(model(*batch.values())[real], theirs(**batch).logits[real], rtol=1e-5, atol=1e-5)
     assert not any(part.training for part in model.modules()) and not any("lora" in key for key in model.state_dict())
+
+
+@pytest.mark.parametrize("kind", ["distilbert", "roberta", "modernbert", "gpt2"])
+def test_the_native_head_of_other_architectures_trains_and_loads(command, quick, bert, tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(huggingface, "_in_another_process", pipeline_worker.answers)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    ids = dict.fromkeys(("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 2)
+    config = transformers.AutoConfig.for_model(kind, vocab_size=30, pad_token_id=0, **sizes, **ids)
+    transformers.AutoModel.from_config(config).save_pretrained(tmp_path / kind)
+    settings = f"model.name={tmp_path / kind}", f"data.tokenizer={bert}", "trainer.max_steps=2", "baselines=false"
+    run = command(*quick, *settings, "precision=32", "export.formats=[huggingface]")
+    theirs = transformers.AutoModelForSequenceClassification.from_pretrained(run.folder / "model/hf")
+    batch = tokens(run.folder / "model/hf", TEXTS)
+    torch.testing.assert_close(load_model(run.folder)(*batch.values()), theirs(**batch).logits)
+
+
+@pytest.mark.slow
+def test_a_sharded_run_with_adapters_writes_files_that_agree(quick, tmp_path):
+    settings = ["strategy=fsdp2", "trainer.devices=2", "model.lora_rank=2", "trainer.max_steps=2", "baselines=false"]
+    settings += ["precision=32", "export.formats=[torchscript,huggingface]", f"output_dir={tmp_path}"]
+    done = subprocess.run([*TRAIN, *quick, *settings], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    ours, theirs = (Predictor(tmp_path / "model", format=name) for name in ("torchscript", "huggingface"))
+    np.testing.assert_allclose(ours.probabilities(TEXTS), theirs.probabilities(TEXTS), atol=1e-5)
 
 
 def test_the_card_has_the_base_the_data_the_scores_and_no_path(classifier, bert):
