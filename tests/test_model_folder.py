@@ -31,12 +31,20 @@ def test_the_saved_tokenizer_truncates_and_pads_and_the_given_one_is_unchanged(t
     tokenizer = word_tokenizer()
     tokenizer.enable_padding(length=9)
     before = tokenizer.to_str()
+    (tmp_path / "model.pt").touch()
     write_tokenizer_files(tmp_path, tokenizer, translator=TRANSLATOR, max_length=3, pad_token_id=1)
     saved = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
     assert [row.ids for row in saved.encode_batch(["tea", "good good tea tea"])] == [[3, 1, 1], [2, 2, 3]]
     assert saved.encode("tea").ids == [3]
     assert tokenizer.to_str() == before
     assert "\nmaxLength=3\n" in (tmp_path / "serving.properties").read_text()
+
+
+@pytest.mark.parametrize(("file", "engine"), [("model.pt", "PyTorch"), ("model.onnx", "OnnxRuntime")])
+def test_serving_properties_has_the_engine_of_the_file_that_is_there(tmp_path, file, engine):
+    (tmp_path / file).touch()
+    write_tokenizer_files(tmp_path, word_tokenizer(), translator=TRANSLATOR, max_length=3, pad_token_id=1)
+    assert (tmp_path / "serving.properties").read_text().startswith(f"engine={engine}\noption.modelName=model\n")
 
 
 @pytest.mark.parametrize(

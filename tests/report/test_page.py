@@ -26,7 +26,8 @@ def test_the_report_shows_the_run_and_keeps_text_as_text(command, quick):
     page = Page((run.folder / "report.html").read_text(encoding="utf-8"))
 
     assert not {"script", "img", "b", "i", "link"} & set(page.tags) and not {"src", "href", "onclick"} & page.attributes
-    assert page.tags.count("polyline") == 2 and sum(markup in text for text in page.texts) == 6
+    assert page.tags.count("polyline") == 5, "loss, gradient norm, reliability, and precision-recall of each class"
+    assert sum(markup in text for text in page.texts) == 6
     cells = "|".join(page.texts)
     assert f"this model|{run.result['test']['macro_f1']:.3f}|0.800" in cells
     assert f"{label}|0|6|good|0|24" in cells, "the confusion matrix of a model that says good to everything"
