@@ -38,7 +38,7 @@ def evaluate(model: ServedModel, file: LabelledFile, output: Path | None, *, pro
         lines, understood = zip(*model.estimates(rows.parsed, bar.update), strict=True)
     targets, estimates = rows.targets, ragged(lines) if task.tags_words else np.array(lines)
     dropped = len(rows.dropped) + rows.rows_unknown
-    result = {
+    result: dict[str, Any] = {
         "format_version": _FORMAT_VERSION,
         "model": {"folder": str(model.folder), "format": model.format, "base": model.config.get("base_model")},
         "data": {
