@@ -43,6 +43,7 @@ def our_rate(job, folder, compiled):
         "data.batch_size": job["batch_size"],
         "data.max_length": job["max_length"],
         "compile": compiled,
+        "trainer.accelerator": "cuda" if torch.cuda.is_available() else "cpu",
         "trainer.max_epochs": 2 if compiled else 1,  # The first epoch compiles, and is not timed.
         "precision.mode": PRECISIONS[job["precision"]],
         "callbacks.clock._target_": "__main__.LastEpochClock",

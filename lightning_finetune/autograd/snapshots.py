@@ -48,12 +48,13 @@ class RandomState:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._cpu = torch.get_rng_state()
-        self._cuda = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+        has_own = device.type in ("cuda", "mps", "xpu")
+        self._own = torch.get_device_module(device).get_rng_state(device) if has_own else None
 
     def restore(self) -> None:
         torch.set_rng_state(self._cpu)
-        if self._cuda is not None:
-            torch.cuda.set_rng_state(self._cuda, self._device)
+        if self._own is not None:
+            torch.get_device_module(self._device).set_rng_state(self._own, self._device)
 
 
 @contextmanager

@@ -140,6 +140,8 @@ def _wait_for(workers: list["subprocess.Popen[bytes]"]) -> tuple[int, int]:
     def pass_on(number: int, frame: FrameType | None) -> None:
         nonlocal stopped_by
         stopped_by = number
+        if sys.platform == "win32":
+            return  # The console has told them, and the only signal that could be sent there kills.
         for worker in workers:
             worker.send_signal(number)
 

@@ -2,14 +2,16 @@
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lightning_finetune.errors import ConfigError
+
+_PORTS_FOR_STEPS = 1000
 
 
 @dataclass(frozen=True)
 class ClusterTask:
-    """Lightning is told that each task is a node. That also fits uneven nodes, and GPUs that are bound to a task."""
+    """Lightning is told that each task is a node. So machines may hold unequal numbers of tasks."""
 
     launcher: str
     rank: int
@@ -33,7 +35,7 @@ def find_cluster_task() -> ClusterTask | None:
     if "RANK" in os.environ and _number("WORLD_SIZE", 1) > 1:
         return _pod()
     # A batch script has SLURM_NTASKS too, though it runs once. Only srun counts the tasks of a step.
-    if _number("SLURM_STEP_NUM_TASKS", 1) > 1 and "SLURM_PTY_PORT" not in os.environ:
+    if _number("SLURM_STEP_NUM_TASKS", 1) > 1 and not _is_in_slurm_shell():
         return _srun_task()
     if _number("OMPI_COMM_WORLD_SIZE", 1) > 1:
         return _mpirun_task()
@@ -68,6 +70,19 @@ def _pod() -> ClusterTask:
     return ClusterTask(launcher, rank, count, address, port)
 
 
+def _is_in_slurm_shell() -> bool:
+    """As after `srun --pty bash`. The tasks that such a shell starts inherit the variable, but not the terminal."""
+    return "SLURM_PTY_PORT" in os.environ and _has_terminal()
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open(os.ctermid(), os.O_RDONLY))
+    except OSError:
+        return False
+    return True
+
+
 def _srun_task() -> ClusterTask:
     from lightning.pytorch.plugins.environments import SLURMEnvironment
 
@@ -80,8 +95,13 @@ def _srun_task() -> ClusterTask:
     # A step may run on some of its job's nodes only.
     step_nodes = "MASTER_ADDR" not in os.environ and os.environ.get("SLURM_STEP_NODELIST")
     address = slurm.resolve_root_node_address(step_nodes) if step_nodes else slurm.main_address
-    per_machine = math.ceil(count / nodes)
-    return ClusterTask("srun", slurm.global_rank(), count, address, slurm.main_port, slurm.local_rank(), per_machine)
+    # Steps of one job may run at the same time, and Lightning's port follows the job alone.
+    offset = 0 if "MASTER_PORT" in os.environ else _number("SLURM_STEP_ID") % _PORTS_FOR_STEPS
+    task = ClusterTask("srun", slurm.global_rank(), count, address, slurm.main_port + offset)
+    own_gpus = os.environ.get("SLURM_GPUS_PER_TASK", "1").rpartition(":")[2]  # The kind may stand first, as in a100:2.
+    if own_gpus != "1":
+        return task
+    return replace(task, local_rank=slurm.local_rank(), per_machine=math.ceil(count / nodes))
 
 
 def _mpirun_task() -> ClusterTask:

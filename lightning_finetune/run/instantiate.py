@@ -4,6 +4,7 @@ import inspect
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -28,8 +29,9 @@ def factory(key: str, section: Any) -> partial[Any]:
 
 
 def _bind(section: Mapping[str, Any]) -> partial[Any]:
-    if is_built_in(section) and not any(isinstance(value, Mapping) for value in section.values()):
-        # So the built-in experiments run where Hydra cannot be installed, as on a GPU machine with no network.
+    is_flat = not any(isinstance(value, Mapping) for value in section.values())
+    if is_flat and (is_built_in(section) or find_spec("hydra") is None):
+        # So a run works where Hydra cannot be installed, as on a GPU machine with no network.
         arguments = dict(section)
         return partial(pkgutil.resolve_name(arguments.pop("_target_")), **arguments)
     from hydra.errors import InstantiationException

@@ -20,7 +20,8 @@ def connect(hardware: Hardware) -> None:
         return
     if hardware.accelerator == "cuda":
         torch.cuda.set_device(hardware.devices[dist.get_node_local_rank()])
-    dist.init_process_group("cpu:gloo,cuda:nccl" if hardware.accelerator == "cuda" else "gloo")
+    has_nccl = hardware.accelerator == "cuda" and dist.is_nccl_available()  # Windows has none.
+    dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
     atexit.register(dist.destroy_process_group)
 
 

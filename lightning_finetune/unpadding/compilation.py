@@ -13,6 +13,9 @@ from lightning_finetune.errors import FineTuneWarning
 from lightning_finetune.unpadding.override import Override
 from lightning_finetune.unpadding.self_check import Mismatch, computing_dtype, require_close
 
+# A CUDA graph is warmed up, then recorded, then replayed.
+_CALLS_UNTIL_REPLAY = 3
+
 
 class CheckedCompilation:
     """Stands for `function`, which computes with the parameters of `module`."""
@@ -64,7 +67,9 @@ class CheckedCompilation:
                 )
                 return output.detach().clone(), torch.cat([each.to_dense().flatten() for each in gradients])
 
-        expected, actual = output_and_gradients(self._eager), output_and_gradients(self._call_compiled)
+        expected = output_and_gradients(self._eager)
+        for _ in range(_CALLS_UNTIL_REPLAY if self._replay else 1):
+            actual = output_and_gradients(self._call_compiled)
         dtype = computing_dtype(weights[0].device, weights[0].dtype)
         require_close(actual[0], expected[0], dtype, "its output differs from the eager step's")
         require_close(actual[1], expected[1], dtype, "its gradients differ from the eager step's")

@@ -211,6 +211,7 @@ def test_a_trace_follows_its_weights_to_another_device(build, example, path):
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA itself")
 @pytest.mark.parametrize("build", [models.PackedFromPython, models.Packed, models.tiny_bert])
 def test_a_model_on_a_gpu_gives_a_file_for_both_devices(build, path):
     model, inputs = build().cuda(), tokens(3, 7)

@@ -46,7 +46,7 @@ def machine(monkeypatch):
         pytest.param(srun(2, 1, 1, 1), 4, {"devices": [3, 2]}, [2], 2, id="chosen GPUs"),
         pytest.param(srun(2, 2, 1, 0), 4, {}, [0, 1, 2, 3], 2, id="a task per node"),
         pytest.param({"SLURM_NTASKS": 4, "SLURM_PROCID": 0}, 2, {}, [0, 1], 1, id="a batch script with no srun"),
-        pytest.param(srun(4, 1, 0, 0) | {"SLURM_PTY_PORT": 1}, 2, {}, [0, 1], 1, id="an interactive shell"),
+        pytest.param(srun(4, 1, 3, 3) | {"SLURM_GPUS_PER_TASK": "a100:2"}, 2, {}, [0, 1], 4, id="two GPUs per task"),
         pytest.param(MEETING | {"RANK": 2, "WORLD_SIZE": 3}, 2, {}, [0, 1], 3, id="pods"),
         pytest.param(MEETING | {"RANK": 1, "WORLD_SIZE": 2, "LOCAL_RANK": 1}, 2, {}, [1], 2, id="ranks by hand"),
         pytest.param(
@@ -69,6 +69,17 @@ def test_tasks_meet_on_the_first_node_of_their_step(machine):
     machine([], srun(4, 2, 3, 1))
     task = find_cluster_task()
     assert (task.rank, task.count, task.address, task.port) == (3, 4, "gpu03", 15007)
+
+
+def test_steps_of_one_job_meet_at_ports_of_their_own(machine):
+    machine([], srun(4, 2, 3, 1) | {"SLURM_STEP_ID": 2})
+    assert find_cluster_task().port == 15009
+
+
+@pytest.mark.parametrize(("has_terminal", "nodes"), [(True, 1), (False, 2)], ids=["the shell", "a task of its srun"])
+def test_an_interactive_shell_is_alone_but_the_tasks_that_it_starts_are_not(machine, monkeypatch, has_terminal, nodes):
+    monkeypatch.setattr("lightning_finetune.run.cluster._has_terminal", lambda: has_terminal)
+    assert machine([], srun(2, 1, 0, 0) | {"SLURM_PTY_PORT": 1}).nodes == nodes
 
 
 @pytest.mark.parametrize(

@@ -183,6 +183,7 @@ def test_a_trace_moves_to_another_device(tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA itself")
 @pytest.mark.parametrize("make", [Positions, Recurrent])
 def test_a_trace_from_the_cpu_has_the_same_gradients_on_a_gpu(make, tmp_path):
     archive = load_torchscript(save(make(), "traced_in_eval", tmp_path / "model.pt")).train()
