@@ -95,9 +95,10 @@ def _srun_task() -> ClusterTask:
     # A step may run on some of its job's nodes only.
     step_nodes = "MASTER_ADDR" not in os.environ and os.environ.get("SLURM_STEP_NODELIST")
     address = slurm.resolve_root_node_address(step_nodes) if step_nodes else slurm.main_address
-    # Steps of one job may run at the same time, and Lightning's port follows the job alone.
-    offset = 0 if "MASTER_PORT" in os.environ else _number("SLURM_STEP_ID") % _PORTS_FOR_STEPS
-    task = ClusterTask("srun", slurm.global_rank(), count, address, slurm.main_port + offset)
+    if "MASTER_PORT" not in os.environ:
+        # Lightning stores a port there that follows the job alone, but a job's steps may run at the same time.
+        os.environ["MASTER_PORT"] = str(slurm.main_port + _number("SLURM_STEP_ID") % _PORTS_FOR_STEPS)
+    task = ClusterTask("srun", slurm.global_rank(), count, address, slurm.main_port)
     own_gpus = os.environ.get("SLURM_GPUS_PER_TASK", "1").rpartition(":")[2]  # The kind may stand first, as in a100:2.
     if own_gpus != "1":
         return task
