@@ -46,7 +46,7 @@ def read_labelled_text(
     column = file.column(with_rejected=True)
     tasks, reason = examine(column)
     if tasks != (Classification,):
-        _warn_of_other_task(f"{column} {reason}", next(task.name for task in tasks if task is not Classification))
+        _warn_of_other_task(f"{column} {reason}", *(task.name for task in tasks if task is not Classification))
     if text_column is None:
         warn_of_text_left_out(file, "If the label depends on both, train with data.text_column=[FIRST,SECOND].")
     (labels,) = settled_labels([file], Classification)
@@ -70,10 +70,11 @@ def _two_columns(table: Table, text: str | int | None, label: str | int | None, 
     return TextColumns(table, texts, LabelCells(labels, [table.columns[labels[0]]]), task)
 
 
-def _warn_of_other_task(finding: str, task_name: str) -> None:
+def _warn_of_other_task(finding: str, *task_names: str) -> None:
+    settings = " or ".join(f"data.task={name}" for name in task_names)
+    advice = f" The training command reads such a file with {settings}." if settings else ""
     warnings.warn(
-        f"{finding}. read_labelled_text takes each value of one column for a class of its own. "
-        f"The training command reads such a file with data.task={task_name}.",
+        f"{finding}. read_labelled_text takes each value of one column for a class of its own.{advice}",
         FineTuneWarning,
         stacklevel=3,
     )

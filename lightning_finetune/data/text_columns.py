@@ -79,12 +79,15 @@ def _find_labels(table: Table, texts: list[int], task: type[Task] | None) -> lis
     try:
         usual = find_label_column(table, other_than=texts)
     except DataError:
-        if found := _find_other_labels(table, texts, columns, task):
+        found = _find_other_labels(table, texts, columns, task)
+        # Beside `gold_label`, the list in `annotator_labels` is no sure sign of several labels.
+        rivals = [each for each in columns if each.at not in found and each.words & names.LABEL_WORDS]
+        if found and (task or not any(each.has_classes for each in rivals)):
             return found
         raise
     (column,) = (column for column in columns if column.at == usual)
     is_named = bool(column.words & (names.LABEL_WORDS | names.SECOND_CHOICE_LABEL_WORDS))
-    if task is Regression and not _holds_numbers(column):
+    if task and issubclass(task, Regression) and not _holds_numbers(column):
         return _find_other_labels(table, texts, columns, task) or [usual]
     others = [] if is_named and task is not MultiLabel else _find_other_labels(table, texts, columns, task)
     if not others or others == [usual] or (is_named and column.distinct > 2 and _holds_lists(column)):
@@ -124,7 +127,7 @@ def _find_other_labels(table: Table, texts: list[int], columns: list[Column], ta
         )
     if task is Classification:
         return flags if _are_one_hot(table, flags) else []
-    if flags or len(columns) > 1:
+    if flags or len(columns) != 1:
         return flags
     is_measure = _holds_numbers(columns[0]) and not columns[0].words & {"id", "index", "idx", "unnamed"}
     return [columns[0].at] if task or is_measure else []

@@ -140,8 +140,10 @@ def _parser(columns: TextColumns, encoder: type[TextEncoder]) -> Callable[[list[
     def tagged_words(values: list[str]) -> str:
         text, tags = values[columns.texts[0]], tags_in(columns.labels.cell(values))
         words = listed_words(text) or ([] if text.strip() == "[]" else text.split())
-        if not words:
+        if not any(map(str.strip, words)):
             raise ValueError("the text is blank")
+        if any("\n" in word.strip() for word in words):
+            raise ValueError("a word spans several lines, as it does after a stray quote")
         if tags and len(tags) != len(words):
             raise ValueError("the words and the tags differ in number")
         return WordsEncoder.joined(words)

@@ -29,7 +29,7 @@ _MEANING = {
 
 
 class Finding(NamedTuple):
-    """The tasks that a column could be for, and what it holds, in words that follow its name."""
+    """The tasks that a column could be for, if any, and what it holds, in words that follow its name."""
 
     tasks: tuple[type[Task], ...]
     reason: str = ""
@@ -40,6 +40,11 @@ _CLASSES = Finding((Classification,))
 
 def find_task(column: LabelColumn, *, most_numbered_classes: int = MOST_STEPS_OF_A_SCALE) -> type[Task]:
     tasks, reason = examine(column, most_numbered_classes)
+    if not tasks:
+        raise DataError(
+            f"{column} {reason}.\nSave a list of names for data.task=multi_label, or a list of words and a list of "
+            "their tags for data.task=tagging."
+        )
     if len(tasks) == 1:
         return tasks[0]
     raise doubt(f"{column} {reason}", *tasks)
@@ -69,7 +74,7 @@ def _examine_lists(counts: Counter[str], has_blanks: bool) -> Finding | None:
     enclosed = {cell: lists.items_of(cell) for cell in counts if lists.is_enclosed(cell)}
     nested = [cell for cell, items in enclosed.items() if items is None]
     if 2 * sum(counts[cell] for cell in nested) > counts.total() - counts["[]"]:
-        return Finding((MultiLabel, Tagging), f"holds lists of records ({listing(nested, 1)}), and not of names")
+        return Finding((), f"holds lists of records ({listing(nested, 1)}), and not of names")
     tags = [tag for cell in list(counts)[:1000] for tag in tags_in(cell)]
     if are_span_tags(tags):
         return Finding((Tagging,), f"holds tags of words, such as {listing(sorted(set(tags)), 3)}")

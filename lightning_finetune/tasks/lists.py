@@ -7,10 +7,12 @@ from collections import Counter
 from lightning_finetune.cells import is_number, to_cell
 
 # The first of these that a column uses is its separator. The loose ones are also common within a class's name.
-SEPARATORS = ("|", ";", "\n", ",")
-LOOSE_SEPARATORS = ("/", "+", " ")
+SEPARATORS = ("|", ";", "\uff1b", "\n", "\t", ",", "\uff0c", "\u3001")
+LOOSE_SEPARATORS = ("/", "+", "&", ":", " ", "#")
 
 _ENCLOSED = re.compile(r"\[(.*)\]|\{(.*)\}|(?:c|set)\((.*)\)|\((\s*['\"].*|\s*|[\d\s]+,[\d\s,]*)\)", re.DOTALL)
+# As Stack Exchange writes its tags.
+_IN_ANGLES = re.compile(r"(?:<[^<>]+>)+")
 _QUOTED = r"""u?'(?:[^'\\]|\\.)*'|u?"(?:[^"\\]|\\.)*\""""
 _ITEM = re.compile(
     rf"""\s*(?:np\.\w+\()?({_QUOTED}|[^,;'"\[\]{{}}()][^,;"\[\]{{}}]*?(?=\)?\s*(?:[,;]|$)))\)?\s*[,;]?"""
@@ -19,12 +21,14 @@ _ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8}|.)")
 
 
 def is_enclosed(cell: str) -> bool:
-    return _ENCLOSED.fullmatch(cell.strip()) is not None
+    return any(form.fullmatch(cell.strip()) for form in (_ENCLOSED, _IN_ANGLES))
 
 
 def items_of(cell: str) -> list[str] | None:
     """The items of a cell in brackets. None for any other cell, and for a list that holds lists or records."""
     cell = cell.strip()
+    if _IN_ANGLES.fullmatch(cell):
+        return cell[1:-1].split("><")
     enclosed = _ENCLOSED.fullmatch(cell)
     if not enclosed:
         return None

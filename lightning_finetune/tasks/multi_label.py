@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lightning_finetune.cells import is_missing, normalize_label
+from lightning_finetune.cells import is_missing, is_number, normalize_label
 from lightning_finetune.errors import DataError, FineTuneWarning
 from lightning_finetune.tasks import classes, lists
 from lightning_finetune.tasks.base import Estimator, LabelColumn, Objection, Prediction, Task
@@ -56,6 +56,7 @@ class MultiLabel(Task):
     @classmethod
     def settle(cls, files: Sequence[LabelColumn]) -> Mapping[str, str]:
         names_of_cell = _names_of_cells(sum((file.counts for file in files), Counter[str]()))
+        _refuse_rows_of_numbers(list(names_of_cell.values()), files[0])
         single = [file._replace(counts=Counter()) for file in files]
         for file, names in zip(files, single, strict=True):
             for cell, count in file.counts.items():
@@ -178,6 +179,18 @@ def _names_of_cells(counts: Counter[str]) -> dict[str, list[str]]:
     if _are_vectors(list(names_of_cell.values())):
         return {cell: _places_of_ones(items) for cell, items in names_of_cell.items()}
     return names_of_cell
+
+
+def _refuse_rows_of_numbers(rows: list[list[str]], file: LabelColumn) -> None:
+    """Such as `[0.1, 0.9]` or `[4, 2, 4]`, where each place has a meaning of its own."""
+    rows = [[normalize_label(item) for item in row] for row in rows if row]
+    if len(sizes := set(map(len, rows))) != 1 or sizes == {1} or not all(is_number(n) for row in rows for n in row):
+        return
+    if odd := next((row for row in rows if len(set(row)) < len(row) or not all(map(str.isdecimal, row))), None):
+        raise DataError(
+            f"{file} has {len(odd)} numbers in each row, such as {listing(odd, 3)}, and not names of labels.\n"
+            "Save them as 0 and 1 for data.task=multi_label, or one of them in a column for data.task=regression."
+        )
 
 
 def _are_vectors(rows: list[list[str]]) -> bool:

@@ -62,7 +62,7 @@ class Tagging(Task):
         if all(map(is_number, counts)) and not counts.keys() <= {"0", "1"}:
             raise DataError(
                 f"{files[0]} has numbers for tags ({listing(in_order(counts))}), which do not say where a span starts "
-                "or which words are outside of one.\nSave their names in their place, such as O, B-person, I-person."
+                "or which words are outside of one.\nGive their names in order: 'data.tag_names=[O,B-person,I-person]'."
             )
         runs_join = any(tag in (OUTSIDE, "o", "0") or has_position(tag) for tag in counts)
         spans_of_cell = {cell: spans_of(tags, runs_join=runs_join) for cell, tags in tags_of_cell.items()}

@@ -195,14 +195,13 @@ def _windows(token_spans: Sequence[tuple[int, int]], room: int, characters: int)
     if count <= room:
         return [_Window(0, characters, 0, characters)]
     step = room - 2 * margin
-    starts = [0, *(start for start, _ in token_spans[1:]), characters]
-    windows = []
-    for own in range(0, count, step):
-        first, after = max(own - margin, 0), min(own + step + margin, count)
-        # The space before a word belongs to its token in some tokenizers.
-        start = min(starts[first], token_spans[first - 1][1]) if first else 0
-        windows.append(_Window(start, token_spans[after - 1][1], starts[own], starts[min(own + step, count)]))
-    return windows
+    # A cut comes after a token, since some take the space before them along, and several can share a character.
+    cuts = [0, *(end for _, end in token_spans[:-1]), characters]
+
+    def cut(tokens: int) -> int:
+        return cuts[min(max(tokens, 0), count)]
+
+    return [_Window(*map(cut, (own - margin, own + step + margin, own, own + step))) for own in range(0, count, step)]
 
 
 def _align(encoding: Any, window: _Window, sentence: Sentence) -> _Alignment:
