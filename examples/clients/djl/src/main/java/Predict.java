@@ -1,0 +1,141 @@
+import ai.djl.inference.Predictor;
+import ai.djl.modality.Classifications;
+import ai.djl.modality.nlp.translator.NamedEntity;
+import ai.djl.repository.zoo.Criteria;
+import ai.djl.repository.zoo.ZooModel;
+import ai.djl.translate.DeferredTranslatorFactory;
+import ai.djl.translate.TranslateException;
+import ai.djl.util.StringPair;
+import com.google.gson.Gson;
+import com.google.gson.JsonObject;
+import java.io.PrintStream;
+import java.nio.charset.StandardCharsets;
+import java.nio.file.Files;
+import java.nio.file.Path;
+import java.util.ArrayList;
+import java.util.Arrays;
+import java.util.List;
+import java.util.stream.Collectors;
+import java.util.stream.IntStream;
+
+/** Prints, for each line of a file, the answer of a text model of any task as JSON. Tabs part the texts of a pair. */
+public class Predict {
+    private static final Gson JSON = new Gson();
+    private static final PrintStream OUT = new PrintStream(System.out, true, StandardCharsets.UTF_8);
+
+    /** An answer, and the probability of its least sure part. A number and spans have none here. */
+    record Answer(Object prediction, Double confidence) {}
+
+    interface Answerer<I, O> {
+        Answer answer(Predictor<I, O> predictor, String line) throws TranslateException;
+    }
+
+    private final Path folder;
+    private final JsonObject config;
+    private final String task;
+    private final List<String> labels;
+
+    Predict(Path folder) throws Exception {
+        this.folder = folder;
+        config = JSON.fromJson(Files.readString(folder.resolve("config.json")), JsonObject.class);
+        task = config.get("task").getAsString();
+        JsonObject names = config.getAsJsonObject("id2label");
+        labels = IntStream.range(0, names.size()).mapToObj(at -> names.get("" + at).getAsString()).toList();
+    }
+
+    public static void main(String[] args) throws Exception {
+        if (args.length != 2) {
+            System.err.println("usage: Predict MODEL_FOLDER texts.txt");
+            System.exit(2);
+        }
+        new Predict(Path.of(args[0])).print(Files.readAllLines(Path.of(args[1])));
+    }
+
+    void print(List<String> lines) throws Exception {
+        if (!List.of("text-classification", "classification", "multi_label", "regression", "tagging").contains(task)) {
+            throw new IllegalArgumentException("This client does not know the task '" + task + "'.");
+        }
+        if (task.equals("tagging")) {
+            try (Tagger tagger = new Tagger(folder, config.get("max_length").getAsInt())) {
+                print(lines, String.class, NamedEntity[].class,
+                        (model, line) -> new Answer(tagger.spans(model, line), null));
+            }
+        } else if (config.get("text_column").isJsonArray()) {
+            print(lines, StringPair.class, float[].class, (model, line) -> ofOutputs(model.predict(pair(line))));
+        } else if (task.equals("regression")) {
+            print(lines, String.class, float[].class, (model, line) -> ofOutputs(model.predict(strip(line))));
+        } else {
+            print(lines, String.class, Classifications.class, (model, line) -> {
+                Classifications given = model.predict(strip(line));
+                return ofProbabilities(labels.stream().mapToDouble(name -> given.get(name).getProbability()).toArray());
+            });
+        }
+    }
+
+    private <I, O> void print(List<String> lines, Class<I> input, Class<O> output, Answerer<I, O> answerer)
+            throws Exception {
+        // The folder's serving.properties names the engine, the tokenizer's settings and the translator.
+        Criteria<I, O> criteria = Criteria.builder()
+                .setTypes(input, output)
+                .optModelPath(folder)
+                .optTranslatorFactory(new DeferredTranslatorFactory())
+                .build();
+        try (ZooModel<I, O> model = criteria.loadModel();
+                Predictor<I, O> predictor = model.newPredictor()) {
+            for (String line : lines) {
+                OUT.println(JSON.toJson(strip(line).isEmpty() ? null : answerer.answer(predictor, line)));
+            }
+        }
+    }
+
+    /** The last text is the second of the pair, and those before it are joined into the first. */
+    private StringPair pair(String line) {
+        String[] texts = line.split("\t", -1);
+        int count = config.getAsJsonArray("text_column").size();
+        if (texts.length != count) {
+            throw new IllegalArgumentException("Expected " + count + " texts between tabs, got '" + line + "'.");
+        }
+        String first = Arrays.stream(texts, 0, count - 1)
+                .map(Predict::strip)
+                .filter(text -> !text.isEmpty())
+                .collect(Collectors.joining(" "));
+        return new StringPair(first, strip(texts[count - 1]));
+    }
+
+    /** String.strip would leave a no-break space, which training did not. */
+    private static String strip(String text) {
+        return text.replaceAll("(?U)^\\s+|\\s+$", "");
+    }
+
+    private Answer ofOutputs(float[] outputs) {
+        if (task.equals("regression")) {
+            return new Answer(outputs[0], null);
+        }
+        double[] logits = IntStream.range(0, outputs.length).mapToDouble(at -> outputs[at]).toArray();
+        if (task.equals("multi_label")) {
+            return ofProbabilities(Arrays.stream(logits).map(logit -> 1 / (1 + Math.exp(-logit))).toArray());
+        }
+        double largest = Arrays.stream(logits).max().orElseThrow();
+        double sum = Arrays.stream(logits).map(logit -> Math.exp(logit - largest)).sum();
+        return ofProbabilities(Arrays.stream(logits).map(logit -> Math.exp(logit - largest) / sum).toArray());
+    }
+
+    private Answer ofProbabilities(double[] probabilities) {
+        if (!task.equals("multi_label")) {
+            int best = IntStream.range(0, probabilities.length)
+                    .reduce((one, other) -> probabilities[other] > probabilities[one] ? other : one)
+                    .orElseThrow();
+            return new Answer(labels.get(best), probabilities[best]);
+        }
+        List<String> chosen = new ArrayList<>();
+        double confidence = 1;
+        for (int at = 0; at < probabilities.length; at++) {
+            boolean hasLabel = probabilities[at] >= config.getAsJsonArray("thresholds").get(at).getAsDouble();
+            if (hasLabel) {
+                chosen.add(labels.get(at));
+            }
+            confidence = Math.min(confidence, hasLabel ? probabilities[at] : 1 - probabilities[at]);
+        }
+        return new Answer(chosen, confidence);
+    }
+}
