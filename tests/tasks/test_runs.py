@@ -140,6 +140,16 @@ def test_tables(command, columns, task, score, baseline):
     assert result["data"]["task"] == task and min(result["test"][score], result["baselines"][baseline][score]) > 0.95
 
 
+@pytest.mark.parametrize("kind", ["scored_pairs", "tags"])
+@pytest.mark.parametrize("experiment", ["lstm_reviews", "bert_reviews_lora"])
+def test_other_models_learn_other_tasks(command, bert, experiment, kind):
+    model = [] if experiment == "lstm_reviews" else [f"model.name={bert}"]
+    settings = f"data.path={files.WRITERS[kind]('rows.txt')}", "trainer.accelerator=cpu", "export.formats=[]"
+    result = command(f"+experiment={experiment}", *model, *settings, *files.SETTINGS, "trainer.max_epochs=3").result
+    constant, *_ = result["baselines"].values()
+    assert result["test"]["loss"] < 0.9 * constant["loss"]
+
+
 @pytest.mark.slow
 def test_a_new_task_is_one_class_and_one_config(command, arguments_for, monkeypatch):
     project = Path(__file__).parents[2] / "examples" / "own_task"
