@@ -44,8 +44,9 @@ class ModelCalls:
         count = None if self._divides_by_count is False else count_of_labels(model, batch)
         if count is None:
             return require_loss(model, batch, self.whole(model, batch)), None
-        # Many models accept the count and drop it, which shows only in the graph.
-        divisor = count.clamp(min=1).requires_grad_(self._divides_by_count is None)
+        # Many models accept the count and drop it, which shows only in the graph. FSDP may round a float to bf16.
+        divisor = count.clamp(min=1)
+        divisor = divisor.requires_grad_() if self._divides_by_count is None else divisor.long()
         loss = require_loss(model, batch, self.whole(model, batch, **{COUNT_KEY: divisor}))
         if self._divides_by_count is None:
             self._divides_by_count = depends_on(loss, divisor)

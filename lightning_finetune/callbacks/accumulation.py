@@ -4,6 +4,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightning_finetune.autograd.groups import optimized_parameters
 from lightning_finetune.autograd.norms import scale_gradients
 
 
@@ -25,7 +26,9 @@ class RunningMean:
         is_first = self._step != trainer.global_step
         total = added if is_first else self._total + added
         if not is_first:
-            scale_gradients(list(trainer.lightning_module.parameters()), self._total / total.clamp(min=1))
+            # Between forward and backward, FSDP shows whole copies in the module. The gradients are on its shards.
+            weights = [weight for optimizer in trainer.optimizers for weight in optimized_parameters(optimizer)]
+            scale_gradients(weights, self._total / total.clamp(min=1))
         self._step, self._total = trainer.global_step, total
         # Lightning has divided the loss by the number of batches, and the gradient will be divided by the processes.
         return loss * (count * (trainer.accumulate_grad_batches * processes) / total.clamp(min=1))
