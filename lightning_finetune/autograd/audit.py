@@ -35,6 +35,7 @@ class GradientAudit:
 
     Attributes:
         cuts: For each parameter, the first cut through which it shaped a loss.
+        followers: The parameters into which the step wrote values that come from others.
         loss_code: The functions that computed the losses.
     """
 
@@ -44,13 +45,14 @@ class GradientAudit:
         self._report = report
         self._tracer: CutTracer | None = None
         self._warned: set[str] = set()
+        self._made_from: dict[str, set[str]] = {}  # the weights behind what a step left in an attribute, by its path
         self.forget()
 
     def forget(self) -> None:
         """Drop what earlier losses showed."""
         self.cuts: dict[str, Cut] = {}
         self.loss_code: set[CodeType] = set()
-        self._followers: set[str] = set()
+        self.followers: set[str] = set()
         self._caches: list[KeptTensor] = []
         self._flat: dict[str, str] = {}
         self._connected: set[str] = set()
@@ -74,6 +76,10 @@ class GradientAudit:
         refuse_spent(unread, self._report)
         if not training:
             tracer.note_caches()
+            return
+        for key, item in find_kept(self.model, self.prefix).tensors.items():
+            if key not in kept.tensors:
+                self._made_from.setdefault(item.path, set()).update(tracer.weights_cut_from(item.tensor))
 
     def next_step(self) -> None:
         """Start afresh without leaving `watching`."""
@@ -109,7 +115,7 @@ class GradientAudit:
 
     def cut_off(self, missing: Collection[str]) -> list[str]:
         """Those of the parameters without a gradient that shaped the loss, and that the step did not update itself."""
-        return [name for name in missing if name in self.cuts and name not in self._followers]
+        return [name for name in missing if name in self.cuts and name not in self.followers]
 
     def check(self, missing: Collection[str]) -> None:
         """Raise if a parameter that is `missing` its gradient should have had one. Warn if it has only a penalty's."""
@@ -153,7 +159,7 @@ class GradientAudit:
             for name in tracer.names_behind(cut, seen):
                 self.cuts.setdefault(name, cut)
         self.loss_code |= tracer.loss_code
-        self._followers |= tracer.followers()
+        self.followers |= tracer.followers()
 
     def _read_graph(self, tracer: CutTracer, loss: Tensor, reached: list[Tensor], all_nodes: set[Node]) -> None:
         self._penalized.update(filter(None, map(tracer.name_of, reached)))
@@ -184,6 +190,9 @@ class GradientAudit:
             sources = self._sources_of(cache)
             if sources is not None:
                 certain = [name for name in below if _attribute(name, cache.holder) in sources]
+            elif cache.path in self._made_from and not was_made_by_a_call:
+                sources = self._made_from[cache.path]
+                certain = [name for name in below if name in sources]
             else:
                 certain = [name for name in below if was_made_by_a_call or name.rpartition(".")[0] == cache.holder]
             if certain:

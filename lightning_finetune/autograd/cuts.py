@@ -103,6 +103,12 @@ class CutTracer(Watcher):
         names = (self.name_of(leaf) for leaf in leaves(cut.sources, seen))
         return [*cut.names, *filter(None, names)]
 
+    def weights_cut_from(self, tensor: Tensor) -> set[str]:
+        """The parameters that shaped its value through a cut."""
+        seen: set[Node] = set()
+        cuts = (event for event in self.events_behind(tensor) if isinstance(event, Cut))
+        return {name for cut in cuts for name in self.names_behind(cut, seen)}
+
     def followers(self) -> set[str]:
         """The parameters into which the step wrote a value that comes from other parameters, such as their average."""
         found = set()

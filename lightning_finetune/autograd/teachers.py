@@ -29,8 +29,12 @@ def has_twins(weights: Iterable[Tensor], others: Iterable[Tensor]) -> bool:
     return not Counter(weight.shape for weight in weights) - Counter(other.shape for other in others)
 
 
+def is_named_like_one(name: str) -> bool:
+    return any(map(_NAMED_LIKE_ONE.search, name.lower().split(".")))
+
+
 def looks_like_a_copy(part: str, weights: list[Tensor], others: list[Tensor]) -> bool:
-    if _NAMED_LIKE_ONE.search(part.rpartition(".")[2].lower()):
+    if is_named_like_one(part.rpartition(".")[2]):
         return True
     return all(any(_are_equal(weight, other) for other in others) for weight in weights)
 

@@ -21,7 +21,10 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class RawSteps:
-    """Calls `before` and `after` around each such step of the module's parameters, for the callback named `user`."""
+    """Calls `before` and `after` around each such step of the module's parameters, for the callback named `user`.
+
+    A step under a loss scaler gets no `before`.
+    """
 
     def __init__(self, trainer: Trainer, user: str, before: Hook, after: Hook = lambda optimizer: None) -> None:
         self._trainer, self._user = trainer, user
@@ -35,9 +38,9 @@ class RawSteps:
             return step(*args, **kwargs)
 
     def _enter(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-        counts = not self._running and self._is_raw(optimizer) and self._is_unscaled(optimizer)
+        counts = not self._running and self._is_raw(optimizer)
         self._running.append(counts)
-        if not counts:
+        if not (counts and self._is_unscaled(optimizer)):
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):

@@ -88,9 +88,10 @@ class Suspects:
         self._idle = idle
         self._penalized |= self._audit.only_penalized()
         learners = [name for name, weight in parameters.items() if id(weight) in learning]
-        others: list[Tensor] = [parameters[name] for name in parameters.keys() - names]
+        resting = parameters.keys() - {*names, *learners}
         for part, members in parts_apart_from(new, learners).items():
-            self._add_part(part, {name: parameters[name] for name in members}, others)
+            students = [*learners, *(name for name in resting if not self._is_teacher_of(name, part))]
+            self._add_part(part, {name: parameters[name] for name in members}, [parameters[name] for name in students])
 
     def note_step(self, stepping: Collection[int], learning: Collection[int]) -> None:
         """Both hold ids: of the parameters in an optimizer's step, and of those with a gradient from the data."""
@@ -119,6 +120,11 @@ class Suspects:
 
     def _was_pausing(self, suspect: _Suspect) -> bool:
         return suspect.had_learned and (self._take_turns or suspect.steps < _STEPS_FOR_A_COPY)
+
+    def _is_teacher_of(self, name: str, part: str) -> bool:
+        """A student that is cut off has a twin and an updater too, and must not pass for its teacher's teacher."""
+        is_named_so = teachers.is_named_like_one(name) and not teachers.is_named_like_one(part)
+        return is_named_so or name in self._audit.followers
 
     def _add_part(self, part: str, weights: dict[str, Tensor], others: list[Tensor]) -> None:
         members = list(weights.values())

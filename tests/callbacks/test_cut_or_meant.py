@@ -95,6 +95,19 @@ def test_a_teacher_that_nothing_updates_is_named():
         fit(Distilling(), examples(), GradientCollector())
 
 
+@pytest.mark.parametrize(("kind", "teacher_is_frozen"), [(AfterEachStep, True)])
+def test_a_student_that_is_cut_off_is_not_taken_for_a_teacher(kind, teacher_is_frozen):
+    class Cut(kind):
+        def on_train_epoch_end(self):
+            follow(self.teacher.body, self.net.body)
+
+    module = Cut()
+    module.teacher.requires_grad_(not teacher_is_frozen)
+    module.net.body.register_forward_hook(lambda part, inputs, output: output.detach())
+    with pytest.raises(GradientError, match=r'(?s)`detach`.*Unfreeze\({"net.body.\*": None}\)'):
+        fit(module, examples(), GradientCollector())
+
+
 def one_half(self, x, labels, *, trains_body):
     if trains_body:
         return self.net.body(x).square().mean()
@@ -150,6 +163,17 @@ def head_on_decorated(self, x, labels):
 def test_the_cited_line_is_that_of_the_no_grad(step, cited):
     with pytest.raises(GradientError, match=line_of(cited, "no_grad")):
         fit(Stepping(network(), step), examples(), GradientCollector())
+
+
+def test_a_weight_that_reaches_the_loss_only_through_the_last_steps_state_is_named():
+    def step(self, x, labels):
+        loss = cross_entropy(self.net(x + getattr(self, "state", 0)), labels)
+        self.state = self.memory(x).detach()
+        return loss
+
+    module = Stepping(network(), step, memory=linear(), unused=torch.nn.Parameter(torch.zeros(1)))
+    with pytest.raises(GradientError, match=r"(?s)^'memory.weight' and 1 more.*uses 'state' instead"):
+        fit(module, examples(), GradientCollector())
 
 
 def test_a_turn_that_never_comes_is_named():
@@ -240,5 +264,6 @@ def test_manual_optimization_that_goes_around_lightning_is_checked(way):
 
 def test_raw_steps_under_a_loss_scaler_are_said_to_be_left_out():
     plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=1.0))
-    with pytest.warns(FineTuneWarning, match="GradientCollector leaves out the steps of SGD"):
+    with pytest.warns(FineTuneWarning, match="GradientCollector leaves out the steps of SGD") as said:
         fit(around_lightning("raw optimizer"), examples(), GradientCollector(), plugins=[plugin])
+    assert [each.category for each in said].count(FineTuneWarning) == 1

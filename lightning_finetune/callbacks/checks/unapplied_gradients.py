@@ -29,7 +29,6 @@ class UnappliedGradients(Check):
             self._arrived = {id(weight) for weight in self.module.parameters() if weight.grad is not None}
 
     def before_update(self, optimizer: Optimizer) -> None:
-        self._has_stepped = True
         weights = optimized_parameters(optimizer) if self._arrived else []
         if any(weight.grad is not None for weight in weights):
             self._has_applied, self._arrived = True, set()
@@ -41,6 +40,9 @@ class UnappliedGradients(Check):
                 "its gradients were zeroed after the backward pass.\n"
                 "Call zero_grad(), then the backward pass, then step()."
             )
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        self._has_stepped = True
 
     def after_batch(self) -> None:
         self._batches += 1
