@@ -120,6 +120,37 @@ def test_a_model_trains_on_its_own_loss(task, accumulate):
     assert trainer.callback_metrics["val/loss"] == pytest.approx(sum(losses).item() / 12)
 
 
+@pytest.mark.parametrize("task", TASKS)
+def test_it_trains_as_the_trainer_of_transformers(task, tmp_path):
+    class Reference(transformers.Trainer):
+        def get_train_dataloader(self):
+            return serve(batches)
+
+        def compute_loss(self, model, inputs, **options):
+            torch.manual_seed(next(indices))
+            return super().compute_loss(model, inputs, **options)
+
+    model, batches = prepare(task)
+    fit(SeededSteps(model, optimizer=MOMENTUM), batches, accumulate_grad_batches=3, max_epochs=1)
+    reference, indices = prepare(task)[0], iter(range(len(batches)))
+    arguments = transformers.TrainingArguments(
+        tmp_path,
+        num_train_epochs=1,
+        gradient_accumulation_steps=3,
+        lr_scheduler_type="constant",
+        max_grad_norm=0,
+        save_strategy="no",
+        report_to="none",
+        use_cpu=True,
+    )
+    # Left to guess, it adds up the batches of a model that drops the count, and counts GPT-2's first tokens too.
+    reference.accepts_loss_kwargs = task in FIRST_COUNTED_LABEL
+    if task == "gpt2":
+        reference.loss_type = "ForCausalLM"
+    Reference(reference, arguments, optimizers=(MOMENTUM(reference.parameters()), None)).train()
+    assert_same(model, reference)
+
+
 def per_token(logits, labels):
     return cross_entropy(logits.mT, labels)
 
