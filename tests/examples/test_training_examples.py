@@ -4,6 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from lightning_finetune import FineTuneWarning, GradientError
+
+ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 EXPECTED = {
@@ -31,7 +34,15 @@ EXPECTED = {
 @pytest.mark.parametrize("name", EXPECTED)
 def test_example(name, capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    runpy.run_path(str(Path(__file__).parents[2] / "examples" / f"{name}.py"), run_name="__main__")
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     output = capsys.readouterr().out
     for pattern in EXPECTED[name]:
         assert re.search(pattern, output), output
+
+
+def test_the_readme_quotes_what_the_example_says(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    with pytest.warns(FineTuneWarning) as said, pytest.raises(GradientError) as error:
+        runpy.run_path(str(ROOT / "examples" / "two_faults.py"), run_name="__main__")
+    (warning,) = [each.message for each in said if each.category is FineTuneWarning]
+    assert f"{warning}\n\nGradientError: {error.value}\n" in (ROOT / "README.md").read_text(encoding="utf-8")
