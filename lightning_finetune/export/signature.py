@@ -21,6 +21,7 @@ from lightning_finetune.torchscript.source_lines import Line
 
 Inputs = tuple[Tensor, ...]
 Parameter = inspect.Parameter
+_MOST_AXES_OF_A_SIZE = 3
 
 
 def forward_parameters(model: nn.Module) -> list[inspect.Parameter]:
@@ -80,7 +81,8 @@ class Signature:
     def of(cls, model: nn.Module, call: Call) -> "Signature":
         call = in_forward_order(model, call)
         by_position, leaves = positional_names(model), call.leaves()
-        rows = {len(tensor) for tensor in call.tensors()[:1] if tensor.dim() > 0}
+        shape = next((tensor.shape for tensor in call.tensors()), ())
+        rows = set(shape[:1])
 
         def named(path: Path) -> Path:
             if not isinstance(path[0], int):
@@ -88,7 +90,7 @@ class Signature:
             return (by_position[path[0]] if path[0] < len(by_position) else f"input_{path[0]}", *path[1:])
 
         places = {path: spelled(named(path)[0], path[1:]) for path in leaves}
-        forms = {path: form for path, value in leaves.items() if (form := _form(value, rows))}
+        forms = {path: form for path, value in leaves.items() if (form := _form(value, shape))}
         names = dict(zip(forms, _distinct_names([named(path) for path in forms]), strict=True))
         constants = []
 
@@ -134,15 +136,25 @@ def _has_an_item_per_row(value: Any, rows: set[int]) -> bool:
     return (is_list or is_array) and len(value) in rows
 
 
-def _form(value: Any, rows: set[int]) -> str | None:
+def _form(value: Any, first_shape: Sequence[int]) -> str | None:
     """How the model takes a value that has to be an input of the file. Lengths often come as a list."""
     if isinstance(value, Tensor):
         return "tensor"
     if isinstance(value, np.ndarray):
         return "numpy" if value.dtype.kind in "biuf" else None
-    if _has_an_item_per_row(value, rows) and all(isinstance(item, int | float) for item in value):
+    if type(value) not in (list, tuple) or not all(isinstance(item, int | float) for item in value):
+        return None
+    if _has_an_item_per_row(value, set(first_shape[:1])) or _are_lengths(value, first_shape):
         return "tolist"
     return None
+
+
+def _are_lengths(numbers: Sequence[float], shape: Sequence[int]) -> bool:
+    """Of the rows of a padded tensor, which may have time first. `zip(*batch)` gives them as a tuple."""
+    is_like_a_size = len(numbers) <= _MOST_AXES_OF_A_SIZE and len(set(numbers)) <= 1
+    if is_like_a_size or len(shape) < 2 or not all(type(each) is int and each >= 0 for each in numbers):
+        return False
+    return any(len(numbers) == rows and max(numbers) <= steps for rows, steps in (shape[:2], shape[1::-1]))
 
 
 def _distinct_names(paths: list[Path]) -> list[str]:

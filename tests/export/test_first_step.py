@@ -129,3 +129,32 @@ def test_training_goes_as_it_would_with_no_callback(suffix, path):
 
     torch.testing.assert_close(trained(TrialAlone(path.with_suffix(suffix))), trained(), atol=0, rtol=0)
     assert not list(path.parent.iterdir())
+
+
+@pytest.mark.parametrize(("kind", "time_axis"), [(tuple, 1), (list, 0)])
+def test_lengths_in_a_tuple_or_beside_a_time_first_tensor_are_an_input(path, kind, time_axis):
+    class Masked(NoForward):
+        def forward(self, x, lengths):
+            x = x.movedim(time_axis, 1)
+            is_real = torch.arange(x.size(1)) < torch.as_tensor(lengths)[:, None]
+            return self.net(x * is_real[..., None])
+
+        def training_step(self, batch):
+            return self(torch.randn(3, 5, models.SIZE).movedim(1, time_axis), kind([5, 2, 4])).square().mean()
+
+    module = Masked()
+    fit(module, [torch.zeros(3)] * 2, Export(path))
+    x, lengths = torch.randn(4, 6, models.SIZE).movedim(1, time_axis), torch.tensor([1, 6, 3, 2])
+    torch.testing.assert_close(load(path)(x, lengths), module(x, lengths))
+
+
+def test_a_size_that_the_step_passes_stays_with_its_tensors(path):
+    class Counting(NoForward):
+        def forward(self, x, rows):
+            return self.net(x.view(rows, 5, models.SIZE))
+
+        def training_step(self, batch):
+            return self(batch, len(batch)).square().mean()
+
+    with pytest.warns(FineTuneWarning, match="bakes in rows=3"):
+        fit(Counting(), [torch.randn(rows, 5, models.SIZE) for rows in (3, 3, 2)], Export(path))
