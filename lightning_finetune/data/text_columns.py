@@ -18,6 +18,7 @@ from lightning_finetune.wording import listing
 _TEXT_KEY, _LABEL_KEY = "data.text_column", "data.label_column"
 _LIST_WORDS = {"tags", "labels", "categories", "topics", "genres", "emotions", "aspects", "classes", "intents"}
 _ENTITY_WORDS = {"ner", "entity", "entities", "label", "labels", "slots", "bio", "iob", "upos"}
+_OUTRIGHT_LABEL_WORDS = {"label", "labels", "class", "target", "y", "sentiment"}
 _PHRASE_TAGS = {"B-NP", "B-VP"}
 _ROWS_LOOKED_AT = 200
 
@@ -89,6 +90,8 @@ def _find_labels(table: Table, texts: list[int], task: type[Task] | None) -> lis
     is_named = bool(column.words & (names.LABEL_WORDS | names.SECOND_CHOICE_LABEL_WORDS))
     if task and issubclass(task, Regression) and not _holds_numbers(column):
         return _find_other_labels(table, texts, columns, task) or [usual]
+    if is_named and task is None and not column.words & _OUTRIGHT_LABEL_WORDS:
+        _refuse_one_of_many_flags(table, texts, usual)
     others = [] if is_named and task is not MultiLabel else _find_other_labels(table, texts, columns, task)
     if not others or others == [usual] or (is_named and column.distinct > 2 and _holds_lists(column)):
         return [usual]
@@ -100,6 +103,15 @@ def _find_labels(table: Table, texts: list[int], task: type[Task] | None) -> lis
         Classification,
         MultiLabel,
     )
+
+
+def _refuse_one_of_many_flags(table: Table, texts: list[int], usual: int) -> None:
+    """`feedback` is a usual name of the label, but not between `bug` and `question`."""
+    flags = find_flags(table, texts)
+    if usual in flags and len(flags) > 2:
+        others = listing([table.columns[at] for at in flags if at != usual])
+        finding = f"{table.path} has 0 and 1 in {table.columns[usual]!r}, and also in {others}"
+        raise doubt(finding, Classification, MultiLabel)
 
 
 def _find_other_labels(table: Table, texts: list[int], columns: list[Column], task: type[Task] | None) -> list[int]:
@@ -156,6 +168,9 @@ def _tagged_words(table: Table, texts: list[int], labels: list[int], task: type[
     """The columns of words and of their tags, if the file has such."""
     words_at = texts[0] if texts else find_words_column(table, labels)
     tags = _tag_columns(table, words_at)
+    if not tags and not texts:  # The only lists may be the tags of a plain text.
+        tags = _tag_columns(table, None)
+        words_at = None if tags else words_at
     if task is None and not (set(labels) & {column.at for column in tags} if labels else tags):
         return None
     if len(texts) > 1 or len(labels) > 1:
@@ -183,11 +198,22 @@ def _tag_columns(table: Table, words_at: int | None) -> list[Column]:
             return False
         tags = [tags_in(cell) for cell in cells]
         agreeing = sum(len(each) == length > 0 for each, length in zip(tags, lengths, strict=False) if length)
-        return agreeing > 0.8 * len(cells) or (
-            max(map(len, tags)) > 1 and are_span_tags([tag for each in tags for tag in each])
-        )
+        if agreeing > 0.8 * len(cells) or _has_an_item_per_word(cells, rows, column.at):
+            return True
+        return max(map(len, tags)) > 1 and are_span_tags([tag for each in tags for tag in each])
 
     return list(filter(holds_tags, columns))
+
+
+def _has_an_item_per_word(cells: list[str], rows: list[list[str]], at: int) -> bool:
+    """Whether these lists are as long as the plain texts of another column."""
+    sizes = [len(lists.items_of(cell) or ()) for cell in cells]
+    for other, texts in enumerate(zip(*rows, strict=True)):
+        plain = [0 if lists.is_enclosed(text) else len(text.split()) for text in texts]
+        agreeing = [size for size, words in zip(sizes, plain, strict=False) if size == words > 1]
+        if other != at and len(agreeing) > 0.8 * len(cells):
+            return True
+    return False
 
 
 def _likeliest_tags(columns: list[Column]) -> list[Column]:

@@ -95,7 +95,11 @@ def _examine_separated(counts: Counter[str]) -> Finding | None:
             is_common = sum(counts[cell] for cell in joined) >= _SURE_SHARE_OF_LISTS * counts.total()
             is_sure = is_common and len(joined) > 1 and separator in lists.SEPARATORS
             tasks = (MultiLabel,) if is_sure else (Classification, MultiLabel)
-            return Finding(tasks, f"seems to hold several labels in a cell, such as {listing(joined, 2)}")
+        elif joined and separator in lists.SEPARATORS and lists.has_moving_parts(counts, separator):
+            tasks = (Classification, MultiLabel)
+        else:
+            continue
+        return Finding(tasks, f"seems to hold several labels in a cell, such as {listing(joined, 2)}")
     return None
 
 

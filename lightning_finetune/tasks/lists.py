@@ -99,3 +99,11 @@ def joins_labels(counts: Counter[str], separator: str) -> bool:
     if separator in LOOSE_SEPARATORS:
         return share_free >= 0.9 and sum(len(parts) > 1 for parts, _ in rows) >= 3
     return share_free >= 0.5
+
+
+def has_moving_parts(counts: Counter[str], separator: str) -> bool:
+    """Whether parts after the first often change places, as in `toxic,insult` and `toxic,obscene,insult`."""
+    rows = [(parts_of(cell.casefold(), separator)[1:], count) for cell, count in counts.items()]
+    places = Counter(part for part, _ in {(part, at) for parts, _ in rows for at, part in enumerate(parts)})
+    moving = sum(count for parts, count in rows if any(places[part] > 1 for part in parts))
+    return 3 * moving > sum(count for parts, count in rows if parts)

@@ -55,7 +55,7 @@ class MultiLabel(Task):
 
     @classmethod
     def settle(cls, files: Sequence[LabelColumn]) -> Mapping[str, str]:
-        names_of_cell = _names_of_cells(sum((file.counts for file in files), Counter[str]()))
+        names_of_cell = _names_of_cells([file.counts for file in files])
         _refuse_rows_of_numbers(list(names_of_cell.values()), files[0])
         single = [file._replace(counts=Counter()) for file in files]
         for file, names in zip(files, single, strict=True):
@@ -168,10 +168,14 @@ class MultiLabel(Task):
         return {**super().config(), "problem_type": "multi_label_classification"}
 
 
-def _names_of_cells(counts: Counter[str]) -> dict[str, list[str]]:
-    separator = lists.separator_of(counts)
+def _names_of_cells(files: list[Counter[str]]) -> dict[str, list[str]]:
+    usual = lists.separator_of(sum(files, Counter[str]()))
+    separators = {}
+    for counts in files:
+        own = lists.separator_of(counts)
+        separators |= dict.fromkeys(counts, own if own and lists.joins_labels(counts, own) else usual)
     names_of_cell = {}
-    for cell in counts:
+    for cell, separator in separators.items():
         items = lists.items_of(cell)
         if items is None:
             items = [] if cell.strip().lower() in _NO_LABEL else lists.parts_of(cell, separator)

@@ -1,5 +1,6 @@
 """A number for each row."""
 
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -52,7 +53,9 @@ class Regression(Task):
         marks = numbers.decimal_marks(cells)
         for file in files:
             classes.warn_of_rare_minus_one(file)
-        return {cell: repr(_value(cell, marks, file)) for file in files for cell in file.counts}
+        # Beside a whole 576, 3.824 may well be in the thousands.
+        has_hundreds = any(re.fullmatch(r"\D*\d{3}\D*", cell) for cell in cells)
+        return {cell: repr(_value(cell, marks, file, has_hundreds)) for file in files for cell in file.counts}
 
     @classmethod
     def from_labels(cls, column: LabelColumn) -> "Regression":
@@ -128,14 +131,14 @@ class Regression(Task):
         return f"Numbers from {targets.min():,.10g} to {targets.max():,.10g}."
 
 
-def _value(cell: str, marks: set[str], file: LabelColumn) -> float:
+def _value(cell: str, marks: set[str], file: LabelColumn, has_hundreds: bool) -> float:
     """`marks` are the decimal marks that the run's other cells prove."""
     values = numbers.readings(cell)
     if len(set(values.values())) == 1:
         return next(iter(values.values()))
     if len(marks) == 1:
         return values[next(iter(marks))]
-    if "." in cell:
+    if "." in cell and not has_hundreds:
         return values["."]
     raise DataError(
         f"{file} has the number {cell.strip()!r}, which can be {values['.']:g} or {values[',']:g}.\n"

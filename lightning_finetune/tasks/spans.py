@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 OUTSIDE = "O"
-_PREFIXED = re.compile(r"([BIESLUM])[-_](\S.*)")
+_PREFIXED = re.compile(r"([BIESLUMbi])[-_](\S.*)")
 _SUFFIXED = re.compile(r"(\S+)[-_]([BI])")
 _NO_TAG = (OUTSIDE, "o", "0", "_", "-")
 # What a span is called where the tags are a bare B and I.
@@ -30,7 +30,7 @@ def are_span_tags(tags: Sequence[str]) -> bool:
     outside, placed = sum(tag in _NO_TAG[:3] for tag in tags), sum(map(has_position, tags))
     if set(tags) == {"B", "I", OUTSIDE}:
         return True
-    has_start = any(tag.startswith(("B", "I", "U", "S")) or tag.endswith("B") for tag in tags if has_position(tag))
+    has_start = any(tag.startswith(("B", "I", "U", "S", "b")) or tag.endswith("B") for tag in tags if has_position(tag))
     return outside > 0 and has_start and outside + placed >= 0.95 * len(tags)
 
 
@@ -55,7 +55,7 @@ def _position_and_label(tag: str, runs_join: bool) -> tuple[str, str]:
     if tag in (_NO_TAG if runs_join else (OUTSIDE, "_")):
         return OUTSIDE, ""
     if prefixed := _PREFIXED.fullmatch(tag):
-        return prefixed[1], prefixed[2]
+        return prefixed[1].upper(), prefixed[2]
     if suffixed := _SUFFIXED.fullmatch(tag):
         return suffixed[2], suffixed[1]
     if runs_join and tag in ("B", "I"):

@@ -297,3 +297,58 @@ def test_read_labelled_text_warns_of_what_is_not_one_text_and_one_class(write, w
     with pytest.warns(FineTuneWarning) as caught:
         read_labelled_text(write("rows.txt"))
     assert any(warning in str(each.message) for each in caught)
+
+
+def test_a_usual_name_among_many_flags_leaves_doubt():
+    rows = [(text, at % 2, at // 2 % 2, at // 4 % 2) for at, text in enumerate(TEXTS)]
+    with pytest.raises(DataError, match=r"(?s)'feedback'.*'bug'.*data.task=multi_label"):
+        load(tiny.write_csv("rows.csv", rows, header=("text", "bug", "feedback", "question")))
+    assert load(tiny.write_csv("rows.csv", rows, header=("text", "bot", "label", "long"))).labels == ["0", "1"]
+
+
+def test_a_held_out_file_needs_all_flags():
+    rows = [(text, at % 2, at // 2 % 2, at // 4 % 2) for at, text in enumerate(TEXTS)]
+    training = tiny.write_csv("rows.csv", rows[:80], header=("text", "price", "size", "smell"))
+    test = tiny.write_csv("test.csv", [row[:3] for row in rows[80:]], header=("text", "price", "size"))
+    with pytest.raises(DataError, match="lacks the label columns 'smell'"):
+        load(training, test_path=str(test))
+
+
+def test_lists_with_a_fixed_first_label_leave_doubt():
+    cells = ["toxic", "toxic,obscene", "toxic,insult", "toxic,obscene,insult"]
+    with pytest.raises(DataError, match=r"data\.task=multi_label"):
+        load(labelled(30 * cells))
+
+
+def test_each_file_has_its_own_separator():
+    training = tiny.write_csv("rows.csv", zip(TEXTS[:80], map("|".join, LISTS), strict=False), header=("text", "tags"))
+    test = tiny.write_csv("test.csv", zip(TEXTS[80:], map(",".join, LISTS), strict=False), header=("text", "tags"))
+    assert load(training, test_path=str(test)).labels == ["price", "size", "smell"]
+
+
+def test_fasttext_labels_before_a_tab():
+    cells = 40 * ["__label__a", "__label__a __label__b", "__label__c"]
+    assert load(written("rows.txt", map("\t".join, zip(cells, TEXTS, strict=True)))).labels == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("tags", [["NOUN", "VERB", "ADJ"], ["b-per", "i-per", "o"]])
+def test_a_word_per_line_needs_no_full_stops(tags):
+    lines = [f"w{at}x{place}\t{tag}" if tag else "" for at in range(40) for place, tag in enumerate([*tags, None])]
+    assert load(written("rows.txt", lines)).learning_task.name == "tagging"
+
+
+def test_a_tag_for_each_word_of_a_plain_text():
+    records = [{"text": text, "labels": [["O", "PER"][len(word) % 2] for word in text.split()]} for text in TEXTS]
+    assert load(written("rows.jsonl", map(json.dumps, records))).learning_task.name == "tagging"
+
+
+def test_a_query_of_one_recurring_word_is_half_of_a_pair(bert):
+    rows = [(["tea", "jam", "salt"][at % 3], text, at % 2) for at, text in enumerate(TEXTS)]
+    data = load(tiny.write_csv("rows.csv", rows, header=("query", "document", "label")), tokenizer=str(bert))
+    assert data.row_encoder.column_names == ["query", "document"]
+
+
+def test_a_point_that_may_separate_thousands_is_refused():
+    prices = [f"{101 + 70 * at:,}".replace(",", ".") for at in range(len(TEXTS))]
+    with pytest.raises(DataError, match=r"can be 1\.011 or 1011"):
+        load(labelled(prices, "price"), task="regression")

@@ -17,8 +17,8 @@ _BYTE_ORDER_MARKS = {
 _EVIDENCE_LINES = 500
 _EVIDENCE_CHUNKS = 32
 _EVIDENCE_LINE_BYTES = 1_000_000
-# Hidden from chardet: control characters, and what it takes for a foreign word: a lone sign, a hard space, an acute.
-_MISLEADING = re.compile(rb"[\0-\x1f]|(?<![0-\xff])[\x80-\xff](?![0-\xff])|(?<=[ -~])[\xa0\xb4](?=[ -~])")
+# Hidden from chardet: control characters, and what it takes for foreign: a lone sign, a hard space, an apostrophe.
+_MISLEADING = re.compile(rb"[\0-\x1f]|(?<![0-\xff])[\x80-\xff](?![0-\xff])|(?<=[ -~])[\x92\xa0\xb4](?=[ -~])")
 # Long stretches of ASCII would drown the other letters, so only their ends are kept.
 _LONG_ASCII = re.compile(rb"([ -~]{12})[ -~]+([ -~]{12})")
 

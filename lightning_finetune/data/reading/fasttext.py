@@ -11,11 +11,14 @@ _PREFIX = "__label__"
 _LINE = re.compile(rf"((?:{_PREFIX}\S+(?:\s+|$))*)(?:,\s)?(.*)", re.DOTALL)
 # With a tab or a comma after the label, the file is a table like any other.
 _TYPICAL_START = re.compile(rf"{_PREFIX}[^\s,;]+ ")
+_TWO_LABELS = re.compile(rf"{_PREFIX}\S+\s+{_PREFIX}")
+_LABEL_AND_TAB_OR_SPACE = re.compile(rf"{_PREFIX}[^\s,;]+\s")
 
 
 def read_fasttext(text: Text) -> Table | None:
     lines = [line for line in text.head.split("\n", 100)[:100] if line.strip()]
-    if sum(_TYPICAL_START.match(line) is not None for line in lines) <= 0.8 * len(lines):
+    start = _LABEL_AND_TAB_OR_SPACE if any(map(_TWO_LABELS.match, lines)) else _TYPICAL_START
+    if sum(start.match(line) is not None for line in lines) <= 0.8 * len(lines):
         return None
 
     def read_rows() -> Iterator[Row]:

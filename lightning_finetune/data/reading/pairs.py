@@ -31,9 +31,11 @@ def find_pair(table: Table, other_than: Collection[int] = ()) -> tuple[int, int]
     columns = {re.sub(r"[\W_]", "", table.columns[each.at].casefold()): each for each in profile(table, other_than)}
     marked = [(stem + first, stem + second) for stem in sorted(_STEMS) for first, second in _MARKS]
     marked += [(first + stem, second + stem) for stem in sorted(_STEMS) for first, second in _MARKS]
+    labelled = [each for each in columns.values() if each.words & {"label", "labels", "target", "score"}]
     for first, second in (*_USUAL_PAIRS, *marked):
         pair = [columns[name] for name in (first, second) if name in columns]
-        if len(pair) < 2 or not all(map(_can_be_text, pair)):
+        has_other_label = second != "answer" and bool(other_than or labelled)
+        if len(pair) < 2 or not all(_can_be_text(each, has_other_label) for each in pair):
             continue
         # Beside a column that is plainly the text, `q1` and `q2` are something else.
         if not any(name in names.TEXT_WORDS and each not in pair and _is_wordy(each) for name, each in columns.items()):
@@ -46,9 +48,9 @@ def other_text_columns(table: Table, other_than: Collection[int]) -> list[str]:
     return [table.columns[column.at] for column in profile(table, other_than) if _holds_text(column)]
 
 
-def _can_be_text(column: Column) -> bool:
-    """The `answer` to a question can be its label."""
-    return _is_wordy(column) or (not column.has_classes and any(map(_has_letter, column.filled)))
+def _can_be_text(column: Column, has_other_label: bool) -> bool:
+    """A few single words can be the classes, as in the `answer` to a question."""
+    return _is_wordy(column) or ((has_other_label or not column.has_classes) and any(map(_has_letter, column.filled)))
 
 
 def _holds_text(column: Column) -> bool:

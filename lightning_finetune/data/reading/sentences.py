@@ -15,6 +15,7 @@ _WORDS_NAMES = {"tokens", "token", "words", "word", "form"}
 _SENTENCE_ID = re.compile(r"(sentence|sent|satz)[\W_]*(id|idx|index|no|nr|num|number)?[\W_]*", re.IGNORECASE)
 _SENTENCE_ENDS = frozenset(".!?\u3002\u0964")
 _MOST_COLUMNS = 20
+_MOST_WORDS_ON_AVERAGE = 40
 
 
 def listed_words(cell: str) -> list[str] | None:
@@ -48,7 +49,8 @@ def tag_places(columns: Sequence[str], sample: Sequence[Row], *, is_announced: b
         at for at in tags if 2 * sum(len({row.values[at] for row in each}) > 1 for each in sentences) > len(sentences)
     ]
     has_ends = 3 * sum(each[-1].values[word_at] in _SENTENCE_ENDS for each in sentences) > len(sentences)
-    return [at for at in tags if 2 * cells[at].count(OUTSIDE) > len(rows) or (at in varying and has_ends)]
+    are_sentences = has_ends or len(rows) <= _MOST_WORDS_ON_AVERAGE * len(sentences)
+    return [at for at in tags if 2 * cells[at].count(OUTSIDE) > len(rows) or (at in varying and are_sentences)]
 
 
 def as_sentences(table: Table, *, is_announced: bool = False) -> Table | None:

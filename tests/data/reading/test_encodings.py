@@ -44,7 +44,19 @@ def test_another_code_page_is_guessed_with_a_warning_or_named(tmp_path, encoding
 @pytest.mark.parametrize("count", [1, 30])
 @pytest.mark.parametrize(
     "text",
-    [*WESTERN, "A café classic", "Paid £20", "Only € 5", "5 × 7", "very\xa0good", "don´t", "OTTO Café", "thé\0 ok"],
+    [
+        *WESTERN,
+        "A café classic",
+        "Paid £20",
+        "Only € 5",
+        "5 × 7",
+        "very\xa0good",
+        "don´t",
+        "OTTO Café",
+        "thé\0 ok",
+        "don’t",
+        "l’autre",
+    ],
 )
 def test_a_few_western_signs_in_english_text_are_no_other_code_page(tmp_path, text, count):
     rows = reviews(texts={at: f"{text} for teapot {at}" for at in range(count)})
