@@ -54,10 +54,12 @@ class BeginSweep(Callback):
         if "max_failure_rate" not in sweeper:
             return
         # This is Optuna's. `value_for_sweeper` suits either direction, and this one keeps most scores' own sign.
-        given = [override.partition("=")[0] for override in config.hydra.overrides.hydra]
-        with read_write(sweeper):
+        overrides = config.hydra.overrides.hydra
+        given = [override.partition("=")[0].lstrip("+") for override in overrides]
+        with read_write(sweeper), read_write(overrides):
             if "hydra.sweeper.direction" not in given and OmegaConf.select(config, "data.task") != "regression":
                 sweeper.direction = "maximize"
+                overrides.append("hydra.sweeper.direction=maximize")  # Each job's config is composed anew from these.
             sweeper.max_failure_rate = 1.0
 
 

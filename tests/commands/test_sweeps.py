@@ -98,6 +98,19 @@ def test_optuna_finds_the_best_job_and_goes_on_after_failed_ones(command, quick,
     assert "0 of 2 jobs ended well" in command(*hopeless, into="hopeless", status=2).output
 
 
+@pytest.mark.parametrize("more", [[], ["hydra.sweeper.direction=minimize"]])
+def test_optuna_and_its_jobs_agree_on_the_direction(command, quick, monkeypatch, tmp_path, more):
+    def scored_by_its_seed(settings, folder):
+        return job(settings["seed"], settings["seed"] / 10, "auc")
+
+    pytest.importorskip("optuna").logging.disable_default_handler()  # It would keep this test's stream.
+    monkeypatch.setattr("lightning_finetune.commands.train._launch", scored_by_its_seed)
+    trials = ["hydra.sweeper.n_trials=3", "hydra.sweeper.n_jobs=1", "seed=choice(1,3,2)"]
+    sweep = command(*quick, *SHORT, *OPTUNA, "hydra.sweeper.sampler.seed=1", *more, *trials)
+    assert ranking(sweep.output) == [3, 2, 1]
+    assert yaml.safe_load((tmp_path / "study" / "optimization_results.yaml").read_text())["best_params"] == {"seed": 3}
+
+
 @pytest.mark.slow
 def test_under_joblib_a_failed_job_sets_the_status(quick, tmp_path):
     launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "output_dir=run"]
