@@ -162,7 +162,7 @@ class FineTuneModule(ModelWrapper):
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
         """Takes a batch as in training, or one without a target: a tensor, a sequence of one, or a mapping."""
-        return self._calls.prediction(self.model, batch)
+        return self._calls.prediction(self.model, batch, has_own_loss=self.loss is None and not self._lacks_its_loss)
 
     def _evaluate(self, batch: Any, loss_name: str, metrics: MetricCollection, loader: int) -> None:
         if loader:
@@ -232,7 +232,7 @@ class FineTuneModule(ModelWrapper):
         checkpoint[_CHECKPOINT_KEY] = {
             "version": 1,
             "has_loss": self.loss is not None or self._lacks_its_loss,
-            "is_widened": self._calls.is_widened,
+            "is_widened": self._calls.widens_for(self.model),
             "layout": self._calls.layout,
         }
 

@@ -270,6 +270,24 @@ def test_predict_leaves_out_a_target_and_never_an_input():
     torch.testing.assert_close(answers, [module(x, mask)] * 2 + [module(x)] * 2)
 
 
+class NeedsItsTarget(nn.Linear):
+    def forward(self, x, y):
+        logits = super().forward(x)
+        return None if y is None else cross_entropy(logits, y), logits
+
+
+class TakesItsTarget(NeedsItsTarget):
+    def forward(self, x, y=None):
+        return super().forward(x, y)
+
+
+@pytest.mark.parametrize("kind", [NeedsItsTarget, TakesItsTarget])
+def test_predict_leaves_out_the_models_own_loss(kind):
+    module, (x, labels) = FineTuneModule(kind(SIZE, 2)), examples()[0]
+    answers = fit(module, examples()).predict(module, serve([(x, labels), {"x": x, "y": labels}]))
+    torch.testing.assert_close(answers, [module(x, labels)[1]] * 2)
+
+
 def test_predict_says_when_it_has_to_guess():
     (x, labels), mask = examples()[0], torch.rand(6, SIZE).round()
     module = FineTuneModule(Masked(SIZE, 2), cross_entropy)
@@ -299,6 +317,18 @@ def test_weights_in_half_precision_train_and_load_in_fp32(dtype, tmp_path):
     assert_same(module.model, reference, 0)
     loaded = FineTuneModule.load_from_checkpoint(tmp_path / "last.ckpt", model=network().to(dtype), weights_only=True)
     assert_same(loaded.model, reference, 0)
+
+
+@pytest.mark.parametrize("by_the_trainer", [True, False])
+def test_a_widened_model_can_go_back_to_half_precision(by_the_trainer, tmp_path):
+    batches, path = [(x.bfloat16(), labels) for x, labels in examples()], tmp_path / "last.ckpt"
+    module = FineTuneModule(network().bfloat16(), cross_entropy)
+    with pytest.warns(FineTuneWarning, match="now in float32"):
+        fit(module, batches).save_checkpoint(path)
+    for each in (module, FineTuneModule.load_from_checkpoint(path, model=network(), weights_only=True)):
+        trainer = make_trainer(precision="bf16-true" if by_the_trainer else "32-true")
+        answers = trainer.predict(each if by_the_trainer else each.bfloat16(), serve(batches))
+        torch.testing.assert_close(answers, [module(x) for x, _ in batches])
 
 
 def test_half_precision_stays_where_it_is_asked_for_or_frozen():

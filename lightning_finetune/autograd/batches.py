@@ -54,9 +54,9 @@ def primary_output(output: Any) -> Any:
 
 
 def without_loss(output: Any) -> Any:
-    """Given its labels, a model that returns a tuple puts its loss first."""
-    starts_with_loss = isinstance(output, tuple | list) and len(output) > 1 and _is_one_number(output[0])
-    return output[1:] if starts_with_loss else output
+    """Given its labels, a model that returns a tuple puts its loss first. Without them it may put None there."""
+    has_more = isinstance(output, tuple | list) and len(output) > 1
+    return output[1:] if has_more and (output[0] is None or _is_one_number(output[0])) else output
 
 
 def own_loss(output: Any) -> Tensor | None:

@@ -10,7 +10,7 @@ from lightning_finetune.autograd.batches import TARGET_KEY, primary_output, spli
 from lightning_finetune.autograd.labels_as_input import needs_labels
 from lightning_finetune.autograd.own_loss import COUNT_KEY, count_of_labels, depends_on, require_loss
 from lightning_finetune.autograd.prediction_inputs import ends_in_target, layout_of
-from lightning_finetune.autograd.widening import widen_batch
+from lightning_finetune.autograd.widening import HALF_TYPES, widen_batch
 
 
 @dataclass
@@ -24,14 +24,14 @@ class ModelCalls:
 
     def for_a_loss(self, model: nn.Module, batch: Any) -> tuple[Any, Any]:
         """The output and the target, for a loss of the user's."""
-        args, kwargs, target = split_batch(self._prepared(batch))
+        args, kwargs, target = split_batch(self._prepared(model, batch))
         if args:
             self.layout = layout_of(batch)
-        return self._output(model, args, kwargs, target), target
+        return primary_output(self._output(model, args, kwargs, target)), target
 
     def whole(self, model: nn.Module, batch: Any, **more: Any) -> Any:
         """The model's answer to a batch with its targets."""
-        batch = self._prepared(batch)
+        batch = self._prepared(model, batch)
         if isinstance(batch, Mapping):
             return model(**batch, **more)
         if not _is_sequence(batch):
@@ -52,8 +52,15 @@ class ModelCalls:
             self._divides_by_count = depends_on(loss, divisor)
         return loss, count if self._divides_by_count else None
 
-    def prediction(self, model: nn.Module, batch: Any) -> Any:
-        batch = self._prepared(batch)
+    def prediction(self, model: nn.Module, batch: Any, *, has_own_loss: bool) -> Any:
+        output = self._output_to_predict(model, self._prepared(model, batch))
+        return primary_output(without_loss(output) if has_own_loss else output)
+
+    def widens_for(self, model: nn.Module) -> bool:
+        """The user or the Trainer may have put a widened model back into half precision."""
+        return self.is_widened and not any(weight.dtype in HALF_TYPES for weight in model.parameters())
+
+    def _output_to_predict(self, model: nn.Module, batch: Any) -> Any:
         if isinstance(batch, Mapping):
             inputs = {key: batch[key] for key in batch if key != TARGET_KEY}
             return self._output(model, (), inputs, batch.get(TARGET_KEY))
@@ -67,11 +74,11 @@ class ModelCalls:
         if call not in self._needs_labels:
             self._needs_labels[call] = needs_labels(model, args, kwargs, target)
         if self._needs_labels[call]:
-            return primary_output(without_loss(model(*args, **kwargs, **{TARGET_KEY: target})))
-        return primary_output(model(*args, **kwargs))
+            return without_loss(model(*args, **kwargs, **{TARGET_KEY: target}))
+        return model(*args, **kwargs)
 
-    def _prepared(self, batch: Any) -> Any:
-        return widen_batch(batch) if self.is_widened else batch
+    def _prepared(self, model: nn.Module, batch: Any) -> Any:
+        return widen_batch(batch) if self.widens_for(model) else batch
 
 
 def _is_sequence(batch: Any) -> bool:
