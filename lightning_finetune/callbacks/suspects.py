@@ -14,7 +14,7 @@ from lightning_finetune.autograd.cut_messages import explain, parts_apart_from
 from lightning_finetune.autograd.cuts import CACHE, Cut
 from lightning_finetune.autograd.parameters import plain_name
 from lightning_finetune.autograd.sites import frames, methods_of, project_lines
-from lightning_finetune.autograd.turns import Turns, goes_on, turns_in
+from lightning_finetune.autograd.turns import Turns, count_their_turns, goes_on, turns_in
 
 # A teacher is updated after the step, and in the first one it may equal its student.
 _STEPS_FOR_A_COPY = 3
@@ -150,7 +150,10 @@ class Suspects:
         if cuts[0].kind == CACHE:
             return Turns.NONE
         module = self._trainer.lightning_module
-        around_cuts = {line.code for cut in cuts for line in cut.stack} & set(methods_of(type(module)))
+        at_cuts = {line.code for cut in cuts for line in cut.stack}
+        if count_their_turns({type(part) for part in module.modules()}, at_cuts):
+            return Turns.SCHEDULED
+        around_cuts = at_cuts & set(methods_of(type(module)))
         running = [] if module.automatic_optimization else project_lines(frames())
         turns = turns_in({*self._audit.loss_code, *around_cuts, *(line.code for line in running)}, type(module))
         return max(turns, Turns.POSSIBLE) if goes_on(running) else turns
