@@ -54,11 +54,12 @@ class Broadcast(LossCheck):
             )
 
     def _is_meant(self, call: Call, first: Tensor, second: Tensor) -> bool:
-        """Pairs are meant among outputs, with a table of constants, and where the code itself makes room for them."""
+        """Pairs are meant among outputs, with a row of weights or constants, and where the code makes room."""
         if call.name in _LOSSES and call.kwargs.get("reduction") != "none":
             return False
         has_target = any(not tensor.requires_grad and self._data.holds(tensor) for tensor in (first, second))
-        if call.name in _BY_HAND and not has_target:
+        has_table = not self._data.holds(min(first, second, key=Tensor.dim))
+        if call.name in _BY_HAND and (has_table or not has_target):
             return True
         running = _running_functions()
         return any(self._widened_in.get(tensor) in running for tensor in (first, second))

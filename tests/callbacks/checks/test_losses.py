@@ -67,6 +67,14 @@ def test_a_loss_that_trains_badly_gets_one_warning_and_a_sound_one_none(name):
     assert_trains_as_without_us(lambda: with_loss(loss), examples(), warning, max_epochs=1)
 
 
+@pytest.mark.parametrize("row", [lambda weights: weights, torch.exp])
+def test_a_column_of_data_may_meet_a_row_of_weights_as_long_as_the_batch(row):
+    def step(self, x, labels):
+        return cross_entropy(self.net((x[:, 0].reshape(-1, 1) * row(self.net.body.bias)).sin()), labels)
+
+    assert_trains_as_without_us(lambda: Stepping(network(), step), examples(rows=5), max_epochs=1)
+
+
 def test_the_layer_that_applies_a_softmax_is_named():
     model = network().append(nn.Softmax(1))
     with pytest.warns(FineTuneWarning, match="'net.3' applies softmax"):
