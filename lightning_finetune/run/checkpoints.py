@@ -64,6 +64,7 @@ class LastCheckpoint(Checkpoint):
         self._every_n_steps, self._every_n_minutes = section["every_n_steps"], section["every_n_minutes"]
         self._signal, self._signal_time = 0, 0.0
         self._handlers = ExitStack()
+        self._waits_for_validation = False
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint[RECORD_KEY] = self._record
@@ -72,13 +73,21 @@ class LastCheckpoint(Checkpoint):
         self._handlers.enter_context(handling_stop_signals(self._note_signal))
         self._step, self._saved_at = trainer.global_step, time.monotonic()
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *batch: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
         stepped, self._step = trainer.global_step != self._step, trainer.global_step
         if trainer.global_step == trainer.max_steps:
             # Lightning validates the last weights when it is told to stop, but not at max_steps.
             trainer.should_stop = True
-        # Resumed from an epoch's last batch, Lightning would skip that epoch's validation.
-        if stepped and not trainer.is_last_batch and not trainer.should_stop:
+        may_save = stepped and not trainer.is_last_batch and not trainer.should_stop
+        # Resumed from a batch that a validation follows, Lightning would skip that validation.
+        self._waits_for_validation = may_save and _validates_after(trainer, batch_idx)
+        if may_save and not self._waits_for_validation:
+            self._save(trainer, due=self._is_due())
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._waits_for_validation and not trainer.should_stop:
             self._save(trainer, due=self._is_due())
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -111,6 +120,15 @@ class LastCheckpoint(Checkpoint):
             self._saved_at = time.monotonic()
         if stop:
             _stop(f"Stopped and saved after step {trainer.global_step}", stop, self._folder)
+
+
+def _validates_after(trainer: Trainer, batch_idx: int) -> bool:
+    every, epochs = trainer.val_check_batch, trainer.check_val_every_n_epoch
+    if not (trainer.enable_validation and isinstance(every, int)):  # An interval of time has no fixed batch.
+        return False
+    if epochs is None:
+        return (trainer.fit_loop.total_batch_idx + 1) % every == 0
+    return (trainer.current_epoch + 1) % epochs == 0 and (batch_idx + 1) % every == 0
 
 
 class BestWeights(Callback):

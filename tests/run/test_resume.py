@@ -61,6 +61,25 @@ def test_stopped_again_and_again_it_ends_with_the_same_bits(command, quick, monk
     assert all(histories[0][key] == histories[1][key] for key in ("losses", "gradient_norms", "validations", "rows"))
 
 
+@pytest.mark.parametrize("more", [[], ["+trainer.check_val_every_n_epoch=null"]], ids=["by epoch", "across epochs"])
+def test_a_resume_skips_no_validation_within_an_epoch(command, quick, monkeypatch, more):
+    arguments = [*quick, *more, DISTURB, "+trainer.val_check_interval=3", "baselines=false", "resume=true"]
+    unbroken = command(*arguments, into="unbroken")
+    monkeypatch.setenv("DISTURB", "crash 4")
+    with pytest.raises(Crash):
+        command(*arguments, "checkpoint.every_n_steps=3")
+    assert Run(Path("run")).checkpoint()["global_step"] == 3
+    for step in (5, 11 if more else 10):
+        monkeypatch.setenv("DISTURB", f"SIGTERM {step}")
+        assert command(*arguments, status=128 + signal.SIGTERM).checkpoint()["global_step"] == step + 1
+    monkeypatch.delenv("DISTURB")
+    resumed = command(*arguments)
+
+    assert_same_bits(resumed, unbroken)
+    validations = [run.checkpoint()["callbacks"]["History"]["validations"] for run in (resumed, unbroken)]
+    assert validations[0] == validations[1] and [each["step"] for each in validations[0][:2]] == [3, 6]
+
+
 def test_changes_are_named(command, quick, reviews):
     before = command(*quick, "trainer.max_epochs=1").files()
     arguments = [*quick, "trainer.max_epochs=1", "resume=true"]
