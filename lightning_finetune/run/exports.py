@@ -21,7 +21,7 @@ from lightning_finetune.torchscript.capture import is_compiled
 
 
 class RunExport(Export):
-    """Merges LoRA adapters, and keeps a failure for the end, so that the run still scores and reports its weights."""
+    """Merges LoRA adapters, and keeps a failure for the end, so that the run still reports its weights."""
 
     error: ExportError | None = None
     output_scale = (1.0, 0.0)
@@ -33,6 +33,10 @@ class RunExport(Export):
         self._is_tried = True
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """The job calls `write` later, when the scores are safe."""
+
+    def write(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Every process must call it."""
         try:
             super().on_fit_end(trainer, pl_module)
         except ExportError as error:
@@ -48,7 +52,7 @@ class RunExport(Export):
 
 
 def exports_of(formats: Sequence[str], model: nn.Module, data: TaskData, folder: OutputFolder) -> dict[str, RunExport]:
-    """Those that are written when fitting ends. The others come after the test, and int8 is made from model.onnx."""
+    """Those that are made from the model in memory. The others need the scores, and int8 is made from model.onnx."""
     if "huggingface" in formats:
         require_native(model, data)
     names = ["onnx" if name == "onnx_int8" else name for name in formats if name != "huggingface"]

@@ -85,9 +85,16 @@ def run(settings: Settings, hardware: Hardware) -> dict[str, Any] | None:
         baselines = _baselines_of(model, data, training) if settings["baselines"] and ranks.is_first() else []
         with using_files(folder.root), ending_on_signals(folder), logging_to(training.trainer.logger, settings):
             _fit_and_test(training, data, folder.last_checkpoint if resuming else None)
+
+            def result_so_far() -> dict[str, Any]:
+                return full_result(data, training, precision) | {"warnings": warned, "config": settings}
+
+            # The scores must outlast a crash or a kill in an export.
+            ranks.on_first(lambda: _save_result(result_so_far(), folder))
+            for export in training.exports.values():
+                export.write(training.trainer, training.module)
             if ranks.is_first():
-                result = full_result(data, training, precision) | {"warnings": warned, "config": settings}
-                _finish(result, data, training, folder, baselines)
+                _finish(result_so_far(), data, training, folder, baselines)
         return summary_for_a_sweep(data, training, folder.report, len(warned))
 
 
@@ -143,9 +150,13 @@ def _end_dry_run(data: TaskData, folder: OutputFolder) -> None:
     if folder.files_of_a_run():
         console.show(f"The config and the data are in order. The run in {folder.root} is left as it is.")
         return
-    with writing(folder.result):
-        write_result(folder.result, {"data": data.summary()})
+    _save_result({"data": data.summary()}, folder)
     console.show(f"The config and the data are in order: {folder.result}\nLeave out dry_run=true to train.")
+
+
+def _save_result(result: dict[str, Any], folder: OutputFolder) -> None:
+    with writing(folder.result):
+        write_result(folder.result, result)
 
 
 def _finish(
@@ -169,8 +180,7 @@ def _finish(
         log_final_scores(logger, result)
     with console.warning_if_it_fails(f"{folder.report} is not written"):
         _write_report(result, data, training, folder)
-    with writing(folder.result):
-        write_result(folder.result, result)
+    _save_result(result, folder)
     console.show(summary.closing_lines(result, data.learning_task, folder))
     if failures := [entry["error"] for entry in result["export"].values() if "error" in entry]:
         raise ExportError(

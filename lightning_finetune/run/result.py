@@ -63,7 +63,7 @@ def summary_for_a_sweep(data: TaskData, training: Training, report: Path, warnin
 
 def _export_entry(export: RunExport) -> dict[str, Any]:
     if (report := export.report) is None:
-        return {"error": str(export.error)}
+        return {"error": str(export.error or "The run ended before this file was complete. Go on with resume=true.")}
     return {
         "route": report.route,
         "max_difference": report.max_difference,

@@ -209,6 +209,20 @@ def test_a_failed_export_keeps_the_weights_and_resume_makes_up_for_it(command, q
     assert names_in(longer.folder / "model") == [], "files of the earlier weights must not pass for the new ones"
 
 
+def test_the_scores_outlast_a_crash_in_an_export(command, quick, monkeypatch, tmp_path):
+    def crash(*arguments, **options):
+        raise MemoryError
+
+    monkeypatch.setattr(export_callback, "try_export", lambda *arguments: None)
+    monkeypatch.setattr(export_callback, "export_gathered", crash)
+    arguments = [*quick, "trainer.max_steps=3", "baselines=false", "resume=true"]
+    with pytest.raises(MemoryError):
+        command(*arguments, "export.formats=[torchscript]")
+    left = Run(tmp_path / "run").result
+    assert "resume=true" in left["export"]["torchscript"]["error"]
+    assert left["test"] == command(*arguments).result["test"]
+
+
 def test_a_sweep_gives_each_job_its_folder(command, quick):
     sweep = command(*quick, "--multirun", "seed=0,1", "trainer.max_steps=1")
     assert [json.loads((sweep.folder / job / "result.json").read_text())["config"]["seed"] for job in "01"] == [0, 1]
