@@ -10,7 +10,7 @@ GPU_TESTS = -m pytest -q -m gpu --simulated-device $(shell grep -rl --include='*
 PRINT_PACKAGES := import site; print(site.getsitepackages()[0])
 PRINT_BORROWING := import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")
 
-.PHONY: train test test-slow test-clients test-projects test-torch-versions test-device test-oldest check-gpu lint
+.PHONY: train test test-slow test-clients test-projects test-torch-versions test-device test-oldest check-gpu lint zoo
 .SECONDARY:
 
 train: .venv/installed-train
@@ -29,6 +29,9 @@ test-clients: .venv/installed-all
 # The callbacks in public Lightning projects.
 test-projects: .venv-projects/installed
 	.venv-projects/bin/python -m pytest -q -n 2 tests/projects
+
+zoo: .venv-projects/installed
+	.venv-projects/bin/python benchmarks/export_zoo.py $(ARGS)
 
 test-torch-versions: $(OTHER_TORCH_VERSIONS:%=test-torch-%)
 

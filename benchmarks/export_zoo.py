@@ -1,9 +1,9 @@
 """Exports real architectures, with export_model and with torch's own tools, and judges each file on fresh inputs.
 
-python benchmarks/export_zoo.py [NAME ...] [--part 1/8] [--tools pt onnx pt2 trace torch.onnx] [--again]
+python benchmarks/export_zoo.py [NAME ...] [--part 1/8] [--tools pt onnx pt2 trace torch.onnx] [--again VERDICT ...]
 
-It needs timm and torchvision: `make test-zoo` installs them, and runs a sample. Each verdict is kept in --results, so a
-run goes on where the last one stopped. It ends with the table of all verdicts there, and fails if one of ours is bad.
+It needs timm and torchvision, which `make zoo` installs. Each verdict is kept in --results, so a run goes on where the
+last one stopped. It ends with the table of all verdicts there, and fails if one of ours is bad.
 """
 
 import argparse
@@ -169,11 +169,13 @@ def record(name, tool, file):
 
 
 def in_own_process(name, tool, file):
-    file.write_text(json.dumps({"verdict": CRASHED, "detail": "the process died or hung", "seconds": 0}))
+    file.unlink(missing_ok=True)
     process = multiprocessing.get_context("fork").Process(target=record, args=(name, tool, file))
     process.start()
     process.join(SECONDS_PER_EXPORT)
     process.kill()
+    if not file.exists():
+        file.write_text(json.dumps({"verdict": CRASHED, "detail": "the process died or hung", "seconds": 0}))
     return json.loads(file.read_text())
 
 
@@ -192,7 +194,7 @@ def main():
     parser.add_argument("--part", default="1/1", help="K/N takes every Nth model, from the Kth on")
     parser.add_argument("--tools", nargs="+", choices=[*OURS, *PLAIN], default=[*OURS, *PLAIN])
     parser.add_argument("--results", type=Path, default=Path("build/export-zoo"))
-    parser.add_argument("--again", action="store_true", help="replace the verdicts that are there")
+    parser.add_argument("--again", nargs="+", choices=VERDICTS, default=[], help="replace these verdicts")
     options = parser.parse_args()
     if unknown := set(options.names) - ZOO.keys():
         parser.error(f"no such model: {', '.join(unknown)}")
@@ -201,15 +203,19 @@ def main():
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     import_onnxruntime("The zoo")
-    for module in ("transformers.modeling_utils", "timm", "torchvision", "onnxscript"):  # Once, and not in each fork.
+    # What is slow only the first time happens here, and not in each fork.
+    for module in ("transformers.modeling_utils", "timm", "torchvision"):
         importlib.import_module(module)
+    if {"onnx", "torch.onnx"} & set(options.tools):
+        torch.onnx.export(nn.ReLU().eval(), (torch.ones(2),), verbose=False)
     options.results.mkdir(parents=True, exist_ok=True)
     bad = 0
     for name in (options.names or list(ZOO))[first - 1 :: step]:
         for tool in options.tools:
             file = options.results / f"{name}.{tool}.json"
-            is_known = file.exists() and not options.again
-            result = json.loads(file.read_text()) if is_known else in_own_process(name, tool, file)
+            result = json.loads(file.read_text()) if file.exists() else None
+            if result is None or result["verdict"] in options.again:
+                result = in_own_process(name, tool, file)
             detail = result["detail"].partition("\n")[0][:150]
             print(f"{name:24} {tool:10} {result['verdict']:11} {result['seconds']:4.0f} s  {detail}", flush=True)
             bad += tool in OURS and result["verdict"] in (FAILS, WRONG, CRASHED)
