@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from lightning_finetune import export_model
-from lightning_finetune.models.encoder import TextClassifier, load_encoder
+from lightning_finetune.models.encoder import TextClassifier
 from lightning_finetune.torchscript import access
 
 
@@ -27,9 +27,10 @@ def main():
 
     transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
-    model = TextClassifier(load_encoder(options.model), classes=2, dropout=0.1).eval()
+    encoder = transformers.AutoModel.from_pretrained(options.model)
+    model = TextClassifier(encoder, encoder.config.hidden_size, classes=2, dropout=0.1).eval()
     mask = (torch.arange(options.length) < torch.randint(1, options.length + 1, (options.batch_size, 1))).long()
-    example = torch.randint(1, model.encoder.config.vocab_size, mask.shape) * mask, mask
+    example = torch.randint(1, encoder.config.vocab_size, mask.shape) * mask, mask
     print(f"{options.model}, example {list(mask.shape)}, {torch.get_num_threads()} threads, torch {torch.__version__}")
 
     with tempfile.TemporaryDirectory() as folder:
