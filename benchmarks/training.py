@@ -50,10 +50,12 @@ def parse_options():
         help="random weights and generated rows, which need no network. With no size: base on a GPU, else tiny",
     )
     parser.add_argument("--precision", choices=["32", "bf16", "16"], default=half_precision() if on_gpu else "32")
-    parser.add_argument("--steps", type=int, default=125 if on_gpu else 20, help="1 to 125")
+    parser.add_argument("--steps", type=int, help="1 to 125. Default: 125 on a GPU, else 20, and 3 for tiny")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--only", nargs="+", choices=sorted({*ON_A_CPU, *ON_A_GPU} - {"ours"}), help="beside ours")
     options = parser.parse_args()
+    if options.steps is None:
+        options.steps = 3 if options.generated == "tiny" else 125 if on_gpu else 20
     if not 1 <= options.steps <= 125 or options.rounds < 1:
         parser.error("--steps must be from 1 to 125, which is all the reviews, and --rounds at least 1")
     options.contenders = ["ours", *options.only] if options.only else ON_A_GPU if on_gpu else ON_A_CPU

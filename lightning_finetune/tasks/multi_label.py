@@ -170,7 +170,7 @@ class MultiLabel(Task):
 
 def _names_of_cells(files: list[Counter[str]]) -> dict[str, list[str]]:
     usual = lists.separator_of(sum(files, Counter[str]()))
-    separators = {}
+    separators: dict[str, str | None] = {}
     for counts in files:
         own = lists.separator_of(counts)
         separators |= dict.fromkeys(counts, own if own and lists.joins_labels(counts, own) else usual)
