@@ -432,14 +432,14 @@ def test_a_step_that_takes_the_iterator():
     assert_same(model, by_hand(network(), examples()), 0)
 
 
+@pytest.mark.filterwarnings("ignore:.*returned `None`")  # Lightning says so once in a process.
 def test_a_step_that_returns_none_is_no_fault():
     class Picky(Own):
         def training_step(self, batch, batch_idx):
             return loss_of(self.net, batch) if batch_idx else None
 
     model = network()
-    with pytest.warns(UserWarning, match="returned `None`"):
-        fit(Picky(model), examples(), GradientCollector())
+    fit(Picky(model), examples(), GradientCollector())
     assert_same(model, by_hand(network(), examples()[1:]))
 
 
