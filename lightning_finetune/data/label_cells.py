@@ -71,6 +71,21 @@ class Flags(LabelCells):
 
 
 @dataclass
+class FlagsAndOthers(Flags):
+    """Also reads the marks in `others`, by place. They may be no labels at all, so they never spoil a row."""
+
+    others: dict[int, str]
+
+    def cell(self, values: list[str]) -> str:
+        marked = [name for at, name in self.others.items() if _mark(values[at].strip())]
+        if not self.one_class:
+            return json.dumps([*json.loads(super().cell(values)), *marked], ensure_ascii=False)
+        if len(marked) == 1 and not any(_mark(values[at].strip()) for at in self.places):
+            return marked[0]
+        return super().cell(values)
+
+
+@dataclass
 class Threshold(LabelCells):
     """A number that makes the class 1 from `positive_from` on, and the class 0 below."""
 

@@ -126,7 +126,9 @@ class _NumberedTags(LabelCells):
     tag_names: list[str]
 
     def cell(self, values: list[str]) -> str:
-        tags = tags_in(super().cell(values))
+        tags = tags_in(cell := super().cell(values))
+        if tags and not any(map(is_number, tags)):
+            return cell
         if unknown := [tag for tag in tags if not (tag.isdecimal() and int(tag) < len(self.tag_names))]:
             raise ValueError(f"the tag {unknown[0]!r:.40} is not a place in data.tag_names")
         return json.dumps([self.tag_names[int(tag)] for tag in tags])

@@ -1,5 +1,6 @@
 """Finding or making the tokenizer of a run, and whether it fits the texts."""
 
+import json
 import re
 import warnings
 from collections import Counter
@@ -25,7 +26,7 @@ _FEWEST_SIGNS_PER_TOKEN = 0.8
 _FIRST_SYLLABLE_SIGN = "\u0900"
 
 
-def find_tokenizer(places: Sequence[str], revision: str | None = None) -> TextTokenizer:
+def find_tokenizer(places: Sequence[str], revision: str | None = None, *, via: Sequence[Path] = ()) -> TextTokenizer:
     """The tokenizer of the first place that has one: a hub name, a folder, a tokenizer.json, or an archive's folder."""
     for index, place in enumerate(places):
         path = Path(place)
@@ -33,9 +34,11 @@ def find_tokenizer(places: Sequence[str], revision: str | None = None) -> TextTo
             raise ConfigError(f"The file {place} does not exist. Check model.name and data.tokenizer.")
         is_archive = path.is_file() and path.suffix != ".json"
         folder = path.parent if path.is_file() else path
-        if (folder / "checkpoints").is_dir() and not path.is_file() and not (folder / "config.json").is_file():
-            folder = _model_folder_of_run(folder)
-        if path.is_file() and not is_archive:
+        is_run = not path.is_file() and _is_run(folder)
+        folder = folder / "model" if is_run else folder
+        if is_run and not (folder / "tokenizer.json").is_file():
+            tokenizer = _as_the_run_found_it(path, via)
+        elif path.is_file() and not is_archive:
             tokenizer = _from_file(path)
         elif (is_archive or is_model_folder(folder)) and (folder / "tokenizer.json").is_file():
             tokenizer = _from_file(folder / "tokenizer.json")
@@ -58,12 +61,28 @@ def find_tokenizer(places: Sequence[str], revision: str | None = None) -> TextTo
     )
 
 
-def _model_folder_of_run(root: Path) -> Path:
-    if not (root / "model" / "tokenizer.json").is_file():
-        raise ConfigError(
-            f"The run in {root} has no model/tokenizer.json. Set data.tokenizer to the tokenizer that it trained with."
-        )
-    return root / "model"
+def _is_run(folder: Path) -> bool:
+    has_parts = (folder / "checkpoints").is_dir() or is_model_folder(folder / "model")
+    return has_parts and not (folder / "config.json").is_file()
+
+
+def _as_the_run_found_it(root: Path, via: Sequence[Path]) -> TextTokenizer:
+    """For a run that exported nothing. `via` are the runs that have led here."""
+    refusal = ConfigError(
+        f"The run in {root} has no model/tokenizer.json. Set data.tokenizer to the tokenizer that it trained with."
+    )
+    if root.resolve() in via:
+        raise refusal
+    try:
+        result = json.loads((root / "result.json").read_text(encoding="utf-8"))
+        named, model = result["config"]["data"]["tokenizer"], result["config"]["model"]
+        places = [named] if isinstance(named, str) else list(named)
+        revision = model.get("revision") if model.get("name") in places else None
+        tokenizer = find_tokenizer(places, revision, via=[*via, root.resolve()])
+        tokenizer.trained_length = result["data"]["max_length"]
+    except (OSError, ValueError, LookupError, TypeError, ConfigError) as error:
+        raise refusal from error
+    return tokenizer
 
 
 def _from_file(path: Path) -> TextTokenizer:

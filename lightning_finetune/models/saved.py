@@ -2,6 +2,7 @@
 
 import json
 import os
+import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -102,13 +103,26 @@ def blueprint_of(model: Any, task: Task) -> dict[str, Any]:
     return blueprint
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
+def read_checkpoint(
+    path: Path, needed_key: str = "state_dict", way_on: str = "Restore it from a copy."
+) -> dict[str, Any]:
+    """Its tensors are mapped from the file, and cost no memory until they are used."""
     try:
-        checkpoint: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        checkpoint["state_dict"].keys()
+        file = path.open("rb")
+    except FileNotFoundError as error:
+        raise ConfigError(f"{path} is missing.\n{way_on}") from error
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
+    try:
+        # torch stores checksums, but does not look at them.
+        with file, zipfile.ZipFile(file) as archive:
+            if damaged := archive.testzip():
+                raise zipfile.BadZipFile(damaged)
+        contents: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        contents[needed_key]
     except Exception as error:  # A damaged file can fail in the zip reader, the unpickler or the lookup.
-        raise ConfigError(f"{path} is damaged, or is no checkpoint of a run. Restore it from a copy.") from error
-    return checkpoint
+        raise ConfigError(f"{path} is damaged, or is no checkpoint of this command.\n{way_on}") from error
+    return contents
 
 
 def open_run(root: Path) -> SavedModel:

@@ -99,6 +99,10 @@ class _Pretrained(Start):
             return task.tags_words and has_token_head(self.config)
         return self.config.problem_type in (None, problem_type(task))
 
+    def places_of(self, task: Task) -> list[int] | None:
+        is_unnamed_number = self.config.problem_type == "regression" and self.labels == ["LABEL_0"]
+        return [0] if is_unnamed_number and self.head and self.serves(task) else super().places_of(task)
+
     def last_layer(self, loaded: nn.Linear) -> Layer:
         return Layer(loaded.weight, loaded.bias)
 

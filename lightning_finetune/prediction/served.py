@@ -1,5 +1,6 @@
 """A model folder, opened and checked: from parsed rows to the task's estimates."""
 
+import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,8 @@ ROWS_PER_WINDOW = 4096
 class ServedModel:
     def __init__(self, folder: Path, format_name: str | None) -> None:
         self.folder, self.config = folder, read_model_config(folder)
+        if "score_names" not in self.config:
+            self.config = _facts_of_first_release(folder, self.config["labels"]) | self.config
         if self.config["inputs"] not in ENCODERS:
             raise ConfigError(
                 f"{folder} holds a model whose inputs only its own DataModule can make. Load its model.pt in your own "
@@ -83,6 +86,20 @@ class ServedModel:
         return outputs.astype(np.float64)
 
 
+def _facts_of_first_release(folder: Path, labels: list[str]) -> dict[str, Any]:
+    """Its config.json does not say how labels are read and scored, but the result.json of its run does."""
+    try:
+        result = json.loads((folder.resolve().parent / "result.json").read_text(encoding="utf-8"))
+        facts = {
+            "score_names": list(result["test"]),
+            "label_column": result["data"]["label_column"],
+            "positive_from": result["config"]["data"].get("positive_from"),
+        }
+        return facts if folder.resolve().name == "model" and list(result["data"]["classes"]) == labels else {}
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return {}
+
+
 def _task_of(folder: Path, config: Mapping[str, Any]) -> Task:
     if config["task"] not in tasks_by_name():
         raise ConfigError(
@@ -104,8 +121,13 @@ def _choose_format(folder: Path, config: Mapping[str, Any], wanted: str | None) 
             f"{folder} holds none of {', '.join(FILE_OF_FORMAT.values())} from its run. Copy the whole model folder."
         )
     if wanted is not None and wanted not in present:
+        advice = f"To add it, repeat the run's command with: 'export.formats=[{wanted}]' resume=true"
+        if wanted == "huggingface":
+            advice = (
+                "It needs the native head. Start a new run with: model.name=RUN 'export.formats=[huggingface]'\n"
+                "A run that has the native head already can add the format with resume=true."
+            )
         raise ConfigError(
-            f"{folder} has no {FILE_OF_FORMAT[wanted]} from its run. Its formats are {', '.join(present)}.\n"
-            f"To add it, repeat the run's command with: 'export.formats=[{wanted}]' resume=true"
+            f"{folder} has no {FILE_OF_FORMAT[wanted]} from its run. Its formats are {', '.join(present)}.\n{advice}"
         )
     return wanted or present[0]

@@ -175,7 +175,11 @@ class BestWeights(Callback):
         return task.known_scores()[name].is_better(scores.get(name), self.scores.get(name))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._restored = self.step == trainer.global_step
         self._restore(trainer, pl_module)
+        if self.step == trainer.global_step:
+            # A callback may just have changed the weights, as SWA does. The file must hold those that are tested.
+            trainer.save_checkpoint(self._path, weights_only=True)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A resumed run with no step left does not reach on_train_end.
@@ -189,7 +193,7 @@ class BestWeights(Callback):
             )
         assert isinstance(pl_module, TaskModule)
         pl_module.adopt(self._choices)
-        if self._restored or self.step in (None, trainer.global_step):
+        if self._restored or self.step is None:
             return
         self._restored = True
         try:

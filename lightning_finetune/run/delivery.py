@@ -1,5 +1,6 @@
 """Completes the model folder after the test: the formats that are made from others, the comparison, the checksums."""
 
+import json
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -21,6 +22,17 @@ from lightning_finetune.run.task_module import TaskModule
 from lightning_finetune.tasks import Classification
 
 _ROWS_TO_TIME = 30
+
+
+def earlier_exports(folder: OutputFolder) -> dict[str, Any]:
+    """The entries of result.json whose files are still intact. Any further training has removed both."""
+    try:
+        entries = json.loads(folder.result.read_text(encoding="utf-8"))["export"]
+        files = {name: exported_files(path) for name, path in _paths(entries, folder).items()}
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return {}
+    intact = set(intact_files(folder.model))
+    return {name: entries[name] for name, each in files.items() if each and intact.issuperset(each)}
 
 
 def seal_model_folder(result: Mapping[str, Any], data: TaskData, folder: OutputFolder) -> None:

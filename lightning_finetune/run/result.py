@@ -8,7 +8,9 @@ from typing import Any
 from lightning_finetune.atomic import write_text
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.report.markup import thinned
+from lightning_finetune.run.delivery import earlier_exports
 from lightning_finetune.run.exports import RunExport
+from lightning_finetune.run.output import OutputFolder
 from lightning_finetune.run.training import Training
 
 _FORMAT_VERSION = 1
@@ -21,6 +23,7 @@ def write_result(path: Path, result: dict[str, Any]) -> None:
 def full_result(data: TaskData, training: Training, precision: str) -> dict[str, Any]:
     """With no intervals and no baselines yet."""
     history, test = training.history, training.module.scores
+    earlier = earlier_exports(OutputFolder(Path(training.trainer.default_root_dir)))
     return {
         "data": data.summary(),
         "test": test,
@@ -37,7 +40,7 @@ def full_result(data: TaskData, training: Training, precision: str) -> dict[str,
             "precision": precision,
         },
         "speed": {"train_rows_per_second": history.rows_per_second},
-        "export": {name: _export_entry(export) for name, export in training.exports.items()},
+        "export": earlier | {name: _export_entry(export) for name, export in training.exports.items()},
     }
 
 

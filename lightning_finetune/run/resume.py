@@ -1,14 +1,12 @@
 """What a checkpoint records of its run, and whether another run may continue from it."""
 
 import warnings
-import zipfile
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from lightning_finetune.dotted_keys import flatten
 from lightning_finetune.errors import ConfigError, FineTuneWarning
+from lightning_finetune.models import saved as saved_models
 from lightning_finetune.run.devices import Hardware
 from lightning_finetune.run.output import OutputFolder
 from lightning_finetune.run.settings import PATH_KEYS, Settings
@@ -87,21 +85,5 @@ def check_resumable(folder: OutputFolder, record: dict[str, Any]) -> None:
 
 
 def read_checkpoint(path: Path, needed_key: str) -> dict[str, Any]:
-    """Its tensors are mapped from the file, and cost no memory until they are used."""
     way_on = "Restore it from a copy, or start anew with overwrite=true in place of resume=true."
-    try:
-        file = path.open("rb")
-    except FileNotFoundError as error:
-        raise ConfigError(f"{path} is missing.\n{way_on}") from error
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
-    try:
-        # torch stores checksums, but does not look at them.
-        with file, zipfile.ZipFile(file) as archive:
-            if damaged := archive.testzip():
-                raise zipfile.BadZipFile(damaged)
-        contents: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        contents[needed_key]
-    except Exception as error:  # A damaged file can fail in the zip reader, the unpickler or the lookup.
-        raise ConfigError(f"{path} is damaged, or is no checkpoint of this command.\n{way_on}") from error
-    return contents
+    return saved_models.read_checkpoint(path, needed_key, way_on)

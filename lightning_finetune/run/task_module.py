@@ -1,5 +1,6 @@
 """The LightningModule of a run: FineTuneModule with the task's loss, and scores that count every row once."""
 
+import copy
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -40,6 +41,13 @@ class TaskModule(FineTuneModule):
         self._data = data
         self._seen: list[Batch] = []
         self._blueprint = blueprint_of(model, data.learning_task)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TaskModule":
+        """SWA copies the module. The copy shares the data, which is large and leads to the whole Trainer."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        memo[id(self._data)] = self._data
+        vars(twin).update(copy.deepcopy(self.__getstate__(), memo))
+        return twin
 
     @property
     def task(self) -> Task:

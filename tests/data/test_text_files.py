@@ -195,6 +195,8 @@ def test_numbered_tags_need_their_names():
     with pytest.raises(DataError, match=r"data\.tag_names"):
         load(path)
     assert_tagged(load(path, tag_names=names))
+    named = written("named.jsonl", (json.dumps(record | {"ner_tags": TAGS[0]}) for record in records))
+    assert_tagged(load(named, tag_names=names))
 
 
 def test_a_sentence_with_no_words_or_with_lines_for_a_word_is_dropped():

@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -39,9 +40,58 @@ def test_the_runs_test_file_gets_the_runs_scores(each_task, serve):
 @pytest.mark.parametrize(("name", "file"), [("text", "reviews.csv"), ("table", "orders.csv")])
 def test_a_folder_of_the_first_release_is_scored(name, file):
     model, answers = Predictor(RELEASE / name / "finished/model"), read_rows(RELEASE / name / "answers.csv")
-    label = json.loads((RELEASE / name / "finished/result.json").read_text())["data"]["label_column"]
-    scores = model.evaluate(RELEASE / file, label_column=label)["test"]
-    assert scores["accuracy"] == np.mean([row["prediction"] == row[label] for row in answers])
+    run = json.loads((RELEASE / name / "finished/result.json").read_text())
+    result, truth = model.evaluate(RELEASE / file), [row[run["data"]["label_column"]] for row in answers]
+    assert list(result["test"]) == list(run["test"]) and not result["warnings"]
+    if name == "text":
+        assert result["test"]["accuracy"] == metrics.accuracy_score(truth, [row["prediction"] for row in answers])
+    else:
+        chances = [abs((row["prediction"] == "0") - float(row["confidence"])) for row in answers]
+        assert result["test"]["auc"] == pytest.approx(metrics.roc_auc_score(truth, chances), abs=0.005)
+
+
+def test_a_first_release_folder_reads_ratings_as_its_run_did(tmp_path):
+    run = Path(shutil.copytree(RELEASE / "table/finished", tmp_path / "run"))
+    expected = Predictor(run / "model").evaluate(RELEASE / "orders.csv")["test"]
+    result = json.loads((run / "result.json").read_text())
+    result["config"]["data"]["positive_from"] = 4
+    (run / "result.json").write_text(json.dumps(result))
+    rows = [(row["customer"], row["price"], 3 + int(row["returned"])) for row in read_rows(RELEASE / "orders.csv")]
+    ratings = tiny.write_csv(tmp_path / "ratings.csv", rows, header=("customer", "price", "returned"))
+    assert Predictor(run / "model").evaluate(ratings)["test"] == expected
+    (run / "result.json").write_text("[]")
+    assert "accuracy" in Predictor(run / "model").evaluate(RELEASE / "orders.csv", label_column="returned")["test"]
+
+
+def test_another_label_column_than_the_trained_one_is_named(classifier, tmp_path):
+    model = Predictor(classifier.folder / "model")
+    path = tiny.write_csv(tmp_path / "rows.csv", tiny.review_rows(40, seed=2), header=("text", "sentiment"))
+    with pytest.warns(FineTuneWarning, match=r"trained on 'label', but .* taken from 'sentiment'"):
+        model.evaluate(path)
+    assert not model.evaluate(path, label_column="sentiment")["warnings"]
+
+
+def test_a_new_flag_column_is_named_and_a_missing_one_refused(command, quick, tmp_path):
+    marks = np.random.default_rng(0).integers(2, size=(120, 4))
+    rows = [(text, *line) for (text, _), line in zip(tiny.review_rows(120), marks.tolist(), strict=True)]
+
+    def file(width):
+        header = ("text", "taste", "price", "box", "smell")[: width + 1]
+        return tiny.write_csv(tmp_path / f"{width}.csv", [row[: width + 1] for row in rows], header=header)
+
+    settings = f"data.path={file(3)}", "trainer.max_steps=1", "baselines=false", "export.formats=[torchscript]"
+    model = Predictor(command(*quick, *settings).folder / "model")
+    with pytest.warns(FineTuneWarning, match="does not know: 'smell'"):
+        wider = model.evaluate(file(4))
+    assert wider["data"]["unknown_labels"] == {"smell": marks[:, 3].sum()}
+    assert wider["test"] == model.evaluate(file(3))["test"]
+    with pytest.raises(DataError, match="lack 'box'"):
+        model.evaluate(file(2))
+
+
+def test_a_missing_huggingface_folder_is_said_to_need_the_native_head():
+    with pytest.raises(ConfigError, match=r"needs the native head\. Start a new run"):
+        Predictor(RELEASE / "text/finished/model", format="huggingface")
 
 
 def test_unknown_labels_are_named_and_other_spellings_are_not(classifier, tmp_path):

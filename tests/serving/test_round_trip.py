@@ -138,6 +138,44 @@ def test_a_run_goes_on_from_another(command, quick, finished, tmp_path, kind, pa
     torch.testing.assert_close(load_model(second.folder)(*batch), load_model(first.folder)(*batch))
 
 
+def test_a_run_with_no_export_or_no_checkpoints_starts_another(command, quick, classifier):
+    settings = *quick, *UNMOVED, "baselines=false"
+    shutil.copytree(classifier.folder, "first", ignore=shutil.ignore_patterns("checkpoints"))
+    second = command(*settings, "model.name=first", into="second")
+    assert not (second.folder / "model/tokenizer.json").exists()
+    third = command(*settings, f"model.name={second.folder}", into="third")
+    assert third.result["test"] == pytest.approx(second.result["test"])
+    shutil.rmtree("first/model")
+    assert "Set data.tokenizer" in command(*settings, f"model.name={second.folder}", status=2).output
+
+
+def test_the_one_unnamed_output_of_a_regression_checkpoint_is_kept(command, quick, bert, tmp_path):
+    start = write_classifier(tmp_path / "start", bert, ["LABEL_0"])
+    transformers.AutoConfig.from_pretrained(start, problem_type="regression").save_pretrained(start)
+    data, _ = write_task(tmp_path / "prices.csv", "regression")
+    run = command(*quick, *UNMOVED, *data, "baselines=false", f"model.name={start}")
+    batch = tokens(start, TEXTS)
+    theirs = transformers.AutoModelForSequenceClassification.from_pretrained(start)(**batch).logits
+    torch.testing.assert_close(load_model(run.folder)(*batch.values()).flatten(), theirs.flatten(), atol=1e-3, rtol=0)
+
+
+def test_averaged_weights_reach_every_file_and_an_added_format_hides_none(command, quick, monkeypatch):
+    monkeypatch.setattr(huggingface, "_in_another_process", pipeline_worker.answers)
+    settings = [*quick, "model.head=native", "precision=32", "baselines=false", "trainer.max_epochs=3"]
+    settings += ["+trainer.limit_val_batches=0", "+callbacks.swa.swa_lrs=0.01", "+callbacks.swa.swa_epoch_start=1"]
+    settings += ["+callbacks.swa._target_=lightning.pytorch.callbacks.StochasticWeightAveraging"]
+    scores = command(*settings, "export.formats=[torchscript]").result["test"]
+    run = command(*settings, "export.formats=[huggingface]", "resume=true")
+    assert not torch.equal(*(list(run.weights(name).values())[-1] for name in ("best", "last")))
+    assert run.result["test"] == scores
+    ours, theirs = (Predictor(run.folder / "model", format=name) for name in ("torchscript", "huggingface"))
+    np.testing.assert_allclose(ours.probabilities(TEXTS), theirs.probabilities(TEXTS), atol=1e-5)
+    assert list(run.result["export"]) == ["torchscript", "huggingface"]
+    assert "model.pt" in run.output and "model.pt" in (run.folder / "report.html").read_text()
+    (run.folder / "model/model.pt").write_bytes(b"damaged")
+    assert list(command(*settings, "resume=true").result["export"]) == ["huggingface"]
+
+
 def test_a_resumed_run_keeps_its_head(command, classifier):
     shutil.copytree(classifier.folder, "run")
     assert "it has the native head" in command(*classifier.arguments, "resume=true", "model.head=mean", status=2).output
@@ -157,9 +195,12 @@ def test_load_model_names_what_is_wrong(classifier, tmp_path):
     with pytest.raises(ConfigError, match="Name the output_dir of a run"):
         load_model(tmp_path)
     copy = Path(shutil.copytree(classifier.folder, tmp_path / "run"))
-    (copy / "checkpoints/best.ckpt").write_bytes(b"half a file")
-    with pytest.raises(ConfigError, match="is damaged"):
-        load_model(copy)
+    flipped = bytearray((copy / "checkpoints/best.ckpt").read_bytes())
+    flipped[flipped.index(max(classifier.weights("best").values(), key=torch.numel).numpy().tobytes())] ^= 1
+    for contents in (flipped, b"half a file"):
+        (copy / "checkpoints/best.ckpt").write_bytes(contents)
+        with pytest.raises(ConfigError, match="is damaged"):
+            load_model(copy)
 
 
 @pytest.mark.slow
