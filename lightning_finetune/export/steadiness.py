@@ -47,12 +47,13 @@ def require_steady(reference: Reference, probe: Probe, other_values: Inputs) -> 
 class _DrawWatch(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.lines: list[Line] = []
+        self.lines: list[Line] | None = None
+        """Those that led to the first draw."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         before = torch.get_rng_state()
         result = func(*args, **(kwargs or {}))
-        if not self.lines and not torch.equal(before, torch.get_rng_state()):
+        if self.lines is None and not torch.equal(before, torch.get_rng_state()):
             self.lines = running_lines()
         return result
 
@@ -65,9 +66,9 @@ def _randomness(reference: Reference, probe: Probe) -> str:
     model, before = reference.copies.fresh(), _other_streams()
     with _DrawWatch() as watch:
         reference.call(model, probe.inputs)
-    if not watch.lines and before == _other_streams():
+    if watch.lines is None and before == _other_streams():
         return "It draws random numbers or keeps state outside its modules, and a file can do neither."
-    line = line_to_show(watch.lines)
+    line = line_to_show(watch.lines or [])
     return "\n".join(
         [
             "It draws random numbers, so no file can be verified.",

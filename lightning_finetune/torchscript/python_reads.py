@@ -94,8 +94,9 @@ def _frames(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def running_lines() -> list[Line]:
-    """The lines of the model that are running, innermost first, less those of torch."""
-    return [Line(each.f_code.co_filename, each.f_lineno) for each in _frames(sys._getframe()) if _is_model_code(each)]
+    """The lines of the model that have led to the caller, innermost first, less those of torch."""
+    frames = _frames(sys._getframe(1).f_back)
+    return [Line(each.f_code.co_filename, each.f_lineno) for each in frames if _is_model_code(each)]
 
 
 def _condition(frame: FrameType) -> int | None:
