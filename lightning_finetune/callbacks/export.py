@@ -72,6 +72,9 @@ class Export(InterceptingCallback):
         self._calls: StepCalls | None = None
         self._settings: StepSettings | None = None
 
+    def _state_between_runs(self) -> dict[str, Any]:
+        return super()._state_between_runs() | {"_calls": None}
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return

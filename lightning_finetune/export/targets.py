@@ -34,8 +34,18 @@ def without_targets(copies: Copies, call: Call, target_of_batch: Any, label: str
             outputs = answer(copies, plain_call(bare, label), label)
             if TARGET_KEY in dropped or _differs_only_by_a_loss(copies, whole, outputs):
                 return bare
-    answer(copies, whole, label)
-    return whole
+    return _without_unused_targets(copies, whole, answer(copies, whole, label))
+
+
+def _without_unused_targets(copies: Copies, call: Call, outputs: list[Tensor]) -> Call:
+    """Put None for each target inside an argument that changes nothing. A forecaster needs its past, not its future."""
+    for path, value in call.leaves().items():
+        if len(path) > 1 and isinstance(value, Tensor) and _NAME_OF_A_TARGET.fullmatch(str(path[-1])):
+            bare = call.mapped(lambda other, leaf, path=path: None if other == path else leaf)  # type: ignore[misc]
+            with suppress(ExportError):
+                if bare.tensors() and difference(answer(copies, bare, ""), outputs)[0] == 0:
+                    call = bare
+    return call
 
 
 def _names_of_targets(model: nn.Module, call: Call, target_of_batch: Any) -> list[str]:

@@ -39,7 +39,11 @@ class Comparison:
         reference = job.reference
         seconds = _PATIENCE_SECONDS + 50 * reference.slowest_call
         try:
-            loading = {"path": str(path), "threads": torch.get_num_threads(), "packages": job.needed_packages}
+            loading = {
+                "path": str(path.absolute()),
+                "threads": torch.get_num_threads(),
+                "packages": job.needed_packages,
+            }
             reply = self._ask(loading, seconds)
             if "error" in reply:
                 raise RouteError(f"the file does not load: {last_cause(reply['error'])}")

@@ -37,6 +37,7 @@ def test_torch_is_never_handed_a_path_that_windows_cannot_open(suffix, tmp_path,
     torch.testing.assert_close(load_forward(str(path))(*inputs), model(*inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".onnx", ".pt2"])
 def test_a_file_holds_no_path_of_this_machine(suffix, path):
     export_model(models.Plain(), path.with_suffix(suffix), series())

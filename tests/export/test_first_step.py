@@ -1,6 +1,7 @@
 """What the callback does at the first step: it finds the example, tries the export, and leaves training alone."""
 
 import random
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -63,6 +64,24 @@ def test_targets_that_only_give_a_loss_are_left_out(path):
     fit(module, [{"labels": torch.tensor([0, 1]), "attention_mask": mask, "input_ids": ids}] * 2, Export(path))
     ids, mask = tokens(2, 8, 4)
     torch.testing.assert_close(load(path)(ids, mask), module(ids, attention_mask=mask))
+
+
+def test_an_unused_target_inside_an_argument_is_no_input(path):
+    class Window(NamedTuple):
+        past_target: torch.Tensor
+        future_target: torch.Tensor | None
+
+    class Forecaster(NoForward):
+        def forward(self, window):
+            return self.net(window.past_target)
+
+        def training_step(self, batch):
+            window = Window(batch[0], torch.ones(2, 1))
+            return (self(window) - window.future_target).square().mean()
+
+    module, (past,) = Forecaster(), series(3, 2)
+    fit(module, labelled_series(), Export(path))
+    torch.testing.assert_close(load(path)(past), module(Window(past, None)))
 
 
 def test_a_number_that_changes_from_step_to_step_has_its_last_value_and_a_warning(path):
@@ -158,3 +177,25 @@ def test_a_size_that_the_step_passes_stays_with_its_tensors(path):
 
     with pytest.warns(FineTuneWarning, match="bakes in rows=3"):
         fit(Counting(), [torch.randn(rows, 5, models.SIZE) for rows in (3, 3, 2)], Export(path))
+
+
+class AlwaysDrops(Own):
+    def forward(self, x):
+        return self.net(nn.functional.dropout(x, 0.5))
+
+
+class Remembers(Own):
+    last = 0.0
+
+    def forward(self, x):
+        self.last = x.detach().mean() + self.last
+        return self.net(x) + self.last
+
+
+@pytest.mark.parametrize(
+    ("build", "cause"),
+    [(AlwaysDrops, r"draws random numbers.*dropout\(x, 0\.5\)"), (Remembers, r"keeps state.*self\.last = x")],
+)
+def test_an_answer_that_changes_is_traced_to_its_line(build, cause, path):
+    with pytest.raises(ExportError, match=f"(?s){cause}"):
+        fit(build(), labelled_series(), Export(path))
