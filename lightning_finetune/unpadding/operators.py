@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_finetune.unpadding.attention_cpu import GroupedAttention
-from lightning_finetune.unpadding.dropout import drop_by_seed
+from lightning_finetune.unpadding.dropped_elements import drop_by_seed
+from lightning_finetune.unpadding.grouped_attention import GroupedAttention
 
 
 @torch.library.custom_op("lightning_finetune::dropout", mutates_args=())

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from lightning_finetune.unpadding.attention_cpu import attend_row_by_row
-from lightning_finetune.unpadding.dropout import CheapDropout, draw_dropped, draw_seed, generator_of
+from lightning_finetune.unpadding.dropout import CheapDropout
+from lightning_finetune.unpadding.dropped_elements import draw_dropped, draw_seed, generator_of
 from tests.unpadding.tiny import batch_of, outputs_and_gradients, packing_of, stock_and_unpadded, without_dropout
 
 
