@@ -51,3 +51,18 @@ def test_imports_point_down():
 def test_there_is_no_circle():
     graph = {module: set(imports_of(module)) for module in FILE_OF_MODULE}
     assert set(graphlib.TopologicalSorter(graph).static_order()) == set(FILE_OF_MODULE)
+
+
+def test_the_run_has_no_branch_on_the_task():
+    """It knows `Task` alone. Only the check of `data.task` lists names, and transformers has a pipeline per kind."""
+    kinds = {"Classification", "MultiLabel", "Regression", "Tagging", "tags_words"}
+    names = {"classification", "multi_label", "regression", "tagging"}
+    found = [
+        (module, word)
+        for module, path in FILE_OF_MODULE.items()
+        if module.startswith("run.") and module != "run.huggingface"
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        for word in (getattr(node, field, None) for field in ("name", "id", "attr", "value"))
+        if isinstance(word, str) and word in (kinds if module == "run.settings" else kinds | names)
+    ]
+    assert found == []

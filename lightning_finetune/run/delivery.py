@@ -7,8 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from lightning_finetune import console
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import ConfigError, ExportError
@@ -19,7 +17,6 @@ from lightning_finetune.run.huggingface import export_huggingface
 from lightning_finetune.run.int8 import export_int8
 from lightning_finetune.run.output import OutputFolder
 from lightning_finetune.run.task_module import TaskModule
-from lightning_finetune.tasks import Classification
 
 _ROWS_TO_TIME = 30
 
@@ -80,12 +77,7 @@ def _paths(entries: Mapping[str, Any], folder: OutputFolder) -> dict[str, Path]:
 
 
 def class_weights(data: TaskData) -> list[float] | None:
-    """Each class's weight in the training loss. One with no row counts as 1."""
-    if not isinstance(data.learning_task, Classification):
-        return None
-    weights = np.ones(len(data.labels))
-    weights[data.row_targets] = data.plan.row_weights
-    return weights.round(4).tolist()
+    return data.learning_task.weights_of_labels(data.row_targets, data.plan.row_weights)
 
 
 def _attempt(export: Callable[[], dict[str, Any]]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from lightning_finetune.models.encoder import pretrained_classifier
 from lightning_finetune.models.saved import BLUEPRINT_KEY, read_checkpoint
 from lightning_finetune.run.output import OutputFolder
 from lightning_finetune.run.settings import Settings
-from lightning_finetune.tasks import MultiLabel, Task
+from lightning_finetune.tasks import Task
 
 
 def model_with_head(settings: Settings) -> Settings:
@@ -72,7 +72,7 @@ def _scored(model: nn.Module, data: TaskData, task: Task, device: torch.device) 
             batches.append((some, outputs.cpu().double().numpy() * factor + offset))
         return task.estimates(data.row_layout.by_row(batches)[1])
 
-    if isinstance(task, MultiLabel) and data.has_rows_to_choose_on():
+    if task.makes_choices() and data.has_rows_to_choose_on():
         validation = np.sort(data.splits["validation"])
         task = task.with_choices(task.choices(data.row_targets[validation], estimates(validation)))
     return Baseline(task, estimates(data.splits["test"]))

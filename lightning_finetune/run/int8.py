@@ -14,12 +14,10 @@ from lightning_finetune.model_folder import FILE_OF_FORMAT
 from lightning_finetune.prediction.runtime import Forward, open_file
 from lightning_finetune.report.figures import figure
 from lightning_finetune.run.exports import check_inputs
-from lightning_finetune.tasks import Regression, Task
 from lightning_finetune.tasks.resampling import is_surely_worse
 
-# For a number, these two count in standard deviations of the labels.
+# For a number, this counts in standard deviations of the labels.
 _POINT = 0.01
-_SAME_NUMBER = 0.1
 _MOST_ROWS_TO_JUDGE = 5000
 _FEWEST_VALIDATION_ROWS = 30
 _TRAINING_ROWS_TO_JUDGE = 500
@@ -37,7 +35,7 @@ def export_int8(folder: Path, data: TaskData, test_rows: np.ndarray, test_estima
         judged = _judge(forward, open_file(source), data)
         estimates = _estimates(forward, data, test_rows, "Scoring the int8 file")
     same = [
-        _are_same(task, ours, theirs, data.row_layout.understood(row))
+        task.agree(ours, theirs, data.row_layout.understood(row))
         for ours, theirs, row in zip(estimates, test_estimates, test_rows.tolist(), strict=True)
     ]
     scores = task.score(data.row_targets[test_rows], estimates)
@@ -81,9 +79,3 @@ def _estimates(forward: Forward, data: TaskData, rows: np.ndarray, title: str) -
             batches.append((one, forward(*(tensor.numpy() for tensor in data.inputs(one))).astype(np.float64)))
             bar.update()
     return data.learning_task.estimates(data.row_layout.by_row(batches)[1])
-
-
-def _are_same(task: Task, ours: Any, theirs: Any, row: Any) -> bool:
-    if isinstance(task, Regression):
-        return bool(abs(ours - theirs) <= _SAME_NUMBER * task.deviation)
-    return bool(task.answer(ours, row).label == task.answer(theirs, row).label)

@@ -100,6 +100,10 @@ class Task(ABC):
             raise ConfigError(f"data.class_weights={weighting} weighs classes, and {self.name} has none. Leave it out.")
         return np.ones(len(targets))
 
+    def weights_of_labels(self, targets: np.ndarray, row_weights: np.ndarray) -> list[float] | None:
+        """Each label's weight in the training loss, where a row's weight is that of its label."""
+        return None
+
     def first_outputs(self, training_targets: np.ndarray) -> np.ndarray | None:
         """What a new head should give before it has learned anything, where outputs around 0 are a poor start."""
         return None
@@ -125,12 +129,20 @@ class Task(ABC):
         """New values for the fields that the validation rows decide."""
         return {}
 
+    @classmethod
+    def makes_choices(cls) -> bool:
+        return cls.choices is not Task.choices
+
     def with_choices(self: AnyTask, choices: Mapping[str, Any]) -> AnyTask:
         return replace(self, **choices)
 
     @abstractmethod
     def answer(self, estimate: Any, row: Any) -> Prediction:
         """`row` is the input, as its encoder understood it."""
+
+    def agree(self, estimate: Any, other: Any, row: Any) -> bool:
+        """Whether two estimates for a row come to the same answer."""
+        return bool(self.answer(estimate, row).label == self.answer(other, row).label)
 
     def as_cell(self, label: Any) -> str:
         """An answer as a prediction file holds it."""

@@ -84,6 +84,11 @@ class Classification(Task):
     def row_weights(self, targets: np.ndarray, training_rows: np.ndarray, weighting: str) -> np.ndarray:
         return classes.class_weights(self.counts(targets[training_rows]), weighting)[targets]
 
+    def weights_of_labels(self, targets: np.ndarray, row_weights: np.ndarray) -> list[float]:
+        weights = np.ones(len(self.labels))  # A class with no row counts as 1.
+        weights[targets] = row_weights
+        return weights.round(4).tolist()
+
     def row_losses(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
         from torch.nn.functional import cross_entropy
 

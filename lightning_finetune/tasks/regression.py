@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 _MOST_STRATA = 10
 _FEWEST_ROWS_PER_STRATUM = 20
 _LARGEST_VALUE = 1e30
+# In standard deviations of the labels.
+_SAME_NUMBER = 0.1
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,9 @@ class Regression(Task):
 
     def answer(self, estimate: float, row: Any) -> Prediction:
         return Prediction(float(estimate), None)
+
+    def agree(self, estimate: float, other: float, row: Any) -> bool:
+        return bool(abs(estimate - other) <= _SAME_NUMBER * self.deviation)
 
     def as_cell(self, label: float) -> str:
         # The digits that the model's own float32 has, and no exponent.
