@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "lightning_finetune"
@@ -66,3 +67,15 @@ def test_the_run_has_no_branch_on_the_task():
         if isinstance(word, str) and word in (kinds if module == "run.settings" else kinds | names)
     ]
     assert found == []
+
+
+def test_a_job_is_launched_without_hydra():
+    """A GPU machine may lack it. Only run/instantiate.py turns to it, for targets that are not built in."""
+    reached, pending = set(), ["commands.launch", "commands.device_process"]
+    while pending:
+        if (module := pending.pop()) not in reached:
+            reached.add(module)
+            pending += imports_of(module)
+    assert "run.loggers" in reached
+    top_level = re.compile(r"^(from|import) (hydra|omegaconf)", re.MULTILINE)
+    assert [module for module in reached if top_level.search(FILE_OF_MODULE[module].read_text(encoding="utf-8"))] == []

@@ -1,8 +1,10 @@
 """The run's checkpoints: the last state, to resume from, and the weights that validated best."""
 
+import shutil
 import signal
 import sys
 import time
+import warnings
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from types import FrameType
@@ -16,7 +18,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_
 
 from lightning_finetune import console
 from lightning_finetune.atomic import atomic_path
-from lightning_finetune.errors import ConfigError, FineTuneError, GradientError
+from lightning_finetune.errors import ConfigError, FineTuneError, FineTuneWarning, GradientError
 from lightning_finetune.run import ranks
 from lightning_finetune.run.output import OutputFolder, writing
 from lightning_finetune.run.resume import RECORD_KEY, read_checkpoint
@@ -28,6 +30,7 @@ from lightning_finetune.tasks.scores import Scores
 
 # Ctrl-C reaches a worker twice: from the terminal and from its launcher.
 _ECHO_SECONDS = 1.0
+_RESUME_WITHOUT_IT = "Without that file, resume=true scores and exports the last weights."
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -138,7 +141,7 @@ class BestWeights(Callback):
     """
 
     def __init__(self, folder: OutputFolder, *, chooses: bool) -> None:
-        self._path = folder.best_checkpoint
+        self._path, self._last_path = folder.best_checkpoint, folder.last_checkpoint
         self.chooses = chooses
         self.step: int | None = None
         self.scores: dict[str, float | None] = {}
@@ -153,6 +156,26 @@ class BestWeights(Callback):
         # The first release chose on any number of rows, and its runs go on as they began.
         self.chooses = state_dict.get("chooses", True)
         self._choices = state_dict.get("choices", {})
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """A run whose best.ckpt is gone goes on without it. Lightning calls this before `load_state_dict`."""
+        state = checkpoint["callbacks"][self.state_key]
+        if state["step"] is None or ranks.on_first(self._path.exists):
+            return
+        if state["step"] == checkpoint["global_step"]:
+            ranks.on_first(self._copy_last)
+            return
+        warnings.warn(
+            f"{self._path} is missing, so the weights of step {state['step']:,}, the best so far, are lost. The best "
+            "of those to come are kept, or else the last.",
+            FineTuneWarning,
+            stacklevel=2,
+        )
+        state.update(step=None, scores={}, choices={})
+
+    def _copy_last(self) -> None:
+        with writing(self._path), atomic_path(self._path) as scratch:
+            shutil.copyfile(self._last_path, scratch)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert isinstance(pl_module, TaskModule)
@@ -197,7 +220,7 @@ class BestWeights(Callback):
             return
         self._restored = True
         try:
-            weights = read_checkpoint(self._path, "state_dict")["state_dict"]
+            weights = read_checkpoint(self._path, "state_dict", _RESUME_WITHOUT_IT)["state_dict"]
         except ConfigError as error:  # Its status would say that nothing was trained.
             raise FineTuneError(f"The best weights cannot be put back. {error}") from error
         set_model_state_dict(pl_module, weights, options=StateDictOptions(full_state_dict=True))

@@ -17,16 +17,15 @@ from torch import nn
 from lightning_finetune import console
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import ConfigError, ExportError
-from lightning_finetune.models.frozen import frozen_encoder_baseline
 from lightning_finetune.report.model_card import model_name
 from lightning_finetune.report.page import write_report
 from lightning_finetune.report.sections import Tested
 from lightning_finetune.run import ranks, summary
-from lightning_finetune.run.baselines import Maker, baseline_scores
+from lightning_finetune.run.baselines import Maker, baseline_scores, baselines_of_the_untrained
 from lightning_finetune.run.checkpoints import ending_on_signals
 from lightning_finetune.run.delivery import add_late_formats, class_weights, compare_files, seal_model_folder
 from lightning_finetune.run.devices import Hardware
-from lightning_finetune.run.heads import head_remark, model_with_head, untouched_baseline
+from lightning_finetune.run.heads import head_remark, model_with_head
 from lightning_finetune.run.instantiate import factory, require_arguments
 from lightning_finetune.run.loggers import log_final_scores, logging_to
 from lightning_finetune.run.output import OutputFolder, claim_folder, refuse_used_folder, using_files, writing
@@ -82,7 +81,9 @@ def run(settings: Settings, hardware: Hardware) -> dict[str, Any] | None:
 
         training = assemble(settings, hardware, precision, data, model, folder, record)
         _tell(summary.start_line(hardware, precision, folder))
-        baselines = _baselines_of(model, data, training) if settings["baselines"] and ranks.is_first() else []
+        baselines: list[Maker] = []
+        if settings["baselines"] and ranks.is_first():
+            baselines = baselines_of_the_untrained(model, data, training.trainer.strategy.root_device)
         with using_files(folder.root), ending_on_signals(folder), logging_to(training.trainer.logger, settings):
             _fit_and_test(training, data, folder.last_checkpoint if resuming else None)
 
@@ -96,15 +97,6 @@ def run(settings: Settings, hardware: Hardware) -> dict[str, Any] | None:
             if ranks.is_first():
                 _finish(result_so_far(), data, training, folder, baselines)
         return summary_for_a_sweep(data, training, folder.report, len(warned))
-
-
-def _baselines_of(model: nn.Module, data: TaskData, training: Training) -> list[Maker]:
-    """Those that are made of the model as it is before training."""
-    makers = {
-        "frozen_encoder": frozen_encoder_baseline(model, data),
-        "untouched_model": untouched_baseline(model, data, training.trainer.strategy.root_device),
-    }
-    return [(name, make) for name, make in makers.items() if make]
 
 
 def _fit_and_test(training: Training, data: TaskData, checkpoint: Path | None) -> None:
@@ -164,8 +156,10 @@ def _finish(
 ) -> None:
     """The model's own files come first, so that they outlast even a kill in what follows."""
     with writing(folder.root):
-        seal_model_folder(result, data, folder)
-        write_result(folder.result, result)
+        try:
+            seal_model_folder(result, data, folder)
+        finally:
+            write_result(folder.result, result)
     with console.warning_if_it_fails("The score has no interval"):
         targets = data.row_targets[training.module.rows]
         result["intervals"] = intervals(data.learning_task, targets, training.module.estimates)

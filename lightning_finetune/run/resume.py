@@ -13,6 +13,8 @@ from lightning_finetune.run.settings import PATH_KEYS, Settings
 
 RECORD_KEY = "lightning_finetune"
 _FORMAT_VERSION = 1
+_START_ANEW = "Restore it from a copy, or start anew with overwrite=true in place of resume=true."
+_GO_ON_WITHOUT_IT = "Restore it from a copy, or delete it to go on from the weights of last.ckpt."
 
 _DECISIVE_SECTIONS = ("seed", "model", "data", "optimizer", "regularize", "unfreeze", "callbacks", "trainer")
 # The fingerprint stands for these, so a file may move.
@@ -73,8 +75,8 @@ def check_resumable(folder: OutputFolder, record: dict[str, Any]) -> None:
             "\n- ".join([f"Cannot resume from {checkpoint}, because:", *decisive])
             + "\nRepeat the first run's command with resume=true added, or start anew in another output_dir."
         )
-    if contents["callbacks"]["BestWeights"]["step"] is not None:
-        read_checkpoint(folder.best_checkpoint, "state_dict")
+    if (best_step := contents["callbacks"]["BestWeights"]["step"]) is not None:
+        _check_best(folder, is_the_last=best_step == contents["global_step"])
     if changes:
         warnings.warn(
             f"Since the checkpoint, {'; '.join(changes.values())}. Training goes on under the new settings, so it "
@@ -84,6 +86,15 @@ def check_resumable(folder: OutputFolder, record: dict[str, Any]) -> None:
         )
 
 
-def read_checkpoint(path: Path, needed_key: str) -> dict[str, Any]:
-    way_on = "Restore it from a copy, or start anew with overwrite=true in place of resume=true."
+def _check_best(folder: OutputFolder, *, is_the_last: bool) -> None:
+    if folder.best_checkpoint.exists():
+        read_checkpoint(folder.best_checkpoint, "state_dict", _GO_ON_WITHOUT_IT)
+    elif not is_the_last and any(folder.model.glob("*")):
+        raise ConfigError(
+            f"{folder.best_checkpoint} is missing, so {folder.model} holds the only copy of the best weights.\n"
+            "Restore the file, or move that folder away to go on from the weights of last.ckpt."
+        )
+
+
+def read_checkpoint(path: Path, needed_key: str, way_on: str = _START_ANEW) -> dict[str, Any]:
     return saved_models.read_checkpoint(path, needed_key, way_on)

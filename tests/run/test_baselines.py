@@ -38,9 +38,18 @@ def test_the_result_is_there_before_the_baselines_and_one_that_fails_is_a_warnin
 def test_a_users_own_code_that_fails_after_training_is_a_warning(command, quick, monkeypatch):
     monkeypatch.setattr(TextData, "baselines", fail)
     monkeypatch.setattr("lightning_finetune.run.job.write_report", fail)
+    monkeypatch.setattr("lightning_finetune.run.baselines.frozen_encoder_baseline", fail)
     run = command(*quick, "trainer.max_steps=1")
     assert "majority" in run.result["baselines"] and "Report  " not in run.output
-    assert sum("5.6 GB" in warning for warning in run.result["warnings"]) == 2
+    assert sum("5.6 GB" in warning for warning in run.result["warnings"]) == 3
+
+
+@pytest.mark.slow
+def test_the_scores_outlast_a_failure_to_write_the_clients_files(command, quick, monkeypatch):
+    monkeypatch.setattr(TextData, "write_model_files", fail)
+    with pytest.raises(MemoryError):
+        command(*quick, "trainer.max_steps=1", "export.formats=[torchscript]")
+    assert json.loads(Path("run/result.json").read_text())["test"]["loss"] > 0
 
 
 def test_no_baselines_and_a_full_standard_output(command, quick, monkeypatch):

@@ -107,8 +107,6 @@ def test_a_run_cut_short_by_max_steps_can_be_lengthened(command, quick):
 def test_a_damaged_or_newer_checkpoint_is_named(command, quick):
     run = command(*quick, "trainer.max_steps=1")
     path, checkpoint = run.folder / "checkpoints" / "last.ckpt", run.checkpoint()
-    path.with_name("best.ckpt").unlink()
-    assert "best.ckpt is missing" in command(*quick, "trainer.max_steps=1", "resume=true", status=2).output
     checkpoint["lightning_finetune"]["format_version"] += 1
     torch.save(checkpoint, path)
     assert "newer lightning-finetune" in command(*quick, "resume=true", status=2).output
@@ -126,6 +124,26 @@ def test_a_damaged_best_checkpoint_is_named_before_training(command, quick):
         before = run.files()
         assert "best.ckpt is damaged" in command(*quick, "resume=true", status=2).output
         assert run.files() == before
+
+    path.unlink()
+    resumed = command(*quick, "trainer.max_epochs=1", "baselines=false", "resume=true")
+    assert "are lost" not in resumed.output and resumed.result["training"]["best_step"] == 8
+    assert resumed.weights("best")["model.head.weight"].numpy().tobytes() == weights
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_without_earlier_best_weights_and_says_so(command, quick):
+    # At this rate every validation ties, so the first stays the best.
+    arguments = [*quick, "optimizer.lr=1e-30", "baselines=false", "resume=true"]
+    folder = command(*arguments, "export.formats=[torchscript]").folder
+    (folder / "checkpoints" / "best.ckpt").unlink()
+    assert "best.ckpt is missing" in command(*arguments, status=2).output
+    (folder / "model").rename("kept")
+    ended = command(*arguments)
+    assert "the weights of step 8, the best so far, are lost" in ended.output
+    assert (ended.result["training"]["weights"], ended.result["validation"]) == ("last", {})
+    longer = command(*arguments, "trainer.max_epochs=4")
+    assert longer.result["training"]["best_step"] == longer.checkpoint("best")["global_step"] == 24
 
 
 def test_a_failed_read_is_not_called_a_failed_write(command, quick, monkeypatch):
