@@ -16,7 +16,8 @@ from tests.run.hooks import DISTURB
 from tests.run.runs import TRAIN, Run, names_in
 
 SHORT = ["--multirun", "trainer.max_steps=2", "baselines=false"]
-OPTUNA = ["hydra/sweeper=optuna", "hydra.sweeper.sampler.seed=0", "hydra.sweep.dir=study"]
+# With this seed, three trials draw each of three choices.
+OPTUNA = ["hydra/sweeper=optuna", "hydra.sweeper.sampler.seed=1", "hydra.sweep.dir=study"]
 
 
 def ranking(output):
@@ -87,10 +88,12 @@ def test_a_sweeper_is_led_to_the_best_job_whatever_its_direction(sweeper, best_o
 
 @pytest.mark.slow
 def test_optuna_finds_the_best_job_and_goes_on_after_failed_ones(command, quick, tmp_path):
-    trials = ["hydra.sweeper.n_trials=8", "hydra.sweeper.n_jobs=1", "optimizer.lr=choice(-1,1e-6,1e-2)"]
+    # This sweeper lets a fixed value of a key win over its search.
+    quick = [each for each in quick if not each.startswith("optimizer.lr")]
+    trials = ["hydra.sweeper.n_trials=3", "hydra.sweeper.n_jobs=1", "optimizer.lr=choice(-1,1e-6,1e-2)"]
     sweep = command(*quick, *SHORT, *OPTUNA, "trainer.max_steps=40", "trainer.max_epochs=5", *trials, status=2)
     scores = [Run(path.parent).result["validation"]["macro_f1"] for path in sweep.folder.glob("*/result.json")]
-    assert "Job 7: " in sweep.output and "Failed: job" in sweep.output and min(scores) < max(scores)
+    assert "Job 2: " in sweep.output and "Failed: job 1" in sweep.output and min(scores) < max(scores)
     found = yaml.safe_load((tmp_path / "study" / "optimization_results.yaml").read_text())
     assert (found["best_params"], found["best_value"]) == ({"optimizer.lr": 1e-2}, max(scores))
 
