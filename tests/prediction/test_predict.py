@@ -1,7 +1,10 @@
 import codecs
 import csv
+import errno
+import io
 import json
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +20,7 @@ from lightning_finetune.models.encoder import pretrained_classifier
 from lightning_finetune.prediction import predictor
 from lightning_finetune.prediction.spreadsheet import as_text
 from tests import tiny
+from tests.run.runs import names_in
 
 TEXTS = [text for text, _ in tiny.review_rows(25, seed=5)] + ["great tea " * 99]
 
@@ -153,3 +157,50 @@ def test_mistakes_end_with_status_2_and_touch_nothing(served, predict):
     }.items():
         assert status == 2 and expected in said
     assert Path("in.csv").read_bytes() == before and Path("answers.csv").read_text() == "earlier answers"
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+def test_a_stopped_prediction_leaves_no_partial_file(predict, monkeypatch, name):
+    number, cells = getattr(signal, name), Predictor._cells
+    if signal.getsignal(number) == signal.SIG_IGN:
+        pytest.skip(f"{name} is ignored here, as under nohup")
+
+    def stop_while_writing(*arguments):
+        assert list(Path().glob(".partial-*/answers.csv"))
+        signal.raise_signal(number)
+        return cells(*arguments)
+
+    monkeypatch.setattr(Predictor, "_cells", stop_while_writing)
+    tiny.write_reviews("in.csv")
+    Path("answers.csv").write_text("earlier answers")
+    assert predict("in.csv", "--output", "answers.csv")[0] == 128 + number
+    assert names_in(Path()) == ["answers.csv", "in.csv"] and Path("answers.csv").read_text() == "earlier answers"
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda config: config.pop("max_length"),
+        lambda config: config.update(max_length="long"),
+        lambda config: config.pop("id2label"),
+        lambda config: config["id2label"].update({"2": "third"}),
+        lambda config: config["id2label"].pop("1"),
+    ],
+    ids=["no length", "a word for a length", "no labels", "more labels", "fewer labels"],
+)
+def test_a_config_that_does_not_fit_the_model_is_named(served, predict, edit):
+    path = Path(shutil.copytree(served[0], "edited")) / "config.json"
+    edit(config := json.loads(path.read_text()))
+    path.write_text(json.dumps(config))
+    status, said = predict(tiny.write_reviews("in.csv"), "--output", "answers.csv", folder=path.parent)
+    assert status == 2 and "config.json" in said and not Path("answers.csv").exists()
+
+
+def test_a_full_standard_output_gets_a_message(predict, monkeypatch):
+    class Full(io.StringIO):
+        def write(self, text):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(sys, "stdout", Full())
+    status, said = predict(tiny.write_reviews("in.csv"))
+    assert status == 1 and "Cannot write to the standard output: No space left" in said
