@@ -60,7 +60,7 @@ def main():
         peak, seconds = watch([sys.executable, TRAIN, "+experiment=bert_reviews", *places, *overrides], folder / "log")
         result = json.loads((folder / "run" / "result.json").read_text())
     print(f"{options.rows:,} rows, {options.classes:,} classes: {time.monotonic() - began:.0f} s, {peak / 1e9:.2f} GB")
-    print(f"Baselines and report: {seconds:.1f} s. TF-IDF's accuracy: {result['baselines']['tfidf']['accuracy']:.3f}")
+    print(f"From the baselines on: {seconds:.1f} s. TF-IDF's accuracy: {result['baselines']['tfidf']['accuracy']:.3f}")
     print(*result["warnings"], sep="\n")
 
 
