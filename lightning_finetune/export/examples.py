@@ -14,6 +14,7 @@ from lightning_finetune.export.step_calls import StepCalls
 from lightning_finetune.export.targets import without_targets
 
 _FIX = "Give Export its example_inputs: a tuple of forward's arguments, or a mapping of its keyword arguments."
+_DECLARED = "example_input_array"
 _LARGEST_PLAUSIBLE, _SMALLEST_PLAUSIBLE = 1e20, 1e-30
 
 
@@ -36,7 +37,8 @@ def find_example(copies: Copies, sources: Sources) -> Found:
     for origin, candidate in _candidates(sources):
         try:
             call = candidate if isinstance(candidate, Call) else _call_from_batch(copies.untouched, sources.batch)
-            example = without_targets(copies, call, _target_of(sources.batch), origin)
+            is_declared = origin == _DECLARED
+            example = without_targets(copies, call, _target_of(sources.batch), origin, is_declared=is_declared)
         except ExportError as error:
             failures.append(str(error).partition("\n")[0])
         else:
@@ -50,7 +52,7 @@ def _candidates(sources: Sources) -> Iterator[tuple[str, Call | None]]:
     step = sources.calls.of_model if sources.calls else None
     children = sources.calls.of_children if sources.calls else {}
     if sources.declared is not None:
-        yield "example_input_array", _with_real_values(as_call(sources.declared), step)
+        yield _DECLARED, _with_real_values(as_call(sources.declared), step)
     if step is not None:
         yield "what the training step passes to it", step
     # A step that calls `self.net(x, mask)` shows better than the batch's order what the inputs are.

@@ -1,8 +1,10 @@
 """Takes the targets out of a training call. A served model has none, and a model that got them returns its loss."""
 
+import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from contextlib import suppress
+from dataclasses import is_dataclass
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,15 +26,18 @@ def answer(copies: Copies, call: Call, label: str) -> list[Tensor]:
     return Reference(copies, signature, inputs, label).example.expected
 
 
-def without_targets(copies: Copies, call: Call, target_of_batch: Any, label: str) -> Call:
-    """A plain copy of a call that the model takes. An argument stays unless the model is shown not to need it."""
+def without_targets(copies: Copies, call: Call, target_of_batch: Any, label: str, *, is_declared: bool) -> Call:
+    """A plain copy of a call that the model takes. An argument stays unless the model is shown not to need it.
+
+    `labels` goes whenever the model runs without it, unless the user's own example has it and it changes the answer.
+    """
     whole = plain_call(call, label)
     dropped = [*_names_of_targets(copies.untouched, call, target_of_batch)]
     bare = _without(copies.untouched, whole, dropped)
     if len(bare.leaves()) != len(whole.leaves()) or TARGET_KEY in dropped:
         with suppress(ExportError):
             outputs = answer(copies, plain_call(bare, label), label)
-            if TARGET_KEY in dropped or _differs_only_by_a_loss(copies, whole, outputs):
+            if (TARGET_KEY in dropped and not is_declared) or _differs_only_by_a_loss(copies, whole, outputs):
                 return bare
     return _without_unused_targets(copies, whole, answer(copies, whole, label))
 
@@ -71,9 +76,12 @@ def _without(model: nn.Module, call: Call, names: list[str]) -> Call:
 
 
 def _without_keys(value: Any, names: list[str]) -> Any:
-    if type(value) is not dict:
+    if not isinstance(value, MutableMapping) or is_dataclass(value):
         return value
-    return {key: item for key, item in value.items() if key not in names}
+    bare = copy.copy(value)
+    for name in value.keys() & names:
+        del bare[name]
+    return bare
 
 
 def _decodes_its_labels(model: nn.Module, labels: Tensor) -> bool:
