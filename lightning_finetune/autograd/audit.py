@@ -155,7 +155,9 @@ class GradientAudit:
 
     def _read_cuts(self, tracer: CutTracer, cuts: list[Cut]) -> None:
         seen: set[Node] = set()
-        for cut in cuts:
+        # A student also reaches the loss through its teacher's update, which is not the cut to name.
+        updates = set(map(id, tracer.events_in_weights()))
+        for cut in sorted(cuts, key=lambda cut: id(cut) in updates):
             for name in tracer.names_behind(cut, seen):
                 self.cuts.setdefault(name, cut)
         self.loss_code |= tracer.loss_code

@@ -98,6 +98,10 @@ class CutTracer(Watcher):
             return self._decode(self._mark_of_newcomer(loss) | self._escaped)
         return self._decode(self._marks[loss] | self._escaped_before.get(loss, 0))
 
+    def events_in_weights(self) -> list[Cut | KeptTensor]:
+        """Those behind the values that the step has copied over tensors such as a teacher's weights."""
+        return self._decode(reduce(or_, self._overwritten.values(), 0))
+
     def names_behind(self, cut: Cut, seen: set[Node]) -> list[str]:
         """The parameters that the cut takes off the graph, but for those behind nodes in `seen`."""
         names = (self.name_of(leaf) for leaf in leaves(cut.sources, seen))

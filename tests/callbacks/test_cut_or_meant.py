@@ -95,7 +95,7 @@ def test_a_teacher_that_nothing_updates_is_named():
         fit(Distilling(), examples(), GradientCollector())
 
 
-@pytest.mark.parametrize(("kind", "teacher_is_frozen"), [(AfterEachStep, True)])
+@pytest.mark.parametrize(("kind", "teacher_is_frozen"), [(AfterEachStep, True), (WithinTheStep, False)])
 def test_a_student_that_is_cut_off_is_not_taken_for_a_teacher(kind, teacher_is_frozen):
     class Cut(kind):
         def on_train_epoch_end(self):
