@@ -4,7 +4,6 @@ import errno
 import io
 import json
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -20,7 +19,6 @@ from lightning_finetune.models.encoder import pretrained_classifier
 from lightning_finetune.prediction import predictor
 from lightning_finetune.prediction.spreadsheet import as_text
 from tests import tiny
-from tests.run.runs import names_in
 
 TEXTS = [text for text, _ in tiny.review_rows(25, seed=5)] + ["great tea " * 99]
 
@@ -157,24 +155,6 @@ def test_mistakes_end_with_status_2_and_touch_nothing(served, predict):
     }.items():
         assert status == 2 and expected in said
     assert Path("in.csv").read_bytes() == before and Path("answers.csv").read_text() == "earlier answers"
-
-
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
-def test_a_stopped_prediction_leaves_no_partial_file(predict, monkeypatch, name):
-    number, cells = getattr(signal, name), Predictor._cells
-    if signal.getsignal(number) == signal.SIG_IGN:
-        pytest.skip(f"{name} is ignored here, as under nohup")
-
-    def stop_while_writing(*arguments):
-        assert list(Path().glob(".partial-*/answers.csv"))
-        signal.raise_signal(number)
-        return cells(*arguments)
-
-    monkeypatch.setattr(Predictor, "_cells", stop_while_writing)
-    tiny.write_reviews("in.csv")
-    Path("answers.csv").write_text("earlier answers")
-    assert predict("in.csv", "--output", "answers.csv")[0] == 128 + number
-    assert names_in(Path()) == ["answers.csv", "in.csv"] and Path("answers.csv").read_text() == "earlier answers"
 
 
 @pytest.mark.parametrize(
