@@ -199,3 +199,32 @@ class Remembers(Own):
 def test_an_answer_that_changes_is_traced_to_its_line(build, cause, path):
     with pytest.raises(ExportError, match=f"(?s){cause}"):
         fit(build(), labelled_series(), Export(path))
+
+
+def test_labels_go_from_a_tokenizers_mapping_too(path):
+    from transformers import BatchEncoding
+
+    class TakesTheBatch(NoForward):
+        def forward(self, batch):
+            return self.net(batch["x"])
+
+        def training_step(self, batch):
+            return self(batch).square().mean()
+
+    export = Export(path)
+    fit(TakesTheBatch(), [BatchEncoding({"x": series()[0], "labels": torch.zeros(2)})] * 2, export)
+    assert [line.partition(":")[0] for line in export.report.inputs] == ["x"]
+
+
+def test_declared_labels_that_change_the_answer_stay(path):
+    class Conditioned(NoForward):
+        def forward(self, x, labels=None):
+            return self.net(x) if labels is None else self.net(x) + labels[:, None]
+
+        def training_step(self, batch):
+            return self(batch[0], torch.ones(len(batch[0]))).square().mean()
+
+    module = Conditioned()
+    module.example_input_array = x, labels = torch.randn(3, 4, models.SIZE), torch.randn(3)
+    fit(module, labelled_series(), Export(path))
+    torch.testing.assert_close(load(path)(x, labels), module(x, labels))
