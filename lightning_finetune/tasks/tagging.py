@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
 # The target of a token that the loss leaves out.
 IGNORED = -100
+# Raw text may be cut into words elsewhere, so a word's later tokens learn too. At full weight, those of URLs and the
+# like would drown the first tokens, which give the answers.
+_WEIGHT_OF_LATER_TOKENS = 0.05
 
 
 def tags_in(cell: str) -> list[str]:
@@ -104,14 +107,21 @@ class Tagging(Task):
         return np.log(self._shares(training_targets))
 
     def loss_targets(self, targets: np.ndarray) -> np.ndarray:
-        """For each word, the tag of its first token and that of its other tokens, which go on with the span."""
-        return ragged([np.stack([target, target + target % 2], axis=1) for target in targets])
+        """For each word, the tag of its first token and that of its later tokens, which go on with the span.
+
+        The latter are counted on from the last label, so that the loss can tell them apart.
+        """
+        return ragged([np.stack([target, target + target % 2 + len(self.labels)], axis=1) for target in targets])
 
     def row_losses(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
         from torch.nn.functional import cross_entropy
 
-        losses = cross_entropy(outputs.flatten(0, 1), targets.flatten(), ignore_index=IGNORED, reduction="none")
-        return losses.view_as(targets).sum(dim=1) / (targets != IGNORED).sum(dim=1).clamp(min=1)
+        is_later = targets >= len(self.labels)
+        is_first = (targets != IGNORED) & ~is_later
+        tags = targets.where(~is_later, targets - len(self.labels))
+        losses = cross_entropy(outputs.flatten(0, 1), tags.flatten(), ignore_index=IGNORED, reduction="none")
+        weights = is_first + _WEIGHT_OF_LATER_TOKENS * is_later
+        return (losses.view_as(targets) * weights).sum(dim=1) / is_first.sum(dim=1).clamp(min=1)
 
     def estimates(self, outputs: np.ndarray) -> np.ndarray:
         return ragged([softmax(words) for words in outputs])

@@ -131,9 +131,9 @@ class WordRows(TokenRows):
         return self._row_of_example[examples]
 
     def example_weights(self, row_weights: np.ndarray) -> np.ndarray:
-        """By the tokens that count, so that a step's loss is the mean over its tokens."""
-        tokens = np.array([(each.words != _NO_WORD).sum() for each in self._alignments])
-        return row_weights[self._row_of_example] * np.maximum(tokens, 1)
+        """So that a step's loss is the mean over its words."""
+        words = np.array([each.is_first.sum() for each in self._alignments])
+        return row_weights[self._row_of_example] * np.maximum(words, 1)
 
     def aligned(self, targets: np.ndarray, examples: np.ndarray, inputs: Sequence[Any]) -> np.ndarray:
         result = np.full(inputs[0].shape, IGNORED, dtype=np.int64)
