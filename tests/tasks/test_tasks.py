@@ -51,6 +51,14 @@ def test_the_loss_of_tags_leaves_out_what_is_no_word():
     torch.testing.assert_close(TAGGING.row_losses(outputs, targets), torch.stack([expected, torch.tensor(0.0)]))
 
 
+def test_a_words_later_tokens_learn_to_go_on_with_its_span_and_weigh_little():
+    ((first, later),) = TAGGING.loss_targets(ragged([np.array([1])]))[0]
+    outputs = torch.randn(1, 3, 5)
+    losses = torch.nn.functional.cross_entropy(outputs[0], torch.tensor([1, 2, 2]), reduction="none")
+    actual = TAGGING.row_losses(outputs, torch.tensor([[first, later, later]]))
+    torch.testing.assert_close(actual[0], losses[0] + 0.05 * losses[1:].sum())
+
+
 def test_each_common_label_gets_the_threshold_that_is_best_for_it():
     rng = np.random.default_rng(0)
     targets = rng.random((600, 3)) < [0.5, 0.2, 0.02]
