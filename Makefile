@@ -10,7 +10,7 @@ GPU_TESTS = -m pytest -q -m gpu --simulated-device $(shell grep -rl --include='*
 PRINT_PACKAGES := import site; print(site.getsitepackages()[0])
 PRINT_BORROWING := import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")
 
-.PHONY: train test test-slow test-clients test-projects test-torch-versions test-device test-oldest check-gpu lint zoo
+.PHONY: train test test-slow test-clients test-projects test-torch-versions test-device test-oldest check-gpu lint environments zoo
 .SECONDARY:
 
 train: .venv/installed-train
@@ -53,6 +53,8 @@ lint: .venv/installed-all
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+environments: .venv-projects/installed $(OTHER_TORCH_VERSIONS:%=.venv-torch-%/installed)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

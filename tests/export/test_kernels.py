@@ -3,6 +3,9 @@
 import pytest
 import torch
 
+# Now, because a class that is imported after a run has switched hub kernels off never takes one.
+import transformers.models.bert.modeling_bert  # noqa: F401
+
 from lightning_finetune import export_model
 from tests.export import models
 from tests.export.models import assert_agrees, other_tokens, tokens
@@ -22,6 +25,7 @@ def test_hub_kernels_stay_in_the_model_and_out_of_the_file(training, path, monke
 
     fetched, model, stock = [], models.tiny_bert().train(training), models.tiny_bert()
     stock.load_state_dict(model.state_dict())
+    monkeypatch.setenv("USE_HUB_KERNELS", "1")
     monkeypatch.setattr(hub_kernels, "get_device_type", lambda device: "cuda")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_, **__: (8, 0))
     monkeypatch.setattr(layer, "_get_layer_memoize", lambda repo, kind: fetched.append(repo) or CudaGelu)
