@@ -54,7 +54,9 @@ lint: .venv/installed-all
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-environments: .venv-projects/installed $(OTHER_TORCH_VERSIONS:%=.venv-torch-%/installed)
+# In turn, because each editable install writes into this folder.
+environments: .venv-torch-$(OLDEST_TORCH)/installed .venv/installed-all
+	$(MAKE) .venv-projects/installed $(OTHER_TORCH_VERSIONS:%=.venv-torch-%/installed)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
