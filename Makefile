@@ -12,6 +12,8 @@ PRINT_BORROWING := import site; print(f"import site; site.addsitedir({site.getsi
 
 .PHONY: train test test-slow test-clients test-projects test-torch-versions test-device test-oldest check-gpu lint environments zoo
 .SECONDARY:
+# Some environments are installed uncompiled, and each process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 train: .venv/installed-train
 	$(BIN)/python train.py +experiment=bert_reviews $(ARGS)
