@@ -5,7 +5,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from types import MethodType, ModuleType
+from types import BuiltinMethodType, MethodType, ModuleType
 from typing import Any
 from unittest import mock
 
@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_finetune.torchscript.access import is_tracing
 
 _NOT_MODEL_CODE = {"torch", "numpy", "scipy", "sympy", *sys.stdlib_module_names} - {"__main__"}
+_BOUND = {MethodType, BuiltinMethodType}  # `Function.apply` is written in C in torch 2.16.
 _OUT_OF_PLACE = {
     **{f"__i{word}__": f"__{word}__" for word in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")},
     **{f"{word}_": word for word in ("add", "sub", "mul", "div", "floor_divide", "remainder", "pow")},
@@ -139,7 +140,7 @@ class _Context(FunctionCtx):
 
 
 def _is_apply(value: Any) -> bool:
-    owner = value.__self__ if type(value) is MethodType else None
+    owner = value.__self__ if type(value) in _BOUND else None
     return isinstance(owner, type) and issubclass(owner, Function) and value.__name__ == "apply"
 
 
@@ -159,7 +160,7 @@ def autograd_functions_inlined(model: nn.Module) -> Iterator[None]:
     aliases = [
         (namespace, {name: MethodType(apply, value.__self__) for name, value in namespace.items() if _is_apply(value)})
         for namespace in namespaces_of(model)
-        if MethodType in map(type, namespace.values())
+        if not _BOUND.isdisjoint(map(type, namespace.values()))
     ]
     with mock.patch.object(Function, "apply", classmethod(apply)), names_replaced(aliases):
         yield
