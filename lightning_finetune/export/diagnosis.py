@@ -46,7 +46,9 @@ def line_to_show(innermost_first: Sequence[Line]) -> Line | None:
     """The user's own line, or else that of the package that the model comes from. Never one of ours or of torch."""
     models = [line for line in innermost_first if line.is_installed and not Path(line.file).is_relative_to(_TORCH)]
     own = [line for line in innermost_first if line.is_editable]
-    return next((line for line in (*own, *models) if not line.is_ours), None)
+    # Generated code, such as torch's checks of sizes, has no source to show.
+    lines = sorted((*own, *models), key=lambda line: line.file == "<string>")
+    return next((line for line in lines if not line.is_ours), None)
 
 
 def lines_in(text: str) -> list[Line]:

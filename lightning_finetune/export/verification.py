@@ -1,5 +1,6 @@
 """Compares a written file with its model, in another process: a file can be wrong only once reloaded, or crash."""
 
+import math
 import subprocess
 import sys
 import tempfile
@@ -21,6 +22,7 @@ from lightning_finetune.export.reference import TOLERANCE, Probe, Reference, dif
 _CALLS = 3
 _REPEATED_UP_TO_ELEMENTS = 256
 _PATIENCE_SECONDS = 300.0
+_SHARE_OF_PEAK = 0.01
 # A new interpreter, not multiprocessing, which would run the user's script again or fork its threads.
 _START = "import runpy, sys; sys.path[:] = sys.argv[2:]; runpy.run_path(sys.argv[1], run_name='__main__')"
 
@@ -83,10 +85,22 @@ class Comparison:
 def _is_rounding(gap: float, outputs: list[Tensor], probe: Probe, reference: Reference, peaks: list[float]) -> bool:
     """Whether the model's own answer is hardly more exact, by its distance from that in double precision."""
     largest = 100 * TOLERANCE if probe.derived else 10 * TOLERANCE
-    if gap > largest or (exact := reference.exact(probe)) is None:
+
+    def is_slight(found: list[Tensor], distance: float) -> bool:
+        # Our own inputs can blow an output up, and its small elements then carry the rounding of its large ones.
+        return distance <= largest or (probe.derived and distance < math.inf and _near_for_size(found, probe.expected))
+
+    if not is_slight(outputs, gap) or (exact := reference.exact(probe)) is None:
         return False
     own, _ = difference(exact, probe.expected, peaks)
-    return own < largest and gap <= 10 * own
+    return is_slight(exact, own) and gap <= 10 * own
+
+
+def _near_for_size(actual: list[Tensor], expected: list[Tensor]) -> bool:
+    return all(
+        peak(got - wanted) <= _SHARE_OF_PEAK * peak(wanted) if wanted.is_floating_point() else torch.equal(got, wanted)
+        for got, wanted in zip(actual, expected, strict=True)
+    )
 
 
 class Verifier(Comparison):

@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 from lightning_finetune import ExportError, export_model, load_torchscript
+from lightning_finetune.export.diagnosis import line_to_show
 from lightning_finetune.export.unpacked import packing_replaced
 from lightning_finetune.models.deepfm import DeepFM
+from lightning_finetune.torchscript.source_lines import Line
 from tests.export import models
 from tests.export.models import assert_agrees, other_series, other_tokens, series, tokens
 
@@ -106,3 +108,9 @@ def test_padded_rows_compute_what_packing_does(lengths, kind, layers):
     expected = model(*inputs)
     with packing_replaced(model):
         torch.testing.assert_close(model(*inputs), expected)
+
+
+def test_a_refusal_shows_a_line_with_source_before_a_generated_one():
+    generated, installed = Line("<string>", 1), Line("/lib/site-packages/detector/boxes.py", 40)
+    assert line_to_show([generated, installed]) == installed
+    assert line_to_show([generated]) == generated
