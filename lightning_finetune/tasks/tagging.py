@@ -26,6 +26,8 @@ IGNORED = -100
 # Raw text may be cut into words elsewhere, so a word's later tokens learn too. At full weight, those of URLs and the
 # like would drown the first tokens, which give the answers.
 _WEIGHT_OF_LATER_TOKENS = 0.05
+# Most words are in no span. At full weight they teach a model to miss far more spans than it makes up.
+_WEIGHT_OF_OUTSIDE = 0.5
 
 
 def tags_in(cell: str) -> list[str]:
@@ -120,7 +122,7 @@ class Tagging(Task):
         is_first = (targets != IGNORED) & ~is_later
         tags = targets.where(~is_later, targets - len(self.labels))
         losses = cross_entropy(outputs.flatten(0, 1), tags.flatten(), ignore_index=IGNORED, reduction="none")
-        weights = is_first + _WEIGHT_OF_LATER_TOKENS * is_later
+        weights = (is_first + _WEIGHT_OF_LATER_TOKENS * is_later) * (1 - (1 - _WEIGHT_OF_OUTSIDE) * (tags == 0))
         return (losses.view_as(targets) * weights).sum(dim=1) / is_first.sum(dim=1).clamp(min=1)
 
     def estimates(self, outputs: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ from tests.tasks import files
 
 GIVEN = os.environ.get("MODEL_FOLDER")
 ODD_WORDS = ["Great-Tasty", "lovely,", "(awful)", "😋", "很好", "fresh\N{COMBINING ACUTE ACCENT}", "\N{NO-BREAK SPACE}"]
+ODD_WORDS += ["@tasty", "@"]
 
 
 def texts(rng, count):

@@ -54,3 +54,13 @@ def test_the_words_of_raw_text_are_counted_in_its_own_characters(tokenizer):
     found = WordsEncoder(tokenizer, 8, ["words"]).encode([WordsEncoder.parse([text])]).understood(0)
     words = [text[start:end] for start, end in zip(found.starts, found.ends, strict=True)]
     assert words == ["\N{GRINNING FACE}", "teapots", ",", "(", "Zoe\N{COMBINING DIAERESIS}", ")", "tea"]
+
+
+def test_a_handle_is_one_word_whose_tag_is_learned_at_its_sign(tokenizer):
+    encoder, text = WordsEncoder(tokenizer, 32, ["words"]), "@tea @ tea"
+    found = encoder.encode([text]).understood(0)
+    assert [text[start:end] for start, end in zip(found.starts, found.ends, strict=True)] == ["@tea", "@", "tea"]
+
+    rows, examples = encoder.encode([WordsEncoder.joined(["@tea", "@tea-tea", "#tea"])]), np.arange(1)
+    (targets,) = rows.aligned([np.array([[1, 10], [2, 20], [3, 30]])], examples, rows.inputs(examples))
+    assert list(dict.fromkeys(targets[targets != IGNORED])) == [1, 2, 20, 3, 30]

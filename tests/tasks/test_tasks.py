@@ -59,6 +59,12 @@ def test_a_words_later_tokens_learn_to_go_on_with_its_span_and_weigh_little():
     torch.testing.assert_close(actual[0], losses[0] + 0.05 * losses[1:].sum())
 
 
+def test_a_word_outside_of_spans_weighs_half():
+    outputs = torch.randn(1, 2, 5)
+    outside, inside = torch.nn.functional.cross_entropy(outputs[0], torch.tensor([0, 3]), reduction="none")
+    torch.testing.assert_close(TAGGING.row_losses(outputs, torch.tensor([[0, 3]]))[0], (outside / 2 + inside) / 2)
+
+
 def test_each_common_label_gets_the_threshold_that_is_best_for_it():
     rng = np.random.default_rng(0)
     targets = rng.random((600, 3)) < [0.5, 0.2, 0.02]

@@ -22,6 +22,8 @@ from lightning_finetune.tasks.tagging import IGNORED
 
 # Thai, Lao, Burmese, Khmer, Chinese and Japanese put no space between words, so there each token is one.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2e80-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]")
+# To most tokenizers "@ann" and "@ ann" are the same, so a handle's tag is learned at its "@" alone.
+_HANDLE = re.compile(r"@[^\W_]+")
 _NO_WORD = -1
 
 
@@ -167,14 +169,15 @@ def _given_words(row: str, text: str) -> Sentence:
 
 
 def _found_words(text: str, token_spans: Sequence[tuple[int, int]]) -> Sentence:
-    """A word is a run of tokens that meet between two letters or digits."""
+    """A word is a run of tokens that meet between two letters or digits, or after the "@" of a handle."""
     starts: list[int] = []
     ends: list[int] = []
     for start, end in token_spans:
         start = end - len(text[start:end].lstrip())
         if start == end:
             continue
-        if ends and (start < ends[-1] or all(map(_can_be_within_word, text[ends[-1] - 1 : start + 1]))):
+        joint = text[ends[-1] - 1 : start + 1].removeprefix("@") if ends else ""
+        if ends and (start < ends[-1] or all(map(_can_be_within_word, joint))):
             ends[-1] = max(end, ends[-1])
         else:
             starts.append(start)
@@ -212,6 +215,9 @@ def _align(encoding: Any, window: _Window, sentence: Sentence) -> _Alignment:
     previous = _NO_WORD
     for at, (word, part) in enumerate(zip(candidates, encoding.sequence_ids, strict=True)):
         if part is None or word == _NO_WORD or spans[at, 0] >= sentence.ends[word]:
+            continue
+        handle = word == previous and _HANDLE.match(sentence.text, sentence.starts[word], sentence.ends[word])
+        if handle and spans[at, 0] < handle.end():
             continue
         if window.own_start <= sentence.starts[word] < window.own_end:
             words[at], is_first[at] = word, word != previous

@@ -22,7 +22,7 @@ class Tagger implements AutoCloseable {
     private static final Pattern SPACE = Pattern.compile("(?U)\\s");
     private static final Pattern MARK = Pattern.compile("\\p{M}");
     // Thai, Lao, Burmese, Khmer, Chinese and Japanese put no space between words, so there each token is one.
-    private static final Pattern WITHIN_WORD = Pattern.compile("[\\p{L}\\p{M}\\p{N}&&[^\\u0e00-\\u0eff\\u1000-\\u109f"
+    private static final Pattern WITHIN_WORD = Pattern.compile("@?[\\p{L}\\p{M}\\p{N}&&[^\\u0e00-\\u0eff\\u1000-\\u109f"
             + "\\u1780-\\u17ff\\u2e80-\\u9fff\\uf900-\\ufaff\\x{20000}-\\x{3ffff}]]+");
 
     record Span(String label, int start, int end, String text) {}
@@ -71,7 +71,7 @@ class Tagger implements AutoCloseable {
         return joined(text, words, tags);
     }
 
-    /** A word is a run of tokens that meet between two letters or digits. */
+    /** A word is a run of tokens that meet between two letters or digits, or after the "@" of a handle. */
     private static List<Range> words(int[] text, List<CharSpan> tokens) {
         List<Range> words = new ArrayList<>();
         for (CharSpan token : tokens) {
