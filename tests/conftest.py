@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 
 import pytest
@@ -27,6 +28,13 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not (torch.cuda.is_available() or item.config.option.simulated_device):
         pytest.skip("needs a CUDA device, or --simulated-device")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def as_without_nohup():
+    """Runs and their children leave an ignored SIGHUP alone, but take over from a handler that does nothing."""
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.fixture

@@ -13,8 +13,6 @@ from lightning_finetune.prediction.spreadsheet import csv_writer
 @pytest.mark.parametrize("moment", ["between rows", "as the file is finished"])
 def test_a_signal_leaves_only_what_was_there(tmp_path, monkeypatch, name, moment):
     number, output = getattr(signal, name), tmp_path / "answers.csv"
-    if name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN:
-        pytest.skip("under nohup, a closed terminal stops nothing")
     output.write_text("earlier answers")
 
     def predict(options):
