@@ -27,10 +27,9 @@ def draw_dropped(count: int, rate: float, generator: np.random.BitGenerator) -> 
     """The ascending indices of the elements that are dropped: each of `count` independently, at this rate."""
     expected = count * rate
     enough = int(expected + 6 * math.sqrt(expected)) + 8
-    indices = np.cumsum(_draw_gaps(enough, rate, generator))
-    while indices[-1] < count:
-        indices = np.concatenate([indices, indices[-1] + np.cumsum(_draw_gaps(enough, rate, generator))])
-    indices -= 1
+    indices = _draw_after(-1, enough, rate, generator)
+    while indices[-1] < count - 1:
+        indices = np.concatenate([indices, _draw_after(indices[-1], enough, rate, generator)])
     return torch.from_numpy(indices[: np.searchsorted(indices, count)])
 
 
@@ -39,9 +38,11 @@ def keep_scale(rate: float) -> float:
     return 1 / (1 - rate) if rate < 1 else 0.0
 
 
-def _draw_gaps(count: int, rate: float, generator: np.random.BitGenerator) -> np.ndarray:
+def _draw_after(last: int, count: int, rate: float, generator: np.random.BitGenerator) -> np.ndarray:
     levels = generator.random_raw(-(-count // 4)).view(np.uint16)
-    return _gap_of_level(rate).take(levels, mode="clip")
+    gaps = _gap_of_level(rate).take(levels, mode="clip")
+    gaps[0] += last
+    return torch.from_numpy(gaps).cumsum_(0).numpy()  # twice as fast as NumPy's
 
 
 @functools.lru_cache(maxsize=8)

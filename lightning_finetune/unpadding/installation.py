@@ -12,6 +12,7 @@ from lightning_finetune.unpadding.attention import PackedAttention, is_attention
 from lightning_finetune.unpadding.compilation import CheckedCompilation, CompiledForward, warn_of_eager_training
 from lightning_finetune.unpadding.dropout import CheapDropout
 from lightning_finetune.unpadding.encoder import PackedEncoder
+from lightning_finetune.unpadding.gelu import MarkingGelu, is_gelu
 from lightning_finetune.unpadding.linear import OneDnnLinear
 from lightning_finetune.unpadding.override import override_of, remove_override
 from lightning_finetune.unpadding.packed_call import call_packed
@@ -113,6 +114,8 @@ def _install(encoder: nn.Module) -> None:
             OneDnnLinear.install(module)
         elif type(module) is nn.Dropout:
             CheapDropout.install(module)
+        elif is_gelu(module):
+            MarkingGelu.install(module)
         elif is_attention(module):
             PackedAttention.install(module)
     # Weights that are sharded or not yet loaded cannot run now, so their check waits for the first call.

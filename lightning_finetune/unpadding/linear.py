@@ -1,4 +1,4 @@
-"""fp32 linear layers through oneDNN, on processors where that beats torch's default library."""
+"""fp32 linear layers on a CPU: through oneDNN where that beats torch's default library, and lean after a GELU."""
 
 import functools
 from typing import Any
@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_finetune.unpadding.gelu import before_gelu, is_marked
 from lightning_finetune.unpadding.hardware import onednn_is_faster_than_blas
-from lightning_finetune.unpadding.override import Override, is_plain_cpu_tensor, one_operation
+from lightning_finetune.unpadding.override import Override, is_plain_fp32, one_operation
 
 # oneDNN generates code for each new shape, which a smaller product does not pay back.
 _FEWEST_MULTIPLICATIONS = 2**24
@@ -35,55 +36,59 @@ class _Linear(torch.autograd.Function):
     """Takes a matrix. Of more dimensions the operator returns a view, which autograd would let nobody change."""
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, gelu_input: Tensor | None) -> Tensor:
+        ctx.on_onednn, ctx.follows_gelu = _suits_onednn(input, weight), gelu_input is not None
         # A frozen layer needs no record of its input.
-        ctx.save_for_backward(input if ctx.needs_input_grad[1] else None, weight)
-        return onednn_linear(input, weight, bias)
+        record = gelu_input if ctx.follows_gelu else input if ctx.needs_input_grad[1] else None
+        ctx.save_for_backward(record, weight)
+        return (onednn_linear if ctx.on_onednn else torch.nn.functional.linear)(input, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        input, weight = ctx.saved_tensors
+        record, weight = ctx.saved_tensors
         # The grad mode is on here only for a second derivative.
-        linear = torch.nn.functional.linear if torch.is_grad_enabled() else onednn_linear
+        on_onednn = ctx.on_onednn and not torch.is_grad_enabled()
         gradient = gradient.contiguous()
         of_input = of_weight = of_bias = None
-        if ctx.needs_input_grad[0]:
-            of_input = linear(gradient, weight.T)
+        # This comes first, so that the input's gradient can take the memory of the GELU's output.
         if ctx.needs_input_grad[1]:
-            rows = input.contiguous()
-            # The operator copies its first argument into row order, so that should be the narrower one.
-            if rows.shape[1] < gradient.shape[1]:
-                of_weight = linear(rows.T, gradient.T).T.contiguous()
-            else:
-                of_weight = linear(gradient.T, rows.T)
+            rows = torch.nn.functional.gelu(record).flatten(0, -2) if ctx.follows_gelu else record
+            of_weight = _onednn_weight_gradient(gradient, rows.contiguous()) if on_onednn else gradient.T @ rows
+            del rows
+        if ctx.needs_input_grad[0]:
+            of_input = onednn_linear(gradient, weight.T) if on_onednn else gradient @ weight
         if ctx.needs_input_grad[2]:
             of_bias = gradient.sum(0)
-        return of_input, of_weight, of_bias
+        return of_input, of_weight, of_bias, None
+
+
+def _onednn_weight_gradient(gradient: Tensor, rows: Tensor) -> Tensor:
+    """The operator copies its first argument into row order, so that should be the narrower one."""
+    if rows.shape[1] < gradient.shape[1]:
+        return onednn_linear(rows.T, gradient.T).T.contiguous()
+    return onednn_linear(gradient.T, rows.T)
 
 
 @one_operation
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return _Linear.apply(input.flatten(0, -2), weight, bias).unflatten(0, input.shape[:-1])
+    gelu_input = before_gelu(input) if weight.requires_grad else None
+    return _Linear.apply(input.flatten(0, -2), weight, bias, gelu_input).unflatten(0, input.shape[:-1])
 
 
 class OneDnnLinear(Override):
-    """The `forward` of an `nn.Linear`."""
+    """The `forward` of an `nn.Linear`. Pickles name this class."""
 
     def run(self, input: Tensor) -> Tensor:
         weight, bias = self.module.weight, self.module.bias
-        if _suits_onednn(input, weight):
+        is_served = is_plain_fp32(input) and is_plain_fp32(weight) and input.dim() >= 2
+        if is_served and (_suits_onednn(input, weight) or (is_marked(input) and weight.requires_grad)):
             return _linear(input, weight, bias)
         return torch.nn.functional.linear(input, weight, bias)
 
 
 def _suits_onednn(input: Tensor, weight: Tensor) -> bool:
     return (
-        is_plain_cpu_tensor(input)
-        and is_plain_cpu_tensor(weight)
-        and input.dtype == weight.dtype == torch.float32
-        and not torch.is_autocast_enabled("cpu")
-        and input.dim() >= 2
-        and weight.is_contiguous()
+        weight.is_contiguous()
         and input.numel() * weight.shape[0] >= _FEWEST_MULTIPLICATIONS
         and onednn_is_faster_than_blas()
         and onednn_linear_works()
