@@ -23,6 +23,7 @@ _COMMON = [
 _TEXTS = [*_COMMON, "data.path=reviews.csv", "data.batch_size=20"]
 # A later release may draw an encoder's dropout masks in another way.
 _ENCODER = [*_TEXTS, "model.dropout=0"]
+_BERT = ["+experiment=bert_reviews", *_COMMON, "data.batch_size=20", "model.dropout=0", "model.name=bert"]
 JOBS = {
     "text": [
         "+experiment=bert_reviews",
@@ -45,8 +46,26 @@ JOBS = {
         "model.embedding_size=4",
         "model.hidden_sizes=[4]",
     ],
+    "native": [*_BERT, "data.path=reviews.csv", "export.formats=[torchscript,onnx_int8,huggingface]"],
+    "pairs": [*_BERT, "data.path=pairs.csv"],
+    "label_lists": [*_BERT, "data.path=label_lists.csv"],
+    "prices": [*_BERT, "data.path=prices.csv", "export.formats=[onnx]"],
+    "tags": [*_BERT, "data.path=tags.conll", "data.max_length=24", "export.formats=[torchscript,huggingface]"],
 }
-ROWS_OF_MODEL_FOLDER = {"text": "reviews.csv", "table": "orders.csv"}
+ROWS_OF_MODEL_FOLDER = {
+    "text": "reviews.csv",
+    "table": "orders.csv",
+    "native": "reviews.csv",
+    "pairs": "pairs.csv",
+    "label_lists": "label_lists.csv",
+    "prices": "prices.csv",
+    "tags": "tags.conll",
+}
+
+
+def answers_file(job, format_name):
+    """`answers.csv` is from the first format of a folder."""
+    return f"{job}/answers.{format_name}.csv" if format_name else f"{job}/answers.csv"
 
 
 class Stop(Callback):

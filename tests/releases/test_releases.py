@@ -10,21 +10,35 @@ import pytest
 import torch
 import transformers
 
-from lightning_finetune import Predictor, load_torchscript
+from lightning_finetune import Predictor, load_model, load_torchscript
+from lightning_finetune.model_folder import FILE_OF_FORMAT
 from lightning_finetune.unpadding import is_unpadded
 from tests.releases import jobs
 from tests.unpadding.tiny import outputs_and_gradients, tokens_computed
 
-RELEASES = sorted(path.parent for path in Path(jobs.__file__).parent.glob("*/reviews.csv"))
+HERE = Path(jobs.__file__).parent
+RELEASES = sorted(path.parent.name for path in HERE.glob("*/reviews.csv"))
+RUNS = [(release, job) for release in RELEASES for job in jobs.JOBS if (HERE / release / job).exists()]
+FILES = [
+    (release, job, format_name)
+    for release, job in RUNS
+    for format_name in (None, *FILE_OF_FORMAT)
+    if (HERE / release / jobs.answers_file(job, format_name)).exists()
+]
 BATCH = {
     "input_ids": torch.tensor([[2, 5, 14, 9, 3], [2, 7, 3, 0, 0]]),
     "attention_mask": torch.tensor([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]]),
 }
 
 
-@pytest.fixture(autouse=True, params=RELEASES, ids=lambda folder: folder.name)
-def in_a_copy_of_the_release(request, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(request.param, tmp_path, dirs_exist_ok=True))
+@pytest.fixture(params=RELEASES)
+def release(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def in_a_copy_of_the_release(release, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(HERE / release, tmp_path, dirs_exist_ok=True))
 
 
 def assert_holds(now, before, key="result"):
@@ -38,10 +52,17 @@ def assert_holds(now, before, key="result"):
 
 def read_answers(path):
     with Path(path).open(encoding="utf-8-sig") as file:
-        return [row | {"confidence": float(row["confidence"])} for row in csv.DictReader(file)]
+        return [{column: as_value(cell) for column, cell in row.items()} for row in csv.DictReader(file)]
 
 
-@pytest.mark.parametrize("job", jobs.JOBS)
+def as_value(cell):
+    try:
+        return float(cell)
+    except ValueError:
+        return cell
+
+
+@pytest.mark.parametrize(("release", "job"), RUNS)
 def test_a_stopped_run_resumes_to_the_releases_result(command, job):
     run = command(*jobs.JOBS[job], "resume=true", "export.formats=[]", into=f"{job}/stopped")
     assert "starts from the beginning" not in run.output and "Since the checkpoint" not in run.output
@@ -51,15 +72,25 @@ def test_a_stopped_run_resumes_to_the_releases_result(command, job):
     assert len(run.checkpoint()["callbacks"]["History"]["losses"]) == before["training"]["steps"]
 
 
-@pytest.mark.parametrize("job", jobs.JOBS)
+@pytest.mark.parametrize(("release", "job"), RUNS)
 def test_a_finished_run_is_not_overwritten(command, job):
     assert "already holds a run" in command(*jobs.JOBS[job], into=f"{job}/finished", status=2).output
 
 
-@pytest.mark.parametrize(("job", "rows"), jobs.ROWS_OF_MODEL_FOLDER.items())
-def test_a_model_folder_gives_the_releases_answers(job, rows):
-    Predictor(f"{job}/finished/model").predict_file(rows, "now.csv")
-    assert read_answers("now.csv") == [pytest.approx(row, abs=2e-4) for row in read_answers(f"{job}/answers.csv")]
+@pytest.mark.parametrize(("release", "job", "format_name"), FILES)
+def test_a_model_folder_gives_the_releases_answers(job, format_name):
+    Predictor(f"{job}/finished/model", format=format_name).predict_file(jobs.ROWS_OF_MODEL_FOLDER[job], "now.csv")
+    before = read_answers(jobs.answers_file(job, format_name))
+    # Processors differ in how they round sums of 8-bit products.
+    tolerance = 2e-2 if format_name == "onnx_int8" else 2e-4
+    assert read_answers("now.csv") == [pytest.approx(row, rel=1e-5, abs=tolerance) for row in before]
+
+
+@pytest.mark.parametrize(("release", "job"), [("c256e4d", job) for job in ("text", "native", "label_lists", "tags")])
+def test_a_blueprint_builds_the_model_that_was_exported(job):
+    exported = torch.jit.load(f"{job}/finished/model/model.pt")
+    inputs = [tensor[:1] for tensor in BATCH.values()]
+    torch.testing.assert_close(load_model(f"{job}/finished")(*inputs), exported(*inputs))
 
 
 def test_a_pickled_unpadded_model_still_skips_padding():

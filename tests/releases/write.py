@@ -3,6 +3,7 @@
 python -m tests.releases.write NAME
 """
 
+import json
 import os
 import pickle
 import shutil
@@ -15,8 +16,10 @@ import torch
 import transformers
 
 from lightning_finetune import Predictor, load_torchscript, unpad
+from lightning_finetune.model_folder import checksum, formats_in
 from tests import tiny
-from tests.releases.jobs import JOBS, ROWS_OF_MODEL_FOLDER, fit_with_the_callbacks
+from tests.releases.jobs import JOBS, ROWS_OF_MODEL_FOLDER, answers_file, fit_with_the_callbacks
+from tests.tasks.files import WRITERS
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -25,6 +28,8 @@ def write_inputs():
     tiny.write_reviews("reviews.csv", count=100)
     orders = [(f"c{row % 7}", row % 11, int(row % 7 < 3)) for row in range(100)]
     tiny.write_csv("orders.csv", orders, header=("customer", "price", "returned"))
+    for job in JOBS.keys() & WRITERS.keys():
+        WRITERS[job](ROWS_OF_MODEL_FOLDER[job], count=100)
     config = transformers.AutoConfig.from_pretrained(tiny.write_bert("bert", positions=32))
     config.update({"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1})
     transformers.BertModel(config).save_pretrained("bert")
@@ -48,11 +53,20 @@ def write_job(name, arguments):
     finished = Path(name, "finished")
     train(*arguments, f"output_dir={name}/stopped", status=143, STOP="1")
     train(*arguments, f"output_dir={finished}", *([] if name in ROWS_OF_MODEL_FOLDER else ["export.formats=[]"]))
-    shutil.rmtree(finished / "checkpoints")
+    (finished / "checkpoints" / "last.ckpt").unlink()
     (finished / "report.html").unlink()
     if name in ROWS_OF_MODEL_FOLDER:
-        drop_source_paths(finished / "model" / "model.pt")
-        Predictor(finished / "model").predict_file(ROWS_OF_MODEL_FOLDER[name], f"{name}/answers.csv")
+        write_answers(name, finished / "model")
+
+
+def write_answers(job, model):
+    config = json.loads((model / "config.json").read_text())
+    if (archive := model / "model.pt").exists():
+        drop_source_paths(archive)
+        config["files"]["model.pt"] = checksum(archive)
+        (model / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    for format_name in [None, *formats_in(model, config)[1:]]:
+        Predictor(model, format=format_name).predict_file(ROWS_OF_MODEL_FOLDER[job], answers_file(job, format_name))
 
 
 def write_pickles():
