@@ -6,7 +6,6 @@ python -m tests.releases.write NAME
 import json
 import os
 import pickle
-import shutil
 import subprocess
 import sys
 import zipfile
