@@ -5,7 +5,8 @@ import re
 import warnings
 
 from lightning_finetune.data.reading.source import Source
-from lightning_finetune.errors import FineTuneWarning
+from lightning_finetune.errors import DataError, FineTuneWarning
+from lightning_finetune.old_runs import old_run
 
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8",
@@ -52,7 +53,9 @@ def guess_encoding(source: Source) -> str:
     if 4 * len(valid_lines) >= len(lines):
         return "utf-8"
     encoding = _likeliest_encoding([line for line in lines if line not in valid_lines])
-    if encoding == _WESTERN and not valid_lines:
+    if encoding == _WESTERN:
+        if valid_lines and not old_run():
+            raise mixed_encodings(source, valid_lines[0][:70])
         return _WESTERN
     example = max((valid_lines or lines)[:5], key=len).decode(encoding, "replace")
     start = max(next(at for at, letter in enumerate(example + "é") if not letter.isascii()) - 20, 0)
@@ -63,6 +66,14 @@ def guess_encoding(source: Source) -> str:
         stacklevel=2,
     )
     return encoding
+
+
+def mixed_encodings(source: Source, example: bytes) -> DataError:
+    return DataError(
+        f"{source.path} is in cp1252, but part of it is UTF-8 and would come out garbled: "
+        f"{example.decode(_WESTERN, 'replace')!r}.\n"
+        "Save all of its parts in one encoding. If that text is right as it stands, set data.encoding=cp1252."
+    )
 
 
 def _likeliest_encoding(lines: list[bytes]) -> str:

@@ -2,14 +2,14 @@
 
 import codecs
 import re
-import warnings
 from collections.abc import Iterator
 from itertools import chain
 
 from lightning_finetune.data.reading import limits
-from lightning_finetune.data.reading.encodings import guess_encoding, unicode_encoding
+from lightning_finetune.data.reading.encodings import guess_encoding, mixed_encodings, unicode_encoding
 from lightning_finetune.data.reading.source import Source
-from lightning_finetune.errors import DataError, FineTuneWarning
+from lightning_finetune.errors import DataError
+from lightning_finetune.old_runs import old_run
 
 _REPLACEMENT = "\ufffd"
 # Accents and curly quotes in UTF-8. Each is searched for only where its first byte occurs, which is far faster.
@@ -32,7 +32,7 @@ class Text:
                     f"data.encoding={encoding} is not a known encoding. Usual ones are utf-8, utf-16 and cp1252."
                 ) from None
         self._encoding = unicode_encoding(source.head) or encoding
-        self._may_hide_utf8 = self._encoding is None
+        self._may_hide_utf8 = self._encoding is None and not old_run()
         start = next(self._decoded(), "")
         # Where lines end with a line feed, a lone carriage return is part of a text.
         first_end = re.search(r"\r*\n|\r", start)
@@ -90,22 +90,15 @@ class Text:
             self._encoding = self._encoding or guess_encoding(self._source)
             decoder = decoder or codecs.getincrementaldecoder(self._encoding)()
             if self._may_hide_utf8 and self._encoding == "cp1252":
-                self._warn_of_utf8(chunk)
+                self._refuse_utf8(chunk)
             text = self._decode(decoder, chunk)
             yield text if number else text.lstrip("\ufeff")
 
-    def _warn_of_utf8(self, chunk: bytes) -> None:
+    def _refuse_utf8(self, chunk: bytes) -> None:
         """The guess rests on the first lines, and UTF-8 that was appended to them decodes with no error."""
         matches = (signs.search(chunk) for first, signs in _UTF8_SIGNS.items() if first in chunk)
         if found := next(filter(None, matches), None):
-            self._may_hide_utf8 = False
-            example = chunk[max(found.start() - 40, 0) : found.end() + 20].decode("cp1252", "replace")
-            warnings.warn(
-                f"{self.path} is read as cp1252, but part of it is UTF-8 and comes out garbled: {example!r}. "
-                "Save all of its parts in one encoding.",
-                FineTuneWarning,
-                stacklevel=2,
-            )
+            raise mixed_encodings(self._source, chunk[max(found.start() - 40, 0) : found.end() + 20])
 
     def _decode(self, decoder: codecs.IncrementalDecoder, chunk: bytes) -> str:
         state = decoder.getstate()

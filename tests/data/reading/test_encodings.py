@@ -84,17 +84,13 @@ def test_a_damaged_row_in_utf8_is_reported(tmp_path):
     assert [(line, "utf-8" in reason) for line, reason in result.dropped] == [(22, True)]
 
 
-def test_a_little_utf8_in_a_western_file_is_shown(tmp_path):
-    content = as_csv(reviews(texts=dict(enumerate(WESTERN * 4)))).encode("cp1252") + "Un café,5\n".encode()
-    with pytest.warns(FineTuneWarning, match="cafÃ©"):
-        read(save(tmp_path, content))
-
-
-def test_utf8_that_is_appended_to_a_long_western_file_is_shown(tmp_path):
-    content = as_csv(reviews(texts=dict(enumerate(WESTERN * 200)), count=1000)).encode("cp1252")
-    with pytest.warns(FineTuneWarning, match="part of it is UTF-8.*cafÃ©") as caught:
-        read(save(tmp_path, content + "Un café,5\n".encode()))
-    assert len(caught) == 1
+@pytest.mark.parametrize(("times", "text"), [(4, "Un café"), (200, "Un café"), (4, "Хороший чай")])
+def test_utf8_that_is_appended_to_a_western_file_is_not_garbled(tmp_path, times, text):
+    rows = reviews(texts=dict(enumerate(WESTERN * times)), count=1000)
+    path = save(tmp_path, as_csv(rows).encode("cp1252") + f"{text},5\n".encode())
+    with pytest.raises(DataError, match=r"(?s)part of it is UTF-8.*data\.encoding=cp1252"):
+        read(path)
+    assert read(path, encoding="cp1252")[0][:1000] == rows
 
 
 @pytest.mark.parametrize("encoding", ["utf-9", "hex", "utf-16"])
