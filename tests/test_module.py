@@ -288,12 +288,13 @@ def test_predict_leaves_out_the_models_own_loss(kind):
     torch.testing.assert_close(answers, [module(x, labels)[1]] * 2)
 
 
-def test_predict_says_when_it_has_to_guess():
+def test_predict_does_not_guess_whether_an_item_is_a_target():
     (x, labels), mask = examples()[0], torch.rand(6, SIZE).round()
     module = FineTuneModule(Masked(SIZE, 2), cross_entropy)
-    for last, guess, expected in ((mask, "an input", module(x, mask)), (labels, "a target", module(x))):
-        with pytest.warns(FineTuneWarning, match=f"is taken for {guess}"):
-            torch.testing.assert_close(make_trainer().predict(module, serve([(x, last)])), [expected])
+    for last in (mask, labels):
+        with pytest.raises(DataError, match=r"(?s)a target or an optional input.*mapping"):
+            make_trainer().predict(module, serve([(x, last)]))
+    torch.testing.assert_close(make_trainer().predict(module, serve([{"x": x, "mask": mask}])), [module(x, mask)])
 
 
 def test_load_from_checkpoint_restores_the_weights_or_says_what_to_pass(tmp_path):

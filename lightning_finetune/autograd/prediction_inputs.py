@@ -1,13 +1,12 @@
 """Whether the last item of a sequence to predict on is a target or an input."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from lightning_finetune.autograd.signatures import positional_range
-from lightning_finetune.errors import FineTuneWarning
+from lightning_finetune.errors import DataError
 
 
 def layout_of(batch: Sequence[Any]) -> list[str]:
@@ -27,22 +26,11 @@ def ends_in_target(model: nn.Module, batch: Sequence[Any], known_layout: list[st
             return False
         if last == target:
             return True
-    return _guess(batch)
-
-
-def _guess(batch: Sequence[Any]) -> bool:
-    """A mask has a value for each position of the first input, and most targets have not."""
-    first, last = batch[0], batch[-1]
-    are_tables = all(isinstance(item, Tensor) and item.dim() > 1 for item in (first, last))
-    is_target = not (are_tables and first.shape[:2] == last.shape[:2])
-    warnings.warn(
+    raise DataError(
         f"The last of the {len(batch)} items in a batch to predict on may be a target or an optional input of the "
-        f"model, and is taken for {'a target, which is left out' if is_target else 'an input'}.\n"
-        "To leave no doubt, make each batch a mapping from the names of the model's arguments.",
-        FineTuneWarning,
-        stacklevel=2,
+        "model, and no training batch has shown which.\n"
+        "Make each batch a mapping from the names of the model's arguments."
     )
-    return is_target
 
 
 def _kind(item: Any) -> str:

@@ -117,7 +117,7 @@ class GradientCollector(InterceptingCallback):
         intercept(strategy, "optimizer_step", self._optimizer_step)
         if not pl_module.automatic_optimization:
             before = partial(self._before_raw_step, trainer)
-            raw_steps = RawSteps(trainer, "GradientCollector", before, self._checks.after_update)
+            raw_steps = RawSteps(trainer, partial(_warn_of_unchecked, trainer), before, self._checks.after_update)
             intercept(strategy, "training_step", raw_steps.training_step)
         self._intercept(trainer.precision_plugin, "backward", partial(self._reach_unused, trainer))
         self._intercept(trainer.precision_plugin, "clip_gradients", partial(clip_gradients, trainer))
@@ -244,3 +244,8 @@ def _as_patterns(ignore: Any) -> tuple[str, ...]:
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise ConfigError(f'GradientCollector: ignore takes name patterns, such as ["teacher.*"], not {ignore!r:.80}.')
     return patterns
+
+
+def _warn_of_unchecked(trainer: Trainer, steps: str) -> None:
+    if trainer.is_global_zero:
+        warnings.warn(f"GradientCollector leaves out {steps}", FineTuneWarning, stacklevel=2)

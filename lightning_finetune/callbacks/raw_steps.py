@@ -1,6 +1,5 @@
 """Optimizer steps in manual optimization that go around Lightning, and so call none of its hooks."""
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,7 +11,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from lightning_finetune.autograd.groups import optimized_parameters
 from lightning_finetune.autograd.sites import frames, module_of
 from lightning_finetune.callbacks.precision import active_scaler
-from lightning_finetune.errors import FineTuneWarning
 
 _LIGHTNING_OPTIMIZER = ("lightning.pytorch.core.optimizer", "pytorch_lightning.core.optimizer")
 
@@ -21,16 +19,18 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class RawSteps:
-    """Calls `before` and `after` around each such step of the module's parameters, for the callback named `user`.
+    """Calls `before` and `after` around each such step of the module's parameters.
 
-    A step under a loss scaler gets no `before`.
+    A step under a loss scaler gets no `before`, and `left_out` gets the reason and the fix.
     """
 
-    def __init__(self, trainer: Trainer, user: str, before: Hook, after: Hook = lambda optimizer: None) -> None:
-        self._trainer, self._user = trainer, user
+    def __init__(
+        self, trainer: Trainer, left_out: Callable[[str], None], before: Hook, after: Hook = lambda optimizer: None
+    ) -> None:
+        self._trainer, self._left_out = trainer, left_out
         self._before, self._after = before, after
         self._running: list[bool] = []  # an optimizer may step another, and only the outermost counts
-        self._warned = False
+        self._has_told = False
 
     def training_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._running = []
@@ -70,13 +70,11 @@ class RawSteps:
         """A loss scaler hands a fused optimizer its scale as an attribute."""
         if active_scaler(self._trainer) is None and getattr(optimizer, "grad_scale", None) is None:
             return True
-        if not self._warned and self._trainer.is_global_zero:
-            self._warned = True
-            warnings.warn(
-                f"{self._user} leaves out the steps of {type(optimizer).__name__}: they go around Lightning, so their "
-                "gradients may still carry the loss scale of fp16.\n"
-                "Use self.manual_backward(loss), and step the optimizer that self.optimizers() returns.",
-                FineTuneWarning,
-                stacklevel=2,
+        if not self._has_told:
+            self._has_told = True
+            self._left_out(
+                f"the steps of {type(optimizer).__name__}: they go around Lightning, so their gradients may still "
+                "carry the loss scale of fp16.\n"
+                "Use self.manual_backward(loss), and step the optimizer that self.optimizers() returns."
             )
         return False

@@ -42,7 +42,7 @@ class Regularize(InterceptingCallback):
         self._applied_early = set()
         if stage == "fit" and not pl_module.automatic_optimization:
             self._intercept(trainer.precision_plugin, "clip_gradients", partial(self._clip_by_hand, trainer))
-            raw_steps = RawSteps(trainer, "Regularize", partial(self.on_before_optimizer_step, trainer, pl_module))
+            raw_steps = RawSteps(trainer, _refuse, partial(self.on_before_optimizer_step, trainer, pl_module))
             self._intercept(trainer.strategy, "training_step", raw_steps.training_step)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -82,3 +82,7 @@ class Regularize(InterceptingCallback):
                 add_penalty_gradient(self.penalties[pattern], weight)
                 if isinstance(optimizer, SparseAdam) and weight.grad is not None and not weight.grad.is_sparse:
                     weight.grad = weight.grad.to_sparse(1)
+
+
+def _refuse(steps: str) -> None:
+    raise ConfigError(f"Regularize cannot add its penalty to {steps}")

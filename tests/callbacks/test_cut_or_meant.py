@@ -267,3 +267,9 @@ def test_raw_steps_under_a_loss_scaler_are_said_to_be_left_out():
     with pytest.warns(FineTuneWarning, match="GradientCollector leaves out the steps of SGD") as said:
         fit(around_lightning("raw optimizer"), examples(), GradientCollector(), plugins=[plugin])
     assert [each.category for each in said].count(FineTuneWarning) == 1
+
+
+def test_a_penalty_is_not_left_out_of_raw_steps_under_a_loss_scaler():
+    plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=1.0))
+    with pytest.raises(ConfigError, match=r"(?s)Regularize cannot add its penalty.*manual_backward"):
+        fit(around_lightning("raw optimizer"), examples(), Regularize({"*": Penalty(l2=0.1)}), plugins=[plugin])
