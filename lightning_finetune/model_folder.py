@@ -1,6 +1,5 @@
 """The files that lie beside model.pt in a model folder. Reading them needs no torch."""
 
-import hashlib
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_finetune.atomic import write_text
 from lightning_finetune.errors import ConfigError
+from lightning_finetune.own_files import checksum, stored_json
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -34,7 +34,6 @@ _DJL_ENGINE_OF_FILE = {
     "model.pt": {"engine": "PyTorch", "option.modelName": "model", "option.mapLocation": "true"},
     "model.onnx": {"engine": "OnnxRuntime", "option.modelName": "model"},
 }
-_BYTES_PER_READ = 2**20
 
 _NAME_THE_FOLDER = "Name the model/ folder that a run leaves in its output_dir."
 COPY_AGAIN = "Copy the model folder again from the run that made it."
@@ -148,10 +147,15 @@ def files_in(path: Path) -> list[Path]:
     return [each for each in (path, *sorted(path.rglob("*"))) if each.is_file()]
 
 
+def places_of(path: Path) -> list[Path]:
+    """Where the files of one format go."""
+    is_folder = path.name == FILE_OF_FORMAT["huggingface"]
+    return [path / name for name in _FILES_FOR_TRANSFORMERS] if is_folder else [path]
+
+
 def exported_files(path: Path) -> list[Path]:
     """Those that are there of one format, without any that the user has put into hf/."""
-    files = [path / name for name in _FILES_FOR_TRANSFORMERS] if path.is_dir() else [path]
-    return list(filter(Path.is_file, files))
+    return list(filter(Path.is_file, places_of(path)))
 
 
 def listed_files(folder: Path) -> dict[Path, str]:
@@ -167,14 +171,6 @@ def intact_files(folder: Path) -> list[Path]:
     if (config := _stored_config(folder)) and "files" not in config:
         return [file for name in FILE_OF_FORMAT.values() for file in exported_files(folder / name)]
     return [file for file, expected in listed_files(folder).items() if checksum(file) == expected]
-
-
-def checksum(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while chunk := file.read(_BYTES_PER_READ):
-            digest.update(chunk)
-    return f"sha256:{digest.hexdigest()}"
 
 
 def formats_in(folder: Path, config: Mapping[str, Any]) -> list[str]:
@@ -205,12 +201,7 @@ def _name_in(folder: Path, file: Path) -> str:
 
 
 def _stored_config(folder: Path) -> dict[str, Any]:
-    """Empty where there is none that can be read."""
-    try:
-        config = json.loads((folder / "config.json").read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError, RecursionError):
-        return {}
-    return config if isinstance(config, dict) else {}
+    return stored_json(folder / "config.json")
 
 
 def _find_config(folder: Path) -> Path:

@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
+from lightning_finetune.atomic import require_replaceable
 from lightning_finetune.autograd.norms import is_sharded
 from lightning_finetune.callbacks.interception import InterceptingCallback
 from lightning_finetune.callbacks.packages import is_a
@@ -79,6 +80,7 @@ class Export(InterceptingCallback):
         if stage != "fit":
             return
         self._start_anew()
+        require_replaceable(self.path)
         model = target_model(pl_module)
         if not has_forward(model):
             raise ExportError(

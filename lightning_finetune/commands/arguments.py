@@ -1,18 +1,30 @@
 """The command line as people type it, put into the form that Hydra's grammar takes."""
 
+import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Any
 
 from lightning_finetune.run.settings import PATH_KEYS
 
 _COLUMN_KEYS = ("data.text_column", "data.label_column")
 _TEXT_KEYS = (*PATH_KEYS, *_COLUMN_KEYS, "output_dir", "model.name", "model.revision", "data.encoding")
 _FLAGS_WITH_VALUE = ("--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn", "--package", "-p")
+_IN_A_HOME_FOLDER = re.compile(r"~[\w.-]*[/\\]")
 
 
 def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
+
+
+def with_home(value: Any) -> Any:
+    """A setting, or all of them, with the home folder for the `~` of each path. Only some shells see to that."""
+    if isinstance(value, dict):
+        return {key: with_home(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(with_home, value))
+    is_path = isinstance(value, str) and _IN_A_HOME_FOLDER.match(value)
+    return os.path.expanduser(value) if is_path else value  # noqa: PTH111 - Path would rewrite the rest
 
 
 def for_hydra(arguments: Sequence[str]) -> list[str]:
@@ -21,7 +33,7 @@ def for_hydra(arguments: Sequence[str]) -> list[str]:
     overrides, flags = [], []
     for before, argument in zip(["", *arguments], arguments, strict=False):
         if argument.startswith("-") or before in _FLAGS_WITH_VALUE or (before.startswith("-") and "=" not in argument):
-            flags.append(argument)
+            flags.append("=".join(with_home(argument.split("=", 1))))
         else:
             overrides.append(_quoted_where_needed(argument, sweeping))
     return overrides + flags
@@ -34,7 +46,8 @@ def _quoted_where_needed(override: str, sweeping: bool) -> str:
     if key == "precision":
         # The option of a config group must not be a number.
         return f"{key}=" + ",".join(f"'{each}'" if each.isdigit() else each for each in value.split(","))
-    if key_of(key) not in _TEXT_KEYS or value in ("", "null") or value[0] in "'\"" or "${" in value:
+    is_text = key_of(key) in _TEXT_KEYS or _IN_A_HOME_FOLDER.match(value)
+    if not is_text or value in ("", "null") or value[0] in "'\"" or "${" in value:
         return override
     if sweeping and re.fullmatch(r"(choice|sort|shuffle)\(.*\)", value):
         return override
@@ -47,7 +60,6 @@ def _quoted_where_needed(override: str, sweeping: bool) -> str:
 
 
 def _quote(text: str) -> str:
-    # Only some shells expand a ~ after an equals sign.
-    text = str(Path.home()) + text[1:] if text.startswith("~/") else text
+    text = with_home("~/" if text == "~" else text)
     # Hydra reads backslashes as they are, except before a quote.
     return "'" + re.sub(r"(\\*)('|\Z)", lambda found: found[1] * 2 + ("\\'" if found[2] else ""), text) + "'"

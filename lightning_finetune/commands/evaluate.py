@@ -1,9 +1,9 @@
 """The evaluation command."""
 
 import argparse
-from pathlib import Path
 
 from lightning_finetune import console
+from lightning_finetune.atomic import user_path
 from lightning_finetune.commands.serving import parser_for, run_command
 
 
@@ -13,8 +13,8 @@ def _evaluate(options: argparse.Namespace) -> None:
     from lightning_finetune.prediction.labelled import LabelledFile
     from lightning_finetune.prediction.served import ServedModel
 
-    model = ServedModel(Path(options.model_folder), options.format)
-    file = LabelledFile(Path(options.file), options.text_column, options.label_column, options.encoding)
+    model = ServedModel(user_path(options.model_folder), options.format)
+    file = LabelledFile(user_path(options.file), options.text_column, options.label_column, options.encoding)
     print(closing_lines(evaluate(model, file, options.output, progress=True), model.task, options.output))
 
 
@@ -25,7 +25,7 @@ def main() -> None:
         file_help="a labelled table in any format that training reads",
     )
     parser.add_argument("--label-column", metavar="NAME", action="append", help="where the file leaves doubt")
-    parser.add_argument("--output", metavar="FOLDER", type=Path, help="where to write result.json and report.html")
+    parser.add_argument("--output", metavar="FOLDER", type=user_path, help="where to write result.json and report.html")
     console.print_any_letter()
     run_command(_evaluate, parser.parse_args())
 

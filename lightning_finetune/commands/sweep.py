@@ -14,6 +14,8 @@ from lightning_finetune import console
 from lightning_finetune.atomic import write_text
 from lightning_finetune.report.sweep import Job, comparison_lines, write_comparison
 
+PAGE = "sweep.html"
+
 
 class Sweep:
     """Jobs may run in other processes or on other machines, so each leaves a file in Hydra's folder of the sweep."""
@@ -75,7 +77,7 @@ def compare(jobs: list[Job]) -> None:
     """A sweep in which no job was scored leaves the page of an earlier one as it is."""
     lines = comparison_lines(jobs)
     if any(job.summary for job in jobs):
-        page = Path(jobs[0].sweep_folder) / "sweep.html"
+        page = Path(jobs[0].sweep_folder) / PAGE
         with console.warning_if_it_fails(f"{page} is not written"):
             write_comparison(page, jobs)
             lines += f"\n\nCompared  {page}"

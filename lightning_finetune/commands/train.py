@@ -18,8 +18,9 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from lightning_finetune import console
-from lightning_finetune.commands.arguments import for_hydra, key_of
-from lightning_finetune.commands.sweep import Sweep, compare, value_for_sweeper
+from lightning_finetune.atomic import require_replaceable
+from lightning_finetune.commands.arguments import for_hydra, key_of, with_home
+from lightning_finetune.commands.sweep import PAGE, Sweep, compare, value_for_sweeper
 from lightning_finetune.errors import ConfigError, FineTuneError
 from lightning_finetune.report.sweep import Job
 from lightning_finetune.run.cluster import speaks_for_the_job
@@ -77,7 +78,7 @@ class _Command:
         hydra_config = HydraConfig.get()
         if hydra_config.mode == RunMode.MULTIRUN:
             return self._job_of_sweep(config, hydra_config)
-        folder = hydra_config.run.dir
+        folder = with_home(hydra_config.run.dir)
         try:
             settings = self._settings(config)
             self.status = _launch(settings, settings["output_dir"] or (None if folder == "." else folder)).status
@@ -98,6 +99,7 @@ class _Command:
             if not (self.sweeps_folder or OmegaConf.is_interpolation(config, "output_dir")):
                 job = job._replace(sweep_folder=folder or job.sweep_folder)
                 folder = str(Path(job.sweep_folder) / str(job.number))
+            require_replaceable(Path(job.sweep_folder) / PAGE)
             job = job._replace(**_launch(settings, folder)._asdict())
         except FineTuneError as error:
             self._fail(error)
@@ -148,7 +150,7 @@ def main() -> None:
 
 def _resolve(config: DictConfig) -> Settings:
     try:
-        return cast(Settings, OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+        return cast(Settings, with_home(OmegaConf.to_container(config, resolve=True, throw_on_missing=True)))
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_finetune.atomic import require_replaceable, user_path
 from lightning_finetune.errors import ExportError, FineTuneWarning
 from lightning_finetune.export.axes import checked_dynamic_axes
 from lightning_finetune.export.calls import Call, as_call, plain_call
@@ -39,12 +40,13 @@ def export_model(
     """
     example = as_example(example_inputs, "example_inputs")
     request = Request(checked_path(path), example, as_checks(check_inputs), checked_dynamic_axes(dynamic_axes))
+    require_replaceable(request.path)
     return export_gathered(model, request)
 
 
 def checked_path(path: str | os.PathLike[str]) -> Path:
     """The path, if it names a format that can be written here."""
-    target = Path(path)
+    target = user_path(path)
     if target.suffix not in ROUTES:
         raise ExportError(f"{target} names no format. End it in .pt (TorchScript), .onnx or .pt2 (torch.export).")
     if target.is_dir():

@@ -14,6 +14,7 @@ from lightning_finetune.export.job import Job, NotApplicableError, Route, withou
 from lightning_finetune.export.quiet import Signals
 from lightning_finetune.export.reference import Probe
 from lightning_finetune.export.verification import Comparison
+from lightning_finetune.own_files import stamp
 from lightning_finetune.torchscript.dependence import SIZES
 from lightning_finetune.torchscript.python_reads import Read
 
@@ -82,6 +83,7 @@ class Search:
                 raise
             raise RouteError(summarize(error), line=line_of(error)) from error
         evidence.require_no_values_in_python(baked)
+        stamp(scratch)
         # What failed before is the likeliest to fail again, so it goes first.
         probes = list(dict.fromkeys([*captured_on, *job.probes.all]))
         gap = self._comparison.verify(scratch, probes, job)

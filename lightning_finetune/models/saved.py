@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from lightning_finetune.atomic import user_path
 from lightning_finetune.data.hub import from_config, load_pretrained
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.extras import import_extra
@@ -58,7 +59,7 @@ def load_model(run_folder: str | os.PathLike[str]) -> nn.Module:
     It needs neither the training data nor the pretrained model. LoRA adapters are merged. For a TorchScript archive
     and for a model of your own class, it is the run's model.pt, as `load_torchscript` opens it.
     """
-    root = find_run(Path(run_folder))
+    root = find_run(user_path(run_folder))
     if root is None:
         raise ConfigError(f"'{run_folder}' holds no checkpoints/best.ckpt. Name the output_dir of a run.")
     model, blueprint = open_run(root)

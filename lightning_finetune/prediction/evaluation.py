@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from lightning_finetune.atomic import write_text
+from lightning_finetune.atomic import require_replaceable, write_text
 from lightning_finetune.console import progress_bar
 from lightning_finetune.errors import ConfigError, FineTuneError, FineTuneWarning
+from lightning_finetune.own_files import is_evaluation
 from lightning_finetune.prediction.labelled import LabelledFile, read_labelled
 from lightning_finetune.prediction.served import ServedModel
 from lightning_finetune.report.figures import aligned, interval_lines, score_table
@@ -61,7 +62,7 @@ def evaluate(model: ServedModel, file: LabelledFile, output: Path | None, *, pro
         tested = Tested(targets, estimates, rows.describe, understood.__getitem__, class_weights=weights)
         base = f" (from {result['model']['base']})" if result["model"]["base"] else ""
         with _writing(output):
-            write_text(output / "result.json", json.dumps(result, indent=2) + "\n")
+            write_text(output / "result.json", json.dumps(result, indent=2) + "\n", is_evaluation)
             places = ((file.path.name, *row) for row in rows.dropped)
             write_report(
                 output / "report.html", f"{model.path}{base} on {file.path.name}", result, task, tested, places
@@ -80,9 +81,8 @@ def _prepare(output: Path) -> None:
     """Before the rows are scored, which can take long."""
     with _writing(output, ConfigError):
         output.mkdir(parents=True, exist_ok=True)
-        earlier = output / "result.json"
-        if (output / "checkpoints").exists() or (earlier.is_file() and b'"training": {' in earlier.read_bytes()):
-            raise ConfigError(f"{output} holds a run, whose result and report would be lost. Name another output.")
+    require_replaceable(output / "result.json", is_evaluation)
+    require_replaceable(output / "report.html")
 
 
 @contextmanager

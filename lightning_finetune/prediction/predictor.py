@@ -5,11 +5,11 @@ import sys
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from lightning_finetune.atomic import user_path
 from lightning_finetune.console import progress_bar
 from lightning_finetune.data.reading import Row, Table, open_table
 from lightning_finetune.data.reading.columns import Columns
@@ -28,7 +28,7 @@ class Predictor:
     """
 
     def __init__(self, model_folder: str | os.PathLike[str], *, format: str | None = None) -> None:
-        self._model = ServedModel(Path(model_folder), format)
+        self._model = ServedModel(user_path(model_folder), format)
         self._task, self._encoder = self._model.task, self._model.encoder
         self.labels: list[str] = self._task.labels
         self.format = self._model.format
@@ -58,8 +58,8 @@ class Predictor:
         from lightning_finetune.prediction.evaluation import evaluate
         from lightning_finetune.prediction.labelled import LabelledFile
 
-        file = LabelledFile(Path(path), text_column, label_column, encoding)
-        return evaluate(self._model, file, None if output is None else Path(output), progress=progress)
+        file = LabelledFile(user_path(path), text_column, label_column, encoding)
+        return evaluate(self._model, file, None if output is None else user_path(output), progress=progress)
 
     def predict_file(
         self,
@@ -80,11 +80,10 @@ class Predictor:
         count, unanswered, first_reason = 0, 0, ""
         with open_table(path, encoding=encoding) as opened:
             table, places = self._encoder.locate(opened, text_column)
-            if output is not None and Path(output).exists() and Path(output).samefile(path):
-                raise ConfigError(f"The output {output} is the input file. Name another one.")
             # A bar would be torn apart by rows that go to the same terminal.
             hidden = not progress or (output is None and sys.stdout.isatty())
-            with csv_writer(output) as write, progress_bar("Predicting", "row", disable=hidden) as bar:
+            target = None if output is None else user_path(output)
+            with csv_writer(target) as write, progress_bar("Predicting", "row", disable=hidden) as bar:
                 write([*_column_titles(table, added), *added])
                 rows = table.with_blank_rows()
                 while window := list(islice(rows, ROWS_PER_WINDOW)):

@@ -1,7 +1,6 @@
 """CSV that a spreadsheet shows as it was meant: no cell runs as a formula, and no letter is garbled."""
 
 import csv
-import os
 import re
 import shutil
 import sys
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from lightning_finetune.atomic import atomic_path
 from lightning_finetune.errors import ConfigError, FineTuneError
+from lightning_finetune.own_files import is_answers
 
 _FORMULA_SIGN = r"[=+\-@\uff1d\uff0b\uff0d\uff20]"
 _FORMULA = re.compile(rf"[\t\r\n]|\s*{_FORMULA_SIGN}")
@@ -29,14 +29,13 @@ def as_text(cell: str) -> str:
 
 
 @contextmanager
-def csv_writer(path: str | os.PathLike[str] | None) -> Iterator[Callable[[Sequence[str]], None]]:
+def csv_writer(path: Path | None) -> Iterator[Callable[[Sequence[str]], None]]:
     """Yield a function that writes one row, to the standard output or to a file that appears when all is written."""
     if path is None:
         to_terminal = csv.writer(sys.stdout)
         yield lambda cells: to_terminal.writerow(map(as_text, cells))
         return
-    # The finished file takes the place of `path`, which must not happen to a folder, a pipe or a device.
-    if (Path(path).exists() and not Path(path).is_file()) or Path(path).suffix.lower() in _OTHER_FORMATS:
+    if path.suffix.lower() in _OTHER_FORMATS:
         raise ConfigError(
             f"The answers are written as CSV, so the output cannot be {path}.\n"
             "Name a file such as answers.csv, or none for the standard output."
@@ -50,7 +49,7 @@ def csv_writer(path: str | os.PathLike[str] | None) -> Iterator[Callable[[Sequen
 
     try:
         with (
-            atomic_path(path) as scratch,
+            atomic_path(path, is_answers) as scratch,
             tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace", newline="", dir=scratch.parent) as body,
         ):
             to_file = csv.writer(body)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from lightning_finetune.atomic import STAGING_PREFIX
+from lightning_finetune.atomic import STAGING_PREFIX, atomic_path, remove
 from lightning_finetune.data.encoders.text import SEPARATOR
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.data.text import TextData
@@ -73,11 +73,11 @@ def export_huggingface(folder: OutputFolder, data: TaskData, result: Mapping[str
                 "Use another of export.formats, or another model.name."
             )
         written = [target / file.name for file in files_in(staging)]
-        target.mkdir(exist_ok=True)
         # Without config.json the folder does not load, so that comes last.
-        (target / "config.json").unlink(missing_ok=True)
+        remove(target / "config.json")
         for file in sorted(written, key=lambda file: file.name == "config.json"):
-            (staging / file.name).replace(file)
+            with atomic_path(file) as scratch:
+                shutil.move(staging / file.name, scratch)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
     varied = [f"the text: {len(texts)} rows from the shortest to the longest"]

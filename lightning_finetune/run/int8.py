@@ -11,6 +11,7 @@ from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import ConfigError, ExportError
 from lightning_finetune.export.int8 import write_int8
 from lightning_finetune.model_folder import FILE_OF_FORMAT
+from lightning_finetune.own_files import stamp
 from lightning_finetune.prediction.runtime import Forward, open_file
 from lightning_finetune.report.figures import figure
 from lightning_finetune.run.exports import check_inputs
@@ -28,6 +29,7 @@ def export_int8(folder: Path, data: TaskData, test_rows: np.ndarray, test_estima
     source, task = folder / FILE_OF_FORMAT["onnx"], data.learning_task
     with atomic_path(folder / FILE_OF_FORMAT["onnx_int8"]) as scratch:
         route = write_int8(source, scratch, _checks(data))
+        stamp(scratch)
         try:
             forward = open_file(scratch)
         except ConfigError as error:

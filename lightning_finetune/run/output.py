@@ -3,7 +3,7 @@
 import errno
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -12,10 +12,11 @@ from pathlib import Path
 
 import filelock
 
-from lightning_finetune.atomic import STAGING_PREFIX
+from lightning_finetune.atomic import STAGING_PREFIX, remove, require_replaceable
 from lightning_finetune.data.encoders.features import FEATURES_FILE
 from lightning_finetune.errors import ConfigError, FineTuneError
-from lightning_finetune.model_folder import FILE_OF_FORMAT, exported_files, listed_files
+from lightning_finetune.model_folder import FILE_OF_FORMAT, listed_files, places_of
+from lightning_finetune.own_files import is_ours, stored_json
 from lightning_finetune.run.settings import Settings
 
 _ONLY_OF_WRITES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
@@ -48,20 +49,25 @@ class OutputFolder:
     def best_checkpoint(self) -> Path:
         return self.root / "checkpoints" / "best.ckpt"
 
+    def places(self, formats: Iterable[str]) -> list[Path]:
+        """Where a run with these formats writes. A file comes before those that vouch for it."""
+        names = [FILE_OF_FORMAT[name] for name in formats]
+        names += [FILE_OF_FORMAT["onnx"]] if FILE_OF_FORMAT["onnx_int8"] in names else []
+        model = [file for name in [*names, *_BESIDE_THE_MODEL] for file in places_of(self.model / name)]
+        return [self.best_checkpoint, self.last_checkpoint, self.report, *(model if names else ()), self.result]
+
     def files_of_a_run(self) -> list[Path]:
         """What an earlier run left here. A dry run leaves result.json alone, and that is worth nothing."""
-        files = [self.last_checkpoint, self.best_checkpoint, self.report, *listed_files(self.model)]
-        files += [file for name in FILE_OF_FORMAT.values() for file in exported_files(self.model / name)]
-        files += [self.model / name for name in _BESIDE_THE_MODEL]
-        if self.result.is_file() and b'"baselines"' in self.result.read_bytes():
-            files.append(self.result)
-        return [file for file in dict.fromkeys(files) if file.is_file()]
+        places = [*listed_files(self.model), *self.places(FILE_OF_FORMAT)]
+        if "baselines" not in stored_json(self.result):
+            places.remove(self.result)
+        return [file for file in dict.fromkeys(places) if file.is_file() and is_ours(file.absolute())]
 
     def clear(self, *, keep_checkpoints: bool) -> None:
         """Remove an earlier run's files, and none of the user's own."""
         for file in self.files_of_a_run():
             if not (keep_checkpoints and file.suffix == ".ckpt"):
-                file.unlink()
+                remove(file)
         with suppress(OSError):  # It is not there, or holds files of the user's.
             (self.model / FILE_OF_FORMAT["huggingface"]).rmdir()
 
@@ -70,6 +76,10 @@ def refuse_used_folder(settings: Settings) -> None:
     if settings["output_dir"] is None:
         return
     folder = OutputFolder(Path(settings["output_dir"]))
+    for place in folder.places(settings["export"]["formats"]):
+        # What is wrong with a checkpoint to resume from is said when it is read.
+        if not (settings["resume"] and place == folder.last_checkpoint):
+            require_replaceable(place)
     files = folder.files_of_a_run()
     if files and not (settings["overwrite"] or settings["resume"]):
         raise ConfigError(

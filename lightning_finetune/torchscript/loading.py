@@ -1,11 +1,11 @@
 """Load a TorchScript archive for training."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from lightning_finetune.atomic import user_path
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.torchscript import access
 from lightning_finetune.torchscript.archive import ArchiveModule, as_archive_module
@@ -23,7 +23,8 @@ def load_torchscript(path: str | os.PathLike[str], *, map_location: str | torch.
     usual for serving, all become trainable. `map_location` is the device to load to: by default the one it was saved
     on, or the CPU on a machine that lacks it. An archive is a program, so load only those that you trust.
     """
-    if problem := why_not_an_archive(Path(path)):
+    path = user_path(path)
+    if problem := why_not_an_archive(path):
         raise ConfigError(f"'{path}' {problem}")
     device = _device(map_location)
     with torch.inference_mode(False):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_finetune import ExportError, export_model
+from lightning_finetune import ExportError, export_model, own_files
 from lightning_finetune.export import torchscript_routes
 from lightning_finetune.torchscript import access
 from tests.export import models
@@ -62,10 +62,10 @@ def test_wrappers_add_no_prefix(path):
 
 
 def test_a_refusal_gives_the_input_and_keeps_an_older_file(path):
-    path.write_bytes(b"older")
+    path.write_bytes(older := b"older" + own_files._STAMP)
     with pytest.raises(ExportError, match=r"is off by .* on batch 1 \(x \[1, \d+, 4\]\)"):
         export_model(models.BatchOfOneBranch(), path, series())
-    assert [file.read_bytes() for file in path.parent.iterdir()] == [b"older"]
+    assert [file.read_bytes() for file in path.parent.iterdir()] == [older]
 
 
 def test_a_file_that_kills_its_process_only_loses_its_route(path, verifier, monkeypatch):

@@ -142,11 +142,11 @@ def test_text_stays_text_in_a_spreadsheet(predict):
 
 def test_mistakes_end_with_status_2_and_touch_nothing(served, predict):
     before = tiny.write_reviews("in.csv").read_bytes()
-    Path("answers.csv").write_text("earlier answers")
+    Path("answers.csv").write_text(earlier := "text,prediction,confidence\n")
     broken = Path(shutil.copytree(served[0], "broken"))
     (broken / "model.pt").write_bytes(b"half a file")
     for expected, (status, said) in {
-        "is the input file": predict("in.csv", "--output", "./in.csv"),
+        "in.csv already exists": predict("in.csv", "--output", "./in.csv"),
         "written as CSV": predict("in.csv", "--output", "answers.xlsx"),
         "nothing.csv": predict("nothing.csv", "--output", "answers.csv"),
         "has no column 'body'": predict("in.csv", "--text-column", "body", "--output", "answers.csv"),
@@ -154,7 +154,7 @@ def test_mistakes_end_with_status_2_and_touch_nothing(served, predict):
         "model.pt cannot be loaded": predict("in.csv", folder=broken),
     }.items():
         assert status == 2 and expected in said
-    assert Path("in.csv").read_bytes() == before and Path("answers.csv").read_text() == "earlier answers"
+    assert Path("in.csv").read_bytes() == before and Path("answers.csv").read_text() == earlier
 
 
 @pytest.mark.parametrize(

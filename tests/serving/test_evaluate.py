@@ -109,7 +109,7 @@ def test_unknown_labels_are_named_and_other_spellings_are_not(classifier, tmp_pa
 def test_mistakes_end_with_status_2_and_spare_the_run(classifier, serve):
     before, arguments = classifier.files(), (classifier.folder / "model", classifier.file)
     for more, expected in {
-        ("--output", classifier.folder): "holds a run",
+        ("--output", classifier.folder): "result.json already exists",
         ("--format", "onnx"): "has no model.onnx",
         ("--format", "gguf"): "There is no format",
         ("--label-column", "stars"): "has no column 'stars'",

@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
+from lightning_finetune.atomic import user_path
 from lightning_finetune.data.reading.conll import read_conll
 from lightning_finetune.data.reading.dialects import read_delimited
 from lightning_finetune.data.reading.encodings import unicode_encoding
@@ -40,7 +40,7 @@ def open_table(
     JSON is read through once to find every key, unless `search_keys_in` limits that to so many records.
     """
     with ExitStack() as cleanup:
-        source = Source(Path(os.path.expanduser(path)), cleanup)  # noqa: PTH111 - Path's raises on "~$book.xlsx"
+        source = Source(user_path(path), cleanup)
         if source.head.startswith(ZIP_MAGIC):
             table = read_workbook(source, cleanup)
         elif source.head.startswith(b"PAR1\x15"):
