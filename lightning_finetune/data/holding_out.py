@@ -46,7 +46,9 @@ class HoldingOut:
         if fractions and len(pool := splits["train"]):
             parts = self._by_time(pool, fractions, self.times) if self.times else self._at_random(pool, fractions)
             splits = self._apart(splits | parts)
-        for split in SPLITS:
+        # Where no new row is left to choose the weights on, the last ones do.
+        can_do_without = fractions.get("validation") == 0 or "validation" in given or self.trained_before.any()
+        for split in ("train", "test") if can_do_without else SPLITS:
             if len(splits[split]) == 0 and fractions.get(split) != 0:
                 raise DataError(self._why_none_for(split))
         return splits
@@ -101,11 +103,10 @@ class HoldingOut:
                 f"No row of {file} is left for {split}: they are copies of rows that are scored, and a model must not "
                 "be scored on what it has seen.\nGive files with different rows, or give data.path alone."
             )
-        if self.trained_left_out[split] or (split not in self.files and self.trained_before.any()):
+        if self.trained_before.any():
             return (
                 f"No row of {file} is left for {split}: the model that this run starts from has trained on them.\n"
-                f"Give new rows as data.{split}_path"
-                + (", or set data.validation_fraction=0 and give no such file." if split == "validation" else ".")
+                "Give rows that it has never seen as data.test_path=FILE."
             )
         return (
             f"{file} has too few distinct rows ({count} in all) to leave any for {split}.\n"

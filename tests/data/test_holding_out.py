@@ -107,7 +107,8 @@ def test_given_files_lose_the_ancestors_rows(load):
 def test_a_file_with_no_new_row_stops(load):
     first = load(REVIEWS[:200], validation=REVIEWS[200:250], test=REVIEWS[250:300])
     with pytest.raises(DataError, match=r"(?s)has trained on them.*data\.test_path"):
-        load(REVIEWS[:200], after=first, validation_fraction=0)
+        load(REVIEWS[:200], after=first)
+    assert len(load(REVIEWS[:200], test=REVIEWS[250:300], after=first).splits["validation"]) == 0
 
 
 def dated(rows, days=60):
