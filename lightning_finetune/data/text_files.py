@@ -11,12 +11,11 @@ from lightning_finetune.data.collecting import LabelledRows
 from lightning_finetune.data.encoders import PairEncoder, TextEncoder, WordsEncoder
 from lightning_finetune.data.label_cells import Flags, LabelCells
 from lightning_finetune.data.reading import Table, open_table
-from lightning_finetune.data.reading.columns import Columns, as_list, find_columns, has_columns
+from lightning_finetune.data.reading.columns import Columns, as_list, has_columns
 from lightning_finetune.data.reading.pairs import other_text_columns
 from lightning_finetune.data.reading.sentences import listed_words
 from lightning_finetune.data.strings import Strings
 from lightning_finetune.data.text_columns import TextColumns, find_text_columns
-from lightning_finetune.data.times import TimeColumns
 from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
 from lightning_finetune.tasks import Classification, Task
 from lightning_finetune.tasks.tagging import tags_in
@@ -42,8 +41,6 @@ class TextReader:
     encoding: str | None = None
     max_rows: int | None = None
     tag_names: Sequence[str] | None = None
-    by_time: bool = False
-    time_column: Columns = None
 
     def read(
         self,
@@ -94,9 +91,6 @@ class TextReader:
         if like and isinstance(labels, Flags) and isinstance(like.label_cells, Flags):
             _require_flags(like, file)
         self._warn_of_doubtful_header(table, file)
-        if self.by_time:
-            named = find_columns(table, as_list(self.time_column), "data.time_column")
-            file.times = TimeColumns(file.file, table.columns, table.sample, [*columns.texts, *labels.places], *named)
         file.collect(table, table.sample, _parser(columns, encoder), file.texts.append, self.max_rows)
         self._require_rows(file)
         if not table.has_header and (file.task or Classification) is Classification:

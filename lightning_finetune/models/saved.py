@@ -80,7 +80,7 @@ def find_run(path: Path) -> Path | None:
     """The folder of a run, given that or its model/ folder."""
     roots = [path, path.absolute().parent] if path.absolute().name == "model" else [path]
     # With a config.json it is a folder of transformers, whatever else it holds.
-    return next((root for root in roots if not (root / "config.json").is_file() and weights_file(root)), None)
+    return next((root for root in roots if not (root / "config.json").is_file() and _weights_file(root)), None)
 
 
 def blueprint_of(model: Any, task: Task) -> dict[str, Any]:
@@ -127,7 +127,7 @@ def read_checkpoint(
 
 
 def open_run(root: Path) -> SavedModel:
-    path = weights_file(root)
+    path = _weights_file(root)
     assert path is not None
     checkpoint = read_checkpoint(path)
     blueprint = checkpoint.get(BLUEPRINT_KEY) or _blueprint_of_first_release(root)
@@ -145,7 +145,7 @@ def open_run(root: Path) -> SavedModel:
     return SavedModel(merge_adapters(model).eval(), blueprint)
 
 
-def weights_file(root: Path) -> Path | None:
+def _weights_file(root: Path) -> Path | None:
     """A run of the first release that did not validate has only its last weights."""
     best, last = root / "checkpoints" / "best.ckpt", root / "checkpoints" / "last.ckpt"
     if best.is_file():
