@@ -1,32 +1,85 @@
-"""torch.export records what it has assumed of the sizes. An ONNX file checks none of it, so each is tried."""
+"""torch.export records what it has assumed of the sizes. Each assumption is tried, or else the file checks it."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from types import SimpleNamespace
-from typing import Any
-
-import torch
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from lightning_finetune.export.axes import Axis
 from lightning_finetune.export.diagnosis import RouteError
 from lightning_finetune.export.job import Job
+from lightning_finetune.export.probes import NO_BOUND
 from lightning_finetune.export.reference import Probe
+from lightning_finetune.torchscript.python_reads import Limit
 
-Shapes = list[list[int]]
-Assumption = Callable[[Shapes], bool]
-_NEARBY, _FARTHEST = 700, 2**26
+_NEARBY = 700
 _ENOUGH_EXCEPTIONS = 3
 
 
-def probe_beyond_assumptions(job: Job, program: Any, captured_on: Probe) -> None:
-    """Add a probe for each assumption that few break. Refuse a program that has made an axis a constant."""
+class _Dense(NamedTuple):
+    """Stands for a contiguous tensor in torch's guards."""
+
+    shape: Sequence[int]
+
+    def size(self) -> Sequence[int]:
+        return self.shape
+
+    def stride(self) -> list[int]:
+        return [math.prod(self.shape[dim + 1 :]) for dim in range(len(self.shape))]
+
+    def storage_offset(self) -> int:
+        return 0
+
+
+class _Assumption:
+    def __init__(self, source: str, names: Sequence[str]) -> None:
+        from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+
+        self._source, self._code, self._names = source, compile(source, "<guard>", "eval"), names
+        self._namespace = {**SYMPY_INTERP, "inf": math.inf}
+
+    def holds(self, shapes: Iterable[Sequence[int]]) -> bool:
+        try:
+            return bool(
+                eval(self._code, self._namespace, {"L": dict(zip(self._names, map(_Dense, shapes), strict=True))})
+            )
+        except (ArithmeticError, ValueError):  # Such as a division by a size of 0.
+            return False
+        except Exception as error:
+            raise RouteError(f"torch.export has assumed {self._source}, which cannot be checked: {error!r}") from error
+
+    def exceptions(self, probes: Iterable[Probe]) -> list[Probe]:
+        return [probe for probe in probes if not self.holds(tensor.shape for tensor in probe.inputs)]
+
+
+def probe_beyond_assumptions(job: Job, program: Any, captured_on: Probe, *, file_checks_all: bool) -> None:
+    """Add a probe for each assumption that few break, and leave the job those that none does.
+
+    Refuse a program that has made an axis a constant.
+    """
     _require_open_axes(job, program, captured_on)
-    for holds in _assumptions(program, job.signature.names):
-        for axis in job.probes.sizes.axes:
-            tried = {axis.size_in(probe) for probe in job.probes.all}
-            broken = [size for size in tried if not holds(_shapes(job.probes.typical, axis, size))]
-            if len(broken) < _ENOUGH_EXCEPTIONS and (size := _nearest_exception(holds, job.probes.typical, axis)):
-                job.probes.reach(axis, size)
+    for source in dict.fromkeys(program._guards_code):
+        assumption = _Assumption(source, job.signature.names)
+        limits = [limit for axis in job.probes.sizes.axes for limit in _cross(job, assumption, axis, file_checks_all)]
+        if limits and not assumption.exceptions(job.probes.all):
+            job.untried_assumptions[source] = next(filter(None, limits), None)
+
+
+def _cross(job: Job, assumption: _Assumption, axis: Axis, file_checks_all: bool) -> list[Limit | None]:
+    """Try the sizes at which an assumption ends along an axis. Returns its limit if they are too large to try."""
+
+    def holds(size: int) -> bool:
+        return assumption.holds(job.probes.sizes.shapes_at(axis, size))
+
+    if sum(not holds(size) for size in {axis.size_in(probe) for probe in job.probes.all}) >= _ENOUGH_EXCEPTIONS:
+        return []
+    if (size := _nearest_exception(holds, axis.size_in(job.probes.typical))) is None:
+        return []
+    is_reached = job.probes.sizes.reach(axis, [size, size + 1])
+    # Operators set single sizes apart, such as the one at which a slice is its whole tensor, and work alike at them.
+    is_operators_own = holds(2 * size) and not job.probes.untried
+    if is_operators_own and not file_checks_all:
+        return []
+    return [None if is_reached else Limit(size - 1)]
 
 
 def _require_open_axes(job: Job, program: Any, captured_on: Probe) -> None:
@@ -46,41 +99,19 @@ def _differs_only_in(axis: Axis, probe: Probe, usual: Probe, job: Job) -> bool:
     return axis in changed and all(each == axis or each.is_batch for each in changed)
 
 
-def _assumptions(program: Any, names: Sequence[str]) -> Iterator[Assumption]:
-    for source in dict.fromkeys(getattr(program, "_guards_code", ())):
-        code = compile(source, "<guard>", "eval")
-
-        def holds(shapes: Shapes, code: Any = code) -> bool:
-            tensors = {name: SimpleNamespace(size=shape.copy) for name, shape in zip(names, shapes, strict=True)}
-            try:
-                return bool(eval(code, {"L": tensors, "math": math, "torch": torch}))
-            except Exception:  # A division by zero, or something other than sizes.
-                return True
-
-        yield holds
-
-
-def _shapes(usual: Probe, axis: Axis, size: int) -> Shapes:
-    shapes = [list(tensor.shape) for tensor in usual.inputs]
-    for position, dim in axis.dimensions:
-        shapes[position][dim] = size
-    return shapes
-
-
-def _nearest_exception(holds: Assumption, usual: Probe, axis: Axis) -> int | None:
+def _nearest_exception(holds: Callable[[int], bool], start: int) -> int | None:
     """A size above the usual one at which the assumption fails. Those below have probes enough."""
-    start = axis.size_in(usual)
     step, last = 1, start
-    while (size := last + step) < _FARTHEST:
-        if not holds(_shapes(usual, axis, size)):
-            return _first_exception(holds, usual, axis, last, size)
+    while (size := last + step) < NO_BOUND:
+        if not holds(size):
+            return _first_exception(holds, last, size)
         # Each size nearby, and then by steps that still meet each frame of a long input.
         last, step = size, 1 if size < start + _NEARBY else max(1, size // 200)
     return None
 
 
-def _first_exception(holds: Assumption, usual: Probe, axis: Axis, good: int, bad: int) -> int:
+def _first_exception(holds: Callable[[int], bool], good: int, bad: int) -> int:
     while bad - good > 1:
         middle = (good + bad) // 2
-        good, bad = (middle, bad) if holds(_shapes(usual, axis, middle)) else (good, middle)
+        good, bad = (middle, bad) if holds(middle) else (good, middle)
     return bad

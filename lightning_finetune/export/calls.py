@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import inspect
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
@@ -59,6 +60,23 @@ class Slot:
         return tensor if self.form == "tensor" else getattr(tensor, self.form)()
 
 
+@dataclasses.dataclass(frozen=True, repr=False)
+class SizeOf:
+    """Stands for an argument that is `shape[start]`, or `shape[start:stop]`, of one of the call's tensors."""
+
+    tensor: int
+    start: int
+    stop: int | None = None
+    name: str = ""
+    """That of the tensor, once it is an input of a file."""
+
+    def __repr__(self) -> str:
+        return f"{self.name}.shape[{self.start}{'' if self.stop is None else f':{self.stop}'}]"
+
+    def filled(self, tensor: Tensor) -> Any:
+        return tensor.shape[self.start if self.stop is None else slice(self.start, self.stop)]
+
+
 class ObjectOfEachRow(list[Any]):
     """Stands for Python objects that come with a batch, such as file names. A model that uses them cannot be a file."""
 
@@ -73,14 +91,12 @@ class ObjectOfEachRow(list[Any]):
 
 
 def _parts(value: Any) -> dict[Any, Any]:
-    if isinstance(value, ObjectOfEachRow):
-        return {}
     if isinstance(value, Mapping):
         return dict(value.items())
     if isinstance(value, list | tuple):
         names = map(Attribute, value._fields) if hasattr(value, "_fields") else range(len(value))
         return dict(zip(names, value, strict=True))
-    if isinstance(value, Tensor | Slot | nn.Module | type) or inspect.ismodule(value) or inspect.isroutine(value):
+    if isinstance(value, Tensor | nn.Module | type) or inspect.ismodule(value) or inspect.isroutine(value):
         return {}
     fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
     attributes = {field.name: getattr(value, field.name, None) for field in fields} | getattr(value, "__dict__", {})
@@ -88,7 +104,7 @@ def _parts(value: Any) -> dict[Any, Any]:
 
 
 def _holds_input(value: Any, depth: int) -> bool:
-    if isinstance(value, Tensor | Slot | np.ndarray):
+    if isinstance(value, Tensor | np.ndarray):
         return True
     return depth < _DEEPEST and any(_holds_input(part, depth + 1) for part in _parts(value).values())
 
@@ -96,14 +112,46 @@ def _holds_input(value: Any, depth: int) -> bool:
 def _rebuilt(value: Any, parts: dict[Any, Any]) -> Any:
     if isinstance(value, list | tuple):
         return value._make(parts.values()) if hasattr(value, "_make") else type(value)(list(parts.values()))
-    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
-        return parts
+    if isinstance(value, Mapping):
+        return with_items(value, parts)
     duplicate = copy.copy(value)
-    for key, part in parts.items():
-        if isinstance(key, Attribute):
-            object.__setattr__(duplicate, str(key), part)  # A dataclass may be frozen.
-        else:
-            duplicate[key] = part
+    for name, part in parts.items():
+        object.__setattr__(duplicate, str(name), part)  # A dataclass may be frozen.
+    return duplicate
+
+
+def with_items(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
+    """A mapping of the same class with other values, or with fewer keys.
+
+    They go straight to where the class keeps them. Its `__setitem__` may check each one against the others, which
+    cannot change their size all at once, and its copy may share a dict with the user's batch.
+    """
+    if not isinstance(mapping, MutableMapping):
+        return items
+    old = dict(mapping.items())
+
+    def renewed(store: dict[Any, Any]) -> dict[Any, Any]:
+        held = [key for key in store if key in old and store[key] is old[key]]
+        for key in held:
+            store.update({key: items[key]}) if key in items else store.pop(key)
+        return store
+
+    if isinstance(mapping, dict):
+        base: Any = next(kind for kind in (OrderedDict, defaultdict, dict) if isinstance(mapping, kind))
+        duplicate = base.__new__(type(mapping))
+        if isinstance(mapping, defaultdict):
+            duplicate.default_factory = mapping.default_factory
+        for key, item in items.items():
+            base.__setitem__(duplicate, key, item)
+    else:
+        duplicate = copy.copy(mapping)
+    for name, value in renewed(dict(getattr(mapping, "__dict__", {}))).items():
+        vars(duplicate)[name] = renewed(copy.copy(value)) if type(value) in (dict, OrderedDict, defaultdict) else value
+    for key, value in dict(duplicate.items()).items():  # What is kept somewhere else has to go through the class.
+        if key not in items:
+            del duplicate[key]
+        elif value is not items[key]:
+            duplicate[key] = items[key]
     return duplicate
 
 

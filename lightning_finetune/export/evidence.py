@@ -7,7 +7,7 @@ from itertools import chain
 from torch import Tensor
 
 from lightning_finetune.export.diagnosis import RouteError
-from lightning_finetune.export.job import Job, without_trace_aware
+from lightning_finetune.export.job import Job, is_own_branch_on_sizes, without_trace_aware
 from lightning_finetune.export.reference import Probe
 from lightning_finetune.torchscript.dependence import VALUES
 from lightning_finetune.torchscript.python_reads import Read
@@ -35,6 +35,13 @@ def require_no_values_in_python(baked: Sequence[Read]) -> None:
     for read in baked:
         if read.depends_on == VALUES and not read.is_branch:
             raise RouteError(f"{_where(read)} turns a value into a constant", read=read)
+
+
+def require_limits_met(job: Job, baked: Sequence[Read], captured_on: Probe) -> None:
+    """Refuse a file that cannot reject the sizes beyond a limit, as in `if rows > 8 and length > 600_000`."""
+    for limit, probe in job.hidden_limits.items() if any(map(is_own_branch_on_sizes, baked)) else ():
+        if not job.meets(captured_on, limit):
+            raise RouteError(f"{limit.line} has a limit of {limit.number} behind a branch, too large to try", probe)
 
 
 def require_telling_outputs(job: Job, baked: Sequence[Read]) -> None:

@@ -85,7 +85,7 @@ def _write(save: Save, job: Job, probe: Probe, path: Path, *, rewrite: bool) -> 
     if rewrite and not _has_something_to_rewrite(job):
         raise NotApplicableError
     program = _program(job, probe, rewrite=rewrite)
-    probe_beyond_assumptions(job, program, probe)
+    probe_beyond_assumptions(job, program, probe, file_checks_all=path.suffix == ".pt2")
     save(job, program, path)
     # torch.export may have baked in a read of sizes. One of values it keeps open, or refuses.
     return [read for read in job.scout(probe, keep_numbers=rewrite).reads if read.depends_on == SIZES]

@@ -11,9 +11,10 @@ from torch import nn
 from lightning_finetune.export.probes import Probes
 from lightning_finetune.export.reference import Probe, Reference
 from lightning_finetune.export.signature import forward_line, with_signature
+from lightning_finetune.export.size_guards import SizeGuards
 from lightning_finetune.torchscript.capture import is_compiled, trace_patched
-from lightning_finetune.torchscript.dependence import VALUES
-from lightning_finetune.torchscript.python_reads import Read, ReadRecorder
+from lightning_finetune.torchscript.dependence import SIZES, VALUES
+from lightning_finetune.torchscript.python_reads import Limit, Read, ReadRecorder
 from lightning_finetune.torchscript.trace_patches import builtins_following_tensors
 
 _PACKAGES_WITH_OPERATORS = ("torchvision", "torchaudio")
@@ -28,10 +29,15 @@ class Scouting(NamedTuple):
 
     reads: list[Read]
     pieces: list[Read]
+    limits: set[Limit]
 
 
 def without_trace_aware(reads: Iterable[Read]) -> list[Read]:
     return [read for read in reads if not read.is_trace_aware]
+
+
+def is_own_branch_on_sizes(read: Read) -> bool:
+    return read.is_branch and read.depends_on == SIZES and read.line.is_editable
 
 
 class Job:
@@ -42,17 +48,39 @@ class Job:
         self.signature = reference.signature
         self.holds_torchscript = any(map(is_compiled, reference.copies.untouched.modules()))
         self.obstacle_to_graphs = ""
-        self.needed_packages: list[str] = []
-        """Those whose operators the last file holds."""
+        self.guards = SizeGuards(probes)
+        self.start_file()
         self.reads: list[Read] = []
         recorder = self._record(probes.typical, keep_numbers=False)
         self.reads, self.packs = recorder.reads(), recorder.packs
         self.outputs_follow_values = recorder.outputs_follow_values
-        self._scoutings = {(probes.typical, False): Scouting(self.reads, recorder.pieces)}
+        self._scoutings = {(probes.typical, False): Scouting(self.reads, recorder.pieces, recorder.limits)}
         self._reads_values: dict[Probe, bool] = {}
         probes.cross(recorder.limits)
+        self.hidden_limits: dict[Limit, Probe] = {}
+        """Those too large to try that lie behind another branch, each with a probe that gets there."""
+        for probe in list(probes.sizes.at_limits) if any(map(is_own_branch_on_sizes, self.reads)) else ():
+            behind = [limit for limit in self.scout(probe).limits if not self.meets(probes.typical, limit)]
+            probes.cross(behind)
+            self.hidden_limits |= dict.fromkeys(probes.untried.intersection(behind), probe)
         if any(read.depends_on == VALUES for read in self.reads):
             probes.add_rare_values()
+
+    def start_file(self) -> None:
+        self.needed_packages: list[str] = []
+        """Those whose operators the file holds."""
+        self.untried_assumptions: dict[str, Limit | None] = {}
+        """What torch.export has assumed and the file checks, each with its limit if that was too large to try."""
+        self.guards.start()
+
+    def ease_guards(self, rejected: Probe) -> bool:
+        """Whether a guard of the last file has rejected this probe. The next file will take it."""
+        scoutings = (self.scout(rejected, keep_numbers=keep_numbers) for keep_numbers in (False, True))
+        return bool(self.guards.guarded) and any(self.guards.ease(scouting.reads) for scouting in scoutings)
+
+    def recorder(self, model: nn.Module) -> ReadRecorder:
+        """For a trace that is to become a file."""
+        return ReadRecorder(model, self.guards.guard)
 
     @property
     def runs_installed_code(self) -> bool:
@@ -72,10 +100,12 @@ class Job:
 
     def trace(self, model: nn.Module, probe: Probe, recorder: ReadRecorder, *, keep_numbers: bool) -> Any:
         """Trace a copy. With `keep_numbers`, `len`, `int`, `float`, `min`, `max` and `item` give tensors."""
-        with builtins_following_tensors(self.namespaces() if keep_numbers else []):
-            return trace_patched(
-                with_signature(model, self.signature), probe.inputs, recorder, keep_numbers=keep_numbers
-            )
+        entry = with_signature(model, self.signature)
+        with (
+            builtins_following_tensors(self.namespaces() if keep_numbers else []),
+            entry.register_forward_hook(lambda _, __, output: self.guards.gated(output)),
+        ):
+            return trace_patched(entry, probe.inputs, recorder, keep_numbers=keep_numbers)
 
     def namespaces(self) -> list[dict[str, Any]]:
         """The modules whose code turns tensors into numbers."""
@@ -86,8 +116,12 @@ class Job:
         """Trace the model only to see what it reads from its tensors, as far as the trace gets."""
         if (probe, keep_numbers) not in self._scoutings:
             recorder = self._record(probe, keep_numbers=keep_numbers)
-            self._scoutings[probe, keep_numbers] = Scouting(recorder.reads(), recorder.pieces)
+            self._scoutings[probe, keep_numbers] = Scouting(recorder.reads(), recorder.pieces, recorder.limits)
         return self._scoutings[probe, keep_numbers]
+
+    def meets(self, probe: Probe, limit: Limit) -> bool:
+        """Whether the model's code comes to a limit on this probe."""
+        return any((each.line, each.number) == (limit.line, limit.number) for each in self.scout(probe).limits)
 
     def may_read_values(self, probe: Probe) -> bool:
         """False if a plain call, which is much quicker than a trace, turns no tensor into Python nor selects any."""

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -17,13 +18,11 @@ from lightning_finetune.export.copying import widened
 from lightning_finetune.export.diagnosis import RouteError, line_to_show, lines_in, summarize
 from lightning_finetune.export.graph_routes import axis_names, recurrent_lengths_left_open, routes_through_torch_export
 from lightning_finetune.export.job import Job, NotApplicableError, Route
-from lightning_finetune.export.probes import NO_BOUND
 from lightning_finetune.export.reference import Probe
 from lightning_finetune.torchscript.python_reads import Read
 
 _LARGEST_BYTES = 2**31
 _TORCHSCRIPT_OPSET = 18
-_STEPS_OF_A_CHECK = ("shape", "lowest", "highest", "raised", "cut", "checked")
 
 
 def require_onnx_size(model: nn.Module) -> None:
@@ -91,31 +90,22 @@ def _save(job: Job, program: Any, path: Path) -> None:
         symbols.update({str(value.shape[dim]): name for dim, name in names.items()})
     converted.rename_axes({symbol: name for symbol, name in symbols.items() if symbol.isidentifier()})
     _forget_sources(converted.model)
-    _write_within_bounds(job, converted.model_proto, path)
+    _finish(job, converted.model_proto, path)
 
 
-def _write_within_bounds(job: Job, model: Any, path: Path) -> None:
-    """ONNX has no assertion. So each bounded input is reshaped to its own shape cut to the bounds, which may fail."""
-    from onnx import TensorProto, helper
+def _finish(job: Job, model: Any, path: Path) -> None:
+    from lightning_finetune.export import onnx_edits
 
-    graph, checks = model.graph, list[Any]()
-    for (position, dim), bounds in job.probes.bounds_of_dimensions.items():
-        name, rank = job.signature.names[position], job.reference.example.inputs[position].dim()
-        shape, low, high, raised, cut, checked = (f"{name}_{dim}_{word}" for word in _STEPS_OF_A_CHECK)
-        for limit, bound, otherwise in zip((low, high), bounds, (0, NO_BOUND), strict=True):
-            sizes = [bound if each == dim else otherwise for each in range(rank)]
-            graph.initializer.append(helper.make_tensor(limit, TensorProto.INT64, [rank], sizes))
-        for node in chain(graph.node, checks):
-            node.input[:] = [checked if each == name else each for each in node.input]
-        rule = f"This file takes only sizes from {bounds[0]} to {bounds[1]} in dim {dim} of {name}"
-        checks[:0] = [
-            helper.make_node("Shape", [name], [shape]),
-            helper.make_node("Max", [shape, low], [raised]),
-            helper.make_node("Min", [raised, high], [cut]),
-            helper.make_node("Reshape", [name, cut], [checked], name=rule, allowzero=1),
-        ]
-    for node in reversed(checks):
-        graph.node.insert(0, node)
+    rules = {}
+    for (position, dim), (lowest, highest) in job.probes.bounds_of_dimensions.items():
+        name = job.signature.names[position]
+        rule = f"L[{name!r}].size()[{dim}] >= {lowest} and L[{name!r}].size()[{dim}] <= {highest}"
+        rules[rule] = f"This file takes only sizes from {lowest} to {highest} in dim {dim} of {name}"
+    for rule in job.untried_assumptions:
+        rules[rule] = "This file takes only sizes at which " + re.sub(r"L\['(\w+)'\]\.size\(\)", r"\1.shape", rule)
+    onnx_edits.require_sizes(model.graph, rules)
+    if any(probe.has_missing_values for probe in job.probes.all):
+        onnx_edits.keep_nans(model.graph)
     path.write_bytes(model.SerializeToString())
 
 
@@ -123,19 +113,22 @@ def _write_from_torchscript(capture: Callable[..., Any], job: Job, probe: Probe,
     """By torch's older exporter, which knows some operators that the newer one does not."""
     import onnx
 
+    job.guards.start(can_raise=False)
     module, reads = capture(job, probe)
     buffer: Any = io.BytesIO()  # Given a path, the exporter would put large weights into files beside it.
-    torch.onnx.export(
-        module.eval(),
-        tuple(tensor.clone() for tensor in probe.inputs),
-        buffer,
-        input_names=list(job.signature.names),
-        output_names=_output_names(job),
-        dynamic_axes=dict(zip(job.signature.names, axis_names(job), strict=True)),
-        opset_version=_TORCHSCRIPT_OPSET,
-        dynamo=False,
-    )
-    _write_within_bounds(job, onnx.load_from_string(buffer.getvalue()), path)
+    # On an error it prints its whole graph from C++, and it switches that log on by itself.
+    with mock.patch.object(torch._C, "_jit_onnx_log"):
+        torch.onnx.export(
+            module.eval(),
+            tuple(tensor.clone() for tensor in probe.inputs),
+            buffer,
+            input_names=list(job.signature.names),
+            output_names=_output_names(job),
+            dynamic_axes=dict(zip(job.signature.names, axis_names(job), strict=True)),
+            opset_version=_TORCHSCRIPT_OPSET,
+            dynamo=False,
+        )
+    _finish(job, onnx.load_from_string(buffer.getvalue()), path)
     return reads
 
 

@@ -22,6 +22,10 @@ from lightning_finetune.export.steadiness import require_steady
 from lightning_finetune.torchscript.dependence import VALUES
 
 _TRIAL_SHARE = 0.05
+_FILL_IN_FIRST = (
+    "The model looks for NaN or infinity, and some operator before that treats them otherwise in the file. "
+    "Fill them in at the start of forward."
+)
 
 
 class Request(NamedTuple):
@@ -61,6 +65,11 @@ def find_file(copies: Copies, request: Request, search: Search, *, is_trial: boo
         why_narrow = why_narrow or "\n".join([_best_reason(found), *(quoted(read) if read else [])])
         if written := narrowing.within_bounds(job, search, found, read):
             return Outcome(job, written, pinned, why_narrow)
+        if any(failure.probe is not None and failure.probe.has_missing_values for failure in found.values()):
+            of_values = read if read is not None and read.depends_on == VALUES else None
+            raise export_error(
+                type(model).__name__, request.path, found, of_values, None if of_values else _FILL_IN_FIRST
+            )
         axes = [] if request.dynamic_axes is not None else narrowing.axes_to_pin(job, found, read)
         if not axes:
             is_of_values = read is not None and read.depends_on == VALUES

@@ -1,6 +1,7 @@
 """Chooses the inputs on which a file is compared with its model: other sizes, padding and values."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from lightning_finetune.export.axes import Allowed, Axis, AxisSearch, all_dimensions
 from lightning_finetune.export.deriving import FLOAT_CHANGES, Deriver
 from lightning_finetune.export.inputs import Dimension, Padding, Role, is_integer
+from lightning_finetune.export.missing_values import VALUE_OF, looked_for, places_to_miss
 from lightning_finetune.export.reference import Probe, Reference
 from lightning_finetune.export.signature import Inputs
 from lightning_finetune.export.sizes import BUDGET, SizeProbes
@@ -51,11 +53,13 @@ class Probes:
         """The lowest and the highest size, for axes beyond which the file has to raise an error."""
         self._others: list[Probe] = []
         self._taken: dict[str, dict[str, bool]] = {}
-        self._limits_out_of_reach: set[int] = set()
+        self.untried: set[Limit] = set()
+        """The limits that were too large to try."""
         self.sizes = SizeProbes(self._deriver, self.axes, self.typical, budget)
         self.sizes.vary()
         self._vary_padding()
         self._vary_values(FLOAT_CHANGES, _INTEGER_CHANGES)
+        self._leave_values_out()
 
     @property
     def all(self) -> list[Probe]:
@@ -104,7 +108,7 @@ class Probes:
         for aspect, taken in self._taken.items():
             if rejected := [words for words in taken if not taken[words]]:
                 lines.append(f"{aspect}: {', '.join(rejected)} (the model rejects this)")
-        limits = sorted(self._limits_out_of_reach)
+        limits = sorted({limit.number for limit in self.untried})
         return lines + [f"sizes above {limit}, a number that the model's code uses with its sizes" for limit in limits]
 
     def name_of(self, dimension: Dimension) -> str:
@@ -117,17 +121,7 @@ class Probes:
         """Add probes at and just above the numbers with which the model compares its sizes."""
         for limit in sorted(limits, key=lambda limit: (limit.number, limit.size or 0, limit.is_divisor)):
             if not self.sizes.cross(limit):
-                self._limits_out_of_reach.add(limit.number)
-
-    def reach(self, axis: Axis, size: int) -> None:
-        """Add a probe at a size from which a capture's assumptions no longer hold."""
-        if not self.sizes.reach(axis, [size, size + 1]):
-            self._limits_out_of_reach.add(size - 1)
-
-    def untried_limit(self) -> int | None:
-        """The lowest limit that was too large to try, and that no size of the user's own inputs exceeds."""
-        longest = max((size for axis in self.axes for size in self.sizes_given(axis)), default=0)
-        return min((limit for limit in self._limits_out_of_reach if limit >= longest), default=None)
+                self.untried.add(limit)
 
     def add_rare_values(self) -> None:
         """Add the values for which models that branch on values often look."""
@@ -154,12 +148,27 @@ class Probes:
             for style in Padding:
                 self._add("padding", style.value, self._deriver.derive(style.value, {}, style))
 
+    def _data(self) -> dict[int, Tensor]:
+        roles = self._deriver.maker.roles
+        return {at: each for at, each in enumerate(self.typical.inputs) if roles[at] is Role.DATA and each.numel()}
+
     def _vary_values(self, of_floats: Changes, of_integers: Changes) -> None:
-        for position, tensor in enumerate(self.typical.inputs):
-            if self._deriver.maker.roles[position] is not Role.DATA or tensor.numel() == 0:
-                continue
+        for position, tensor in self._data().items():
             aspect = f"values of {self._names[position]}"
             for words, change in (of_integers if is_integer(tensor) else of_floats).items():
-                inputs = list(self.typical.inputs)
-                inputs[position] = change(tensor).to(tensor.dtype)
-                self._add(aspect, words, self._reference.derived(f"{aspect} {words}", tuple(inputs)))
+                inputs = _with(self.typical.inputs, position, change(tensor).to(tensor.dtype))
+                self._add(aspect, words, self._reference.derived(f"{aspect} {words}", inputs))
+
+    def _leave_values_out(self) -> None:
+        floats = [position for position, tensor in self._data().items() if tensor.is_floating_point()]
+        for kind, position in product(looked_for(self._reference, self.typical) if floats else (), floats):
+            aspect = f"values of {self._names[position]}"
+            most_rows = max([self.typical, *self.sizes.all], key=lambda probe: probe.inputs[position].shape[:1]).inputs
+            for where, places in places_to_miss(most_rows[position]).items():
+                inputs = _with(most_rows, position, most_rows[position].masked_fill(places, VALUE_OF[kind]))
+                words = f"with {kind} {where}"
+                self._add(aspect, words, self._reference.with_missing_values(f"{aspect} {words}", inputs))
+
+
+def _with(inputs: Inputs, position: int, tensor: Tensor) -> Inputs:
+    return (*inputs[:position], tensor, *inputs[position + 1 :])

@@ -2,9 +2,9 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -33,6 +33,8 @@ class Probe:
     expected: list[Tensor]
     derived: bool
     work: Work | None = None
+    has_missing_values: bool = False
+    """Whether we have put NaN or infinity into it. Then only the finite part of the model's answer counts."""
 
     def size(self, dimension: tuple[int, int]) -> int:
         return self.inputs[dimension[0]].size(dimension[1])
@@ -53,23 +55,21 @@ def difference(actual: Sequence[Tensor], expected: Sequence[Tensor], peaks: Sequ
     for index, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
         if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
             return math.inf, f"returns {got.dtype} {list(got.shape)} instead of {wanted.dtype} {list(wanted.shape)}"
-        if torch.equal(got, wanted):
-            continue
-        floor = 1.0
-        if index < len(peaks) and 0 < peaks[index] < _ABSOLUTE_FROM:
-            floor = min(1.0, max(peaks[index], peak(wanted)) / _ABSOLUTE_FROM)
-        pieces = zip(*(each.flatten().split(_ELEMENTS_AT_A_TIME) for each in (got, wanted)), strict=True)
-        largest = max([largest, *(_gap(ours, theirs, floor) for ours, theirs in pieces)])
+        if not torch.equal(got, wanted):
+            pieces = gaps(got, wanted, peaks[index] if index < len(peaks) else 0.0)
+            largest = max([largest, *(float(piece.max()) for piece in pieces)])
     return largest, f"is off by {largest:.2g}"
 
 
-def _gap(got: Tensor, wanted: Tensor, floor: float) -> float:
+def gaps(got: Tensor, wanted: Tensor, usual_peak: float) -> Iterator[Tensor]:
+    """The difference in each element, as the tolerance counts it, in flat pieces."""
+    floor = min(1.0, max(usual_peak, peak(wanted)) / _ABSOLUTE_FROM) if 0 < usual_peak < _ABSOLUTE_FROM else 1.0
     wide = torch.promote_types(got.dtype, torch.float64)
     is_whole = not (wanted.is_floating_point() or wanted.is_complex())
-    scale = 1 if is_whole else (wanted.abs().double() / _ABSOLUTE_UP_TO).clamp(min=floor)
-    gaps = ((got.to(wide) - wanted.to(wide)).abs() / scale).nan_to_num(math.inf, math.inf)
-    same = (got == wanted) | (got.isnan() & wanted.isnan())
-    return float(gaps.masked_fill(same, 0).max())
+    for ours, theirs in zip(*(each.flatten().split(_ELEMENTS_AT_A_TIME) for each in (got, wanted)), strict=True):
+        scale = 1 if is_whole else (theirs.abs().double() / _ABSOLUTE_UP_TO).clamp(min=floor)
+        found = ((ours.to(wide) - theirs.to(wide)).abs() / scale).nan_to_num(math.inf, math.inf)
+        yield found.masked_fill((ours == theirs) | (ours.isnan() & theirs.isnan()), 0)
 
 
 class Reference:
@@ -109,24 +109,24 @@ class Reference:
 
         With a `budget` the work is measured, and more than that raises TooMuchWork.
         """
+        found = self._answered(label, inputs, budget)
+        return None if found is None or (_has_nan(found.expected) and not _has_nan(self.example.expected)) else found
 
+    def with_missing_values(self, label: str, inputs: Inputs) -> Probe | None:
+        """A probe of ours that holds NaN or infinity, or None if no part of the model's answer is finite."""
+        found = self._answered(label, inputs, None)
+        if found is None or not any(tensor.isfinite().any() for tensor in found.expected):
+            return None
+        return replace(found, has_missing_values=True)
+
+    def _answered(self, label: str, inputs: Inputs, budget: Work | None) -> Probe | None:
         def probe(model: nn.Module) -> Probe:
             with nullcontext() if budget is None else WorkMeter(budget) as meter:
                 expected = self.tensors(model, inputs)
             return Probe(label, inputs, expected, derived=True, work=meter and meter.work)
 
         try:
-            found = self.copies.run(probe)
-        except Exception:
-            return None
-        return None if _has_nan(found.expected) and not _has_nan(self.example.expected) else found
-
-    def exact(self, probe: Probe) -> list[Tensor] | None:
-        """The answer that the model gives in double precision, if it can."""
-        inputs = tuple(tensor.double() if tensor.is_floating_point() else tensor for tensor in probe.inputs)
-        try:
-            exact = self.tensors(self.copies.fresh().double(), inputs)
-            return [precise.to(usual.dtype) for precise, usual in zip(exact, probe.expected, strict=True)]
+            return self.copies.run(probe)
         except Exception:
             return None
 

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 
 from lightning_finetune.export.evidence import idle_outputs
-from lightning_finetune.export.job import Job, without_trace_aware
+from lightning_finetune.export.job import Job
 from lightning_finetune.export.planning import Outcome, Request
-from lightning_finetune.torchscript.dependence import SIZES
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,9 @@ def report_of(outcome: Outcome) -> ExportReport:
     job = outcome.job
     idle = [f"output {index}: {state} on every input" for index, state in idle_outputs(job).items()]
     constants = [f"{constant}: fixed in the file" for constant in job.signature.constants]
-    not_varied = (*job.probes.not_varied, *idle, *constants)
+    lines = dict.fromkeys(read.line for read in job.guards.guarded)
+    guards = [f"sizes at which {line} takes another course: the file rejects them" for line in lines]
+    not_varied = (*job.probes.not_varied, *guards, *idle, *constants)
     return ExportReport(
         outcome.written.route, outcome.written.difference, tuple(job.probes.varied), not_varied, _inputs(job)
     )
@@ -63,12 +64,12 @@ def cautions(outcome: Outcome, request: Request) -> list[str]:
             f"dynamic_axes lets {', '.join(map(probes.name_of, stuck))} vary, but the model took no other size there, "
             f"so {name} is verified at the example's alone.\nList every input that has to change with it."
         )
-    bakes_sizes = any(read.depends_on == SIZES for read in without_trace_aware(outcome.written.baked))
-    if (bakes_sizes or request.path.suffix != ".pt") and (limit := probes.untried_limit()):
+    limits = [*outcome.job.guards.limits, *filter(None, outcome.job.untried_assumptions.values())]
+    if limit := min(limits, key=lambda limit: limit.number, default=None):
+        place = f" at {limit.line}" if limit.line else ""
         found.append(
-            f"{name} is not verified for sizes above {limit}, a number that the model's code uses with its sizes. "
-            "The file keeps the course that the model takes below it.\n"
-            "If you will serve such inputs, put one in check_inputs."
+            f"{name} takes only sizes within the model's limit of {limit.number}{place}, and rejects those beyond, "
+            "which were too large to try.\nIf you will serve such inputs, put one in check_inputs."
         )
     idle = idle_outputs(outcome.job)
     if "empty" in idle.values() or len(idle) == len(probes.typical.expected):

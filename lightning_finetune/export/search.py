@@ -1,7 +1,7 @@
 """Tries routes in turn, and keeps the first file that is proven to compute what the model does."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +16,6 @@ from lightning_finetune.export.reference import Probe
 from lightning_finetune.export.verification import Comparison
 from lightning_finetune.own_files import stamp
 from lightning_finetune.torchscript.dependence import SIZES
-from lightning_finetune.torchscript.python_reads import Read
 
 ROUTES = {".pt": torchscript_routes.ROUTES, ".onnx": onnx_routes.ROUTES, ".pt2": graph_routes.PT2_ROUTES}
 Failures = dict[str, RouteError]
@@ -25,7 +24,6 @@ Failures = dict[str, RouteError]
 class Written(NamedTuple):
     route: str
     difference: float
-    baked: Sequence[Read]
 
 
 @contextmanager
@@ -67,13 +65,15 @@ class Search:
                     self._signals.check()
                 return written
             except RouteError as failure:
+                if failure.is_rejection and job.ease_guards(failure.probe):
+                    continue
                 failures.append(failure)
                 if len(failures) == route.attempts or failure.probe is None or failure.probe in captured_on:
                     raise failures[0] from None
                 captured_on.append(failure.probe)
 
     def _attempt(self, route: Route, job: Job, captured_on: list[Probe], scratch: Path) -> Written:
-        job.needed_packages = []
+        job.start_file()
         try:
             baked = route.write(job, captured_on[-1], scratch)
         except (RouteError, NotApplicableError, ExportError):
@@ -92,6 +92,7 @@ class Search:
             if further := [probe for probe in job.probes.all if probe not in probes]:
                 gap = max(gap, self._comparison.verify(scratch, further, job))
         evidence.require_tested(job, baked)
+        evidence.require_limits_met(job, baked, captured_on[-1])
         if not job.is_trial:  # Training will change the outputs.
             evidence.require_telling_outputs(job, baked)
-        return Written(route.name, gap, baked)
+        return Written(route.name, gap)

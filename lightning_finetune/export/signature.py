@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_finetune.export.calls import Call, ObjectOfEachRow, Path, Slot, spelled
+from lightning_finetune.export.calls import Call, ObjectOfEachRow, Path, SizeOf, Slot, spelled
 from lightning_finetune.export.copying import plain_tensor
 from lightning_finetune.export.diagnosis import line_to_show
 from lightning_finetune.torchscript.capture import argument_names, is_compiled
@@ -75,11 +75,13 @@ class Signature:
     """Where each input goes, as code."""
     constants: tuple[str, ...]
     """The arguments that are fixed in the file."""
-    template: Call
+    example: Call
+    stand_ins: Mapping[Path, Any]
+    """What takes the place of parts of the example. They are kept apart, since a batch's class may check its fields."""
 
     @classmethod
     def of(cls, model: nn.Module, call: Call) -> "Signature":
-        call = in_forward_order(model, call)
+        tensors, call = call.tensors(), in_forward_order(model, call)
         by_position, leaves = positional_names(model), call.leaves()
         shape = next((tensor.shape for tensor in call.tensors()), ())
         rows = set(shape[:1])
@@ -92,39 +94,43 @@ class Signature:
         places = {path: spelled(named(path)[0], path[1:]) for path in leaves}
         forms = {path: form for path, value in leaves.items() if (form := _form(value, shape))}
         names = dict(zip(forms, _distinct_names([named(path) for path in forms]), strict=True))
-        constants = []
-
-        def stand_in(path: Path, value: Any) -> Any:
+        constants, stand_ins = [], dict[Path, Any]()
+        for path, value in leaves.items():
             if path in forms:
-                return Slot(names[path], forms[path])
-            if _has_an_item_per_row(value, rows):
-                return ObjectOfEachRow(places[path])
-            if value is not None:
+                stand_ins[path] = Slot(names[path], forms[path])
+            elif isinstance(value, SizeOf):
+                name = next(names[each] for each in names if leaves[each] is tensors[value.tensor])
+                stand_ins[path] = dataclasses.replace(value, name=name)
+            elif _has_an_item_per_row(value, rows):
+                stand_ins[path] = ObjectOfEachRow(places[path])
+            elif value is not None:
                 constants.append(f"{places[path]}={reprlib.repr(value)}")
-            return value
-
-        template = call.mapped(stand_in)
-        return cls(tuple(names.values()), tuple(places[path] for path in forms), tuple(constants), template)
+        return cls(tuple(names.values()), tuple(places[path] for path in forms), tuple(constants), call, stand_ins)
 
     @property
     def is_flat(self) -> bool:
         """Whether the inputs are the model's first arguments, and it gets no others."""
-        return not self.template.kwargs and self.template.args == tuple(map(Slot, self.names))
+        arguments = [self.stand_ins.get((position,)) for position in range(len(self.example.args))]
+        return not self.example.kwargs and arguments == list(map(Slot, self.names))
 
     def inputs_of(self, call: Call) -> Inputs:
         """The file's inputs in the call that the signature was made from, in forward's order."""
-        values = zip(call.leaves().values(), self.template.leaves().values(), strict=True)
-        return tuple(plain_tensor(torch.as_tensor(value)) for value, slot in values if isinstance(slot, Slot))
+        values = [value for path, value in call.leaves().items() if isinstance(self.stand_ins.get(path), Slot)]
+        return tuple(plain_tensor(torch.as_tensor(value)) for value in values)
 
     def call(self, model: nn.Module, inputs: Sequence[Tensor]) -> Any:
         by_name = dict(zip(self.names, inputs, strict=True))
-        call = self.template.mapped(lambda _, each: each.filled(by_name[each.name]) if isinstance(each, Slot) else each)
+        parts = {
+            path: each.filled(by_name[each.name]) if isinstance(each, Slot | SizeOf) else each
+            for path, each in self.stand_ins.items()
+        }
+        call = self.example.mapped(parts.get)
         return model(*call.args, **call.kwargs)
 
     def call_source(self) -> str:
         """The arguments of `call`, as code."""
-        keywords = (f"{name}={value!r}" for name, value in self.template.kwargs.items())
-        return ", ".join([*map(repr, self.template.args), *keywords])
+        call = self.example.mapped(self.stand_ins.get)
+        return ", ".join([*map(repr, call.args), *(f"{name}={value!r}" for name, value in call.kwargs.items())])
 
     def describe(self, inputs: Inputs) -> str:
         return ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in zip(self.names, inputs, strict=True))

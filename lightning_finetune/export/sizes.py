@@ -15,7 +15,7 @@ BUDGET = Work(2e10, 2**25)
 _LIMIT_FACTOR, _STRETCH_FACTOR = 10, 3
 _LARGE_BATCHES, _LARGE_LENGTHS = (70, 33, 17), (300, 256, 128, 64, 32)
 _LARGEST_OFFSET = 2
-_MOST_ELEMENTS, _FARTHEST_STRETCH = 2**22, 4100
+_MOST_ELEMENTS, FARTHEST_STRETCH = 2**22, 4100
 # Odd factors, so that sizes after any stride are sometimes even and sometimes not.
 _STEP_DOWN, _SWEEP = 0.56, (0.71, 0.87, 1.13, 1.29, 1.43, 1.71, 2.57, 3.31, 4.19)
 
@@ -30,6 +30,7 @@ class SizeProbes:
         self._budget = Work(*map(max, budget, self._work.times(2)))
         self._lean = self._fewest_rows()
         self._by_sizes: dict[frozenset[object], Probe | None] = {frozenset(): None}
+        self.at_limits: list[Probe] = []
 
     @property
     def all(self) -> list[Probe]:
@@ -60,13 +61,21 @@ class SizeProbes:
         """Add probes at rising sizes around a limit. False if that would be too much work."""
         try:
             for size in sizes:
-                self._probe(_label(axis, size), self._along(axis, size), _LIMIT_FACTOR)
+                if probe := self._probe(_label(axis, size), self._along(axis, size), _LIMIT_FACTOR):
+                    self.at_limits.append(probe)
         except TooMuchWork:
             return False
         # One step more or less may change a mean by less than the tolerance.
         for size in sizes[-1:]:
             self._add_any(axis, [size * 3 // 2, size * 9 // 8], _LIMIT_FACTOR)
         return True
+
+    def shapes_at(self, axis: Axis, size: int) -> list[list[int]]:
+        """The inputs' shapes in the probe that `reach` would add."""
+        shapes = [list(tensor.shape) for tensor in self._typical.inputs]
+        for (position, dim), each in self._along(axis, size).items():
+            shapes[position][dim] = each
+        return shapes
 
     def stretch(self) -> None:
         """Add sizes in between, and the largest within reach: for each axis, and for all axes together.
@@ -84,7 +93,7 @@ class SizeProbes:
                 factor *= 2
 
     def _farthest(self, axis: Axis) -> int:
-        return max(_FARTHEST_STRETCH, 32 * self._usual(axis))
+        return max(FARTHEST_STRETCH, 32 * self._usual(axis))
 
     def _grown(self, axes: Sequence[Axis], factor: int) -> Sizes:
         return self._lean | self._together(

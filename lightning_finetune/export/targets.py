@@ -1,6 +1,5 @@
 """Takes the targets out of a training call. A served model has none, and a model that got them returns its loss."""
 
-import copy
 import re
 from collections.abc import Mapping, MutableMapping
 from contextlib import suppress
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_finetune.autograd.batches import TARGET_KEY
 from lightning_finetune.errors import ExportError
-from lightning_finetune.export.calls import Call, plain_call
+from lightning_finetune.export.calls import Call, plain_call, with_items
 from lightning_finetune.export.copies import Copies
 from lightning_finetune.export.reference import Reference, difference
 from lightning_finetune.export.signature import Signature, forward_parameters, in_forward_order, positional_names
@@ -37,7 +36,7 @@ def without_targets(copies: Copies, call: Call, target_of_batch: Any, label: str
     if len(bare.leaves()) != len(whole.leaves()) or TARGET_KEY in dropped:
         with suppress(ExportError):
             outputs = answer(copies, plain_call(bare, label), label)
-            if (TARGET_KEY in dropped and not is_declared) or _differs_only_by_a_loss(copies, whole, outputs):
+            if (TARGET_KEY in dropped and not is_declared) or not _needs_targets(copies, whole, outputs):
                 return bare
     return _without_unused_targets(copies, whole, answer(copies, whole, label))
 
@@ -78,10 +77,7 @@ def _without(model: nn.Module, call: Call, names: list[str]) -> Call:
 def _without_keys(value: Any, names: list[str]) -> Any:
     if not isinstance(value, MutableMapping) or is_dataclass(value):
         return value
-    bare = copy.copy(value)
-    for name in value.keys() & names:
-        del bare[name]
-    return bare
+    return with_items(value, {key: item for key, item in value.items() if key not in names})
 
 
 def _decodes_its_labels(model: nn.Module, labels: Tensor) -> bool:
@@ -90,10 +86,11 @@ def _decodes_its_labels(model: nn.Module, labels: Tensor) -> bool:
     return labels.dim() == 2 and any(getattr(config, "is_encoder_decoder", False) for config in configs)
 
 
-def _differs_only_by_a_loss(copies: Copies, whole: Call, outputs: list[Tensor]) -> bool:
+def _needs_targets(copies: Copies, whole: Call, outputs: list[Tensor]) -> bool:
+    """Whether the model, which gives `outputs` without its targets, is shown to make more than a loss of them."""
     try:
         with_targets = answer(copies, whole, "")
-    except ExportError:
-        return True
+    except ExportError:  # In eval mode it takes only the call without them.
+        return False
     losses = [sum(tensor.dim() == 0 for tensor in each) for each in (with_targets, outputs)]
-    return losses[0] > losses[1] or difference(outputs, with_targets)[0] == 0
+    return losses[0] <= losses[1] and difference(outputs, with_targets)[0] != 0

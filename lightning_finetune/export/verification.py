@@ -17,12 +17,12 @@ from lightning_finetune.export import worker
 from lightning_finetune.export.diagnosis import RouteError, last_cause
 from lightning_finetune.export.job import Job
 from lightning_finetune.export.reference import TOLERANCE, Probe, Reference, difference, peak
+from lightning_finetune.export.rounding import is_rounding
 
 # TorchScript profiles a graph on the first call and optimizes it on the second.
 _CALLS = 3
 _REPEATED_UP_TO_ELEMENTS = 256
 _PATIENCE_SECONDS = 300.0
-_SHARE_OF_PEAK = 0.01
 # A new interpreter, not multiprocessing, which would run the user's script again or fork its threads.
 _START = "import runpy, sys; sys.path[:] = sys.argv[2:]; runpy.run_path(sys.argv[1], run_name='__main__')"
 
@@ -68,11 +68,10 @@ class Comparison:
         reply = self._ask({"inputs": [tensor.clone() for tensor in probe.inputs]}, seconds)
         if "error" in reply:
             raise RouteError(f"the file fails {place}: {last_cause(reply['error'])}", probe, is_rejection=True)
-        gap, words = difference(reply["outputs"], probe.expected, peaks)
-        if gap <= self.tolerance:
+        outputs = _where_finite(reply["outputs"], probe.expected) if probe.has_missing_values else reply["outputs"]
+        gap, words = difference(outputs, probe.expected, peaks)
+        if gap <= self.tolerance or (gap < math.inf and is_rounding(outputs, probe, reference, peaks, self.tolerance)):
             return gap
-        if _is_rounding(gap, reply["outputs"], probe, reference, peaks):
-            return 0.0 if probe.derived else gap
         raise RouteError(f"the file {words} {place}", probe)
 
     def _ask(self, request: dict[str, Any], seconds: float) -> dict[str, Any]:
@@ -82,25 +81,10 @@ class Comparison:
         self._server.answer({"path": None})
 
 
-def _is_rounding(gap: float, outputs: list[Tensor], probe: Probe, reference: Reference, peaks: list[float]) -> bool:
-    """Whether the model's own answer is hardly more exact, by its distance from that in double precision."""
-    largest = 100 * TOLERANCE if probe.derived else 10 * TOLERANCE
-
-    def is_slight(found: list[Tensor], distance: float) -> bool:
-        # Our own inputs can blow an output up, and its small elements then carry the rounding of its large ones.
-        return distance <= largest or (probe.derived and distance < math.inf and _near_for_size(found, probe.expected))
-
-    if not is_slight(outputs, gap) or (exact := reference.exact(probe)) is None:
-        return False
-    own, _ = difference(exact, probe.expected, peaks)
-    return is_slight(exact, own) and gap <= 10 * own
-
-
-def _near_for_size(actual: list[Tensor], expected: list[Tensor]) -> bool:
-    return all(
-        peak(got - wanted) <= _SHARE_OF_PEAK * peak(wanted) if wanted.is_floating_point() else torch.equal(got, wanted)
-        for got, wanted in zip(actual, expected, strict=True)
-    )
+def _where_finite(outputs: list[Tensor], expected: list[Tensor]) -> list[Tensor]:
+    if [(each.dtype, each.shape) for each in outputs] != [(each.dtype, each.shape) for each in expected]:
+        return outputs
+    return [got.where(wanted.isfinite(), wanted) for got, wanted in zip(outputs, expected, strict=True)]
 
 
 class Verifier(Comparison):

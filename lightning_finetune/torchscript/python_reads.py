@@ -53,6 +53,8 @@ class Read:
     namespace: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     condition: int | None = field(default=None, compare=False)
     """Tells the conditions of one line apart, as in `if a and b`."""
+    numbers: tuple[float, ...] = field(default=(), compare=False)
+    """For a size that becomes a number, those that its function could compare it with."""
 
     @property
     def site(self) -> Hashable:
@@ -74,6 +76,7 @@ class Limit(NamedTuple):
     number: int
     size: int | None = None
     is_divisor: bool = False
+    line: Line | None = None
 
 
 def _is_model_code(frame: FrameType) -> bool:
@@ -114,9 +117,9 @@ def _summary(conversion: str, tensor: Tensor, result: Any) -> Hashable:
 class ReadRecorder(TorchFunctionMode):
     """Collects the reads of a model while it runs or is traced, and the numbers that its sizes are compared with."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, on_read: Callable[[Read, Tensor], None] | None = None) -> None:
         super().__init__()
-        self.model = model
+        self.model, self._on_read = model, on_read
         self.limits: set[Limit] = set()
         self.packs = self.selects = False
         self.pieces: list[Read] = []
@@ -170,7 +173,7 @@ class ReadRecorder(TorchFunctionMode):
             return
         if name == "split" and len(result) == 1 and len(args) > 1 and type(args[1]) is int:
             # With a single piece, the split is there for larger inputs.
-            self.limits.add(Limit(args[1]))
+            self.limits.add(Limit(args[1], line=read.line))
             self._reads.append((read, None))
         else:
             self.pieces.append(read)
@@ -183,11 +186,11 @@ class ReadRecorder(TorchFunctionMode):
             return
         if self._dependence.of_values(result) != SIZES or not all(abs(side) < 2**31 for side in args[:2]):
             return
-        if Line(frame.f_code.co_filename, frame.f_lineno).only_checks():
+        if (line := Line(frame.f_code.co_filename, frame.f_lineno)).only_checks():
             return
         for size, number in (args[:2], args[1::-1]):
             if isinstance(size, Tensor) and self._dependence.of_values(size) == SIZES:
-                self.limits.add(Limit(int(number), int(size), is_divisor=name in _REMAINDERS))
+                self.limits.add(Limit(int(number), int(size), is_divisor=name in _REMAINDERS, line=line))
 
     def _record(self, conversion: str, args: Any, result: Any) -> None:
         if not is_tracing():
@@ -200,6 +203,8 @@ class ReadRecorder(TorchFunctionMode):
             return
         if (read := self._read(conversion, depends_on, _summary(conversion, args[0], result))) is not None:
             self._reads.append((read, result))
+            if self._on_read is not None and not isinstance(result, Tensor):
+                self._on_read(read, args[0])
 
     def _read(self, conversion: str, depends_on: str, value: Hashable) -> Read | None:
         frames = list(_frames(sys._getframe()))
@@ -208,12 +213,12 @@ class ReadRecorder(TorchFunctionMode):
         frame = frames[0]
         owners = [each.f_locals.get("self") for each in frames if "self" in each.f_code.co_varnames[:1]]
         owners = [owner for owner in owners if id(owner) in self._names]
+        lines, numbers = running_lines(), []
         if depends_on == SIZES and conversion not in {*_BRANCHES, *_INTO_PIECES} and not _is_trace_aware(frame):
             # Python goes on with the size where we cannot watch, as in range(0, length, self.chunk).
-            size = value if type(value) is int else None
-            self.limits.update(Limit(number, size) for number in _numbers_nearby(frame, owners))
+            size, numbers = value if type(value) is int else None, _numbers_nearby(frame, owners)
+            self.limits.update(Limit(number, size, line=lines[0]) for number in numbers if type(number) is int)
         function = frame.f_globals.get(frame.f_code.co_name)
-        lines = running_lines()
         return Read(
             line=lines[0],
             conversion=conversion,
@@ -225,6 +230,7 @@ class ReadRecorder(TorchFunctionMode):
             function=function if getattr(function, "__code__", None) is frame.f_code else None,
             namespace=frame.f_globals,
             condition=_condition(frame),
+            numbers=tuple(numbers),
         )
 
 
@@ -243,7 +249,12 @@ def _is_view(args: Any) -> bool:
     return bool(args) and isinstance(args[0], Tensor) and args[0]._base is not None
 
 
-def _numbers_nearby(frame: FrameType, owners: list[Any]) -> list[int]:
-    code, attributes = frame.f_code, vars(owners[0]) if owners else {}
-    named = [scope.get(name) for scope in (frame.f_globals, attributes) for name in code.co_names]
-    return [number for number in (*code.co_consts, *named, *frame.f_locals.values()) if type(number) is int]
+def _numbers_nearby(frame: FrameType, owners: list[Any]) -> list[float]:
+    """The function's constants and variables, and what it names in its globals, its module or a config of these."""
+    code, variables = frame.f_code, list(frame.f_locals.values())
+    attributes = {**vars(type(owners[0])), **vars(owners[0])} if owners else {}
+    configs = [each for each in (*variables, *attributes.values()) if not isinstance(each, nn.Module)]
+    scopes = [each if isinstance(each, dict) else getattr(each, "__dict__", {}) for each in configs]
+    names = [*code.co_names, *(each for each in code.co_consts if isinstance(each, str))]
+    named = [scope.get(name) for scope in (frame.f_globals, attributes, *scopes) for name in names]
+    return [each for each in (*code.co_consts, *named, *variables) if type(each) in (int, float) and each < 2**62]

@@ -1,6 +1,7 @@
 """What the callback does at the first step: it finds the example, tries the export, and leaves training alone."""
 
 import random
+from collections.abc import MutableMapping
 from typing import NamedTuple
 
 import numpy as np
@@ -167,16 +168,17 @@ def test_lengths_in_a_tuple_or_beside_a_time_first_tensor_are_an_input(path, kin
     torch.testing.assert_close(load(path)(x, lengths), module(x, lengths))
 
 
-def test_a_size_that_the_step_passes_stays_with_its_tensors(path):
+def test_a_size_that_the_step_passes_follows_its_tensor_in_the_file(path):
     class Counting(NoForward):
-        def forward(self, x, rows):
-            return self.net(x.view(rows, 5, models.SIZE))
+        def forward(self, x, rows, shape):
+            return self.net(x.reshape(*shape, models.SIZE)) / rows
 
         def training_step(self, batch):
-            return self(batch, len(batch)).square().mean()
+            return self(batch, len(batch), shape=batch.shape[:2]).square().mean()
 
-    with pytest.warns(FineTuneWarning, match="bakes in rows=3"):
-        fit(Counting(), [torch.randn(rows, 5, models.SIZE) for rows in (3, 3, 2)], Export(path))
+    module, (x,) = Counting(), series(7, 2)
+    fit(module, [series(*sizes)[0] for sizes in [(5, 5), (5, 5), (2, 5)]], Export(path))
+    torch.testing.assert_close(load(path)(x), module(x, 7, (7, 2)))
 
 
 class AlwaysDrops(Own):
@@ -214,6 +216,60 @@ def test_labels_go_from_a_tokenizers_mapping_too(path):
     export = Export(path)
     fit(TakesTheBatch(), [BatchEncoding({"x": series()[0], "labels": torch.zeros(2)})] * 2, export)
     assert [line.partition(":")[0] for line in export.report.inputs] == ["x"]
+
+
+class Checks:
+    """Each field must be a tensor or a list, as long as the others."""
+
+    def check(self, value):
+        if not isinstance(value, torch.Tensor | list) or any(len(value) != len(each) for each in self.values()):
+            raise TypeError(f"no field of this batch: {value!r}")
+
+
+class CheckedDict(Checks, dict):
+    def __setitem__(self, key, value):
+        self.check(value)
+        super().__setitem__(key, value)
+
+
+class CheckedFields(Checks, MutableMapping):
+    def __init__(self, fields):
+        self.fields = fields
+
+    def __setitem__(self, key, value):
+        self.check(value)
+        self.fields[key] = value
+
+    def __getitem__(self, key):
+        return self.fields[key]
+
+    def __delitem__(self, key):
+        del self.fields[key]
+
+    def __iter__(self):
+        return iter(self.fields)
+
+    def __len__(self):
+        return len(self.fields)
+
+
+@pytest.mark.parametrize("kind", [CheckedDict, CheckedFields])
+def test_a_batch_that_checks_its_fields_gives_a_file_for_any_size_and_stays_as_it_was(kind, path):
+    fields = {"x": series()[0], "weight": torch.rand(2, 1), "files": ["a", "b"], "labels": torch.zeros(2)}
+    batch = kind(dict(fields))
+
+    class TakesTheBatch(NoForward):
+        def forward(self, batch):
+            assert type(batch) is kind
+            return self.net(batch["x"]) * batch["weight"]
+
+        def training_step(self, _):
+            return self(batch).square().mean()
+
+    module, fresh = TakesTheBatch(), {"x": series(7, 2)[0], "weight": torch.rand(7, 1)}
+    fit(module, [torch.zeros(1)] * 2, Export(path))
+    torch.testing.assert_close(load(path)(*fresh.values()), module(kind(fresh)))
+    assert all(batch[key] is value for key, value in fields.items())
 
 
 def test_declared_labels_that_change_the_answer_stay(path):

@@ -64,6 +64,16 @@ def test_a_branch_on_values_is_refused_with_its_line(path):
     assert not path.exists()
 
 
+def test_an_operator_that_onnx_lacks_prints_nothing_beside_the_error(tmp_path, capfd):
+    class Lacking(nn.Module):
+        def forward(self, x):
+            return torch.special.zeta(x.abs() + 2, 1.0)
+
+    with pytest.raises(ExportError, match="zeta"):
+        export_model(Lacking(), tmp_path / "model.onnx", torch.ones(2), dynamic_axes={})
+    assert tuple(capfd.readouterr()) == ("", "")
+
+
 def test_onnx_names_its_inputs_and_axes(tmp_path):
     import onnxruntime
 

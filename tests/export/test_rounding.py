@@ -4,9 +4,11 @@ from torch import nn
 
 from lightning_finetune.export.calls import Call
 from lightning_finetune.export.copies import Copies
-from lightning_finetune.export.reference import Reference, difference
+from lightning_finetune.export.diagnosis import RouteError
+from lightning_finetune.export.reference import TOLERANCE, Reference, difference
+from lightning_finetune.export.rounding import is_rounding
 from lightning_finetune.export.signature import Signature
-from lightning_finetune.export.verification import _is_rounding
+from lightning_finetune.export.verification import Comparison
 
 
 class Cancelling(nn.Module):
@@ -20,14 +22,24 @@ class Cancelling(nn.Module):
         return ((x + self.offset) - self.offset) * 1e4, (x > 0).long()
 
 
+def reference_of(model, *inputs):
+    return Reference(Copies(model, {}), Signature.of(model, Call(inputs, {})), inputs)
+
+
 def passes(file, *, offset=1e3, is_ours=True):
-    model, inputs = Cancelling(offset), (torch.linspace(-1, 1, 20_001),)
-    reference = Reference(Copies(model, {}), Signature.of(model, Call(inputs, {})), inputs)
-    probe = reference.derived("ours", inputs) if is_ours else reference.example
-    outputs = list(file(*inputs))
-    gap, _ = difference(outputs, probe.expected)
-    assert gap > 0.01
-    return _is_rounding(gap, outputs, probe, reference, [])
+    reference = reference_of(Cancelling(offset), x := torch.linspace(-1, 1, 20_001))
+    probe = reference.derived("ours", (x,)) if is_ours else reference.example
+    assert difference(file(x), probe.expected)[0] > 0.01
+    try:
+        return verdict(list(file(x)), probe, reference) > 0.01  # The real difference is reported.
+    except RouteError:
+        return False
+
+
+def verdict(outputs, probe, reference):
+    comparison = Comparison()
+    comparison.tolerance, comparison._ask = TOLERANCE, lambda *_: {"outputs": outputs}
+    return comparison._compare(probe, reference, [1.0] * len(outputs), 1)
 
 
 def exact(x):
@@ -59,3 +71,28 @@ def test_rounding_that_swamps_the_output_excuses_nothing():
 )
 def test_a_fault_does_not_pass_for_rounding(file):
     assert not passes(file)
+
+
+class Columns(nn.Module):
+    def forward(self, x):
+        return torch.stack([x + 1e4, (x + 1e8).sin(), x.tanh()], 1)
+
+
+@pytest.mark.parametrize("error", [0.002, 0.6])
+def test_a_column_that_rounds_badly_excuses_no_other(error):
+    reference = reference_of(Columns(), x := torch.linspace(-1, 1, 9))
+    probe = reference.derived("ours", (x,))
+    with pytest.raises(RouteError, match=f"off by {error}"):
+        verdict([probe.expected[0] + torch.tensor([0, 0, error])], probe, reference)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_sums_in_another_order_pass_in_every_element_and_a_fault_in_one_does_not(seed):
+    torch.manual_seed(seed)
+    reference = reference_of(model := nn.Linear(256, 64, bias=False), x := torch.randn(200, 256) * 1e4)
+    probe = reference.derived("ours", (x,))
+    output = x.flip(1) @ model.weight.detach().flip(1).T
+    assert difference([output], probe.expected)[0] > TOLERANCE
+    assert is_rounding([output], probe, reference, [1.0], TOLERANCE)
+    output.view(-1)[output.abs().argmin()] += 1
+    assert not is_rounding([output], probe, reference, [1.0], TOLERANCE)

@@ -1,4 +1,3 @@
-import warnings
 from functools import partial
 from types import SimpleNamespace
 
@@ -147,21 +146,6 @@ def test_an_axis_that_is_empty_in_the_example_varies(path):
     model = WithPast()
     export_model(model, path, (*series(), *series(steps=0)))
     assert_agrees(path, model, [(*series(3, 4), *series(3, steps)) for steps in (0, 1, 7)])
-
-
-class CutsFarOut(models.Plain):
-    def forward(self, x, **extra):
-        return self.out(x[:, :600_000] if x.size(1) > 600_000 else x).mean(1)
-
-
-def test_a_limit_too_large_to_try_warns_until_an_input_crosses_it(path):
-    model, long = CutsFarOut(), series(1, 650_000, scale=30)
-    with pytest.warns(FineTuneWarning, match="not verified for sizes above 600000"):
-        export_model(model, path, series())
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        export_model(model, path, series(), check_inputs=[long])
-    assert_agrees(path, model, [long, *other_series()])
 
 
 def tiny_transformer(kind, **options):
