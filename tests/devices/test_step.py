@@ -1,7 +1,5 @@
 """What a step of the default run asks of an accelerator, on rows as long as the reviews."""
 
-from unittest import mock
-
 import pytest
 from lightning.pytorch import Callback
 
@@ -67,12 +65,10 @@ def test_the_default_run_has_at_most_twelve_shapes(run, default_job):
         def on_train_batch_start(self, trainer, module, batch, index):
             shapes.append([batch[0].shape])
             layer = module.model.encoder.encoder.layer[0]
-            self.watch = mock.patch.object(layer, "forward", wraps=layer.forward)
-            self.forward = self.watch.start()
+            self.hook = layer.register_forward_hook(lambda _, inputs, output: shapes[-1].append(inputs[0].shape))
 
         def on_train_batch_end(self, *_):
-            shapes[-1].append(self.forward.call_args.args[0].shape)
-            self.watch.stop()
+            self.hook.remove()
 
     run("bert_reviews", "32-true", default_job | {"model.dropout": 0.0}, callbacks=[Shapes()])
     assert len(shapes) == 113 and len({(step[0], step[-1]) for step in shapes}) <= 12
