@@ -59,7 +59,9 @@ def stored_constant(rows: Rows) -> dict[str, Any]:
 def restored_constant(stored: Mapping[str, Any], task: Task, targets: np.ndarray) -> Baseline:
     """The constant baseline of a finished run, for rows with these targets."""
     one = np.array([stored["estimate"]])
-    estimates = ragged([one.repeat(len(words), 0) for words in targets]) if task.tags_words else one.repeat(len(targets), 0)
+    estimates = (
+        ragged([one.repeat(len(words), 0) for words in targets]) if task.tags_words else one.repeat(len(targets), 0)
+    )
     return Baseline(task.with_choices(stored["choices"]), estimates)
 
 
@@ -84,7 +86,9 @@ def linear_baseline(rows: Rows, features: MatrixOfRows, settings: Sequence[Any],
     best, best_value = None, None
     for model in rows.task.linear_models(features(train), rows.targets[train], settings):
         estimates = model(validation_matrix)
-        task = rows.task.with_choices(rows.task.choices(rows.targets[validation], estimates) if rows.has_rows_to_choose_on else {})
+        task = rows.task.with_choices(
+            rows.task.choices(rows.targets[validation], estimates) if rows.has_rows_to_choose_on else {}
+        )
         value = task.scores[task.score_names[0]].measure(rows.targets[validation], estimates)
         if best is None or (value is not None and main_score.is_better(value, best_value)):
             best, best_value = (task, model), value

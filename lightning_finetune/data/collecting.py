@@ -92,6 +92,15 @@ class LabelledRows:
         settled = task.settle(self.column(style).mapped(lambda cell: [label_of_cell[cell]]))
         return self.cells.renamed({cell: settled[label] for cell, label in label_of_cell.items()})
 
+    def require_most_rows(self, advice: str = "") -> None:
+        """Most rows of a table must be usable, but for those that nobody has labelled."""
+        kept, dropped = len(self.cells), self.dropped
+        if self.unparsed() > kept or not kept:
+            example = f" Line {dropped[0].line}: {dropped[0].reason}." if dropped else ""
+            raise DataError(
+                f"Only {kept:,} of {kept + len(dropped):,} rows of {self.file} can be used.{example}{advice}"
+            )
+
     def unparsed(self) -> int:
         """How many rows were dropped for another reason than an empty cell."""
         return sum("blank" not in row.reason and "missing" not in row.reason for row in self.dropped)
@@ -131,6 +140,11 @@ class Settled(Generic[AnyFile]):
     task: type[Task]
     style: Style
 
+    def config(self) -> dict[str, Any]:
+        """The keys of config.json by which evaluation reads labels as this run did."""
+        names = self.files["train"].label_cells.names
+        return {"label_column": names if len(names) > 1 else names[0], **self.style.config()}
+
 
 def read_and_settle(
     read: Callable[[type[Task] | None, Style], Mapping[str, AnyFile]],
@@ -143,20 +157,20 @@ def read_and_settle(
     The task and the style decide which rows are usable, so finding them can take further reads.
     """
     style = _STYLE_OF_OLD_RUNS if old_run() else style
-    files = read(task, style)
+    named, files = task, read(task, style)
     first, *others = files.values()
     if not (task := first.task):
         marked = style.filled(unlabelled=unlabelled_marks(first.column(style)))
         counts = sum((file.column(marked, with_rejected=True).counts for file in files.values()), Counter[str]())
         task = find(first.column(marked)._replace(counts=counts))
         if task is not Classification:
-            files = read(task, style)
+            named, files = task, read(task, style)
             first, *others = files.values()
     style = first.label_cells.style_of(task, first.column(style))
     # What is a label in the first file is one in the others, however rare it is there.
     for_reading = style.filled(names=first.cells.names) if others and not old_run() else style
     if not all(file.has_the_rows_of(for_reading) for file in files.values()):
-        files = read(task, for_reading)
+        files = read(named, for_reading)
     labels, names = dict[str, Labels](), style.names
     for split, file in files.items():
         own = file.label_cells.style_of(task, file.column(replace(style, names=names))) if labels else style

@@ -89,7 +89,9 @@ class Threshold(LabelCells):
 
     def style_of(self, task: type[Task], column: LabelColumn) -> Style:
         # The names are those of the two classes, and say nothing of the numbers.
-        return column.style.filled(unlabelled=unlabelled_marks(column._replace(style=replace(column.style, names=None))))
+        return column.style.filled(
+            unlabelled=unlabelled_marks(column._replace(style=replace(column.style, names=None)))
+        )
 
     def label(self, cell: str, style: Style) -> str:
         return str(int(self._number(cell) >= self.positive_from))
@@ -108,14 +110,14 @@ class OneHot(LabelCells):
         marked = list(compress(self.names, (flag == YES for flag in _flags(self, values))))
         marked = marked or [name for at, name in self.others.items() if flag_of(values[at]) == YES]
         if len(marked) != 1:
-            raise ValueError(f"{len(marked)} classes are marked, and not one" if marked else "the label is blank")
+            raise ValueError(f"{len(marked)} classes are marked, and not one")
         return marked[0]
 
     def style_of(self, task: type[Task], column: LabelColumn) -> Style:
         return column.style.filled(has_codes=True)
 
     def screen(self, task: type[Task], sample: Sequence[str], style: Style) -> Objection:
-        return task.screen(sample) if old_run() else lambda cell: None
+        return lambda cell: None
 
 
 @dataclass
@@ -231,7 +233,7 @@ def find_flags(table: Table, other_than: Collection[int]) -> list[int]:
             continue
         flags = list(map(_flag, column.cells))
         # A few other values are slips. A column of gaps alone says nothing.
-        if flags.count(None) <= 0.05 * len(flags) and (YES in flags or NO in flags):
+        if flags.count(None) <= 0.05 * len(flags) and (YES in flags or NO in flags or old_run()):
             places.append(column.at)
             varying += YES in flags and bool(set(flags) - {YES, None})
     return places if varying > 1 else []

@@ -62,7 +62,9 @@ def doubt(finding: str, *tasks: type[Task]) -> DataError:
 
 def examine(column: LabelColumn, most_numbered_classes: int = MOST_STEPS_OF_A_SCALE) -> Finding:
     marks = set(map(normalize_label, column.style.unlabelled or ()))
-    counts = column.mapped(lambda cell: [] if is_missing(cell) or normalize_label(cell) in marks else [cell.strip()]).counts
+    counts = column.mapped(
+        lambda cell: [] if is_missing(cell) or normalize_label(cell) in marks else [cell.strip()]
+    ).counts
     if not counts:
         return _CLASSES
     return (

@@ -1,8 +1,9 @@
 """A number for each row."""
 
+import math
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -52,12 +53,14 @@ class Regression(Task):
     @classmethod
     def style_of(cls, column: LabelColumn) -> Style:
         if len(units := sorted({column.style.unit or "", *map(numbers.unit_of, column.counts)} - {""})) > 1:
-            raise DataError(f"{column} and the other labels are in several units: {listing(units)}. Convert them to one.")
+            raise DataError(
+                f"{column} and the other labels are in several units: {listing(units)}. Convert them to one."
+            )
         unit, marks = "".join(units), numbers.decimal_marks(column.counts)
         # Beside a whole 576, or as an amount of money, 3.824 may well be in the thousands.
         may_be_thousands = unit not in ("", "%") or any(re.fullmatch(r"\D*\d{3,}\D*", cell) for cell in column.counts)
         return column.style.filled(
-            unlabelled=unlabelled_marks(column),
+            unlabelled=[*unlabelled_marks(column), *_far_off_nines(column.counts)],
             unit=unit or None,
             decimal_mark=marks.pop() if len(marks) == 1 else None,
             may_be_thousands=may_be_thousands,
@@ -148,6 +151,14 @@ class Regression(Task):
         return f"Numbers from {targets.min():,.10g} to {targets.max():,.10g}."
 
 
+def _far_off_nines(cells: Collection[str]) -> list[str]:
+    """Such as 9999 among ages, by which statistics programs mark a missing value."""
+    nines = {cell for cell in cells if re.fullmatch(r"-?9{3,}(\.0+)?", cell.strip())}
+    others = (abs(value) for cell in cells if cell not in nines for value in numbers.readings(cell).values())
+    largest = max(others, default=math.inf) if nines else math.inf
+    return sorted(cell.strip() for cell in nines if abs(float(cell)) > 5 * largest)
+
+
 def _value(cell: str, marks: set[str], column: LabelColumn) -> float:
     """`marks` are the decimal marks that the training file and this one prove."""
     values = numbers.readings(cell)
@@ -155,7 +166,7 @@ def _value(cell: str, marks: set[str], column: LabelColumn) -> float:
         return next(iter(values.values()))
     if len(marks) == 1:
         return values[next(iter(marks))]
-    if "." in cell and column.style.decimal_mark != "," and not column.style.may_be_thousands:
+    if "." in cell and column.style.decimal_mark is None and not column.style.may_be_thousands:
         return values["."]
     raise DataError(
         f"{column} has the number {cell.strip()!r}, which can be {values['.']:g} or {values[',']:g}.\n"

@@ -12,10 +12,8 @@ _POSITION = "(?P<position>[BIMELSUWbimelsuw])"
 _PREFIXED = re.compile(rf"{_POSITION}[-_](?P<kind>\S.*)")
 _SUFFIXED = re.compile(rf"(?P<kind>\S+)[-_]{_POSITION}")
 _ALONE = re.compile(f"{_POSITION}(?P<kind>)")
-_OF_OLD_RUNS = (
-    re.compile(r"(?P<position>[BIESLUMbi])[-_](?P<kind>\S.*)"),
-    re.compile(r"(?P<kind>\S+)[-_](?P<position>[BI])"),
-)
+_PREFIXED_IN_OLD_RUNS = re.compile(r"(?P<position>[BIESLUMbi])[-_](?P<kind>\S.*)")
+_SUFFIXED_IN_OLD_RUNS = re.compile(r"(?P<kind>\S+)[-_](?P<position>[BI])")
 _NO_TAG = (OUTSIDE, "o", "0", "_", "-")
 # What a span is called where the tags are a bare B and I.
 _ANY_LABEL = "entity"
@@ -35,16 +33,18 @@ def positions_of(tags: Collection[str]) -> dict[str, tuple[str, str]]:
     The tags are judged together, since `e-mail` among `PER` and `LOC` is a kind, and so is the start of `E-mail-B`.
     """
     named = [tag for tag in tags if tag not in _NO_TAG]
-    schemes = [
-        {tag: (parts["position"].upper(), parts["kind"] or _ANY_LABEL) for tag in named if (parts := form.fullmatch(tag))}
-        for form in (_OF_OLD_RUNS if old_run() else (_PREFIXED, _SUFFIXED))
-    ]
     if old_run():
-        return schemes[1] | schemes[0]
+        return _in_form(_SUFFIXED_IN_OLD_RUNS, named) | _in_form(_PREFIXED_IN_OLD_RUNS, named)
     if all(map(_ALONE.fullmatch, named)) and {"B", "b"} & set(named):
-        return {tag: (tag.upper(), _ANY_LABEL) for tag in named}
-    schemes = [each for each in schemes if _can_start(each, are_most=2 * len(each) > len(named))]
-    return {tag: parts for scheme in sorted(reversed(schemes), key=len) for tag, parts in scheme.items()}
+        return _in_form(_ALONE, named)
+    schemes = sorted((_in_form(form, named) for form in (_SUFFIXED, _PREFIXED)), key=len)
+    rarer, usual = (each if _can_start(each, are_most=2 * len(each) > len(named)) else {} for each in schemes)
+    return rarer | usual
+
+
+def _in_form(form: re.Pattern[str], tags: list[str]) -> dict[str, tuple[str, str]]:
+    matches = filter(None, map(form.fullmatch, tags))
+    return {parts[0]: (parts["position"].upper(), parts["kind"] or _ANY_LABEL) for parts in matches}
 
 
 def _can_start(scheme: dict[str, tuple[str, str]], *, are_most: bool) -> bool:
@@ -58,7 +58,7 @@ def are_span_tags(tags: Sequence[str]) -> bool:
         return False
     positions = positions_of(set(tags))
     if all(len(tag) == 1 for tag in positions):
-        return {"B", "I"} <= {position for position, _ in positions.values()} or set(tags) == {"B", "I", OUTSIDE}
+        return {"B", "I"} <= set(map(str.upper, positions)) or set(tags) == {"B", "I", OUTSIDE}
     return outside + sum(tag in positions for tag in tags) >= 0.95 * len(tags)
 
 
@@ -67,15 +67,17 @@ def has_outside(tags: Collection[str]) -> bool:
     return any(tag in _NO_TAG[:3] for tag in tags) or bool(positions_of(tags))
 
 
-def scheme_of(tags: Collection[str], *, runs_join: bool = True) -> dict[str, tuple[str, str]]:
-    """The position and the kind for each of a file's distinct tags.
+def scheme_of(
+    tags: Collection[str], *, runs_join: bool = True, kinds: Collection[str] = ()
+) -> dict[str, tuple[str, str]]:
+    """The position and the kind for each of a file's distinct tags. One of the known `kinds` is a bare tag.
 
     Equal bare tags in a row are one span if `runs_join`, as in `PER PER O`, and else one each, as parts of speech are.
     """
-    scheme = {tag: ("I" if runs_join else "S", tag) for tag in tags}
-    if runs_join:
-        scheme |= {tag: (tag, _ANY_LABEL) for tag in ("B", "I")}
-    return scheme | positions_of(tags) | dict.fromkeys(_NO_TAG if runs_join else (OUTSIDE, "_"), (OUTSIDE, ""))
+    bare = {tag: ("I" if runs_join else "S", tag) for tag in tags}
+    placed = ({tag: (tag, _ANY_LABEL) for tag in ("B", "I")} if runs_join else {}) | positions_of(tags)
+    outside = dict.fromkeys(_NO_TAG if runs_join else (OUTSIDE, "_"), (OUTSIDE, ""))
+    return bare | {tag: parts for tag, parts in placed.items() if tag not in kinds} | outside
 
 
 def spans_of(tags: Sequence[str], scheme: Mapping[str, tuple[str, str]]) -> list[Span]:

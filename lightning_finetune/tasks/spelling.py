@@ -89,7 +89,10 @@ def _spellings(names: Iterable[str]) -> Iterator[list[str]]:
     """The names that are one label."""
     for alike in _grouped(names, _essence):
         # Only the capital I can be either letter. Where the others differ, these are different words.
-        if any(_DOTLESS_I in letters and letters & {"i", _DOTTED_CAPITAL_I} for letters in map(set, zip(*alike, strict=False))):
+        if any(
+            _DOTLESS_I in letters and letters & {"i", _DOTTED_CAPITAL_I}
+            for letters in map(set, zip(*alike, strict=False))
+        ):
             yield from _grouped(alike, _in_turkish_lower_case)
         else:
             yield alike

@@ -29,12 +29,18 @@ class Style:
     # Whether equal bare tags in a row are one span.
     runs_join: bool | None = None
 
+    @classmethod
+    def of_settings(cls, unlabelled: Sequence[Any] | None, blank_is_no: bool | None = None) -> "Style":
+        return cls(unlabelled=None if unlabelled is None else list(map(str, unlabelled)), blank_is_no=blank_is_no)
+
     def filled(self, **found: Any) -> "Style":
         """What is settled stays."""
         return replace(self, **{name: value for name, value in found.items() if getattr(self, name) is None})
 
     def config(self) -> dict[str, Any]:
-        return {CONFIG_KEY: {name: value for name, value in vars(self).items() if value is not None and name != "names"}}
+        return {
+            CONFIG_KEY: {name: value for name, value in vars(self).items() if value is not None and name != "names"}
+        }
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Style":

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -31,11 +31,13 @@ _WEIGHT_OF_LATER_TOKENS = 0.05
 # Most words are in no span. At full weight they teach a model to miss far more spans than it makes up.
 _WEIGHT_OF_OUTSIDE = 0.5
 
+_tidy_tag = lru_cache(maxsize=4096)(tidy)
+
 
 def tags_in(cell: str) -> list[str]:
     """The tags of a cell that holds a list, or tags between spaces or commas."""
     items = lists.items_of(cell)
-    return [tidy(tag) for tag in (cell.replace(",", " ").split() if items is None else items)]
+    return [_tidy_tag(tag) for tag in (cell.replace(",", " ").split() if items is None else items)]
 
 
 @dataclass(frozen=True)
@@ -75,14 +77,13 @@ class Tagging(Task):
     @classmethod
     def settle(cls, column: LabelColumn) -> Mapping[str, str]:
         tags_of_cell = {cell: tags_in(cell) for cell in column.counts}
-        distinct, known = {tag for tags in tags_of_cell.values() for tag in tags}, column.style.names or ()
+        distinct = {tag for tags in tags_of_cell.values() for tag in tags}
         if all(map(is_number, distinct)) and not distinct <= {"0", "1"}:
             raise DataError(
                 f"{column} has numbers for tags ({listing(in_order(distinct))}), which do not say where a span starts "
                 "or which words are outside of one.\nGive their names in order: 'data.tag_names=[O,B-person,I-person]'."
             )
-        scheme = scheme_of(distinct, runs_join=bool(column.style.runs_join))
-        scheme |= {kind: ("I" if column.style.runs_join else "S", kind) for kind in known}
+        scheme = scheme_of(distinct, runs_join=bool(column.style.runs_join), kinds=column.style.names or ())
         spans = {cell: spans_of(tags, scheme) for cell, tags in tags_of_cell.items()}
         usual = one_spelling(column.mapped(lambda cell: (span.label for span in spans[cell])))
         return {
