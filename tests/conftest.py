@@ -1,11 +1,16 @@
+import gc
 import os
 import signal
+import subprocess
 import sys
+from functools import cache
+from unittest import mock
 
 import pytest
 import torch
 
-from tests import tiny
+from lightning_finetune.export import exporter, verification
+from tests import forks, tiny
 from tests.run.runs import Run
 
 # The models are tiny and the tests run side by side, so more threads only get in each other's way.
@@ -14,7 +19,9 @@ torch.set_num_threads(1)
 # Whatever the machine has set, the loggers of the tests stay on it.
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 torch.manual_seed(0)  # For the tensors that are drawn while tests are collected.
+gc.set_threshold(50_000)
 
 
 def pytest_addoption(parser):
@@ -35,6 +42,47 @@ def as_without_nohup():
     """Runs and their children leave an ignored SIGHUP alone, but take over from a handler that does nothing."""
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
         signal.signal(signal.SIGHUP, lambda *_: None)
+
+
+@cache
+class SharedVerifier(verification.Verifier):
+    """A really new process, with torch alone, which outlives each export."""
+
+    def _start(self):
+        with mock.patch.object(subprocess, "Popen", forks.NewProcess):
+            super()._start()
+
+    def __exit__(self, *_):
+        if self._is_busy:  # A test has interrupted it, and that answer is still to come.
+            self._stop()
+            self._start()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def cheap_processes():
+    """All exports verify in one process, and the project's other programs start as forks."""
+    forks.Popen.prepare()
+    with mock.patch.object(subprocess, "Popen", forks.Popen), mock.patch.object(exporter, "Verifier", SharedVerifier):
+        yield
+
+
+@pytest.fixture
+def verifier():
+    return SharedVerifier()
+
+
+@pytest.fixture
+def fresh_processes(monkeypatch):
+    """Every process starts as it does for a user."""
+    monkeypatch.setattr(subprocess, "Popen", forks.NewProcess)
+    monkeypatch.setattr(exporter, "Verifier", verification.Verifier)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def imports_out_of_the_collectors_sight():
+    """Else each full collection walks the million objects of the libraries."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -1,13 +1,10 @@
 """The callbacks under DDP and FSDP2 on two gloo processes, each compared with a hand-written loop in one."""
 
 import json
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
+
+from tests.forks import run_ranks
 
 pytestmark = pytest.mark.slow
 
@@ -31,24 +28,7 @@ SCENARIOS = {
 
 
 def launch(strategy, folder, scenarios):
-    """Each process's exit status and output. No launcher watches them, so each has to end by itself."""
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    command = [sys.executable, "-m", "tests.callbacks.on_two_ranks", strategy, str(folder), *scenarios]
-    group = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "OMP_NUM_THREADS": "1"}
-    logs = [folder / f"rank{rank}.log" for rank in range(2)]
-    processes = []
-    try:
-        for rank, log in enumerate(logs):
-            with log.open("w") as output:
-                environment = {**group, "LOCAL_RANK": str(rank)}
-                root = Path(__file__).parents[2]
-                processes.append(subprocess.Popen(command, cwd=root, env=environment, stdout=output, stderr=output))
-        return [(process.wait(timeout=300), log.read_text()) for process, log in zip(processes, logs, strict=True)]
-    finally:
-        for process in processes:
-            process.kill()
+    return run_ranks("tests.callbacks.on_two_ranks", strategy, folder, *scenarios, logs=folder)
 
 
 @pytest.mark.parametrize("strategy", SCENARIOS)

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -15,6 +14,7 @@ from lightning_finetune.data.text import TextData
 from lightning_finetune.models.encoder import pretrained_classifier
 from lightning_finetune.torchscript import access
 from tests import tiny
+from tests.forks import free_port
 from tests.run.hooks import DISTURB
 from tests.run.runs import TRAIN, TRAIN_PY, Run, assert_same_bits
 
@@ -56,18 +56,14 @@ def assert_as_one_process(command, quick, bert, reviews):
     return check
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 def test_accumulation(command, quick, assert_as_one_process):
     assert_as_one_process(command(*quick, *SAME, "data.batch_size=11", "trainer.accumulate_grad_batches=2"))
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
-def test_two_processes(command, quick, assert_as_one_process, strategy):
+def test_two_processes(command, quick, assert_as_one_process, strategy, request):
+    if strategy == "ddp":
+        request.getfixturevalue("fresh_processes")
     run = command(*quick, *SAME, f"strategy={strategy}", "trainer.devices=2", "export.formats=[torchscript]")
     assert_as_one_process(run)
     assert run.output.count("Read 304 rows") == run.output.count("result.json") == 1
@@ -146,7 +142,7 @@ def test_a_killed_process_ends_the_run(command, quick, monkeypatch):
     assert "ended by SIGKILL" in command(*quick, DISTURB, "trainer.devices=2", status=128 + signal.SIGKILL).output
 
 
-def test_no_process_outlives_a_killed_command(quick, tmp_path):
+def test_no_process_outlives_a_killed_command(quick, tmp_path, fresh_processes):
     with subprocess.Popen([*TRAIN, *quick, "trainer.devices=2", "trainer.max_epochs=9999"], cwd=tmp_path) as process:
         while len(workers := psutil.Process(process.pid).children()) < 2:
             time.sleep(0.1)

@@ -1,9 +1,4 @@
 import gc
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +12,7 @@ from lightning_finetune.export.examples import Sources, find_example
 from lightning_finetune.torchscript import access
 from tests.export import models
 from tests.export.models import assert_agrees, other_series, series, tokens
+from tests.forks import assert_ranks_pass
 
 pytestmark = [pytest.mark.usefixtures("shared_process"), pytest.mark.filterwarnings("ignore")]
 
@@ -145,16 +141,6 @@ def test_a_batch_with_no_inputs_asks_for_an_example(batch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
-def test_two_ranks_write_the_whole_model_once_and_share_an_error(strategy, tmp_path):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        group = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
-    command = [sys.executable, "-m", "tests.export.on_two_ranks", strategy, str(tmp_path)]
-    root = Path(__file__).parents[2]
-    ranks = [subprocess.Popen(command, cwd=root, env={**group, "LOCAL_RANK": rank}) for rank in "01"]
-    try:
-        assert [rank.wait(timeout=300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+def test_two_ranks_write_the_whole_model_once_and_share_an_error(strategy, tmp_path, tmp_path_factory):
+    assert_ranks_pass("tests.export.on_two_ranks", strategy, tmp_path, logs=tmp_path_factory.mktemp("logs"))
     assert [file.name for file in tmp_path.iterdir()] == ["rank0.pt"]

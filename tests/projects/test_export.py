@@ -7,10 +7,9 @@ from lightning_finetune import Export, ExportError
 from lightning_finetune.export.signature import Signature, in_forward_order, output_tensors
 from lightning_finetune.export.step_calls import StepCalls
 from lightning_finetune.export.worker import load_forward
-from tests.export.conftest import shared_process, verifier  # noqa: F401
 from tests.projects.builders import PROJECTS
 
-pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("shared_process")]
+pytestmark = pytest.mark.filterwarnings("ignore")
 
 CAUSES = {
     "pytorch_forecasting-TemporalFusionTransformer": "if max_length == 0:",

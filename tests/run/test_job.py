@@ -32,7 +32,7 @@ print((logits.argmax(1) == labels).double().mean().item(), torch.nn.functional.c
 """
 
 
-def test_a_healthy_run_is_quiet_and_its_files_alone_give_its_scores(quick, tmp_path):
+def test_a_healthy_run_is_quiet_and_its_files_alone_give_its_scores(quick, tmp_path, fresh_processes):
     rows = tiny.review_rows(360)
     train, test = tiny.write_csv(tmp_path / "train.csv", rows[:300]), tiny.write_csv(tmp_path / "test.csv", rows[300:])
     more = [f"data.path={train}", f"data.test_path={test}", "export.formats=[torchscript]", "data.max_length=21"]

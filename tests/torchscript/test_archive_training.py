@@ -1,6 +1,8 @@
 """An archive under Lightning, on several processes, and through export_model."""
 
+import os
 import runpy
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from torch.utils.data import DataLoader
 from lightning_finetune import FineTuneModule, Unfreeze, export_model, load_torchscript
 from lightning_finetune.torchscript import access
 from lightning_finetune.torchscript.archive_modes import set_dropout
+from tests.forks import assert_ranks_pass
 from tests.torchscript.archives import (
     WAYS,
     Convolutional,
@@ -102,11 +105,11 @@ def under_new_head(path):
     return model
 
 
-def train_on_one_rank(rank, folder, paths):
+def train_on_one_rank(rank, paths):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    distributed.init_process_group("gloo", init_method=(folder / "meeting").as_uri(), rank=rank, world_size=2)
+    distributed.init_process_group("gloo", rank=rank, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
     own_rows = [(inputs[rank::2], target[rank::2]) for inputs, target in batches()]
     for path in paths:
@@ -131,4 +134,8 @@ def test_ddp_and_fsdp2_give_the_weights_of_one_process(tmp_path):
     paths = [
         save(make(), way, tmp_path / f"{make.__name__}-{way}.pt") for make in (Recurrent, Shared) for way in WAYS[:2]
     ]
-    torch.multiprocessing.spawn(train_on_one_rank, (tmp_path, paths), nprocs=2)
+    assert_ranks_pass("tests.torchscript.test_archive_training", *paths, logs=tmp_path)
+
+
+if __name__ == "__main__":
+    train_on_one_rank(int(os.environ["LOCAL_RANK"]), sys.argv[1:])

@@ -1,6 +1,7 @@
 """Two real processes on gloo: an unpadded model under DDP and FSDP2 gets the stock model's one-process gradients."""
 
 import datetime
+import os
 import warnings
 
 import pytest
@@ -10,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 
 from lightning_finetune import FineTuneWarning
 from lightning_finetune.unpadding import is_unpadded, linear, unpad
+from tests.forks import assert_ranks_pass
 from tests.unpadding.tiny import MASKS, batch_of, tiny_model, tokens_computed
 
 
@@ -20,11 +22,11 @@ def shard(model):
     return model
 
 
-def compare_on_rank(rank, store):
+def compare_on_rank(rank):
     warnings.simplefilter("error", FineTuneWarning)
     linear._FEWEST_MULTIPLICATIONS = 1  # Where the processor suits oneDNN, these tiny layers use it too.
     timeout = datetime.timedelta(seconds=120)
-    distributed.init_process_group("gloo", init_method=store, rank=rank, world_size=2, timeout=timeout)
+    distributed.init_process_group("gloo", rank=rank, world_size=2, timeout=timeout)
     whole = batch_of(MASKS["right"] + MASKS["left"])
     part = {name: each.chunk(2)[rank] for name, each in whole.items()}
     stock = tiny_model()
@@ -50,4 +52,8 @@ def compare_on_rank(rank, store):
 
 @pytest.mark.slow
 def test_ddp_and_fsdp2(tmp_path):
-    torch.multiprocessing.spawn(compare_on_rank, ((tmp_path / "store").as_uri(),), nprocs=2)
+    assert_ranks_pass("tests.unpadding.test_distributed", logs=tmp_path)
+
+
+if __name__ == "__main__":
+    compare_on_rank(int(os.environ["LOCAL_RANK"]))
