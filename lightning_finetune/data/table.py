@@ -16,12 +16,14 @@ from lightning_finetune.data.encoders import features as encoding_rules
 from lightning_finetune.data.encoders.features import Features
 from lightning_finetune.data.encoders.table import TableEncoder, TableRows
 from lightning_finetune.data.label_cells import Threshold, label_cells
-from lightning_finetune.data.reading import Row, open_table
+from lightning_finetune.data.reading import Row, Table, open_table
 from lightning_finetune.data.reading.columns import Columns, as_list
+from lightning_finetune.data.reading.layouts import Layout
 from lightning_finetune.data.reading.table import SAMPLE_ROWS
 from lightning_finetune.data.samples import sample_columns
 from lightning_finetune.data.task import Source, TaskData, given_paths
 from lightning_finetune.errors import ConfigError, DataError
+from lightning_finetune.old_runs import old_run
 from lightning_finetune.tasks import Classification, Regression, Task
 from lightning_finetune.tasks.base import LabelColumn
 from lightning_finetune.tasks.finding import find_task
@@ -87,6 +89,7 @@ class TableData(TaskData):
         # A value's code is the order in which its column first showed it.
         self._codes_of_column: list[dict[str, int]] = [{} for _ in self._sparse_columns]
         codes, numbers = array("i"), array("d")
+        self._layout: Layout | None = None
         files = {} if self._paths else {"train": self._read_sample(str(self._sample), task, codes, numbers)}
         for split, path in self._paths.items():
             files[split] = self._read_file(path, files["train"].task if files else task, codes, numbers)
@@ -110,14 +113,21 @@ class TableData(TaskData):
                     f"{path} has {len(table.columns)} columns ({listing(table.columns)}), but a Criteo log has 40: "
                     f"the label, 13 numbers and 26 categories.\nFor another table, add {_NAME_THE_COLUMNS}."
                 )
-            places = [
-                *encoding_rules.locate(table, self._label_columns, "data.label_column"),
-                *encoding_rules.locate(table, self._sparse_columns, "data.sparse_columns"),
-                *encoding_rules.locate(table, self._dense_columns, "data.dense_columns"),
-            ]
+            places = self._places_in(table)
             file = self._labelled_rows(path, table.columns, table.sample, places, task)
             self._collect(file, table, table.sample, places, codes, numbers)
             return file
+
+    def _places_in(self, table: Table) -> list[int]:
+        """Those of the labels, the sparse and the dense columns. A position is one in the training file."""
+        if self._layout and not old_run():
+            return self._layout.numbered(table, [*self._layout.labels, *self._layout.inputs])
+        labels = encoding_rules.locate(table, self._label_columns, "data.label_column")
+        inputs = encoding_rules.locate(table, self._sparse_columns, "data.sparse_columns")
+        inputs += encoding_rules.locate(table, self._dense_columns, "data.dense_columns")
+        if any(map(str.isdecimal, [*self._label_columns, *self._sparse_columns, *self._dense_columns])):
+            self._layout = self._layout or Layout.of(table, inputs, labels)
+        return [*labels, *inputs]
 
     def _read_sample(self, sample: str, task: type[Task] | None, codes: Any, numbers: Any) -> LabelledRows:
         cells = sample_columns(sample)
@@ -213,7 +223,7 @@ class TableData(TaskData):
         return {"sparse_columns": self._sparse_columns, "dense_columns": self._dense_columns}
 
     def write_model_files(self, folder: Path) -> None:
-        TableEncoder(self.features).save(folder, self.learning_task)
+        TableEncoder(self.features, self._layout).save(folder, self.learning_task)
 
 
 def _find_task(column: LabelColumn) -> type[Task]:

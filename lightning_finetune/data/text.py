@@ -66,6 +66,7 @@ class TextData(TaskData):
     def _read_files(self) -> dict[str, Source]:
         files, self._task_class = read_for_their_task(self._read_each_file, self._task_class, find_task)
         first = files["train"]
+        self._layout = first.layout
         self._encoder_class, self._text_columns, self._left_out = first.encoder, first.text_columns, first.left_out
         if self._reader.text_column is None:
             together = ",".join([*first.left_out[:1], *first.text_columns])
@@ -98,6 +99,7 @@ class TextData(TaskData):
         if self._task_class and not issubclass(self._task_class, Classification):
             raise ConfigError(f"The sample has classes, so data.task={self._task_class.name} needs data.path=FILE.")
         self._encoder_class, self._text_columns, self._left_out = TextEncoder, ["review"], []
+        self._layout = None
         sources = {}
         self.texts = Strings()
         for split in ("train", "test"):
@@ -117,6 +119,7 @@ class TextData(TaskData):
         self.max_length = self._choose_max_length()
         kind = self._encoder_class
         self.row_encoder = kind(self.tokenizer, self.max_length, self._text_columns, with_segments=kind.is_pair)
+        self.row_encoder.layout = self._layout
         self.row_layout = self._tokens = self.row_encoder.encode(self.texts)
         self.lengths = self._tokens.lengths
         if self._tokens.truncated > _TRUNCATED_SHARE_TO_WARN * len(self.texts):

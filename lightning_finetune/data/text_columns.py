@@ -1,13 +1,25 @@
 """Which columns of a file hold the texts and which the labels, and what that says about the task."""
 
-from collections import Counter
 from dataclasses import dataclass
 
 from lightning_finetune.data.label_cells import LabelCells, find_flags, label_cells
 from lightning_finetune.data.reading import Table, find_label_column, find_text_column, names
-from lightning_finetune.data.reading.columns import Column, Columns, as_list, find_columns, only_candidate, profile
+from lightning_finetune.data.reading.columns import (
+    ROWS_LOOKED_AT,
+    Column,
+    Columns,
+    as_list,
+    find_columns,
+    only_candidate,
+    profile,
+)
 from lightning_finetune.data.reading.pairs import find_pair
-from lightning_finetune.data.reading.sentences import as_sentences, find_words_column, listed_words
+from lightning_finetune.data.reading.sentences import (
+    as_sentences,
+    as_untagged_sentences,
+    find_words_column,
+    listed_words,
+)
 from lightning_finetune.errors import ConfigError, DataError
 from lightning_finetune.tasks import Classification, MultiLabel, Regression, Tagging, Task, lists, numbers
 from lightning_finetune.tasks.finding import doubt
@@ -16,11 +28,9 @@ from lightning_finetune.tasks.tagging import tags_in
 from lightning_finetune.wording import listing
 
 _TEXT_KEY, _LABEL_KEY = "data.text_column", "data.label_column"
-_LIST_WORDS = {"tags", "labels", "categories", "topics", "genres", "emotions", "aspects", "classes", "intents"}
 _ENTITY_WORDS = {"ner", "entity", "entities", "label", "labels", "slots", "bio", "iob", "upos"}
 _OUTRIGHT_LABEL_WORDS = {"label", "labels", "class", "target", "y", "sentiment"}
 _PHRASE_TAGS = {"B-NP", "B-VP"}
-_ROWS_LOOKED_AT = 200
 
 
 @dataclass
@@ -39,13 +49,13 @@ def find_text_columns(
 ) -> TextColumns:
     require_two_columns(table)
     if task is None or task.tags_words:
-        table = as_sentences(table, is_announced=task is not None) or table
+        table = as_sentences(table, is_announced=task is not None) or _unless_untagged(table, label_column)
     texts = find_columns(table, as_list(text_column), _TEXT_KEY)
     labels = find_columns(table, as_list(label_column), _LABEL_KEY)
     require_different(table, texts, labels)
     if (task is None or task.tags_words) and (tagged := _tagged_words(table, texts, labels, task)):
         return tagged
-    texts = texts or list(find_pair(table, labels) or [_find_text(table, labels)])
+    texts = texts or list(find_pair(table, labels) or [find_text_column(table, other_than=labels)])
     labels = labels or _find_labels(table, texts, task)
     return TextColumns(table, texts, *label_cells(table.columns, table.sample, labels, task, str(table.path)))
 
@@ -62,17 +72,19 @@ def require_two_columns(table: Table) -> None:
         )
 
 
+def _unless_untagged(table: Table, label_column: Columns) -> Table:
+    """Beside the id of its sentence, a word would be taken for a text or for a class."""
+    is_id = any(names.words_of(name) & {"sentence", "sent", "id"} for name in table.columns)
+    if len(table.columns) == 2 and is_id and label_column is None and as_untagged_sentences(table):
+        raise DataError(f"{table.path} has a row for each word, but no tags. Add a column with the tag of each word.")
+    return table
+
+
 def require_different(table: Table, texts: list[int], labels: list[int]) -> None:
     if both := [table.columns[at] for at in texts if at in labels]:
         raise DataError(
             f"{_TEXT_KEY} and {_LABEL_KEY} both name {both[0]!r} in {table.path}. Name two different columns."
         )
-
-
-def _find_text(table: Table, labels: list[int]) -> int:
-    """Lists of labels can be as long as a short text."""
-    listed = [column.at for column in profile(table, labels) if column.words & _LIST_WORDS and _holds_lists(column)]
-    return find_text_column(table, other_than=[*labels, *listed])
 
 
 def _find_labels(table: Table, texts: list[int], task: type[Task] | None) -> list[int]:
@@ -93,7 +105,7 @@ def _find_labels(table: Table, texts: list[int], task: type[Task] | None) -> lis
     if is_named and task is None and not column.words & _OUTRIGHT_LABEL_WORDS:
         _refuse_one_of_many_flags(table, texts, usual)
     others = [] if is_named and task is not MultiLabel else _find_other_labels(table, texts, columns, task)
-    if not others or others == [usual] or (is_named and column.distinct > 2 and _holds_lists(column)):
+    if not others or others == [usual] or (is_named and column.distinct > 2 and column.holds_lists):
         return [usual]
     if task or usual in others:
         return others
@@ -126,7 +138,7 @@ def _find_other_labels(table: Table, texts: list[int], columns: list[Column], ta
     listed = [
         column
         for column in columns
-        if _holds_lists(column) and (column.words & _LIST_WORDS or len(columns) == 1 or task is MultiLabel)
+        if column.holds_lists and (column.words & names.LIST_WORDS or len(columns) == 1 or task is MultiLabel)
     ]
     if len(listed) == 1 and task is not Classification:
         return [listed[0].at]
@@ -152,16 +164,8 @@ def _are_one_hot(table: Table, flags: list[int]) -> bool:
 
 
 def _holds_numbers(column: Column) -> bool:
-    cells = column.filled[:_ROWS_LOOKED_AT]
+    cells = column.filled[:ROWS_LOOKED_AT]
     return sum(bool(numbers.readings(cell)) for cell in cells) > 0.8 * len(cells)
-
-
-def _holds_lists(column: Column) -> bool:
-    cells = column.filled
-    if 2 * sum(map(lists.is_enclosed, cells[:_ROWS_LOOKED_AT])) > len(cells[:_ROWS_LOOKED_AT]):
-        return True
-    counts = Counter(cells)
-    return any(any(mark in cell for cell in counts) and lists.joins_labels(counts, mark) for mark in lists.SEPARATORS)
 
 
 def _tagged_words(table: Table, texts: list[int], labels: list[int], task: type[Task] | None) -> TextColumns | None:
@@ -189,11 +193,11 @@ def _tagged_words(table: Table, texts: list[int], labels: list[int], task: type[
 def _tag_columns(table: Table, words_at: int | None) -> list[Column]:
     """Those with the tags of a scheme such as BIO, or with a list that is always as long as that of the words."""
     columns = profile(table, [] if words_at is None else [words_at])
-    rows = [row.values for row in table.sample if not row.problem][:_ROWS_LOOKED_AT]
+    rows = [row.values for row in table.sample if not row.problem][:ROWS_LOOKED_AT]
     lengths = [None if words_at is None else len(listed_words(row[words_at]) or ()) for row in rows]
 
     def holds_tags(column: Column) -> bool:
-        cells = column.cells[:_ROWS_LOOKED_AT]
+        cells = column.cells[:ROWS_LOOKED_AT]
         if not any("O" in cell or cell.startswith("[") for cell in cells):
             return False
         tags = [tags_in(cell) for cell in cells]
@@ -219,7 +223,7 @@ def _has_an_item_per_word(cells: list[str], rows: list[list[str]], at: int) -> b
 def _likeliest_tags(columns: list[Column]) -> list[Column]:
     """Entities go before chunks and parts of speech, and a column that is nearly all O holds the nested ones."""
     tags_of = {
-        column.at: [tag for cell in column.cells[:_ROWS_LOOKED_AT] for tag in tags_in(cell)] for column in columns
+        column.at: [tag for cell in column.cells[:ROWS_LOOKED_AT] for tag in tags_in(cell)] for column in columns
     }
     spans = [column for column in columns if are_span_tags(tags_of[column.at])]
     choices = (

@@ -11,12 +11,16 @@ from lightning_finetune.data.collecting import LabelledRows
 from lightning_finetune.data.encoders import PairEncoder, TextEncoder, WordsEncoder
 from lightning_finetune.data.label_cells import Flags, LabelCells
 from lightning_finetune.data.reading import Table, open_table
-from lightning_finetune.data.reading.columns import Columns, as_list, has_columns
+from lightning_finetune.data.reading.columns import Columns, as_list, find_columns
+from lightning_finetune.data.reading.headers import is_sentence
+from lightning_finetune.data.reading.layouts import Layout
+from lightning_finetune.data.reading.names import is_usual_class
 from lightning_finetune.data.reading.pairs import other_text_columns
-from lightning_finetune.data.reading.sentences import listed_words
+from lightning_finetune.data.reading.sentences import as_sentences, listed_words
 from lightning_finetune.data.strings import Strings
 from lightning_finetune.data.text_columns import TextColumns, find_text_columns
 from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
+from lightning_finetune.old_runs import old_run
 from lightning_finetune.tasks import Classification, Task
 from lightning_finetune.tasks.tagging import tags_in
 from lightning_finetune.wording import listing
@@ -32,6 +36,8 @@ class TextFile(LabelledRows):
     # The other columns that hold text.
     left_out: list[str]
     texts: Strings = field(default_factory=Strings)
+    layout: Layout | None = field(default=None, kw_only=True)
+    reader: "TextReader | None" = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -50,28 +56,46 @@ class TextReader:
         like: TextFile | None = None,
         find: Callable[..., TextColumns] = find_text_columns,
     ) -> TextFile:
-        """A file that is `like` the training file has its columns, if it has their names."""
+        """A file that is `like` the training file is read by the columns that were settled for that."""
         if self.max_rows is not None and self.max_rows < 1:
             raise ConfigError(f"data.max_rows must be at least 1, not {self.max_rows}. Leave it out to read every row.")
         with open_table(path, encoding=self.encoding, search_keys_in=_RECORDS_SEARCHED_FIRST) as table:
             try:
-                columns = find(table, *self._named_in(table, like), task)
+                columns = self._columns_of(table, task, like, find)
             except DataError:
                 if not table.may_lack_columns:
                     raise
             else:
                 return self._collect(columns, like)
         with open_table(path, encoding=self.encoding) as table:
-            return self._collect(find(table, *self._named_in(table, like), task), like)
+            return self._collect(self._columns_of(table, task, like, find), like)
 
-    def _named_in(self, table: Table, like: TextFile | None) -> tuple[Columns, Columns]:
-        texts, labels = self.text_column, self.label_column
-        if like and table.has_header:
-            if texts is None and has_columns(table, like.text_columns):
-                texts = like.text_columns
-            if labels is None and has_columns(table, like.label_cells.names):
-                labels = like.label_cells.names
-        return texts, labels
+    def _columns_of(
+        self, table: Table, task: type[Task] | None, like: TextFile | None, find: Callable[..., TextColumns]
+    ) -> TextColumns:
+        if like is None:
+            return find(table, self.text_column, self.label_column, task)
+        layout = (not old_run() and like.layout) or Layout.by_names(like.text_columns, like.label_cells.names)
+        table = layout.with_header(table)
+        has_words = like.encoder is WordsEncoder
+        rows = (has_words and as_sentences(table, is_announced=True)) or table
+
+        def named(option: Columns, places: list[int]) -> list[str | int]:
+            settled: list[str | int] = [rows.columns[at] for at in layout.settled(rows, places)]
+            if like.reader is not self or old_run():
+                return as_list(option) or settled
+            # The run's settings are for the training file, and its positions hold only in one that is as wide.
+            is_position = any(str(each).isdecimal() for each in as_list(option))
+            return settled or ([] if is_position and len(table.columns) != len(layout.names) else as_list(option))
+
+        texts, labels = named(self.text_column, layout.inputs), named(self.label_column, layout.labels)
+        if not texts and not has_words and len(table.columns) > 1:
+            places = layout.texts(table, "data.text_column", find_columns(table, labels, "data.label_column"))
+            texts = [table.columns[at] for at in places]
+        columns = find(table, texts, labels, task)
+        if not labels:
+            layout.require_used(table, columns.labels.places, layout.labels, "data.label_column")
+        return columns
 
     def _collect(self, columns: TextColumns, like: TextFile | None) -> TextFile:
         table, labels = columns.table, columns.labels
@@ -83,6 +107,7 @@ class TextReader:
         left_out = [] if encoder is WordsEncoder else other_text_columns(table, [*columns.texts, *labels.places])
         text_names = [table.columns[at] for at in columns.texts]
         file = TextFile(str(table.path), labels, columns.task, encoder, text_names, left_out)
+        file.layout, file.reader = Layout.of(table, columns.texts, labels.places), self
         if like and len(like.text_columns) != len(text_names):
             raise DataError(
                 f"{like.file} has its texts in {listing(like.text_columns)}, but {file.file} in "
@@ -90,11 +115,12 @@ class TextReader:
             )
         if like and isinstance(labels, Flags) and isinstance(like.label_cells, Flags):
             _require_flags(like, file)
-        self._warn_of_doubtful_header(table, file)
+        if not (like and like.text_columns == text_names):
+            self._warn_of_doubtful_header(table, file)
         file.collect(table, table.sample, _parser(columns, encoder), file.texts.append, self.max_rows)
         self._require_rows(file)
         if not table.has_header and (file.task or Classification) is Classification:
-            _warn_of_header_among_rows(file, table)
+            _check_header_among_rows(file, table, is_for_training=like is None)
         return file
 
     def _warn_of_doubtful_header(self, table: Table, file: TextFile) -> None:
@@ -166,18 +192,20 @@ def _parser(columns: TextColumns, encoder: type[TextEncoder]) -> Callable[[list[
     )
 
 
-def _warn_of_header_among_rows(file: TextFile, table: Table) -> None:
+def _check_header_among_rows(file: TextFile, table: Table, *, is_for_training: bool) -> None:
     """A header of long or unusual names is read as a row, which then makes the only class of one."""
     line, first = table.sample[0].line, file.cells[0]
     if len(file.cells) < 10 or is_number(first) or (file.dropped and file.dropped[0].line == line):
         return
-    if [cell for cell, count in file.cells.counts().items() if count == 1] == [first]:
-        warnings.warn(
-            f"{table.path}, line {line} is read as a row, but no other row has its label {first.strip()!r:.60}. "
-            "If it is the header, rename its columns to 'text' and 'label'.",
-            FineTuneWarning,
-            stacklevel=2,
-        )
+    if [cell for cell, count in file.cells.counts().items() if count == 1] != [first]:
+        return
+    message = (
+        f"{table.path}, line {line} is read as a row, but no other row has its label {first.strip()!r:.60}. "
+        "If it is the header, rename its columns to 'text' and 'label'. If not, add such a header above it."
+    )
+    if is_for_training and not (is_usual_class(first.strip()) or is_sentence(file.texts[0]) or old_run()):
+        raise DataError(message)
+    warnings.warn(message, FineTuneWarning, stacklevel=2)
 
 
 def warn_of_text_left_out(file: TextFile, advice: str) -> None:

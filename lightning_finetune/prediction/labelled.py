@@ -138,7 +138,9 @@ def _read_texts(model: ServedModel, file: LabelledFile) -> _Read:
     encoder, task = model.encoder, type(model.task)
     assert isinstance(encoder, TextEncoder)
     trained_on = LabelCells([], _trained_columns(model))
-    like = TextFile("The model's training file", trained_on, task, type(encoder), encoder.columns, [])
+    like = TextFile(
+        "The model's training file", trained_on, task, type(encoder), encoder.columns, [], layout=encoder.layout
+    )
     reader = TextReader(file.text_column, file.label_column, file.encoding, tag_names=model.config.get("tag_names"))
 
     def find(*arguments: Any) -> TextColumns:
@@ -151,11 +153,14 @@ def _read_texts(model: ServedModel, file: LabelledFile) -> _Read:
 
 def _read_table(model: ServedModel, file: LabelledFile) -> _Read:
     encoder, task = model.encoder, type(model.task)
+    assert isinstance(encoder, TableEncoder)
     parsed, descriptions = [], []
     with open_table(file.path, encoding=file.encoding) as opened:
         table, places = encoder.locate(opened, file.text_column)
         names = [str(name) for name in as_list(file.label_column or model.config.get("label_column", "label"))]
-        if file.label_column or not table.has_header or has_columns(table, names):
+        if encoder.layout and not file.label_column:
+            label_places = encoder.layout.numbered(table, encoder.layout.labels)
+        elif file.label_column or not table.has_header or has_columns(table, names):
             label_places = locate(table, names, "--label-column")
         else:
             flags = find_flags(table, places) if len(names) > 1 else []

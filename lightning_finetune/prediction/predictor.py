@@ -14,6 +14,7 @@ from lightning_finetune.console import progress_bar
 from lightning_finetune.data.reading import Row, Table, open_table
 from lightning_finetune.data.reading.columns import Columns
 from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
+from lightning_finetune.prediction import frames
 from lightning_finetune.prediction.served import ROWS_PER_WINDOW, ServedModel
 from lightning_finetune.prediction.spreadsheet import csv_writer
 from lightning_finetune.tasks import Regression
@@ -34,7 +35,10 @@ class Predictor:
         self.format = self._model.format
 
     def predict(self, rows: Iterable[Any]) -> list[Prediction]:
-        """An answer for each row: a text, a tuple of texts, a list of words, or a mapping from column to value."""
+        """An answer for each row: a text, a tuple of texts, a list of words, or a mapping from column to value.
+
+        The rows of a table, such as a DataFrame, are read as those of a file are.
+        """
         return [self._task.answer(*each) for each in self._model.estimates(self._parse(rows))]
 
     def probabilities(self, rows: Iterable[Any]) -> np.ndarray:
@@ -111,13 +115,23 @@ class Predictor:
     def _parse(self, rows: Iterable[Any]) -> list[Any]:
         if isinstance(rows, str | Mapping):
             raise DataError("A Predictor takes several rows. Put a single one in a list: predict([row]).")
-        parsed = []
-        for index, row in enumerate(rows):
+        is_table, parsed = bool(frames.column_names(rows)), []
+        for index, row in enumerate(self._cells_of_table(rows) if is_table else frames.plain(rows)):
             try:
-                parsed.append(self._encoder.parse(self._encoder.cells(row)))
+                parsed.append(self._encoder.parse(row if is_table else self._encoder.cells(frames.plain(row))))
             except ValueError as reason:
                 raise DataError(f"Row {index} cannot be answered: {reason}.") from None
         return parsed
+
+    def _cells_of_table(self, frame: Any) -> list[list[str]]:
+        if (table := frames.as_table(frame)) is None:
+            return []
+        try:
+            table, places = self._encoder.locate(table, None)
+        except DataError as error:
+            finding = str(error).rpartition("\n")[0]
+            raise DataError(f"{finding}\nName its columns as in training, or pass the rows in a list.") from None
+        return [[row.values[at] for at in places] for row in table]
 
     def _require_probabilities(self) -> None:
         if isinstance(self._task, Regression):

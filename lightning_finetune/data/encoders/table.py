@@ -11,6 +11,7 @@ from lightning_finetune.data.encoders.base import Encoded, Encoder
 from lightning_finetune.data.encoders.features import Features, category, locate, number
 from lightning_finetune.data.reading import Table
 from lightning_finetune.data.reading.columns import Columns
+from lightning_finetune.data.reading.layouts import Layout
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.model_folder import write_model_config
 from lightning_finetune.tasks import Task
@@ -31,22 +32,27 @@ class TableRows(Encoded):
 class TableEncoder(Encoder):
     name = "table"
 
-    def __init__(self, features: Features) -> None:
-        self.features = features
+    def __init__(self, features: Features, layout: Layout | None = None) -> None:
+        """Columns that training was given by their positions are found by the `layout` of its file."""
+        self.features, self.layout = features, layout
         self._id_maps = features.id_maps()
         self._columns = [*features.sparse, *features.dense]
 
     @classmethod
     def open(cls, folder: Path, config: Mapping[str, Any]) -> "TableEncoder":
-        return cls(Features.open(folder))
+        return cls(Features.open(folder), Layout.from_config(config))
 
     def save(self, folder: Path, task: Task) -> None:
         self.features.save(folder)
-        write_model_config(folder, task=task.name, inputs=self.name, labels=task.labels, **task.config())
+        more = task.config() | (self.layout.config() if self.layout else {})
+        write_model_config(folder, task=task.name, inputs=self.name, labels=task.labels, **more)
 
     def locate(self, table: Table, text_column: Columns) -> tuple[Table, list[int]]:
         if text_column is not None:
             raise ConfigError(f"This model takes no text, but the columns {', '.join(self._columns)}.")
+        if self.layout:
+            return table, self.layout.numbered(table, self.layout.inputs)
+        table = Layout.by_names(self._columns).with_header(table)
         return table, locate(table, self._columns, "the model's column")
 
     def cells(self, row: Any) -> list[str]:

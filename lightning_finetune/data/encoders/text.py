@@ -2,16 +2,16 @@
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
 from lightning_finetune.data.encoders.base import Encoder
 from lightning_finetune.data.encoders.tokens import TextTokenizer, TokenRows, in_chunks, load_backend
-from lightning_finetune.data.reading import Table, find_column, find_text_column
-from lightning_finetune.data.reading.columns import Columns, as_list, find_columns, has_columns
-from lightning_finetune.data.reading.pairs import find_pair
-from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
+from lightning_finetune.data.reading import Table
+from lightning_finetune.data.reading.columns import Columns, as_list, find_columns
+from lightning_finetune.data.reading.layouts import Layout
+from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.model_folder import COPY_AGAIN, write_model_config, write_tokenizer_files
 from lightning_finetune.tasks import Task
 from lightning_finetune.wording import listing
@@ -29,6 +29,8 @@ class TextEncoder(Encoder):
     columns: list[str]
     # Whether the model tells the two texts of a pair apart by `token_type_ids`.
     with_segments: bool = False
+    # Of the training file. The sample has none, and neither has a model folder of an earlier release.
+    layout: Layout | None = field(default=None, kw_only=True)
 
     name: ClassVar[str] = "text"
     is_pair: ClassVar[bool] = False
@@ -43,7 +45,9 @@ class TextEncoder(Encoder):
             raise ConfigError(f"max_length in '{folder / 'config.json'}' must be a number of tokens.\n{COPY_AGAIN}")
         tokenizer = TextTokenizer(load_backend(path, COPY_AGAIN), config.get("pad_token_id", 0))
         columns = [str(name) for name in as_list(config.get("text_column", ""))]
-        return cls(tokenizer, max_length, columns, bool(config.get("token_type_ids")))
+        return cls(
+            tokenizer, max_length, columns, bool(config.get("token_type_ids")), layout=Layout.from_config(config)
+        )
 
     @property
     def column_names(self) -> str | list[str]:
@@ -55,6 +59,7 @@ class TextEncoder(Encoder):
         write_tokenizer_files(folder, self.tokenizer.cutting_at(self.max_length), translator=translator, **settings)
         segments = {"token_type_ids": self.with_segments} if self.is_pair else {}
         more = {**task.config(), **settings, "text_column": self.column_names, **segments}
+        more |= self.layout.config() if self.layout else {}
         write_model_config(folder, task=task.name, inputs=self.name, labels=task.labels, **more)
 
     def _translator(self, task: Task) -> dict[str, str]:
@@ -64,11 +69,14 @@ class TextEncoder(Encoder):
         return {"translatorFactory": "TextClassificationTranslatorFactory"}
 
     def locate(self, table: Table, text_column: Columns) -> tuple[Table, list[int]]:
-        if len(named := as_list(text_column)) > 1:
-            raise ConfigError(f"This model takes one text, but {len(named)} columns are named.")
-        if not named and table.has_header and has_columns(table, self.columns):
-            named = list(self.columns)
-        at = find_column(table, named[0], COLUMN_OPTION) if named else find_text_column(table, COLUMN_OPTION)
+        named, count = as_list(text_column), len(self.columns)
+        if named and len(named) != count:
+            advice = f"{count} texts. Give {COLUMN_OPTION} once for each, in order."
+            raise ConfigError(f"This model takes {advice if self.is_pair else 'one text, but several are named.'}")
+        layout = self.layout or Layout.by_names(self.columns)
+        table = self._rows_of(layout.with_header(table))
+        places = find_columns(table, named, COLUMN_OPTION) or self._places_in(table, layout)
+        at, named = places[0], named or (list(self.columns) if layout.settled(table, layout.inputs) else [])
         if header := table.unconfirmed_header(*named):
             warnings.warn(
                 f"{table.path}, line {header.line}: {table.columns[at]!r:.60} is taken for the name of the column, so "
@@ -77,7 +85,13 @@ class TextEncoder(Encoder):
                 FineTuneWarning,
                 stacklevel=3,
             )
-        return table, [at]
+        return table, places
+
+    def _rows_of(self, table: Table) -> Table:
+        return table
+
+    def _places_in(self, table: Table, layout: Layout) -> list[int]:
+        return layout.texts(table, COLUMN_OPTION)
 
     def cells(self, row: Any) -> list[str]:
         if not isinstance(row, str):
@@ -119,23 +133,6 @@ class PairEncoder(TextEncoder):
             "sigmoid": "false",
             "includeTokenTypes": str(self.with_segments).lower(),
         }
-
-    def locate(self, table: Table, text_column: Columns) -> tuple[Table, list[int]]:
-        count = len(self.columns)
-        if named := as_list(text_column):
-            if len(named) != count:
-                raise ConfigError(f"This model takes {count} texts. Give {COLUMN_OPTION} once for each, in order.")
-            return table, find_columns(table, named, COLUMN_OPTION)
-        if has_columns(table, self.columns):
-            return table, find_columns(table, self.columns, COLUMN_OPTION)
-        if count == 2 and (pair := find_pair(table)):
-            return table, list(pair)
-        if not table.has_header and len(table.columns) == count:
-            return table, list(range(count))
-        raise DataError(
-            f"This model takes the texts {listing(self.columns)}, but the columns of {table.path} are "
-            f"{listing(table.columns)}.\nGive {COLUMN_OPTION} once for each text, in that order."
-        )
 
     def cells(self, row: Any) -> list[str]:
         texts = row

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightning_finetune.data.encoders.base import Batch
-from lightning_finetune.data.encoders.text import SEPARATOR, TextEncoder
+from lightning_finetune.data.encoders.text import COLUMN_OPTION, SEPARATOR, TextEncoder
 from lightning_finetune.data.encoders.tokens import TextTokenizer, TokenRows, in_chunks
 from lightning_finetune.data.reading import Table
-from lightning_finetune.data.reading.columns import Columns, as_list, has_columns
-from lightning_finetune.data.reading.sentences import as_sentences, find_words_column, listed_words
+from lightning_finetune.data.reading.layouts import Layout
+from lightning_finetune.data.reading.sentences import as_sentences, as_untagged_sentences, listed_words
 from lightning_finetune.tasks import Task
 from lightning_finetune.tasks.base import ragged
 from lightning_finetune.tasks.tagging import IGNORED
@@ -52,12 +52,11 @@ class WordsEncoder(TextEncoder):
     def _translator(self, task: Task) -> dict[str, str]:
         return {"translatorFactory": "TokenClassificationTranslatorFactory"}
 
-    def locate(self, table: Table, text_column: Columns) -> tuple[Table, list[int]]:
-        table = as_sentences(table) or table
-        is_named = as_list(text_column) or (table.has_header and has_columns(table, self.columns))
-        if not is_named and (at := find_words_column(table)) is not None:
-            return table, [at]
-        return super().locate(table, text_column)
+    def _rows_of(self, table: Table) -> Table:
+        return as_sentences(table) or as_untagged_sentences(table) or table
+
+    def _places_in(self, table: Table, layout: Layout) -> list[int]:
+        return layout.words(table, COLUMN_OPTION)
 
     def cells(self, row: Any) -> list[str]:
         if isinstance(row, list | tuple) and all(isinstance(word, str) for word in row):

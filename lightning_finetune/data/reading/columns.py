@@ -2,18 +2,31 @@
 
 import difflib
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
+from itertools import pairwise
 
-from lightning_finetune.cells import is_missing, normalize_label, tidy
+from lightning_finetune.cells import is_missing, is_number, normalize_label, tidy
 from lightning_finetune.data.reading import names
 from lightning_finetune.data.reading.table import Row, Table
 from lightning_finetune.errors import DataError
+from lightning_finetune.old_runs import old_run
+from lightning_finetune.tasks import lists
 
 # A column is a title, and no rival for the text, if it is this short and the text is that many times as long.
 _TITLE_CHARACTERS = 60
 _CLEAR_LEAD = 2.5
 _MAX_LISTED = 45
+ROWS_LOOKED_AT = 200
+
+_FILE_SUFFIXES = (
+    "jpe?g|jfif|png|gif|bmp|tiff?|webp|hei[cf]|avif|svg|p[pg]m|dcm|nii|wav|mp[34]|flac|ogg|opus|m4a|aac|avi|mov|mkv|"
+    "webm|pdf|docx?|rtf|eml|txt|md|csv|json|xml|np[yz]|pt|h5"
+)
+_FILE = re.compile(rf"(?i).*[^\s/\\]\.({_FILE_SUFFIXES})(\.gz)?(\?\S*)?")
+# As a data URL, or as the bytes of a PNG or a JPEG from Parquet.
+_PICTURE = re.compile("data:image/|\ufffdPNG|\ufffd{3}.{0,9}(JFIF|Exif)")
 
 # One column or several, each by its name or its position.
 Columns = str | int | Sequence[str | int] | None
@@ -22,10 +35,38 @@ Columns = str | int | Sequence[str | int] | None
 class Column:
     """A column's name, and what its sampled cells look like. In a wide table, most are judged by their name alone."""
 
-    def __init__(self, name: str, at: int, rows: list[Row]) -> None:
+    def __init__(self, name: str, at: int, rows: list[Row], has_header: bool) -> None:
         self.at = at
-        self.words = names.words_of(name)
-        self._rows = rows
+        self._name, self._rows, self._has_header = name, rows, has_header
+
+    @cached_property
+    def words(self) -> frozenset[str]:
+        return frozenset({"index"}) if self.is_index else names.words_of(self._name)
+
+    @cached_property
+    def is_index(self) -> bool:
+        """Whether it is the first, and numbers the rows under no name of its own, as pandas and R write it."""
+        if self.at or not re.fullmatch(r"1|Unnamed: 0|index", self._name):
+            return False
+        # pandas keeps the numbers of rows that were drawn from a larger table. With no header, they could be labels.
+        is_unique = all(map(str.isdecimal, self.cells)) and len(set(self.cells)) == len(self.cells)
+        return is_unique and (self._has_header or self._counts_up)
+
+    @cached_property
+    def _counts_up(self) -> bool:
+        numbers = [int(cell) if cell.isdecimal() and len(cell) < 19 else -2 for cell in self.cells]
+        return len(numbers) > 3 and all(later == number + 1 for number, later in pairwise(numbers))
+
+    @cached_property
+    def kind(self) -> str:
+        """What it holds, coarsely enough to be the same in two files of one layout."""
+        if self.is_index or self._counts_up:
+            return "index"
+        if 2 * sum(map(lists.is_enclosed, self.filled)) > len(self.filled):
+            return "lists"
+        if self.has_phrases and not self.has_classes and not self.holds_files:
+            return "text"
+        return "numbers" if 2 * sum(map(is_number, self.filled)) > len(self.filled) else "other"
 
     @cached_property
     def cells(self) -> list[str]:
@@ -62,8 +103,28 @@ class Column:
         is_tiny = count <= 5 or self.distinct < min(count, 11)
         return self.distinct <= 0.5 * count or (is_tiny and not self.has_phrases)
 
+    @cached_property
+    def holds_lists(self) -> bool:
+        first = self.filled[:ROWS_LOOKED_AT]
+        if 2 * sum(map(lists.is_enclosed, first)) > len(first):
+            return True
+        counts = Counter(self.filled)
+        marks = (mark for mark in lists.SEPARATORS if any(mark in cell for cell in counts))
+        return any(lists.joins_labels(counts, mark) for mark in marks)
+
+    @cached_property
+    def holds_files(self) -> bool:
+        first = self.filled[:ROWS_LOOKED_AT]
+        return sum(map(_is_file, first)) > 0.8 * len(first) and not old_run()
+
     def is_named(self, wanted: frozenset[str], unwanted: frozenset[str]) -> bool:
         return bool(self.words & wanted) and not self.words & unwanted
+
+
+def _is_file(cell: str) -> bool:
+    """A name of a file may have a few spaces, but a sentence that ends in one, or in a link, is a text."""
+    is_prose = any(part.count(" ") > 3 for part in re.split(r"[/\\]", cell)) or re.search(r"\shttps?:/", cell)
+    return bool(_PICTURE.match(cell) or (not is_prose and _FILE.fullmatch(cell)))
 
 
 def find_column(table: Table, name: str | int, key: str) -> int:
@@ -110,9 +171,19 @@ def has_columns(table: Table, wanted: Sequence[str]) -> bool:
 
 def find_text_column(table: Table, key: str = "data.text_column", *, other_than: Collection[int] = ()) -> int:
     """The index of the column of texts, or a DataError that lists the candidates."""
-    if len(table.columns) == 1:
+    columns = profile(table, other_than)
+    if len(table.columns) == 1 and not any(column.holds_files for column in columns):
         return 0
-    candidates = next(filter(None, _text_choices(table, profile(table, other_than))), [])
+    # Lists of labels can be as long as a short text.
+    columns = [column for column in columns if not (column.words & names.LIST_WORDS and column.holds_lists)]
+    files = [column for column in columns if column.holds_files]
+    candidates = next(filter(None, _text_choices(table, [column for column in columns if column not in files])), [])
+    if files and all(column.has_classes for column in candidates):
+        raise DataError(
+            f"{table.path} has paths of images or of other files, and no texts:{_listing(table, [files[0].at])}\n"
+            f"The files are not opened. Put the texts themselves into the table. If the file names are meant as the "
+            f"texts, say so with {key}={table.columns[files[0].at]}."
+        )
     least = min(max((column.length for column in candidates), default=0) / _CLEAR_LEAD, _TITLE_CHARACTERS)
     return only_candidate(table, [column for column in candidates if column.length >= least], "text", key)
 
@@ -155,7 +226,7 @@ def _label_choices(table: Table, columns: list[Column]) -> Iterator[list[Column]
 
 def profile(table: Table, other_than: Collection[int]) -> list[Column]:
     rows = [row for row in table.sample if not row.problem] or table.sample
-    return [Column(name, at, rows) for at, name in enumerate(table.columns) if at not in other_than]
+    return [Column(name, at, rows, table.has_header) for at, name in enumerate(table.columns) if at not in other_than]
 
 
 def _without_respellings(columns: list[Column]) -> list[Column]:

@@ -79,7 +79,7 @@ class Pattern:
         numbers = sum(map(is_number, filled))
         if usual_names >= 2 and usual_names > numbers:
             return True
-        if not usual_names and any(map(_is_sentence, filled)):
+        if not usual_names and any(map(is_sentence, filled)):
             return False
         if self.numeric:
             words_over_numbers = sum(not is_number(cells[at]) and not is_missing(cells[at]) for at in self.numeric)
@@ -104,7 +104,7 @@ class Pattern:
             return "text" not in [cell.strip().lower() for cell in header]
         is_numbered = len({_shape(cell.strip()) for cell in header if cell.strip()}) == 1  # Such as `v1,v2`.
         # One usual name beside a sentence can be a class, such as `feedback`.
-        is_named = names.header_score(header) > (2 if any(map(_is_sentence, header)) else 0)
+        is_named = names.header_score(header) > (2 if any(map(is_sentence, header)) else 0)
         return not (is_named or is_numbered or len(self.numeric) > 1)
 
     def _has_class(self, cells: list[str]) -> bool:
@@ -140,7 +140,7 @@ def _shape(cell: str) -> str:
     return re.sub(r"\d+", "0", cell[:50])
 
 
-def _is_sentence(cell: str) -> bool:
+def is_sentence(cell: str) -> bool:
     words = len(cell.split())
     return (
         cell.endswith("!")

@@ -24,6 +24,7 @@ LABEL_WORDS = _words(
 )
 # These are the label only where no column has a name from the list above.
 SECOND_CHOICE_LABEL_WORDS = _words("category categories topic intent emotion genre y kategorie categorie categoria")
+LIST_WORDS = _words("tags labels categories topics genres emotions aspects classes intents")
 # A column with one of these words describes the review, or its author or product, whatever else its name says.
 DETAIL_WORDS = _words(
     "id ids index idx unnamed date time timestamp year month day url link name username user reviewer author email "

@@ -50,11 +50,13 @@ def other_text_columns(table: Table, other_than: Collection[int]) -> list[str]:
 
 def _can_be_text(column: Column, has_other_label: bool) -> bool:
     """A few single words can be the classes, as in the `answer` to a question."""
+    if column.holds_files:
+        return False
     return _is_wordy(column) or ((has_other_label or not column.has_classes) and any(map(_has_letter, column.filled)))
 
 
 def _holds_text(column: Column) -> bool:
-    if column.words & names.DETAIL_WORDS or not _is_wordy(column):
+    if column.words & names.DETAIL_WORDS or column.holds_files or not _is_wordy(column):
         return False
     if column.words & _TEXT_NAMES and not column.words & names.LABEL_WORDS:
         return True

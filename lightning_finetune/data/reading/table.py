@@ -1,10 +1,11 @@
 """What every format is read into."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from lightning_finetune.cells import tidy
 from lightning_finetune.data.reading import limits
 from lightning_finetune.errors import DataError
 
@@ -69,6 +70,15 @@ class Table:
         """The doubtful header, unless the user confirmed it by choosing a column by its name."""
         is_named = any(column is not None and not str(column).isdigit() for column in chosen)
         return None if is_named else self._doubtful_header
+
+    def headed_by(self, names: Sequence[str]) -> "Table":
+        """The table below its first row, if that has all these names but was not known for a header."""
+        first = [tidy(cell) for cell in self.sample[0].values]
+        wanted = {name.casefold() for name in names}
+        if self.has_header or "" in wanted or not wanted <= {cell.casefold() for cell in first}:
+            return self
+        columns = [cell or number for cell, number in zip(first, self.columns, strict=True)]
+        return Table(self.path, columns, lambda: islice(self, 1, None), read_blank_lines=self._read_blank_lines)
 
     def __iter__(self) -> Iterator[Row]:
         self._passes.append(self._checked_rows())

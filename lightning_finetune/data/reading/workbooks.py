@@ -10,15 +10,16 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
-from lightning_finetune.cells import is_blank, to_cell
+from lightning_finetune.cells import is_blank, is_number, tidy, to_cell
 from lightning_finetune.data.reading import limits
 from lightning_finetune.data.reading.grids import table_from_grid
-from lightning_finetune.data.reading.headers import MAX_ROWS_ABOVE_HEADER, Pattern, usual_width
+from lightning_finetune.data.reading.headers import MAX_ROWS_ABOVE_HEADER, Pattern, find_header, usual_width
 from lightning_finetune.data.reading.names import is_usual_header
 from lightning_finetune.data.reading.source import CHUNK_BYTES, Source
 from lightning_finetune.data.reading.table import Row, Table, take_sample
-from lightning_finetune.errors import DataError, FineTuneWarning
+from lightning_finetune.errors import DataError
 from lightning_finetune.extras import import_extra
+from lightning_finetune.old_runs import old_run
 
 _ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-Fa-f])_")
 _BATCH_CELLS = 1_000
@@ -40,9 +41,8 @@ def read_workbook(source: Source, cleanup: ExitStack) -> Table:
     parsers = {sheet: _records(source, sheet) for sheet in sheets}
     samples = {sheet: take_sample(parser) for sheet, parser in parsers.items()}
     sheet = _choose_sheet(source.path, {sheet: sample for sheet, sample in samples.items() if sample})
-    _warn_of_rows_left_out(source.path, sheet, samples)
     # A sheet does not store empty cells at the end of a row, and the table need not start in column A.
-    margin = min(next(at for at, cell in enumerate(record.values) if cell.strip()) for record in samples[sheet])
+    margin = _margin(samples[sheet])
     width = max(len(record.values) for record in samples[sheet])
 
     # Parsing is slow, so the rows that are read several times are kept, and the first whole pass goes on from them.
@@ -77,39 +77,62 @@ def _check_elements(path: Path, stream: IO[bytes]) -> None:
 
 
 def _choose_sheet(path: Path, samples: dict[Any, list[Row]]) -> Any:
-    """The one sheet with a column named like a text, or else the one that has far more rows than the others."""
+    """The one sheet with a column named like a text, or else far more rows, if no other goes on with its table."""
     if not samples:
         raise DataError(f"{path} is empty. Save or export it again.")
     longest = max(map(len, samples.values()))
     long_enough = [sheet for sheet, sample in samples.items() if 5 * len(sample) > longest]
     candidates = [sheet for sheet, sample in samples.items() if _has_text_header(sample)] or long_enough
+    if len(candidates) == 1 and not old_run():
+        chosen = samples[candidates[0]]
+        candidates = [sheet for sheet, sample in samples.items() if sample is chosen or _goes_on(chosen, sample)]
     if len(candidates) > 1:
         titles = ", ".join(repr(sheet.title) for sheet in candidates)
         raise DataError(
-            f"{path} has several sheets that could hold the table: {titles}.\n"
-            "Hide the others, or save that sheet as a file of its own."
+            f"{path} has several sheets that could hold the table, or parts of it: {titles}.\n"
+            "Copy all its rows into one sheet, and hide or delete the others."
         )
     return candidates[0]
 
 
-def _warn_of_rows_left_out(path: Path, chosen: Any, samples: dict[Any, list[Row]]) -> None:
-    """A table can go on in another sheet with no header, and the sheet that has one can be a mere example."""
-    others = {sheet: sample for sheet, sample in samples.items() if sample and sheet is not chosen}
-    if not others:
-        return
-    pattern = Pattern(samples[chosen], usual_width(samples[chosen]))
-    alike = [
-        repr(sheet.title)
-        for sheet, sample in others.items()
-        if 2 * sum(pattern.fits(record.values) for record in sample) > len(sample) > 2
-    ]
-    if alike:
-        warnings.warn(
-            f"{path}: only the sheet {chosen.title!r} is read, but rows like its own are also in {', '.join(alike)}. "
-            "Copy all rows into one sheet, or hide the sheets that are not to be read.",
-            FineTuneWarning,
-            stacklevel=2,
-        )
+def _goes_on(chosen: list[Row], other: list[Row]) -> bool:
+    """Whether a sheet has the header of the chosen one, or rows like its own. The chosen one can be a mere example."""
+    chosen, other = _from_margin(chosen), _from_margin(other)
+    width = usual_width(chosen)
+    pattern = Pattern(chosen, width)
+    header = find_header(chosen, pattern, expects_header=True)
+    if header and any(_names(row) >= _names(header) for row in other[:-1][:MAX_ROWS_ABOVE_HEADER]):
+        return True
+    ours, theirs = ([(row.values + [""] * width)[:width] for row in rows] for rows in (chosen, other))
+    if not all(map(_are_alike, zip(*ours[len(ours) // 2 :], strict=True), zip(*theirs, strict=True))):
+        return False
+    # In a table that is sorted by class, the next sheet has other classes.
+    if len(other) > 10 and usual_width(other) <= width:
+        return True
+    return 2 * sum(map(pattern.fits, theirs)) > len(theirs) and (len(theirs) > 2 or bool(pattern.recurring))
+
+
+def _are_alike(ours: Sequence[str], theirs: Sequence[str]) -> bool:
+    """Whether two columns both hold numbers, or else cells of about one length."""
+    first, second = (list(filter(str.strip, cells)) for cells in (ours, theirs))
+    if not (first and second):
+        return 2 * len(first) <= len(ours)
+    numeric = [2 * sum(map(is_number, cells)) > len(cells) for cells in (first, second)]
+    shorter, longer = sorted(max(sum(map(len, cells)) / len(cells), 5) for cells in (first, second))
+    return all(numeric) or (not any(numeric) and longer <= 3 * shorter)
+
+
+def _names(row: Row) -> set[str]:
+    return {tidy(cell).casefold() for cell in row.values if cell.strip()}
+
+
+def _margin(records: list[Row]) -> int:
+    return min(next(at for at, cell in enumerate(record.values) if cell.strip()) for record in records)
+
+
+def _from_margin(records: list[Row]) -> list[Row]:
+    margin = _margin(records)
+    return [record._replace(values=record.values[margin:]) for record in records]
 
 
 def _has_text_header(sample: list[Row]) -> bool:

@@ -1,6 +1,7 @@
 import bz2
 import datetime
 import gzip
+import io
 import json
 import lzma
 import os
@@ -8,10 +9,11 @@ import random
 import sys
 import threading
 
+import openpyxl
 import pyarrow as pa
 import pytest
 
-from lightning_finetune import ConfigError, DataError, FineTuneWarning
+from lightning_finetune import ConfigError, DataError
 from lightning_finetune.data.reading import limits, open_table
 from tests.data.reading.files import (
     HEADER,
@@ -25,6 +27,7 @@ from tests.data.reading.files import (
     read_grid,
     reviews,
     save,
+    with_word_labels,
 )
 
 ROWS = reviews(texts={3: 'Two "lines",\nthé', 5: "123"})
@@ -83,11 +86,40 @@ def test_a_pipe(tmp_path):
     assert read(path) == (ROWS, [])
 
 
-@pytest.mark.parametrize("cut", [3, 30])
-def test_rows_that_go_on_in_another_sheet_are_warned_of(tmp_path, cut):
-    path = save(tmp_path, as_workbook(first=[HEADER, *ROWS[:cut]], second=ROWS[cut:]), "a.xlsx")
-    with pytest.warns(FineTuneWarning, match="only the sheet 'first' is read.*also in 'second'"):
-        assert read(path) == (ROWS[:cut], [])
+WORDS = sorted(with_word_labels(ROWS), key=lambda row: row[1] != "good")
+ORDERS = [("user", "price", "label"), *((f"u{at}", at * 1.5, at % 2) for at in range(60))]
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ([HEADER, *ROWS[:3]], ROWS[3:]),
+        ([HEADER, *ROWS[:30]], ROWS[30:]),
+        ([HEADER, *ROWS[:39]], ROWS[39:]),
+        ([HEADER, *ROWS[:30]], [(None, *row) for row in ROWS[30:]]),
+        ([HEADER, *(row for row in WORDS if row[1] == "good")], [row for row in WORDS if row[1] != "good"]),
+        (ORDERS[:55], ORDERS[55:]),
+        (ORDERS[:58], [row[::-1] for row in (ORDERS[0], *ORDERS[58:])]),
+    ],
+)
+def test_a_table_that_goes_on_in_another_sheet_is_refused(tmp_path, first, second):
+    with pytest.raises(DataError, match=r"several sheets .* 'first', 'second'"):
+        read_grid(save(tmp_path, as_workbook(first=first, second=second), "a.xlsx"))
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        [("stars", "count"), *((stars, 8) for stars in range(1, 6))],
+        [(f"Teapot {at}", "kitchen", at) for at in range(30)],
+        [("Read the first sheet from the top to the bottom.",)] * 4,
+    ],
+)
+def test_unrelated_and_hidden_sheets_are_passed_over(tmp_path, other):
+    book = openpyxl.load_workbook(io.BytesIO(as_workbook(other=other, data=[HEADER, *ROWS], old=[HEADER, *ROWS])))
+    book["old"].sheet_state = "hidden"
+    book.save(tmp_path / "a.xlsx")
+    assert read(tmp_path / "a.xlsx") == (ROWS, [])
 
 
 @pytest.mark.filterwarnings("error")

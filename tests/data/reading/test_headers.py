@@ -87,8 +87,8 @@ def test_a_header_beyond_doubt_is_not_warned_of(tmp_path, header, options):
     assert read(save(tmp_path, as_csv(rows, header)), **options) == (rows, [])
 
 
-def test_a_header_that_is_read_as_a_row_is_warned_of(tmp_path):
-    with pytest.warns(FineTuneWarning, match="line 1 is read as a row, but no other row has its label 'Tone'"):
+def test_a_header_that_is_read_as_a_row_makes_no_class(tmp_path):
+    with pytest.raises(DataError, match="line 1 is read as a row, but no other row has its label 'Tone'"):
         read(save(tmp_path, as_csv(with_word_labels(reviews()), ("What did you think?", "Tone"))))
 
 
