@@ -25,7 +25,7 @@ def is_ours(path: Path) -> bool:
     if path.suffix == ".html":
         return _PAGE_START.match(_start_of(path)) is not None
     if path.suffix == ".ckpt":
-        return _is_checkpoint(path)
+        return is_checkpoint(path)
     return _is_export(path) or _is_in_model_folder(path)
 
 
@@ -93,7 +93,7 @@ def _is_in_model_folder(path: Path) -> bool:
     return name in listed and (not may_be_users or checksum(path) == listed[name])
 
 
-def _is_checkpoint(path: Path) -> bool:
+def is_checkpoint(path: Path) -> bool:
     if _has_keys(path, _KEYS_OF_CHECKPOINTS):
         return True
     # Only the rest of its run can vouch for a damaged one, and for the first release's best.ckpt.

@@ -19,6 +19,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_
 from lightning_finetune import console
 from lightning_finetune.atomic import atomic_path
 from lightning_finetune.errors import ConfigError, FineTuneError, FineTuneWarning, GradientError
+from lightning_finetune.own_files import is_checkpoint
 from lightning_finetune.run import ranks
 from lightning_finetune.run.output import OutputFolder, writing
 from lightning_finetune.run.resume import RECORD_KEY, read_checkpoint
@@ -37,7 +38,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     """Lightning stages a checkpoint in the temporary folder, and a move from there is not atomic."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        with writing(Path(path)), atomic_path(path) as scratch, scratch.open("wb") as file:
+        with writing(Path(path)), atomic_path(path, is_checkpoint) as scratch, scratch.open("wb") as file:
             try:
                 torch.save(checkpoint, file)
             except RuntimeError as error:
