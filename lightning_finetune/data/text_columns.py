@@ -198,7 +198,7 @@ def _tag_columns(table: Table, words_at: int | None) -> list[Column]:
 
     def holds_tags(column: Column) -> bool:
         cells = column.cells[:ROWS_LOOKED_AT]
-        if not any("O" in cell or cell.startswith("[") for cell in cells):
+        if not any("O" in cell.upper() or cell.startswith("[") for cell in cells):
             return False
         tags = [tags_in(cell) for cell in cells]
         agreeing = sum(len(each) == length > 0 for each, length in zip(tags, lengths, strict=False) if length)

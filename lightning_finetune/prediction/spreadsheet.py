@@ -17,7 +17,7 @@ _FORMULA_SIGN = r"[=+\-@\uff1d\uff0b\uff0d\uff20]"
 _FORMULA = re.compile(rf"[\t\r\n]|\s*{_FORMULA_SIGN}")
 # A spreadsheet that splits at semicolons or tabs ignores the quotes of our cells, and starts cells inside them.
 _BREAK_BEFORE_FORMULA = re.compile(rf'[;\t\r\n](?=(?:"|[^\S\t\r\n])*{_FORMULA_SIGN})')
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+_NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
 _OTHER_FORMATS = (".xlsx", ".xls", ".json", ".jsonl", ".parquet", ".gz", ".zip", ".tsv")
 
 

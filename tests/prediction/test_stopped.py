@@ -13,7 +13,7 @@ from lightning_finetune.prediction.spreadsheet import csv_writer
 @pytest.mark.parametrize("moment", ["between rows", "as the file is finished"])
 def test_a_signal_leaves_only_what_was_there(tmp_path, monkeypatch, name, moment):
     number, output = getattr(signal, name), tmp_path / "answers.csv"
-    output.write_text("earlier answers")
+    output.write_text("text,prediction,confidence\n")
 
     def predict(options):
         with csv_writer(output) as write:
@@ -25,4 +25,4 @@ def test_a_signal_leaves_only_what_was_there(tmp_path, monkeypatch, name, moment
     with pytest.raises(SystemExit) as ended:
         run_command(predict, None)
     assert ended.value.code == 128 + number
-    assert list(tmp_path.iterdir()) == [output] and output.read_text() == "earlier answers"
+    assert list(tmp_path.iterdir()) == [output] and output.read_text() == "text,prediction,confidence\n"

@@ -19,7 +19,7 @@ from lightning_finetune.data.reading.table import Row, Table, take_sample
 from lightning_finetune.errors import DataError
 
 _TOTAL = re.compile(r"((grand |sub)?totals?|totale|sum|summe|gesamt|toplam|average|mean):?", re.IGNORECASE)
-_RULE = re.compile(r"\s*(:?-{2,}:?)?\s*")
+_RULE = re.compile(r"(:?-{2,}:?)?")
 
 
 def table_from_grid(
@@ -73,7 +73,7 @@ def _rows(path: Path, records: Iterator[Row], header: Row | None, pattern: Patte
         if row.line <= header_line:
             if row.line < header_line and pattern.is_typical(record.values):
                 yield row._replace(problem="is above the header")
-        elif row.line == rule_line and all(map(_RULE.fullmatch, row.values)):
+        elif row.line == rule_line and all(_RULE.fullmatch(cell.strip()) for cell in row.values):
             yield row._replace(problem="underlines the header")
         elif len(last := row.values[-1]) <= longest_end and last in ends and _is_header_again(row, names, pattern):
             _check_same_order(path, row, names)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from lightning_finetune.cells import is_blank, is_missing, is_number
 from lightning_finetune.data.reading import names
 from lightning_finetune.data.reading.table import Row
+from lightning_finetune.old_runs import old_run
 
 MAX_ROWS_ABOVE_HEADER = 30
 
@@ -81,6 +82,8 @@ class Pattern:
             return True
         if not usual_names and any(map(is_sentence, filled)):
             return False
+        if self._is_above_an_index(cells) and not numbers:
+            return True
         if self.numeric:
             words_over_numbers = sum(not is_number(cells[at]) and not is_missing(cells[at]) for at in self.numeric)
             # Years can name columns, but seldom most of them.
@@ -105,7 +108,12 @@ class Pattern:
         is_numbered = len({_shape(cell.strip()) for cell in header if cell.strip()}) == 1  # Such as `v1,v2`.
         # One usual name beside a sentence can be a class, such as `feedback`.
         is_named = names.header_score(header) > (2 if any(map(is_sentence, header)) else 0)
-        return not (is_named or is_numbered or len(self.numeric) > 1)
+        return not (is_named or is_numbered or len(self.numeric) > 1 or self._is_above_an_index(header))
+
+    def _is_above_an_index(self, cells: list[str]) -> bool:
+        """pandas and R leave the column of row numbers with no name."""
+        is_index = 0 in self.numeric and len({row[0] for row in self._rows}) == len(self._rows)
+        return is_index and not cells[0].strip() and not old_run()
 
     def _has_class(self, cells: list[str]) -> bool:
         return any(cell.strip() and cell.strip() in self.recurring.get(at, ()) for at, cell in enumerate(cells))

@@ -96,14 +96,13 @@ class Layout:
         names = self.names_at(places)
         if table.has_header and all(names) and any(has_columns(table, [name]) for name in self.names):
             return find_columns(table, names, "the model's column")
-        has_index = table.has_header and profile(table, ())[0].is_index and 0 not in (*self.inputs, *self.labels)
+        # The index of pandas shifts the other columns, unless the training file had it too.
+        has_index = table.has_header and profile(table, ())[0].is_index
+        shift = int(has_index and (self.kinds[0] != "index" or _kinds(table)[1:2] == ["index"]))
         trained = range(len(self.names))
-        without_labels = [at for at in trained if at not in self.labels]
-        # Where only one of the files has the index of pandas, the other columns line up at their ends.
-        for order in (list(trained), without_labels):
-            order = order[1:] if self.kinds[0] == "index" and has_index else order
-            if len(order) == len(table.columns) - has_index and set(places) <= set(order):
-                return [order.index(at) + has_index for at in places]
+        for order in (list(trained), [at for at in trained if at not in self.labels]):
+            if len(order) == len(table.columns) - shift and set(places) <= set(order):
+                return [order.index(at) + shift for at in places]
         raise self._unsettled(table, places, None)
 
     def _found_as_in_training(self, table: Table, texts: list[int], key: str, other_than: Collection[int]) -> list[int]:

@@ -11,7 +11,7 @@ from lightning_finetune.old_runs import old_run
 from lightning_finetune.tasks.spans import OUTSIDE
 
 FULL_STOPS = frozenset(".!?\u3002\u0964")
-_SENTENCE_ID = re.compile(r"(sentence|sent|satz)[\W_]*(id|idx|index|no|nr|num|number)?[\W_]*", re.IGNORECASE)
+_SENTENCE_ID = re.compile(r"(sentence|sent|satz)([\W_]*(id|idx|index|no|nr|num|number))?[\W_]*", re.IGNORECASE)
 _ID_WORDS = {"id", "idx", "index", "no", "nr", "num", "number", "tweet", "post", "doc", "document", "utterance"}
 _NOT_ID_WORDS = {"tag", "tags", "label", "labels", "ner", "pos", "head", "chunk", "entity", "span"}
 # An id with more words than this stands for a document.
