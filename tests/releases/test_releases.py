@@ -52,7 +52,7 @@ def assert_holds(now, before, key="result"):
 
 def read_answers(path):
     with Path(path).open(encoding="utf-8-sig") as file:
-        return [{column: as_value(cell) for column, cell in row.items()} for row in csv.DictReader(file)]
+        return [as_value(cell) for row in csv.reader(file) for cell in row]
 
 
 def as_value(cell):
@@ -83,7 +83,8 @@ def test_a_model_folder_gives_the_releases_answers(job, format_name):
     before = read_answers(jobs.answers_file(job, format_name))
     # Processors differ in how they round sums of 8-bit products.
     tolerance = 2e-2 if format_name == "onnx_int8" else 2e-4
-    assert read_answers("now.csv") == [pytest.approx(row, rel=1e-5, abs=tolerance) for row in before]
+    near = [cell if isinstance(cell, str) else pytest.approx(cell, rel=1e-5, abs=tolerance) for cell in before]
+    assert read_answers("now.csv") == near
 
 
 @pytest.mark.parametrize(("release", "job"), [("c256e4d", job) for job in ("text", "native", "label_lists", "tags")])
