@@ -1,6 +1,7 @@
 """The `forward` of an unpadded encoder: packed where that is known to be right, else the stock one."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from lightning_finetune.errors import FineTuneWarning
 from lightning_finetune.unpadding.attention import Kernel, kernels_for, register_attention
 from lightning_finetune.unpadding.compilation import CheckedCompilation
+from lightning_finetune.unpadding.heads import note_padding, refuse_gradient_at_padding, token_labels
 from lightning_finetune.unpadding.override import Override, is_transforming
 from lightning_finetune.unpadding.packed_call import (
     CannotPack,
@@ -17,12 +19,15 @@ from lightning_finetune.unpadding.packed_call import (
     plan_packing,
     tokens_of,
 )
+from lightning_finetune.unpadding.packing import with_first_positions
 from lightning_finetune.unpadding.self_check import computing_dtype, find_fault
 
 
 class PackedEncoder(Override):
     # Stands for `call_packed` while the encoder is compiled.
     compiled: CheckedCompilation | None = None
+    # On an accelerator each is a wait in the backward pass. A loss that reads the padding does so from the start.
+    _gradient_checks_left = 2
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
@@ -47,14 +52,22 @@ class PackedEncoder(Override):
         if kernel is None:
             return self.stock(*args, **kwargs)
         try:
-            packing = plan_packing(self.module, inputs)
+            packing = plan_packing(self.module, inputs, token_labels())
         except CannotPack as reason:
             self._warn_once(f"computes on padding in some calls, because {reason}")
             return self.stock(*args, **kwargs)
-        if self.compiled is None:
-            return call_packed(self.module, inputs, packing, kernel)
-        expect_other_sizes(inputs, packing)
-        return self.compiled(self.module, inputs, packing, kernel)
+        if self.compiled is not None:
+            expect_other_sizes(inputs, packing)
+        output = (self.compiled or call_packed)(self.module, inputs, packing, kernel)
+        if packing.leaves_out_any:
+            self._guard_padding(output[0], with_first_positions(packing.real))
+        return output
+
+    def _guard_padding(self, hidden: Tensor, computed: Tensor) -> None:
+        note_padding(hidden, computed)
+        if hidden.requires_grad and (hidden.is_cpu or self._gradient_checks_left > 0):
+            self._gradient_checks_left -= not hidden.is_cpu
+            hidden.register_hook(partial(refuse_gradient_at_padding, type(self.module).__name__, computed))
 
     def kernel_on(self, device: torch.device) -> Kernel | None:
         """The fastest kernel that agrees with the stock model there. Each device and dtype is checked once."""

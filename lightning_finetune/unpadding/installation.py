@@ -1,23 +1,21 @@
 """Puts the padding-free path on a model, and takes it off."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
-from lightning_finetune.errors import ConfigError, FineTuneWarning
+from lightning_finetune.errors import ConfigError
 from lightning_finetune.unpadding.attention import PackedAttention, is_attention
 from lightning_finetune.unpadding.compilation import CheckedCompilation, CompiledForward, warn_of_eager_training
 from lightning_finetune.unpadding.dropout import CheapDropout
 from lightning_finetune.unpadding.encoder import PackedEncoder
 from lightning_finetune.unpadding.gelu import MarkingGelu, is_gelu
+from lightning_finetune.unpadding.heads import TokenHead, UnknownHead, warn_of_padding
 from lightning_finetune.unpadding.linear import OneDnnLinear
-from lightning_finetune.unpadding.override import override_of, remove_override
+from lightning_finetune.unpadding.override import Model, Override, override_of, remove_override, remove_unpadding
 from lightning_finetune.unpadding.packed_call import call_packed
-
-Model = TypeVar("Model", bound=nn.Module)
 
 _FAMILY_OF_CLASS = {
     "BertModel": "BERT",
@@ -27,43 +25,38 @@ _FAMILY_OF_CLASS = {
     "ElectraModel": "ELECTRA",
     "ModernBertModel": "ModernBERT",
 }
+# ELECTRA's pretraining has a label for each token too, but its loss goes by the mask.
+_TOKEN_HEADS = ("ForMaskedLM", "ForTokenClassification", "ForCausalLM", "LMHeadModel", "BertForPreTraining")
+# Their modules only pass a call on, or mask the padding.
+_WRAPPERS = ("torch", "peft", "lightning", "pytorch_lightning", "lightning_finetune")
 
 
 def unpad(model: Model) -> Model:
     """Make the Hugging Face encoders in `model` compute on real tokens only. Works in place, and returns `model`.
 
     The call, the parameters, the `state_dict` and the outputs at real tokens and at each row's first position stay as
-    they are; hidden states at other padding are zeros. A model that cannot be served is left alone, with a warning.
+    they are; hidden states at other padding are zeros. What cannot be served so takes the stock path, with a warning.
     """
     if not isinstance(model, nn.Module):
         raise ConfigError(
             f"unpad takes a torch.nn.Module, not a {type(model).__name__}. Load the model, and pass that."
         )
     encoders = [module for module in model.modules() if _is_known_encoder(module)]
-    obstacle = _find_obstacle(model, encoders)
-    if obstacle is None:
-        for encoder in encoders:
-            _install(encoder)
-    else:
-        warnings.warn(
-            f"unpad: {type(model).__name__} computes on padding, because {obstacle}. "
-            "The results are the same, but take longer; batches of rows with similar lengths help.",
-            FineTuneWarning,
-            stacklevel=2,
-        )
+    heads = {module: kind for module in model.modules() if (kind := _kind_of_head(module, encoders))}
+    if obstacle := _find_obstacle(model, encoders, list(heads)):
+        warn_of_padding(model, obstacle)
+        return model
+    for encoder in encoders:
+        _install(encoder)
+    for head, kind in heads.items():
+        if is_unpadded(head):
+            kind.install(head)
     return model
 
 
 def is_unpadded(model: nn.Module) -> bool:
     """Whether `model` is or holds an encoder that `unpad` serves."""
     return any(isinstance(override_of(module), PackedEncoder) for module in model.modules())
-
-
-def remove_unpadding(model: Model) -> Model:
-    """Make `model` the stock model again. Works in place, and returns `model`."""
-    for module in model.modules():
-        remove_override(module)
-    return model
 
 
 @contextmanager
@@ -86,13 +79,28 @@ def compiled_for_training(model: nn.Module, *, replay: bool) -> Iterator[None]:
         yield
 
 
+def _owner_of_forward(module: nn.Module) -> type:
+    return next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
+
+
 def _is_known_encoder(module: nn.Module) -> bool:
     """True also for a subclass, such as FSDP's, as long as the `forward` is transformers' own."""
-    owner = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
+    owner = _owner_of_forward(module)
     return owner.__name__ in _FAMILY_OF_CLASS and owner.__module__.startswith("transformers.models.")
 
 
-def _find_obstacle(model: nn.Module, encoders: list[Any]) -> str | None:
+def _kind_of_head(module: nn.Module, encoders: list[Any]) -> type[Override] | None:
+    """None unless the module holds one of the encoders, and may read its hidden states at padding."""
+    owner = _owner_of_forward(module)
+    if module in encoders or owner.__module__.partition(".")[0] in _WRAPPERS:
+        return None
+    within = {_owner_of_forward(part).__module__ for part in module.modules() if part in encoders}
+    if owner.__module__ in within:
+        return TokenHead if owner.__name__.endswith(_TOKEN_HEADS) else None
+    return UnknownHead if within else None
+
+
+def _find_obstacle(model: nn.Module, encoders: list[Any], heads: list[nn.Module]) -> str | None:
     if not encoders:
         return f"it holds none of transformers' {', '.join(_FAMILY_OF_CLASS.values())} encoders"
     if any(cls.__name__.endswith("ForQuestionAnswering") for module in model.modules() for cls in type(module).__mro__):
@@ -102,8 +110,8 @@ def _find_obstacle(model: nn.Module, encoders: list[Any]) -> str | None:
             return "it is set up as a decoder"
         if encoder.config.chunk_size_feed_forward:
             return "its config sets chunk_size_feed_forward"
-        if "forward" in vars(encoder) and override_of(encoder) is None:
-            return "something else has replaced its forward (call unpad first)"
+    if any("forward" in vars(module) and override_of(module) is None for module in (*encoders, *heads)):
+        return "something else has replaced its forward (call unpad first)"
     return None
 
 

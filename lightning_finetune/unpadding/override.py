@@ -1,12 +1,17 @@
 """A `forward` for one module, which leaves its class, its parameters and its config as they are."""
 
 import inspect
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from lightning_finetune.torchscript.access import is_tracing
+
+Model = TypeVar("Model", bound=nn.Module)
+
+# Where a module holds its override, once another tool has made a method of it.
+_BEHIND_METHOD = "_lightning_finetune_forward"
 
 # Shows a function to a `TorchFunctionMode` as one operation, like the one that it stands for. The modes that watch a
 # run's first steps then see its inputs, and do not follow the thousands of small operations inside.
@@ -50,6 +55,17 @@ class Override:
     def __code__(self) -> Any:
         return self.__wrapped__.__code__
 
+    @property
+    def __func__(self) -> Any:
+        """accelerate wraps this and binds it to the module. A copy shares it, and must reach its own override."""
+
+        def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            return vars(module)[_BEHIND_METHOD](*args, **kwargs)
+
+        vars(self.module)[_BEHIND_METHOD] = self
+        forward.__signature__ = inspect.signature(type(self.module).forward)  # type: ignore[attr-defined]
+        return forward
+
     @classmethod
     def install(cls, module: nn.Module) -> None:
         if "forward" not in vars(module):
@@ -61,7 +77,7 @@ def override_of(module: nn.Module) -> Override | None:
     forward = vars(module).get("forward")
     if forward is None or isinstance(forward, Override):
         return forward
-    inner = inspect.unwrap(forward, stop=lambda each: isinstance(each, Override))
+    inner = vars(module).get(_BEHIND_METHOD) or inspect.unwrap(forward, stop=lambda each: isinstance(each, Override))
     # A copy of the module may share the wrapper, and with it the original's override.
     return inner if isinstance(inner, Override) and inner.module is module and not inner.removed else None
 
@@ -72,8 +88,16 @@ def remove_override(module: nn.Module) -> None:
         return
     if module.forward is override:
         del module.forward
+        vars(module).pop(_BEHIND_METHOD, None)
     else:
         override.removed = True  # The other tool's wrapper stays, and reaches the stock `forward` from now on.
+
+
+def remove_unpadding(model: Model) -> Model:
+    """Make `model` the stock model again. Works in place, and returns `model`."""
+    for module in model.modules():
+        remove_override(module)
+    return model
 
 
 def is_compiling_to_run() -> bool:

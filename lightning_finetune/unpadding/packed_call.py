@@ -1,17 +1,26 @@
 """One call of a stock encoder on a flat row of real tokens, with padded inputs and outputs."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.modules import module as all_modules
 
 from lightning_finetune.transfers import on_host
 from lightning_finetune.unpadding.attention import Kernel, reach_of, stock_implementation
-from lightning_finetune.unpadding.packing import Packing
+from lightning_finetune.unpadding.packing import Packing, with_first_positions
 
 _PER_TOKEN_INPUTS = {"input_ids": 2, "token_type_ids": 2, "position_ids": 2, "inputs_embeds": 3}  # name: dimensions
 # Any other option may change what attends to what.
-_HARMLESS_OPTIONS = {"output_hidden_states", "return_dict", "use_cache", "num_items_in_batch", "tie_last_hidden_states"}
+_HARMLESS_OPTIONS = {"return_dict", "use_cache", "num_items_in_batch", "tie_last_hidden_states"}
+# Their hooks shard, prune or count, and do not look at where a token lies.
+_HARMLESS_HOOKS = (
+    *("torch.distributed.", "torch.nn.utils.", "torch.utils.", "transformers.", "accelerate."),
+    *("lightning.", "pytorch_lightning.", "lightning_finetune."),
+)
+_KINDS_OF_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_IGNORED_LABEL = -100
 
 
 class CannotPack(Exception):
@@ -22,13 +31,17 @@ def tokens_of(inputs: dict[str, Any]) -> Any:
     return inputs.get("input_ids", inputs.get("inputs_embeds"))
 
 
-def plan_packing(encoder: Any, inputs: dict[str, Any]) -> Packing:
+def plan_packing(encoder: Any, inputs: dict[str, Any], labels: Any = None) -> Packing:
     """Raises `CannotPack` unless a packed call gives what the stock one does. `inputs` holds no None."""
     for name, value in inputs.items():
         if name not in {*_PER_TOKEN_INPUTS, *_HARMLESS_OPTIONS, "attention_mask"} and value is not False:
             raise CannotPack(f"it was called with {name}")
-    if inputs.get("output_attentions", encoder.config.output_attentions):
-        raise CannotPack("its config asks for output_attentions")
+    # Padded copies of the hidden states would not do: the loss would have no gradient with respect to them.
+    for name in ("output_attentions", "output_hidden_states"):
+        if inputs.get(name, getattr(encoder.config, name)):
+            raise CannotPack(f"its config asks for {name}")
+    if _has_a_hook_within(encoder):
+        raise CannotPack("a hook on one of its layers expects the padded batch")
     if encoder.training and hasattr(encoder.get_input_embeddings(), "neftune_noise_alpha"):
         raise CannotPack("NEFTune scales its noise by the padded length")
 
@@ -43,7 +56,20 @@ def plan_packing(encoder: Any, inputs: dict[str, Any]) -> Packing:
     # What a token with nothing to attend to gets is up to the implementation, and we do as sdpa does.
     if stock_implementation(encoder) != "sdpa" and _has_blind_token(real_on_host, shortest_reach(encoder)):
         raise CannotPack("the first position of a row has no real token to attend to")
+    if isinstance(labels, Tensor) and labels.numel() == real.numel():
+        at_padding = on_host(labels).reshape(real.shape)[~with_first_positions(real_on_host)]
+        if (at_padding != _IGNORED_LABEL).any():
+            raise CannotPack(f"the labels at padding are not {_IGNORED_LABEL}, so they count in the loss")
     return Packing.of(real, real_on_host)
+
+
+def _has_a_hook_within(encoder: Any) -> bool:
+    """torch has no public list of hooks."""
+    hooks = [hook for kind in _KINDS_OF_HOOKS for hook in getattr(all_modules, f"_global{kind}").values()]
+    layers = (vars(layer) for layer in encoder.modules() if layer is not encoder)
+    hooks += (hook for layer in layers for kind in _KINDS_OF_HOOKS if layer[kind] for hook in layer[kind].values())
+    functions = (hook.func if isinstance(hook, partial) else hook for hook in hooks)
+    return not all(str(getattr(each, "__module__", "")).startswith(_HARMLESS_HOOKS) for each in functions)
 
 
 def _has_blind_token(real: Tensor, reach: int | None) -> bool:
@@ -97,8 +123,6 @@ def call_packed(encoder: Any, inputs: dict[str, Any], packing: Packing, kernel: 
     output = type(encoder).forward(encoder, **flat, packing=packing, packed_kernel=kernel)
 
     output.last_hidden_state = packing.unpack(output.last_hidden_state)
-    if output.hidden_states is not None:
-        output.hidden_states = tuple(None if each is None else packing.unpack(each) for each in output.hidden_states)
     if output.get("pooler_output") is not None:
         output.pooler_output = encoder.pooler(output.last_hidden_state)
     return output if inputs.get("return_dict", encoder.config.return_dict) else output.to_tuple()

@@ -20,6 +20,13 @@ def _rounded(tokens: int, device: torch.device) -> int:
     return tokens + -tokens % step
 
 
+def with_first_positions(real: Tensor) -> Tensor:
+    """The positions that are computed."""
+    kept = real.clone()
+    kept[:, 0].fill_(True)
+    return kept
+
+
 @dataclass(frozen=True)
 class Packing:
     """Holds the real tokens of each row, and its first position even where that is padding.
@@ -36,14 +43,14 @@ class Packing:
     is_filler: Tensor
     offsets: Tensor  # where each row starts, where the filler starts, and the end
     is_right_padded: bool
+    leaves_out_any: bool
 
     @classmethod
     def of(cls, real: Tensor, real_on_host: Tensor) -> "Packing":
         """Takes a boolean mask twice, so that it neither reads from the device nor uploads to it."""
         tokens = int(real_on_host[:, 1:].sum()) + len(real)
         size = min(_rounded(tokens, real.device), real.numel())
-        kept = real.clone()
-        kept[:, 0].fill_(True)
+        kept = with_first_positions(real)
         indices = torch.arange(real.numel(), device=real.device)
         kept_so_far = kept.flatten().cumsum(0)
         slots = torch.where(kept.flatten(), kept_so_far - 1, tokens + indices - kept_so_far)
@@ -54,6 +61,7 @@ class Packing:
             is_filler=indices[:size] >= tokens,
             offsets=torch.cat([row_ends.new_zeros(1), row_ends, row_ends.new_full((1,), size)]).int(),
             is_right_padded=bool(real_on_host[:, 0].all() and (real_on_host[:, :-1] >= real_on_host[:, 1:]).all()),
+            leaves_out_any=tokens < real.numel(),
         )
 
     @property

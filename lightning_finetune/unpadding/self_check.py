@@ -26,7 +26,7 @@ def computing_dtype(device: torch.device, dtype_of_weights: torch.dtype) -> torc
 def find_fault(encoder: Any, kernel: Kernel, device: torch.device, dtype: torch.dtype) -> str | None:
     """What is wrong with packed calls through `kernel`, or None. `dtype` is the one that the encoder computes in."""
     try:
-        with _evaluating(encoder), torch.no_grad():
+        with evaluating(encoder), torch.no_grad():
             for real in _probe_masks(encoder):
                 _compare_outputs(encoder, kernel, Packing.of(real.to(device), real), dtype)
         if kernel is attend_flash:
@@ -102,7 +102,7 @@ def require_close(actual: Tensor, expected: Tensor, dtype: torch.dtype, complain
 
 
 @contextlib.contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
+def evaluating(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     try:
         for module in modes:

@@ -1,5 +1,7 @@
 """What a step of the default run asks of an accelerator, on rows as long as the reviews."""
 
+from unittest import mock
+
 import pytest
 from lightning.pytorch import Callback
 
@@ -65,21 +67,23 @@ def test_the_default_run_has_at_most_twelve_shapes(run, default_job):
         def on_train_batch_start(self, trainer, module, batch, index):
             shapes.append([batch[0].shape])
             layer = module.model.encoder.encoder.layer[0]
-            self.hook = layer.register_forward_hook(lambda _, inputs, output: shapes[-1].append(inputs[0].shape))
+            self.watch = mock.patch.object(layer, "forward", wraps=layer.forward)
+            self.forward = self.watch.start()
 
         def on_train_batch_end(self, *_):
-            self.hook.remove()
+            shapes[-1].append(self.forward.call_args.args[0].shape)
+            self.watch.stop()
 
     run("bert_reviews", "32-true", default_job | {"model.dropout": 0.0}, callbacks=[Shapes()])
     assert len(shapes) == 113 and len({(step[0], step[-1]) for step in shapes}) <= 12
 
 
 @pytest.mark.parametrize("experiment", ["bert_reviews", "deepfm_criteo"])
-def test_compile_trains_as_the_eager_run_or_says_once_that_it_cannot(run, device, experiment):
+def test_compile_trains_as_the_eager_run_or_says_once_that_it_cannot(run, device, experiment, capfd):
     job = {"export.formats": [], "trainer.max_steps": 8}
     eager = run(experiment, "16-mixed", job, into="eager")
     compiled = run(experiment, "16-mixed", job | {"compile": True})
     assert compiled["test"]["loss"] == pytest.approx(eager["test"]["loss"], abs=5e-3)
     # Inductor writes no code for the simulated device.
-    warnings = [warning for warning in compiled["warnings"] if "compile=true" in warning]
+    warnings = [line for line in capfd.readouterr().err.splitlines() if "compile=true" in line]
     assert ["InductorError" in warning for warning in warnings] == ([] if device.type == "cuda" else [True])

@@ -51,9 +51,8 @@ def test_only_real_tokens_are_computed(family):
 
 
 @each_family
-def test_hidden_states_and_no_mask(family):
+def test_no_mask(family):
     stock, unpadded = stock_and_unpadded(family, "AutoModel")
-    assert_same(unpadded, stock, {**batch_of(MASKS["holes"]), "output_hidden_states": True})
     assert_same(unpadded, stock, {"input_ids": batch_of()["input_ids"]})
 
 

@@ -185,6 +185,39 @@ def test_a_wrapper_that_another_tool_adds_later_is_seen_through_and_kept():
     assert model(**batch_of()).last_hidden_state.equal(stock(**batch_of()).last_hidden_state)
 
 
+@pytest.mark.parametrize("kind", ["AutoModel", "AutoModelForMaskedLM"])
+def test_a_copy_made_after_accelerates_prepare_is_unpadded_and_uses_its_own_weights(kind):
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+
+    stock, model = stock_and_unpadded(kind=kind)
+    try:
+        accelerator = Accelerator(mixed_precision="bf16", cpu=True)
+        duplicate = copy.deepcopy(accelerator.prepare(model))
+        before = model(**batch_of())[0]
+        torch.nn.init.normal_(model.get_input_embeddings().weight)
+        assert duplicate(**batch_of())[0].equal(before) and not model(**batch_of())[0].equal(before)
+        assert inspect.signature(duplicate.forward) == inspect.signature(stock.forward)
+        duplicate = accelerator.unwrap_model(duplicate, keep_fp32_wrapper=False)
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+    assert tokens_computed(duplicate, batch_of()) == REAL_TOKENS
+    assert remove_unpadding(duplicate)(**batch_of())[0].equal(stock(**batch_of())[0])
+    assert is_unpadded(model) and not is_unpadded(duplicate)
+
+
+def test_a_hook_on_a_layer_gets_the_padded_batch():
+    seen = []
+    stock, unpadded = stock_and_unpadded()
+    with pytest.warns(FineTuneWarning, match="a hook on one of its layers"):
+        for model in (stock, unpadded):
+            with model.bert.encoder.layer[0].register_forward_hook(lambda _, inputs, output: seen.append(output)):
+                model(**batch_of())
+    torch.testing.assert_close(*seen)
+    unpadded.enable_input_require_grads()
+    assert tokens_computed(unpadded, batch_of()) == REAL_TOKENS
+
+
 def test_a_name_is_not_a_model():
     with pytest.raises(ConfigError, match="not a str"):
         unpad("bert-base-uncased")
@@ -197,6 +230,7 @@ def test_a_name_is_not_a_model():
         ({"attention_mask": batch_of()["attention_mask"] * 2}, "other than 0 and 1"),
         ({"attention_mask": None, "position_ids": torch.arange(12)[None] % 6}, "already packed"),
         ({"output_attentions": True}, "output_attentions"),
+        ({"output_hidden_states": True}, "output_hidden_states"),
         (batch_of(MASKS["empty row"]), "no real token"),
     ],
 )

@@ -39,6 +39,7 @@ def test_a_fit_ends_with_the_weights_of_the_stock_model(family):
 
 def test_a_cut_inside_the_encoder_is_still_named():
     _, unpadded = stock_and_unpadded()
-    unpadded.bert.encoder.layer[0].register_forward_hook(lambda module, inputs, output: output.detach())
+    layer = unpadded.bert.encoder.layer[0]
+    layer.forward = lambda *args, **kwargs: type(layer).forward(layer, *args, **kwargs).detach()
     with pytest.raises(GradientError, match=r"bert\.embeddings"):
         validate_and_fit(unpadded)

@@ -1,6 +1,7 @@
 """Tiny random models of each family, batches for them, and the comparison with the stock model."""
 
 import copy
+from unittest import mock
 
 import torch
 import transformers
@@ -75,7 +76,6 @@ def outputs_and_gradients(model, batch):
     found = {name: output[name] for name in ("logits", "pooler_output") if name in output}
     if "last_hidden_state" in output:
         found["last_hidden_state"] = output.last_hidden_state[real]
-    found |= {f"hidden_states.{index}": each[real] for index, each in enumerate(output.hidden_states or ())}
     generator = torch.Generator().manual_seed(2)
     sum((each * torch.randn(each.shape, generator=generator).to(each)).sum() for each in found.values()).backward()
     return found | {name: weight.grad for name, weight in model.named_parameters()}
@@ -96,8 +96,7 @@ def assert_roughly_same(actual, expected, tolerance):
 
 def tokens_computed(model, batch):
     """How many positions the first layer norm, that of the embeddings, is given."""
-    seen = []
     first = next(module for module in model.modules() if isinstance(module, torch.nn.LayerNorm))
-    with first.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[:2].numel())):
+    with mock.patch.object(first, "forward", wraps=first.forward) as forward:  # A hook would get the stock path.
         model(**batch)
-    return seen[-1]
+    return forward.call_args.args[0].shape[:2].numel()
