@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.export.graph_signature import InputKind
 
 from lightning_finetune.export.assumptions import probe_beyond_assumptions
 from lightning_finetune.export.diagnosis import RouteError, line_of
@@ -116,9 +117,25 @@ def routes_through_torch_export(save: Save) -> tuple[Route, ...]:
     return tuple(Route(name, partial(_unless_hopeless, write)) for name, write in writers.items())
 
 
+def _keep_only_the_model(program: Any) -> None:
+    """Take out the paths of this machine, the example's values, and the buffers that are never read."""
+    for part in program.graph_module.modules():
+        for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)
+    # With no example at all, the loaded file would not check the sizes of its inputs.
+    program.example_inputs = tuple(map(torch.zeros_like, program.example_inputs[0])), {}
+    specs = program.graph_signature.input_specs
+    for node, spec in list(zip(program.graph.find_nodes(op="placeholder"), specs, strict=True)):
+        if spec.kind in (InputKind.BUFFER, InputKind.CONSTANT_TENSOR) and not node.users:
+            program.graph.erase_node(node)
+            specs.remove(spec)
+            for stored in (program.state_dict, program.constants):
+                stored.pop(spec.target, None)
+    program.graph_module.recompile()
+
+
 def _save_pt2(job: Job, program: Any, path: Path) -> None:
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # It holds the paths of this machine.
+    _keep_only_the_model(program)
     job.note_operators(lambda: program.graph)
     save_program(program, path)
 

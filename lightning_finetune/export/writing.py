@@ -1,6 +1,7 @@
 """Saves captured models so that a full disk is an OSError. Left to itself, torch's writer aborts the process."""
 
 import io
+import tempfile
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from torch import nn
 
 from lightning_finetune.autograd.nested import tensors_in
 from lightning_finetune.torchscript import access
+from lightning_finetune.torchscript.pruning import copy_pruned
 
 # Saving by way of memory takes three times the file's size. An archive is its tensors, and less than this of code.
 _SMALL_BYTES = 2**25
@@ -17,10 +19,19 @@ _BLOCK = bytes(2**20)
 
 
 def save_archive(module: Any, path: Path, model: nn.Module) -> None:
-    """Save a TorchScript module that was captured from `model`."""
+    """Save a TorchScript module that was captured from `model`, with only what its code reads."""
     attributes = (tensor for part in model.modules() for tensor in tensors_in(vars(part)))
     tensors = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers(), attributes)}
     size = sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        whole = Path(folder, "whole.pt")
+        _save_module(module, whole, size)
+        holds_unread_values = copy_pruned(whole, path)
+    if holds_unread_values:
+        _save_module(access.load(path), path, size)
+
+
+def _save_module(module: Any, path: Path, size: int) -> None:
     with path.open("wb") as file:
         if size < _SMALL_BYTES:
             access.save(module, file)
