@@ -4,7 +4,7 @@ import io
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
@@ -85,7 +85,7 @@ def warning_if_it_fails(consequence: str) -> Iterator[None]:
 
 
 @contextmanager
-def own_warnings(*, show: bool = True) -> Iterator[list[str]]:
+def own_warnings(*, show: bool = True, censor: Callable[[str], str] = str) -> Iterator[list[str]]:
     """Yield a list that gathers this package's warnings, each once."""
     messages: list[str] = []
     show_other = warnings.showwarning
@@ -93,10 +93,10 @@ def own_warnings(*, show: bool = True) -> Iterator[list[str]]:
     def handle(message: Warning | str, category: type[Warning], *details: Any, **more: Any) -> None:
         if not issubclass(category, FineTuneWarning):
             show_other(message, category, *details, **more)
-        elif str(message) not in messages:
-            messages.append(str(message))
+        elif (text := censor(str(message))) not in messages:
+            messages.append(text)
             if show:
-                say(f"Warning: {message}")
+                say(f"Warning: {text}")
 
     with warnings.catch_warnings():
         warnings.simplefilter("always", FineTuneWarning, append=True)

@@ -1,18 +1,23 @@
 """A sweep: what its jobs give the sweeper, and how their outcomes come back from wherever a launcher ran them."""
 
 import json
+import os
+import re
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf, read_write
 
 from lightning_finetune import console
 from lightning_finetune.atomic import write_text
+from lightning_finetune.own_words import own_words
 from lightning_finetune.report.sweep import Job, comparison_lines, write_comparison
+from lightning_finetune.run.credentials import Credentials
 
 PAGE = "sweep.html"
 
@@ -52,6 +57,7 @@ class BeginSweep(Callback):
     def on_multirun_start(self, config: DictConfig, **more: Any) -> None:
         if Sweep.current is not None:
             Sweep.current.begin(Path(config.hydra.sweep.dir))
+        _take_credentials_out(config)
         sweeper = config.hydra.sweeper
         if "max_failure_rate" not in sweeper:
             return
@@ -63,6 +69,39 @@ class BeginSweep(Callback):
                 sweeper.direction = "maximize"
                 overrides.append("hydra.sweeper.direction=maximize")  # Each job's config is composed anew from these.
             sweeper.max_failure_rate = 1.0
+
+
+def _take_credentials_out(config: DictConfig) -> None:
+    """Hydra saves this config, and Optuna its overrides. Each job's config is composed anew from the overrides."""
+    settings: Any = OmegaConf.to_container(config)
+    overrides = settings.pop("hydra")["overrides"]["task"]
+    credentials = Credentials(settings)
+    with read_write(config), read_write(config.hydra):
+        config.merge_with(credentials.hidden_in(settings))
+        config.hydra.overrides.task = [_by_variables(each, credentials, at) for at, each in enumerate(overrides)]
+        config.hydra.job.override_dirname = ",".join(credentials.hidden_in(overrides))
+
+
+def _by_variables(override: str, credentials: Credentials, number: int) -> str:
+    """The same override, which takes each of its secret texts from the environment."""
+    parsed = OverridesParser.create().parse_override(override)
+    if parsed.is_sweep_override():
+        return override
+    key, _, spelled = override.partition("=")
+    value = {parsed.key_or_group: parsed.value()}
+    for at, (text, shown) in enumerate(zip(_leaves(value), _leaves(credentials.hidden_in(value)), strict=True)):
+        if text != shown and "${" not in text:
+            os.environ[variable := f"LIGHTNING_FINETUNE_OVERRIDE_{number}_{at}"] = text
+            spelled = re.sub(rf"(?<![^\[,:'\" ]){re.escape(text)}(?![^\],}}'\" ])", f"${{oc.env:{variable}}}", spelled)
+    return f"{key}={spelled}" if spelled else override
+
+
+def _leaves(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(item)
+    else:
+        yield str(value)
 
 
 def value_for_sweeper(summary: Mapping[str, Any] | None, sweeper: DictConfig) -> float | None:
@@ -79,6 +118,6 @@ def compare(jobs: list[Job]) -> None:
     if any(job.summary for job in jobs):
         page = Path(jobs[0].sweep_folder) / PAGE
         with console.warning_if_it_fails(f"{page} is not written"):
-            write_comparison(page, jobs)
+            write_comparison(page, [job._replace(message=own_words(job.message)) for job in jobs])
             lines += f"\n\nCompared  {page}"
     console.show(lines)

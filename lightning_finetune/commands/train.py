@@ -24,6 +24,7 @@ from lightning_finetune.commands.sweep import PAGE, Sweep, compare, value_for_sw
 from lightning_finetune.errors import ConfigError, FineTuneError
 from lightning_finetune.report.sweep import Job
 from lightning_finetune.run.cluster import speaks_for_the_job
+from lightning_finetune.run.credentials import Credentials
 from lightning_finetune.run.settings import CONFIG_FOLDER, Settings, check_settings
 
 if TYPE_CHECKING:
@@ -89,7 +90,9 @@ class _Command:
     def _job_of_sweep(self, config: DictConfig, hydra_config: Any) -> float | None:
         """Under a launcher this runs in another process, on a copy of the command."""
         console.print_any_letter()
-        job = Job(hydra_config.job.num, list(hydra_config.overrides.task), hydra_config.sweep.dir)
+        censor = Credentials(cast(Settings, OmegaConf.to_container(config))).hidden_in
+        overrides = censor(OmegaConf.to_container(hydra_config.overrides.task))
+        job = Job(hydra_config.job.num, overrides, hydra_config.sweep.dir)
         try:
             if speaks_for_the_job():
                 console.say(f"\nJob {job.number}: {' '.join(job.overrides)}")
@@ -113,7 +116,7 @@ class _Command:
             raise
         self.status = self.status or job.status
         with console.own_warnings():
-            self.sweep.record(job)
+            self.sweep.record(job._replace(message=censor(job.message)))
         return value_for_sweeper(job.summary, hydra_config.sweeper)
 
     def _settings(self, config: DictConfig) -> Settings:

@@ -13,6 +13,7 @@ from lightning_finetune.atomic import require_replaceable, write_text
 from lightning_finetune.console import progress_bar
 from lightning_finetune.errors import ConfigError, FineTuneError, FineTuneWarning
 from lightning_finetune.own_files import is_evaluation
+from lightning_finetune.own_words import quoting_no_row
 from lightning_finetune.prediction.labelled import LabelledFile, read_labelled
 from lightning_finetune.prediction.served import ServedModel
 from lightning_finetune.report.figures import aligned, interval_lines, score_table
@@ -57,17 +58,18 @@ def evaluate(model: ServedModel, file: LabelledFile, output: Path | None, *, pro
         "baselines": {task.constant_baseline: task.score(targets, task.constant_estimates(targets, targets))},
         "warnings": warned,
     }
+    stored = quoting_no_row(result)
     if output is not None:
         weights = model.config.get("class_weights")
         tested = Tested(targets, estimates, rows.describe, understood.__getitem__, class_weights=weights)
         base = f" (from {result['model']['base']})" if result["model"]["base"] else ""
         with _writing(output):
-            write_text(output / "result.json", json.dumps(result, indent=2) + "\n", is_evaluation)
+            write_text(output / "result.json", json.dumps(stored, indent=2) + "\n", is_evaluation)
             places = ((file.path.name, *row) for row in rows.dropped)
             write_report(
                 output / "report.html", f"{model.path}{base} on {file.path.name}", result, task, tested, places
             )
-    return result
+    return stored
 
 
 def closing_lines(result: Mapping[str, Any], task: Task, output: Path | None) -> str:

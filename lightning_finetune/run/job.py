@@ -23,6 +23,7 @@ from lightning_finetune.report.sections import Tested
 from lightning_finetune.run import ranks, summary
 from lightning_finetune.run.baselines import Maker, baseline_scores, baselines_of_the_untrained
 from lightning_finetune.run.checkpoints import ending_on_signals
+from lightning_finetune.run.credentials import Credentials
 from lightning_finetune.run.delivery import add_late_formats, class_weights, compare_files, seal_model_folder
 from lightning_finetune.run.devices import Hardware
 from lightning_finetune.run.heads import head_remark, model_with_head
@@ -51,7 +52,8 @@ def run(settings: Settings, hardware: Hardware) -> dict[str, Any] | None:
     # For a model of the user's own too: on a GPU, transformers would download kernels and run them.
     os.environ.setdefault("USE_HUB_KERNELS", "0")
     ranks.connect(hardware)
-    with console.own_warnings(show=ranks.is_first()) as warned, ExitStack() as until_the_end:
+    censor = Credentials(settings).hidden_in
+    with console.own_warnings(show=ranks.is_first(), censor=censor) as warned, ExitStack() as until_the_end:
         _quieten_libraries()
         ranks.on_all(lambda: require_precision(settings["precision"]["mode"], hardware))
         ranks.on_first(lambda: refuse_used_folder(settings))
@@ -88,7 +90,7 @@ def run(settings: Settings, hardware: Hardware) -> dict[str, Any] | None:
             _fit_and_test(training, data, folder.last_checkpoint if resuming else None)
 
             def result_so_far() -> dict[str, Any]:
-                return full_result(data, training, precision) | {"warnings": warned, "config": settings}
+                return full_result(data, training, precision) | {"warnings": warned, "config": censor(settings)}
 
             # The scores must outlast a crash or a kill in an export.
             ranks.on_first(lambda: _save_result(result_so_far(), folder))

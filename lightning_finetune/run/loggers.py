@@ -2,12 +2,14 @@
 
 import inspect
 import os
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from lightning.pytorch.loggers import Logger, MLFlowLogger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.loggers.logger import DummyLogger
@@ -16,13 +18,15 @@ from lightning_finetune.dotted_keys import flatten
 from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.extras import import_extra
 from lightning_finetune.run import ranks
+from lightning_finetune.run.credentials import Credentials, without_credentials
 from lightning_finetune.run.instantiate import build, factory
 from lightning_finetune.run.settings import Settings
 
 # Each is also the name of its extra, and of its choice for logger=.
 _MODULE_OF_LOGGER = {"TensorBoardLogger": "tensorboard", "WandbLogger": "wandb", "MLFlowLogger": "mlflow"}
 _NO_TELEMETRY = {
-    "wandb": {"WANDB_ERROR_REPORTING": "false"},
+    # It would also upload what the terminal shows, and a message there may quote a row.
+    "wandb": {"WANDB_ERROR_REPORTING": "false", "WANDB_CONSOLE": "off"},
     "mlflow": {"MLFLOW_DISABLE_TELEMETRY": "true"},
 }
 _LOGS = "logs"
@@ -61,7 +65,6 @@ def _defaults(target: Callable[..., Any], section: Settings, root: Path) -> Sett
     if target is WandbLogger:
         return {"save_dir": str(logs), "name": root.as_posix()}
     if target is MLFlowLogger:
-        # The variable is read here and not in the config, which is stored: it may hold a password.
         place = section.get("tracking_uri") or os.environ.get("MLFLOW_TRACKING_URI")
         return {"run_name": root.as_posix(), "tracking_uri": place or f"sqlite:///{(logs / 'mlflow.db').as_posix()}"}
     parameters = inspect.signature(target).parameters
@@ -96,17 +99,17 @@ def logging_to(logger: Logger | None, settings: Settings) -> Iterator[None]:
 
 
 def _start(logger: Logger, settings: Settings) -> None:
-    with _starting():
+    # W&B records the command line as it starts.
+    with _starting(), mock.patch.object(sys, "argv", Credentials(settings).hidden_in(sys.argv)):
         if isinstance(logger, WandbLogger):
             Path(logger.save_dir or ".").mkdir(parents=True, exist_ok=True)
-        logger.log_hyperparams(_as_parameters(settings))
+        logger.log_hyperparams(_as_parameters(without_credentials(settings)))
     fuse = _Fuse()
     for name in ("log_hyperparams", "log_metrics", "save", "finalize"):
         setattr(logger, name, fuse.guard(getattr(logger, name)))
 
 
 def _as_parameters(settings: Settings) -> dict[str, Any]:
-    # A logger's own settings may hold its key.
     return flatten({section: value for section, value in settings.items() if section != "logger"})
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning_finetune.atomic import write_text
 from lightning_finetune.data.task import TaskData
+from lightning_finetune.own_words import quoting_no_row
 from lightning_finetune.report.markup import thinned
 from lightning_finetune.run.delivery import earlier_exports
 from lightning_finetune.run.exports import RunExport
@@ -17,7 +18,7 @@ _FORMAT_VERSION = 1
 
 
 def write_result(path: Path, result: dict[str, Any]) -> None:
-    write_text(path, json.dumps({"format_version": _FORMAT_VERSION, **result}, indent=2) + "\n")
+    write_text(path, json.dumps({"format_version": _FORMAT_VERSION, **quoting_no_row(result)}, indent=2) + "\n")
 
 
 def full_result(data: TaskData, training: Training, precision: str) -> dict[str, Any]:

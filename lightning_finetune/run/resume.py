@@ -7,6 +7,7 @@ from typing import Any
 from lightning_finetune.dotted_keys import flatten
 from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.models import saved as saved_models
+from lightning_finetune.run.credentials import is_hidden, without_credentials
 from lightning_finetune.run.devices import Hardware
 from lightning_finetune.run.output import OutputFolder
 from lightning_finetune.run.settings import PATH_KEYS, Settings
@@ -40,7 +41,8 @@ _HARMLESS = (
 
 
 def record_of(settings: Settings, hardware: Hardware, precision: str, data_fingerprint: str) -> dict[str, Any]:
-    values = flatten({section: settings[section] for section in _DECISIVE_SECTIONS})
+    stored = without_credentials(settings)
+    values = flatten({section: stored[section] for section in _DECISIVE_SECTIONS})
     values = {key: value for key, value in values.items() if key not in (*_PLACES, *_OF_NO_CONSEQUENCE)}
     if (name := values.get("model.name")) and isinstance(name, str):
         values["model.name"] = Path(name).as_posix()
@@ -65,7 +67,10 @@ def check_resumable(folder: OutputFolder, record: dict[str, Any]) -> None:
     changes = {
         key: f"{key} was {before.get(key, 'not set')} and is now {now.get(key, 'not set')}"
         for key in before | now
-        if before.get(key) != now.get(key) and key not in _NAMING_THE_TASK
+        # A key or a token may be renewed. The first two releases stored it in clear.
+        if before.get(key) != now.get(key)
+        and key not in _NAMING_THE_TASK
+        and not (is_hidden(now.get(key)) or is_hidden(without_credentials({key: before.get(key)})))
     }
     decisive = [change for key, change in changes.items() if key not in _HARMLESS]
     if saved["data_fingerprint"] != record["data_fingerprint"]:

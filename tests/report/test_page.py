@@ -32,7 +32,10 @@ def test_the_report_shows_the_run_and_keeps_text_as_text(command, quick):
     assert f"this model|{run.result['test']['macro_f1']:.3f}|0.800" in cells
     assert f"{label}|0|6|good|0|24" in cells, "the confusion matrix of a model that says good to everything"
     assert "good|0.800|1.000|0.889|24|192" in cells
-    assert "<i>.csv|6|the text is blank" in cells and all(warning in cells for warning in run.result["warnings"])
+    assert "<i>.csv|6|the text is blank" in cells
+    assert all(
+        line.removeprefix("Warning: ") in cells for line in run.output.splitlines() if line.startswith("Warning: ")
+    )
 
 
 def test_a_chart_leaves_out_what_is_not_finite_and_stays_small():

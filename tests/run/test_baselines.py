@@ -32,7 +32,8 @@ def test_the_result_is_there_before_the_baselines_and_one_that_fails_is_a_warnin
     run = command(*quick, "trainer.max_steps=1")
     assert seen[0]["test"] == run.result["test"] and list(run.result["baselines"]) == ["majority", "frozen_encoder"]
     assert "Scoring the TF-IDF baseline" in run.output
-    assert "The TF-IDF baseline is left out. MemoryError: 5.6 GB" in run.result["warnings"]
+    assert "The TF-IDF baseline is left out. MemoryError: 5.6 GB" in run.output
+    assert any("baseline is left out" in warning for warning in run.result["warnings"])
 
 
 def test_a_users_own_code_that_fails_after_training_is_a_warning(command, quick, monkeypatch):
@@ -41,7 +42,7 @@ def test_a_users_own_code_that_fails_after_training_is_a_warning(command, quick,
     monkeypatch.setattr("lightning_finetune.run.baselines.frozen_encoder_baseline", fail)
     run = command(*quick, "trainer.max_steps=1")
     assert "majority" in run.result["baselines"] and "Report  " not in run.output
-    assert sum("5.6 GB" in warning for warning in run.result["warnings"]) == 3
+    assert run.output.count("5.6 GB") == 3
 
 
 @pytest.mark.slow

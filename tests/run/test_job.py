@@ -147,7 +147,7 @@ def test_tensorboard_and_no_logger(command, quick):
 
 def test_a_poor_model_and_truncation_are_warned_of(command, quick):
     run = command(*quick, "trainer.max_steps=4", "data.max_length=5", "data.class_weights=none")
-    for expected in ("predicts only one class, 'good'", "loses to the TF-IDF baseline", "are truncated to 5 tokens"):
+    for expected in ("predicts only one class", "loses to the TF-IDF baseline", "are truncated to 5 tokens"):
         assert expected in run.output and any(expected in warning for warning in run.result["warnings"])
 
 
@@ -193,7 +193,8 @@ def test_a_failed_export_keeps_the_weights_and_resume_makes_up_for_it(command, q
         broken.setattr(export_callback, "export_gathered", refuse)
         failed = command(*arguments, status=1)
     scores = failed.result["test"]
-    assert "No route holds." in failed.result["export"]["torchscript"]["error"] and "resume=true" in failed.output
+    assert "error" in failed.result["export"]["torchscript"] and "resume=true" in failed.output
+    assert "No route holds." in (failed.folder / "report.html").read_text()
     assert not (failed.folder / "model" / "model.pt").exists()
 
     again = command(*arguments, "resume=true")

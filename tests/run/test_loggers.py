@@ -55,9 +55,10 @@ def test_tensorboard_gets_them_for_its_table_of_runs(command, quick):
 
 def test_a_logger_that_fails_on_the_way_is_one_warning(command, quick, monkeypatch):
     monkeypatch.setattr(LosesItsServer, "calls", 0)
-    result = command(*quick, "baselines=false", f"logger._target_={__name__}.LosesItsServer").result
-    assert sum("the server is gone" in warning for warning in result["warnings"]) == LosesItsServer.calls == 1
-    assert result["training"]["steps"] == 16
+    run = command(*quick, "baselines=false", f"logger._target_={__name__}.LosesItsServer")
+    assert run.output.count("the server is gone") == LosesItsServer.calls == 1
+    assert any("The logger failed" in warning for warning in run.result["warnings"])
+    assert run.result["training"]["steps"] == 16
 
 
 @pytest.mark.parametrize("name", ["wandb", "mlflow"])

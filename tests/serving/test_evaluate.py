@@ -98,10 +98,10 @@ def test_unknown_labels_are_named_and_other_spellings_are_not(classifier, tmp_pa
     rows, model = tiny.review_rows(40, seed=2), Predictor(classifier.folder / "model")
     plain = model.evaluate(tiny.write_csv(tmp_path / "plain.csv", rows))
     changed = [*((text, label.upper()) for text, label in rows), ("the tea", "so-so"), ("the box", "so-so")]
-    with pytest.warns(FineTuneWarning):
+    with pytest.warns(FineTuneWarning, match=r"'so-so' \(2\). 2 of 42 rows are left out"):
         result = model.evaluate(tiny.write_csv(tmp_path / "changed.csv", changed))
     assert result["test"] == plain["test"] and result["data"]["unknown_labels"] == {"so-so": 2}
-    assert "'so-so' (2). 2 of 42 rows are left out" in result["warnings"][-1]
+    assert "left out of the scores" in result["warnings"][-1]
     with pytest.raises(DataError, match="mostly has labels that the model does not know"):
         model.evaluate(tiny.write_csv(tmp_path / "other.csv", [(text, f"{label}ish") for text, label in rows]))
 

@@ -1,0 +1,115 @@
+"""Keys, tokens and passwords, which a run uses and never stores."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from lightning_finetune.dotted_keys import flatten
+from lightning_finetune.run.settings import RULES
+
+HIDDEN = "[hidden]"
+
+_SECRET_NAME = re.compile(
+    r"(secret(?!ar)|passw(or)?d|passphrase|credential|authorization|cookie|webhook)"
+    r"|(^|_|api|access|auth|private|hub|hf)(key|token)(_?\d+|_id)?$"
+    r"|(^|_)(api_keys|auth|pass|pwd|pat|sig|signature|dsn|jwt|bearer)$"
+)
+# A tokenizer's own tokens, the keys of a mapping, and the shell's folder.
+_PLAIN_NAME = re.compile(
+    r"(^|_)(pad|unk|cls|sep|mask|bos|eos|per|label|text|input|output|target|sort|group|metric|monitor|state)"
+    r"_(key|token)(_id)?$"
+)
+_URL = re.compile(r"(?P<scheme>\b[a-z][\w+]*://)(?P<user>[^\s'\"]*@)?(?P<host>[^\s/?#'\",}]*)(?P<rest>[^\s'\",}]*)")
+_ASSIGNMENT = re.compile(
+    r"""(?P<start>(?<![\w-])(?P<name>[\w-]+)['"]?(=|: ?))(?P<value>'[^']*'|"[^"]*"|\[[^]]*]|[^\s,;&{}]+)"""
+)
+_KNOWN_SHAPE = re.compile(
+    r"\b(Bearer +|hf_(?=\w{30})|sk-(?=\S{20})|gh[pousr]_|github_pat_|glpat-|xox[a-z]-)[\w.+/=-]{8,}"
+)
+# A shorter secret is hidden under its own key only: it could be a part of any text.
+_SHORTEST_TO_SEARCH = 6
+
+
+class Credentials:
+    """Those of some settings and of the environment. A name tells them, or their shape, their source or their URL."""
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        variables = {name: value for name, value in os.environ.items() if name != "PWD"}
+        found = {*map(str, _secrets_in([settings, variables])), *_taken_from(variables, settings)}
+        self._known = sorted((each for each in found if len(each) >= _SHORTEST_TO_SEARCH), key=len, reverse=True)
+
+    def hidden_in(self, value: Any, name: str = "", is_secret: bool = False) -> Any:
+        """A text, or a copy of nested settings, with none of them left."""
+        if isinstance(value, Mapping | list):
+            items = {key: self.hidden_in(item, str(key), secret) for key, item, secret in _items(value, is_secret)}
+            return items if isinstance(value, Mapping) else list(items.values())
+        if is_secret and _could_be_secret(value):
+            return HIDDEN
+        if not isinstance(value, str) or name == "_target_":
+            return value
+        for secret in self._known:
+            value = value.replace(secret, HIDDEN)
+        value = _URL.sub(_without_login, _KNOWN_SHAPE.sub(HIDDEN, value))
+        return _without_assigned(value)
+
+
+def without_credentials(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings as they may be stored."""
+    return dict(Credentials(settings).hidden_in(settings))
+
+
+def is_hidden(value: Any) -> bool:
+    """Whether a stored setting lacks a part, and so cannot be compared."""
+    return HIDDEN in str(value)
+
+
+def _names_a_secret(name: str) -> bool:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", "_", name).lower()
+    return bool(_SECRET_NAME.search(words)) and not _PLAIN_NAME.search(words)
+
+
+def _could_be_secret(value: Any) -> bool:
+    return type(value) in (str, int) and value != ""
+
+
+def _items(value: Mapping[Any, Any] | list[Any], is_secret: bool) -> Iterator[tuple[Any, Any, bool]]:
+    """All that lies under a secret's name is secret. An entry of callbacks, regularize or unfreeze has any name."""
+    if isinstance(value, Mapping) and ("_target_" in value or "pattern" in value):
+        is_secret = False
+    for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+        yield key, item, is_secret or _names_a_secret(str(key))
+
+
+def _secrets_in(value: Any, is_secret: bool = False) -> Iterator[Any]:
+    if isinstance(value, Mapping | list):
+        for _, item, secret in _items(value, is_secret):
+            yield from _secrets_in(item, secret)
+    elif is_secret and _could_be_secret(value):
+        yield value
+    elif isinstance(value, str):
+        yield from ((url["user"] or "").partition(":")[2].removesuffix("@") for url in _URL.finditer(value))
+
+
+def _taken_from(variables: Mapping[str, str], settings: Mapping[str, Any]) -> set[str]:
+    """What a user's own setting has from the environment is secret under any name, unless the run shows it anyway."""
+    texts = {key: value for key, value in flatten(settings).items() if isinstance(value, str)}
+    shown = " ".join(text for key, text in texts.items() if key in RULES)
+    return {text for text in set(texts.values()) & set(variables.values()) if text not in shown}
+
+
+def _without_login(url: re.Match[str]) -> str:
+    """The path of a web address can be the key itself, as a chat's hook is, so only one to a file stays."""
+    path, mark, _ = url["rest"].partition("?")
+    if url["scheme"].startswith("http") and path.strip("/") and not re.search(r"\.[a-z]\w{0,11}$", path):
+        path = f"/{HIDDEN}"
+    return f"{url['scheme']}{f'{HIDDEN}@' if url['user'] else ''}{url['host']}{path}{mark and f'?{HIDDEN}'}"
+
+
+def _without_assigned(text: str) -> str:
+    """As in an override, a header or a connection string."""
+
+    def replaced(pair: re.Match[str]) -> str:
+        return pair["start"] + (HIDDEN if _names_a_secret(pair["name"]) else _without_assigned(pair["value"]))
+
+    return _ASSIGNMENT.sub(replaced, text)
