@@ -7,6 +7,8 @@ task: null
 text_column: null
 label_column: null
 tag_names: null
+unlabelled: null
+blank_is_no: null
 encoding: null
 max_rows: null
 validation_fraction: 0.1

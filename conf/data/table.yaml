@@ -8,6 +8,8 @@ label_column: null
 sparse_columns: null
 dense_columns: null
 positive_from: null
+unlabelled: null
+blank_is_no: null
 min_count: 2
 encoding: null
 max_rows: null

@@ -11,6 +11,7 @@ from lightning_finetune.data.encoders.features import Features
 from lightning_finetune.data.encoders.table import TableRows
 from lightning_finetune.data.encoders.text import SEPARATOR
 from lightning_finetune.tasks import Task
+from lightning_finetune.tasks.base import ragged
 
 # From rows to the matrix of their features.
 MatrixOfRows = Callable[[np.ndarray], Any]
@@ -45,13 +46,34 @@ def capped(rows: np.ndarray, most: int = _MOST_ROWS) -> np.ndarray:
 
 
 def constant_baseline(rows: Rows) -> Baseline:
-    training_targets = rows.targets[rows.splits["train"]]
+    return Baseline(rows.task.with_choices(_constant_choices(rows)), _constant_estimates(rows, rows.splits["test"]))
 
-    def estimates(split: str) -> np.ndarray:
-        return rows.task.constant_estimates(training_targets, rows.targets[rows.splits[split]])
 
-    task = _tuned(rows, rows.splits["validation"], estimates("validation")) if rows.has_rows_to_choose_on else rows.task
-    return Baseline(task, estimates("test"))
+def stored_constant(rows: Rows) -> dict[str, Any]:
+    """What it takes to score the constant baseline on other rows, as JSON values."""
+    (estimate,) = _constant_estimates(rows, rows.splits["train"][:1])
+    estimate = np.asarray(estimate[0] if rows.task.tags_words else estimate)
+    return {"estimate": estimate.tolist(), "choices": _constant_choices(rows)}
+
+
+def restored_constant(stored: Mapping[str, Any], task: Task, targets: np.ndarray) -> Baseline:
+    """The constant baseline of a finished run, for rows with these targets."""
+    one = np.array([stored["estimate"]])
+    estimates = (
+        ragged([one.repeat(len(words), 0) for words in targets]) if task.tags_words else one.repeat(len(targets), 0)
+    )
+    return Baseline(task.with_choices(stored["choices"]), estimates)
+
+
+def _constant_estimates(rows: Rows, some: np.ndarray) -> np.ndarray:
+    return rows.task.constant_estimates(rows.targets[rows.splits["train"]], rows.targets[some])
+
+
+def _constant_choices(rows: Rows) -> dict[str, Any]:
+    if not rows.has_rows_to_choose_on:
+        return {}
+    validation = rows.splits["validation"]
+    return rows.task.choices(rows.targets[validation], _constant_estimates(rows, validation))
 
 
 def linear_baseline(rows: Rows, features: MatrixOfRows, settings: Sequence[Any], most: int = _MOST_ROWS) -> Baseline:
@@ -64,16 +86,14 @@ def linear_baseline(rows: Rows, features: MatrixOfRows, settings: Sequence[Any],
     best, best_value = None, None
     for model in rows.task.linear_models(features(train), rows.targets[train], settings):
         estimates = model(validation_matrix)
-        task = _tuned(rows, validation, estimates) if rows.has_rows_to_choose_on else rows.task
+        task = rows.task.with_choices(
+            rows.task.choices(rows.targets[validation], estimates) if rows.has_rows_to_choose_on else {}
+        )
         value = task.scores[task.score_names[0]].measure(rows.targets[validation], estimates)
         if best is None or (value is not None and main_score.is_better(value, best_value)):
             best, best_value = (task, model), value
     assert best is not None
     return Baseline(best[0], best[1](features(rows.splits["test"])))
-
-
-def _tuned(rows: Rows, validation: np.ndarray, estimates: np.ndarray) -> Task:
-    return rows.task.with_choices(rows.task.choices(rows.targets[validation], estimates))
 
 
 def tfidf_baseline(rows: Rows, texts: Sequence[str], is_pair: bool) -> Baseline:

@@ -5,18 +5,25 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from lightning_finetune.data.label_cells import LabelCells
 from lightning_finetune.data.reading import Row
 from lightning_finetune.data.strings import Labels
+from lightning_finetune.errors import DataError
+from lightning_finetune.old_runs import old_run
 from lightning_finetune.tasks import Classification, Task
 from lightning_finetune.tasks.base import LabelColumn, Objection
+from lightning_finetune.tasks.finding import find_task
+from lightning_finetune.tasks.marks import NO, unlabelled_marks
+from lightning_finetune.tasks.style import Style
 
 AnyFile = TypeVar("AnyFile", bound="LabelledRows")
+
+_STYLE_OF_OLD_RUNS = Style(unlabelled=[], has_codes=False, no_mark=NO, blank_is_no=True, may_be_thousands=False)
 
 
 class DroppedRow(NamedTuple):
@@ -42,9 +49,11 @@ class LabelledRows:
         parse: Callable[[list[str]], Any],
         keep: Callable[[Any], None],
         max_rows: int | None,
+        style: Style,
     ) -> None:
         """`parse` takes a row's cells, and raises a ValueError if they are unusable. `keep` gets what it returns."""
-        verdicts = _Verdicts((self.task or Classification).screen(self._sampled_cells(sample)))
+        self._sample = self._sampled_cells(sample)
+        verdicts = _Verdicts(self._screen(style))
         label_ids = array("q")
         self.dropped: list[DroppedRow] = []
         self.malformed = 0
@@ -69,13 +78,35 @@ class LabelledRows:
                 break
         self.cells = Labels(verdicts.kept, np.array(label_ids, dtype=np.int64))
 
-    def column(self, *, with_rejected: bool = False) -> LabelColumn:
+    def column(self, style: Style, *, with_rejected: bool = False) -> LabelColumn:
         counts = self.cells.counts() + self._rejected if with_rejected else self.cells.counts()
-        return LabelColumn(counts, self.label_cells.name, self.file)
+        return LabelColumn(counts, self.label_cells.name, self.file, style)
+
+    def has_the_rows_of(self, style: Style) -> bool:
+        """Whether reading the file in this style would keep the same rows."""
+        objection = self._screen(style)
+        return not any(map(objection, self.cells.names)) and all(map(objection, self._rejected))
+
+    def labels(self, task: type[Task], style: Style) -> Labels:
+        label_of_cell = {cell: self.label_cells.label(cell, style) for cell in self.cells.names}
+        settled = task.settle(self.column(style).mapped(lambda cell: [label_of_cell[cell]]))
+        return self.cells.renamed({cell: settled[label] for cell, label in label_of_cell.items()})
+
+    def require_most_rows(self, advice: str = "") -> None:
+        """Most rows of a table must be usable, but for those that nobody has labelled."""
+        kept, dropped = len(self.cells), self.dropped
+        if self.unparsed() > kept or not kept:
+            example = f" Line {dropped[0].line}: {dropped[0].reason}." if dropped else ""
+            raise DataError(
+                f"Only {kept:,} of {kept + len(dropped):,} rows of {self.file} can be used.{example}{advice}"
+            )
 
     def unparsed(self) -> int:
         """How many rows were dropped for another reason than an empty cell."""
         return sum("blank" not in row.reason and "missing" not in row.reason for row in self.dropped)
+
+    def _screen(self, style: Style) -> Objection:
+        return self.label_cells.screen(self.task or Classification, self._sample, style)
 
     def _sampled_cells(self, sample: Sequence[Row]) -> list[str]:
         cells = []
@@ -100,20 +131,53 @@ class _Verdicts(dict[str, int | str]):
         return self[cell]
 
 
-def read_for_their_task(
-    read: Callable[[type[Task] | None], Mapping[str, AnyFile]],
+@dataclass
+class Settled(Generic[AnyFile]):
+    """Files and their rows' labels, by split. The first file has settled the style."""
+
+    files: Mapping[str, AnyFile]
+    labels: dict[str, Labels]
+    task: type[Task]
+    style: Style
+
+    def config(self) -> dict[str, Any]:
+        """The keys of config.json by which evaluation reads labels as this run did."""
+        names = self.files["train"].label_cells.names
+        return {"label_column": names if len(names) > 1 else names[0], **self.style.config()}
+
+
+def read_and_settle(
+    read: Callable[[type[Task] | None, Style], Mapping[str, AnyFile]],
     task: type[Task] | None,
-    find_task: Callable[[LabelColumn], type[Task]],
-) -> tuple[Mapping[str, AnyFile], type[Task]]:
-    """A run's files by split, and the task. That decides which rows are usable, so finding it can take two reads."""
-    files = read(task)
-    if task := files["train"].task:
-        return files, task
-    columns = [file.column(with_rejected=True) for file in files.values()]
-    task = find_task(columns[0]._replace(counts=sum((column.counts for column in columns), Counter[str]())))
-    return (files if task is Classification else read(task)), task
+    style: Style,
+    find: Callable[[LabelColumn], type[Task]] = find_task,
+) -> Settled[AnyFile]:
+    """`style` has what the settings or an earlier training have settled. The first file settles the rest.
 
-
-def settled_labels(files: Sequence[LabelledRows], task: type[Task]) -> list[Labels]:
-    label_of_cell = task.settle([file.column() for file in files])
-    return [file.cells.renamed(label_of_cell) for file in files]
+    The task and the style decide which rows are usable, so finding them can take further reads.
+    """
+    style = _STYLE_OF_OLD_RUNS if old_run() else style
+    named, files = task, read(task, style)
+    first, *others = files.values()
+    if not (task := first.task):
+        marked = style.filled(unlabelled=unlabelled_marks(first.column(style)))
+        counts = sum((file.column(marked, with_rejected=True).counts for file in files.values()), Counter[str]())
+        task = find(first.column(marked)._replace(counts=counts))
+        if task is not Classification:
+            named, files = task, read(task, style)
+            first, *others = files.values()
+    style = first.label_cells.style_of(task, first.column(style))
+    # What is a label in the first file is one in the others, however rare it is there.
+    for_reading = style.filled(names=first.cells.names) if others and not old_run() else style
+    if not all(file.has_the_rows_of(for_reading) for file in files.values()):
+        files = read(named, for_reading)
+    labels, names = dict[str, Labels](), style.names
+    for split, file in files.items():
+        own = file.label_cells.style_of(task, file.column(replace(style, names=names))) if labels else style
+        labels[split] = file.labels(task, own)
+        if (found := task.names_of(labels[split].names)) is None:
+            continue
+        if names and not found:
+            raise DataError(f"{file.column(own)} gives no row a label, so there is nothing to score. Label its rows.")
+        names = list(dict.fromkeys([*(names or ()), *found]))
+    return Settled(files, labels, task, style)

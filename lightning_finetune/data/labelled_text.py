@@ -2,18 +2,20 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lightning_finetune.data.collecting import DroppedRow, settled_labels
+from lightning_finetune.data.collecting import DroppedRow, read_and_settle
 from lightning_finetune.data.label_cells import LabelCells, find_flags
 from lightning_finetune.data.reading import Table, find_column, find_label_column, find_text_column
 from lightning_finetune.data.reading.sentences import as_sentences
 from lightning_finetune.data.strings import Labels, Strings
 from lightning_finetune.data.text_columns import TextColumns, require_different, require_two_columns
-from lightning_finetune.data.text_files import TextReader, warn_of_text_left_out
+from lightning_finetune.data.text_files import TextFile, TextReader, warn_of_text_left_out
 from lightning_finetune.errors import FineTuneWarning
 from lightning_finetune.tasks import Classification, Task
 from lightning_finetune.tasks.finding import examine
+from lightning_finetune.tasks.style import Style
 from lightning_finetune.wording import listing
 
 
@@ -35,21 +37,27 @@ def read_labelled_text(
     label_column: str | int | None = None,
     encoding: str | None = None,
     max_rows: int | None = None,
+    unlabelled: Sequence[str | float] | None = None,
 ) -> LabelledText:
     """Read a table of texts and labels, in any format that `docs/data-files.md` lists.
 
     A column is given by its name, in any letter case, or by its position, counted from 1. One that is not given is
     found where the file leaves no doubt. Reading stops once `max_rows` rows are kept. A file that seems to hold more
-    than one text and one class in a row gives a warning.
+    than one text and one class in a row gives a warning. `unlabelled` are the labels that stand for none, such as -1.
     """
-    file = TextReader(text_column, label_column, encoding, max_rows).read(path, Classification, find=_two_columns)
-    column = file.column(with_rejected=True)
+
+    def read(task: type[Task] | None, style: Style) -> dict[str, TextFile]:
+        reader = TextReader(text_column, label_column, encoding, max_rows, style=style)
+        return {"train": reader.read(path, task, find=_two_columns)}
+
+    settled = read_and_settle(read, Classification, Style.of_settings(unlabelled))
+    file, labels = settled.files["train"], settled.labels["train"]
+    column = file.column(settled.style, with_rejected=True)
     tasks, reason = examine(column)
     if tasks != (Classification,):
         _warn_of_other_task(f"{column} {reason}", *(task.name for task in tasks if task is not Classification))
     if text_column is None:
         warn_of_text_left_out(file, "If the label depends on both, train with data.text_column=[FIRST,SECOND].")
-    (labels,) = settled_labels([file], Classification)
     return LabelledText(file.texts, labels, file.dropped, file.text_columns[0], file.label_cells.name)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from lightning_finetune.data import baselines
-from lightning_finetune.data.collecting import LabelledRows, read_for_their_task, settled_labels
+from lightning_finetune.data.collecting import LabelledRows, read_and_settle
 from lightning_finetune.data.encoders import features as encoding_rules
 from lightning_finetune.data.encoders.features import Features
 from lightning_finetune.data.encoders.table import TableEncoder, TableRows
@@ -27,6 +27,7 @@ from lightning_finetune.old_runs import old_run
 from lightning_finetune.tasks import Classification, Regression, Task
 from lightning_finetune.tasks.base import LabelColumn
 from lightning_finetune.tasks.finding import find_task
+from lightning_finetune.tasks.style import Style
 from lightning_finetune.wording import listing
 
 _NAME_THE_COLUMNS = "data.label_column=NAME 'data.sparse_columns=[A,B]' 'data.dense_columns=[C,D]'"
@@ -46,6 +47,8 @@ class TableData(TaskData):
         sparse_columns: Sequence[str | int] | None = None,
         dense_columns: Sequence[str | int] | None = None,
         positive_from: float | None = None,
+        unlabelled: Sequence[str | float] | None = None,
+        blank_is_no: bool | None = None,
         min_count: int = 2,
         encoding: str | None = None,
         max_rows: int | None = None,
@@ -71,12 +74,14 @@ class TableData(TaskData):
         self._label_columns = [str(name) for name in as_list(label_column)] or ["label"]
         self._sparse_columns = [str(name) for name in sparse_columns]
         self._dense_columns = [str(name) for name in dense_columns or []]
+        self._style = Style.of_settings(unlabelled, blank_is_no)
         self._sample, self._positive_from, self._min_count = sample, positive_from, min_count
         self._encoding, self._max_rows = encoding, max_rows
 
     def read(self) -> dict[str, Source]:
-        files, self._task_class = read_for_their_task(self._read_each_file, self._task_class, _find_task)
-        labels = settled_labels(list(files.values()), self._task_class)
+        settled = read_and_settle(self._read_each_file, self._task_class, self._style, _find_task)
+        files, self._task_class, self.label_config = settled.files, settled.task, settled.config()
+        labels = list(settled.labels.values())
         sources = {
             split: Source(file.file, each, file.label_cells.name, dropped=file.dropped)
             for (split, file), each in zip(files.items(), labels, strict=True)
@@ -85,7 +90,8 @@ class TableData(TaskData):
             self._mark_copies(sources)
         return sources
 
-    def _read_each_file(self, task: type[Task] | None) -> dict[str, LabelledRows]:
+    def _read_each_file(self, task: type[Task] | None, style: Style) -> dict[str, LabelledRows]:
+        self._style_of_reading = style
         # A value's code is the order in which its column first showed it.
         self._codes_of_column: list[dict[str, int]] = [{} for _ in self._sparse_columns]
         codes, numbers = array("i"), array("d")
@@ -175,14 +181,8 @@ class TableData(TaskData):
             codes.extend(known.setdefault(encoding_rules.category(row[0][at]), len(known)) for at, known in sparse)
             numbers.extend(row[1])
 
-        file.collect(rows, sample, parse, keep, self._max_rows)
-        kept, dropped = len(file.cells), file.dropped
-        if len(dropped) > kept or not kept:
-            example = f" Line {dropped[0].line}: {dropped[0].reason}." if dropped else ""
-            raise DataError(
-                f"Only {kept:,} of {kept + len(dropped):,} rows of {file.file} can be used.{example}\n"
-                "Check data.label_column, and move columns that hold words to data.sparse_columns."
-            )
+        file.collect(rows, sample, parse, keep, self._max_rows, self._style_of_reading)
+        file.require_most_rows("\nCheck data.label_column, and move columns that hold words to data.sparse_columns.")
 
     @property
     def has_two_classes(self) -> bool:

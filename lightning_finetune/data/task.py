@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -66,6 +66,8 @@ class TaskData(LightningDataModule, ABC):
     lengths: np.ndarray | None = None
     warn_of_overlap = True
     row_layout = RowLayout()
+    # The keys of config.json by which evaluation reads labels as `read` did.
+    label_config: Mapping[str, Any] = {}
 
     def __init__(
         self,

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 
 from lightning_finetune.data import baselines
-from lightning_finetune.data.collecting import read_for_their_task, settled_labels
+from lightning_finetune.data.collecting import read_and_settle
 from lightning_finetune.data.encoders import TextEncoder
 from lightning_finetune.data.reading.columns import Columns
 from lightning_finetune.data.samples import sample_columns
@@ -21,7 +22,7 @@ from lightning_finetune.data.text_files import TextFile, TextReader, warn_of_tex
 from lightning_finetune.data.tokenizers import find_tokenizer, warn_of_foreign_texts, word_tokenizer
 from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.tasks import Classification, Task
-from lightning_finetune.tasks.finding import find_task
+from lightning_finetune.tasks.style import Style
 
 _USUAL_MAX_LENGTH = 256
 _TRUNCATED_SHARE_TO_WARN = 0.1
@@ -43,6 +44,8 @@ class TextData(TaskData):
         text_column: Columns = None,
         label_column: Columns = None,
         tag_names: Sequence[str] | None = None,
+        unlabelled: Sequence[str | float] | None = None,
+        blank_is_no: bool | None = None,
         encoding: str | None = None,
         max_rows: int | None = None,
         max_length: int | None = None,
@@ -54,6 +57,7 @@ class TextData(TaskData):
         self._paths = given_paths(path, validation_path, test_path)
         self._reader = TextReader(text_column, label_column, encoding, max_rows, tag_names)
         self._max_length = max_length
+        self._style = Style.of_settings(unlabelled, blank_is_no)
         places = [tokenizer] if isinstance(tokenizer, str) else tokenizer or []
         self._tokenizer_places = [place for place in places if place]
         self._tokenizer_revision = tokenizer_revision
@@ -64,7 +68,8 @@ class TextData(TaskData):
         return self._read_files() if self._paths else self._read_sample()
 
     def _read_files(self) -> dict[str, Source]:
-        files, self._task_class = read_for_their_task(self._read_each_file, self._task_class, find_task)
+        settled = read_and_settle(self._read_each_file, self._task_class, self._style)
+        files, self._task_class, self.label_config = settled.files, settled.task, settled.config()
         first = files["train"]
         self._layout = first.layout
         self._encoder_class, self._text_columns, self._left_out = first.encoder, first.text_columns, first.left_out
@@ -74,9 +79,8 @@ class TextData(TaskData):
                 first, f"To read it too: 'data.text_column=[{together}]'. To do without: name the text column."
             )
         sources = {}
-        for (split, file), labels in zip(
-            files.items(), settled_labels(list(files.values()), self._task_class), strict=True
-        ):
+        for split, file in files.items():
+            labels = settled.labels[split]
             sources[split] = Source(
                 self._paths[split], labels, file.label_cells.name, text_keys(file.texts), file.dropped
             )
@@ -85,12 +89,11 @@ class TextData(TaskData):
         self.texts = first.texts
         return sources
 
-    def _read_each_file(self, task: type[Task] | None) -> dict[str, TextFile]:
-        first = self._reader.read(self._paths["train"], task)
+    def _read_each_file(self, task: type[Task] | None, style: Style) -> dict[str, TextFile]:
+        reader = replace(self._reader, style=style)
+        first = reader.read(self._paths["train"], task)
         others = {split: path for split, path in self._paths.items() if split != "train"}
-        return {"train": first} | {
-            split: self._reader.read(path, first.task, like=first) for split, path in others.items()
-        }
+        return {"train": first} | {split: reader.read(path, first.task, like=first) for split, path in others.items()}
 
     def _read_sample(self) -> dict[str, Source]:
         for key, column in (("text_column", "review"), ("label_column", "score")):

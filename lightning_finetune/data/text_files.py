@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from lightning_finetune.cells import is_number
 from lightning_finetune.data.collecting import LabelledRows
 from lightning_finetune.data.encoders import PairEncoder, TextEncoder, WordsEncoder
-from lightning_finetune.data.label_cells import Flags, LabelCells
+from lightning_finetune.data.label_cells import LabelCells
 from lightning_finetune.data.reading import Table, open_table
 from lightning_finetune.data.reading.columns import Columns, as_list, find_columns
 from lightning_finetune.data.reading.headers import is_sentence
@@ -22,6 +22,7 @@ from lightning_finetune.data.text_columns import TextColumns, find_text_columns
 from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
 from lightning_finetune.old_runs import old_run
 from lightning_finetune.tasks import Classification, Task
+from lightning_finetune.tasks.style import Style
 from lightning_finetune.tasks.tagging import tags_in
 from lightning_finetune.wording import listing
 
@@ -47,6 +48,7 @@ class TextReader:
     encoding: str | None = None
     max_rows: int | None = None
     tag_names: Sequence[str] | None = None
+    style: Style = field(default_factory=Style)
 
     def read(
         self,
@@ -113,11 +115,9 @@ class TextReader:
                 f"{like.file} has its texts in {listing(like.text_columns)}, but {file.file} in "
                 f"{listing(text_names)}.\nGive the files the same columns."
             )
-        if like and isinstance(labels, Flags) and isinstance(like.label_cells, Flags):
-            _require_flags(like, file)
         if not (like and like.text_columns == text_names):
             self._warn_of_doubtful_header(table, file)
-        file.collect(table, table.sample, _parser(columns, encoder), file.texts.append, self.max_rows)
+        file.collect(table, table.sample, _parser(columns, encoder), file.texts.append, self.max_rows, self.style)
         self._require_rows(file)
         if not table.has_header and (file.task or Classification) is Classification:
             _check_header_among_rows(file, table, is_for_training=like is None)
@@ -158,15 +158,6 @@ class _NumberedTags(LabelCells):
         if unknown := [tag for tag in tags if not (tag.isdecimal() and int(tag) < len(self.tag_names))]:
             raise ValueError(f"the tag {unknown[0]!r:.40} is not a place in data.tag_names")
         return json.dumps([self.tag_names[int(tag)] for tag in tags])
-
-
-def _require_flags(training: TextFile, file: TextFile) -> None:
-    present = {name.casefold() for name in file.label_cells.names}
-    if missing := [name for name in training.label_cells.names if name.casefold() not in present]:
-        raise DataError(
-            f"{file.file} lacks the label columns {listing(missing)}, which {training.file} has.\n"
-            "Add them, or name the columns that both have in data.label_column."
-        )
 
 
 def _encoder_for(columns: TextColumns) -> type[TextEncoder]:

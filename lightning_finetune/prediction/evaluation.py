@@ -11,10 +11,11 @@ import numpy as np
 
 from lightning_finetune.atomic import require_replaceable, write_text
 from lightning_finetune.console import progress_bar
+from lightning_finetune.data.baselines import Baseline, Rows, constant_baseline, restored_constant
 from lightning_finetune.errors import ConfigError, FineTuneError, FineTuneWarning
 from lightning_finetune.own_files import is_evaluation
 from lightning_finetune.own_words import quoting_no_row
-from lightning_finetune.prediction.labelled import LabelledFile, read_labelled
+from lightning_finetune.prediction.labelled import Labelled, LabelledFile, read_labelled
 from lightning_finetune.prediction.served import ServedModel
 from lightning_finetune.report.figures import aligned, interval_lines, score_table
 from lightning_finetune.report.page import write_report
@@ -29,7 +30,6 @@ _FORMAT_VERSION = 1
 def evaluate(model: ServedModel, file: LabelledFile, output: Path | None, *, progress: bool) -> dict[str, Any]:
     if output is not None:
         _prepare(output)
-    task = model.task
     with _warnings_noted() as warned:
         rows = read_labelled(model, file)
         if rows.dropped:
@@ -38,8 +38,9 @@ def evaluate(model: ServedModel, file: LabelledFile, output: Path | None, *, pro
             warnings.warn(message, FineTuneWarning, stacklevel=2)
     with progress_bar("Scoring", "row", total=len(rows.parsed), disable=not progress) as bar:
         lines, understood = zip(*model.estimates(rows.parsed, bar.update), strict=True)
-    targets, estimates = rows.targets, ragged(lines) if task.tags_words else np.array(lines)
-    dropped = len(rows.dropped) + rows.rows_unknown
+    task, targets, dropped = rows.task, rows.targets, len(rows.dropped)
+    estimates = _with_unknown(ragged(lines) if task.tags_words else np.array(lines), model.task, task)
+    constant = _constant_baseline(model, rows, targets)
     result: dict[str, Any] = {
         "format_version": _FORMAT_VERSION,
         "model": {"folder": str(model.folder), "format": model.format, "base": model.config.get("base_model")},
@@ -50,12 +51,12 @@ def evaluate(model: ServedModel, file: LabelledFile, output: Path | None, *, pro
             "rows_dropped": dropped,
             "label_column": rows.label_column,
             **task.facts(targets),
-            "unknown_labels": dict(rows.unknown.most_common()),
+            "unknown_labels": rows.unknown,
             "splits": {"test": len(targets)},
         },
         "test": task.score(targets, estimates),
         "intervals": intervals(task, targets, estimates),
-        "baselines": {task.constant_baseline: task.score(targets, task.constant_estimates(targets, targets))},
+        "baselines": {task.constant_baseline: constant.task.score(targets, constant.estimates)},
         "warnings": warned,
     }
     stored = quoting_no_row(result)
@@ -70,6 +71,22 @@ def evaluate(model: ServedModel, file: LabelledFile, output: Path | None, *, pro
                 output / "report.html", f"{model.path}{base} on {file.path.name}", result, task, tested, places
             )
     return stored
+
+
+def _with_unknown(estimates: np.ndarray, known: Task, task: Task) -> np.ndarray:
+    """The estimates of a model that has the task `known`, with a probability of 0 for the further labels of `task`."""
+    if not (more := len(task.labels) - len(known.labels)):
+        return estimates
+    widths = (0, 0), (0, more)
+    return ragged([np.pad(words, widths) for words in estimates]) if task.tags_words else np.pad(estimates, widths)
+
+
+def _constant_baseline(model: ServedModel, rows: Labelled, targets: np.ndarray) -> Baseline:
+    if "constant_baseline" not in model.config:  # An earlier release wrote the folder, so the file's rows stand in.
+        every = np.arange(len(targets))
+        return constant_baseline(Rows(rows.task, targets, dict.fromkeys(("train", "validation", "test"), every), True))
+    known, estimates = restored_constant(model.config["constant_baseline"], model.task, targets)
+    return Baseline(known.with_names(list(rows.unknown)), _with_unknown(estimates, known, rows.task))
 
 
 def closing_lines(result: Mapping[str, Any], task: Task, output: Path | None) -> str:

@@ -1,29 +1,26 @@
-"""A labelled file, read as a finished model's run would have read it, with its labels in the model's own terms."""
+"""A labelled file, read by training's code, with what the model's training settled."""
 
-import json
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lightning_finetune.data.collecting import DroppedRow, LabelledRows, settled_labels
+from lightning_finetune.data.collecting import DroppedRow, LabelledRows, read_and_settle
 from lightning_finetune.data.encoders import TableEncoder, TextEncoder
 from lightning_finetune.data.encoders.features import locate
-from lightning_finetune.data.label_cells import Flags, FlagsAndOthers, LabelCells, Threshold, find_flags, label_cells
+from lightning_finetune.data.label_cells import Flags, LabelCells, OneHot, Threshold, find_flags, label_cells
 from lightning_finetune.data.reading import Table, find_label_column, open_table
 from lightning_finetune.data.reading.columns import Columns, as_list, has_columns
 from lightning_finetune.data.text_columns import TextColumns, find_text_columns
 from lightning_finetune.data.text_files import TextFile, TextReader
 from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
 from lightning_finetune.prediction.served import ServedModel
-from lightning_finetune.tasks import Classification, MultiLabel, Tagging, Task
-from lightning_finetune.tasks.base import LabelColumn
-from lightning_finetune.tasks.spans import OUTSIDE
-from lightning_finetune.tasks.spelling import one_spelling
+from lightning_finetune.tasks import Task
+from lightning_finetune.tasks.style import Style
 from lightning_finetune.wording import listing
 
 # The readers name the keys of a run, where the evaluation has options.
@@ -49,51 +46,67 @@ class LabelledFile:
 class Labelled:
     """The rows that can be scored. `describe` takes a row's place among them."""
 
-    parsed: list[Any]
+    parsed: Sequence[Any]
+    # The model's task, with further labels for the names that only the file has.
+    task: Task
     targets: np.ndarray
     describe: Callable[[int], str]
     label_column: str
     dropped: Sequence[DroppedRow]
-    # How many rows have each label that the model does not know, and how many rows are left out for that.
-    unknown: Counter[str]
-    rows_unknown: int
+    # How many rows or spans have each of those names, in the order of the labels.
+    unknown: dict[str, int]
+
+
+@dataclass
+class _TableFile(LabelledRows):
+    columns: list[str]
+    # For each row, the cells of those columns.
+    inputs: list[list[str]] = field(default_factory=list)
+    parsed: list[Any] = field(default_factory=list)
+
+    def shown(self, at: int) -> str:
+        return ", ".join(f"{column}={cell}" for column, cell in zip(self.columns, self.inputs[at], strict=True))
 
 
 def read_labelled(model: ServedModel, file: LabelledFile) -> Labelled:
+    read: Callable[..., TextFile | _TableFile] = _read_table if isinstance(model.encoder, TableEncoder) else _read_texts
+    style = model.task.stored_style(model.config)
     try:
-        rows, parsed, shown = (_read_table if isinstance(model.encoder, TableEncoder) else _read_texts)(model, file)
+        settled = read_and_settle(lambda _, style: {"test": read(model, file, style)}, type(model.task), style)
     except (ConfigError, DataError) as error:
         message = str(error)
         for key, option in _OPTION_OF_KEY.items():
             message = message.replace(key, option)
         raise type(error)(message) from None
-    has_flags = isinstance(model.task, MultiLabel) and isinstance(rows.label_cells, Flags)
-    if has_flags:
-        _require_each_flag(model.task, rows)
+    rows, labels = settled.files["test"], settled.labels["test"]
     if not file.label_column:
         _warn_of_other_column(_trained_columns(model), rows)
-    (labels,) = settled_labels([rows], type(model.task))
-    column = LabelColumn(labels.counts(), rows.label_cells.name, rows.file)
-    own_label, unknown = _in_terms_of(model.task, column, is_surely_meant=has_flags)
-    kept = [at for at, label in enumerate(labels) if label in own_label]
-    if unknown:
-        left_out = f"{len(labels) - len(kept):,} of {len(labels):,} rows are" if len(kept) < len(labels) else "They are"
-        counts = ", ".join(f"{name!r:.40} ({count:,})" for name, count in unknown.most_common(10))
-        warnings.warn(
-            f"{column} has {len(unknown):,} label{'s' if len(unknown) > 1 else ''} that the model does not know: "
-            f"{counts}. {left_out} left out of the scores, and the model cannot get them right.",
-            FineTuneWarning,
-            stacklevel=2,
+    names = [name for name in model.task.names_of(labels.names) or () if name not in (style.names or ())]
+    task = model.task.with_names(names)
+    targets = task.targets(labels.names)[labels.ids]
+    unknown = _count_unknown(names, task.facts(targets)["classes"], str(rows.column(style))) if names else {}
+    if isinstance(rows, _TableFile):
+        return Labelled(rows.parsed, task, targets, rows.shown, rows.label_cells.name, rows.dropped, unknown)
+    texts, shown = rows.texts, rows.encoder.shown
+    return Labelled(texts, task, targets, lambda at: shown(texts[at]), rows.label_cells.name, rows.dropped, unknown)
+
+
+def _count_unknown(names: list[str], counts: dict[str, int], column: str) -> dict[str, int]:
+    unknown = {name: counts[name] for name in names}
+    if 2 * sum(unknown.values()) > sum(counts.values()):
+        raise DataError(
+            f"{column} mostly has labels that the model does not know: {listing(list(unknown))}. The model's labels "
+            f"are {listing([name for name in counts if name not in unknown])}.\n"
+            "Spell them as the model does, or name another column with --label-column."
         )
-    return Labelled(
-        parsed=[parsed[at] for at in kept],
-        targets=model.task.targets([own_label[labels[at]] for at in kept]),
-        describe=lambda at: shown(kept[at]),
-        label_column=column.name,
-        dropped=rows.dropped,
-        unknown=unknown,
-        rows_unknown=len(labels) - len(kept),
+    commonest = ", ".join(f"{name!r:.40} ({count:,})" for name, count in Counter(unknown).most_common(10))
+    warnings.warn(
+        f"{column} has {len(unknown):,} label{'s' if len(unknown) > 1 else ''} that the model does not know: "
+        f"{commonest}. The model cannot give them, so each counts as a mistake.",
+        FineTuneWarning,
+        stacklevel=3,
     )
+    return unknown
 
 
 def _trained_columns(model: ServedModel) -> list[str]:
@@ -114,47 +127,44 @@ def _warn_of_other_column(trained: list[str], rows: LabelledRows) -> None:
         )
 
 
-def _require_each_flag(task: Task, rows: LabelledRows) -> None:
-    present = set(map(_letters, rows.label_cells.names))
-    if missing := [label for label in task.labels if _letters(label) not in present]:
-        raise DataError(
-            f"The label columns of {rows.file} lack {listing(missing)}, which the model gives.\n"
-            "Give each of the model's labels a column, with 0 in every row if no row has that label."
-        )
-
-
 def _with_other_flags(cells: LabelCells, table: Table, inputs: Sequence[int], file: LabelledFile) -> LabelCells:
-    """A new label shows as one more column of 0 and 1."""
-    if file.label_column or not isinstance(cells, Flags):
+    """A further column of 0 and 1 may be a new label, or no label at all. A row that has no other class has that."""
+    if file.label_column or not isinstance(cells, OneHot | Flags):
         return cells
     others = {at: table.columns[at] for at in find_flags(table, inputs) if at not in cells.places}
-    return FlagsAndOthers(**vars(cells), others=others)
+    if isinstance(cells, OneHot):
+        return replace(cells, others=others)
+    if others:
+        warnings.warn(
+            f"{file.path} also has 0 and 1 in columns that the model does not know: {listing(list(others.values()))}. "
+            "They are not scored. To count them as missed labels, name each label's column with --label-column.",
+            FineTuneWarning,
+            stacklevel=2,
+        )
+    return cells
 
 
-_Read = tuple[LabelledRows, Sequence[Any], Callable[[int], str]]
-
-
-def _read_texts(model: ServedModel, file: LabelledFile) -> _Read:
+def _read_texts(model: ServedModel, file: LabelledFile, style: Style) -> TextFile:
     encoder, task = model.encoder, type(model.task)
     assert isinstance(encoder, TextEncoder)
     trained_on = LabelCells([], _trained_columns(model))
     like = TextFile(
         "The model's training file", trained_on, task, type(encoder), encoder.columns, [], layout=encoder.layout
     )
-    reader = TextReader(file.text_column, file.label_column, file.encoding, tag_names=model.config.get("tag_names"))
+    reader = TextReader(
+        file.text_column, file.label_column, file.encoding, tag_names=model.config.get("tag_names"), style=style
+    )
 
     def find(*arguments: Any) -> TextColumns:
         found = find_text_columns(*arguments)
         return replace(found, labels=_with_other_flags(found.labels, found.table, found.texts, file))
 
-    rows = reader.read(file.path, task, like=like, find=find)
-    return rows, rows.texts, lambda at: encoder.shown(rows.texts[at])
+    return reader.read(file.path, task, like=like, find=find)
 
 
-def _read_table(model: ServedModel, file: LabelledFile) -> _Read:
+def _read_table(model: ServedModel, file: LabelledFile, style: Style) -> _TableFile:
     encoder, task = model.encoder, type(model.task)
     assert isinstance(encoder, TableEncoder)
-    parsed, descriptions = [], []
     with open_table(file.path, encoding=file.encoding) as opened:
         table, places = encoder.locate(opened, file.text_column)
         names = [str(name) for name in as_list(file.label_column or model.config.get("label_column", "label"))]
@@ -172,53 +182,16 @@ def _read_table(model: ServedModel, file: LabelledFile) -> _Read:
         if (positive_from := model.config.get("positive_from")) is not None:
             cells = Threshold(cells.places, cells.names, positive_from)
 
-        def parse(values: list[str]) -> tuple[Any, str]:
-            description = ", ".join(f"{table.columns[at]}={values[at]}" for at in places)
-            return encoder.parse([values[at] for at in places]), description
+        rows = _TableFile(str(file.path), cells, task, [table.columns[at] for at in places])
 
-        def keep(row: tuple[Any, str]) -> None:
-            parsed.append(row[0])
-            descriptions.append(row[1])
+        def parse(values: list[str]) -> tuple[list[str], Any]:
+            inputs = [values[at] for at in places]
+            return inputs, encoder.parse(inputs)
 
-        rows = LabelledRows(str(file.path), cells, task)
-        rows.collect(table, table.sample, parse, keep, None)
-    if len(rows.dropped) > len(parsed) or not parsed:
-        example = f" Line {rows.dropped[0].line}: {rows.dropped[0].reason}." if rows.dropped else ""
-        count = len(parsed) + len(rows.dropped)
-        raise DataError(f"Only {len(parsed):,} of {count:,} rows of {file.path} can be used.{example}")
-    return rows, parsed, descriptions.__getitem__
+        def keep(row: tuple[list[str], Any]) -> None:
+            rows.inputs.append(row[0])
+            rows.parsed.append(row[1])
 
-
-def _in_terms_of(task: Task, column: LabelColumn, *, is_surely_meant: bool) -> tuple[Mapping[str, str], Counter[str]]:
-    """The model's form of each label that can be scored, and for each name that it does not know, the rows with it."""
-    if not isinstance(task, Classification | MultiLabel | Tagging):
-        return {label: label for label in column.counts}, Counter()
-    known = task.kinds if isinstance(task, Tagging) else task.labels
-    rows_with = Counter[str]()
-    for label, count in column.counts.items():
-        rows_with.update(dict.fromkeys(_names_in(task, label), count))
-    usual = one_spelling([LabelColumn(Counter(known), column.name, "The model"), column._replace(counts=rows_with)])
-    own_of_usual = {usual[name]: name for name in known}
-    own = {name: own_of_usual[usual[name]] for name in rows_with if usual[name] in own_of_usual}
-    unknown = Counter({name: count for name, count in rows_with.items() if name not in own})
-    if unknown.total() > rows_with.total() / 2 and not is_surely_meant:
-        raise DataError(
-            f"{column} mostly has labels that the model does not know: {listing(list(unknown))}. The model's labels "
-            f"are {listing(known)}.\nSpell them as the model does, or name another column with --label-column."
-        )
-    if isinstance(task, Classification):
-        return own, unknown
-
-    def translated(items: list[str]) -> list[str]:
-        if isinstance(task, MultiLabel):
-            return [own[name] for name in items if name in own]
-        return [tag[:2] + own[tag[2:]] if tag[2:] in own else OUTSIDE for tag in items]
-
-    return {label: json.dumps(translated(json.loads(label))) for label in column.counts}, unknown
-
-
-def _names_in(task: Task, label: str) -> list[str]:
-    if isinstance(task, Classification):
-        return [label]
-    items = json.loads(label)
-    return [tag[2:] for tag in items if tag != OUTSIDE] if isinstance(task, Tagging) else items
+        rows.collect(table, table.sample, parse, keep, None, style)
+    rows.require_most_rows()
+    return rows

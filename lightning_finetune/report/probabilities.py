@@ -8,6 +8,7 @@ from lightning_finetune.report.figures import figure
 from lightning_finetune.report.markup import Markup, curve, table, tag
 from lightning_finetune.report.sections import Sections, Tested, note
 from lightning_finetune.tasks import Classification, MultiLabel, Tagging, Task
+from lightning_finetune.tasks.multi_label import UNJUDGED
 from lightning_finetune.tasks.scores import share
 
 _BANDS = 10
@@ -17,7 +18,7 @@ _THRESHOLDS = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
 def probability_sections(task: Task, tested: Tested) -> Sections:
     targets, estimates = tested.targets, tested.estimates
     if isinstance(task, MultiLabel):
-        parts = _reliability("a label", "labels", estimates.ravel(), targets.ravel())
+        parts = _reliability("a label", "labels", estimates[targets != UNJUDGED], targets[targets != UNJUDGED])
     elif isinstance(task, Tagging):
         tags, lines = np.concatenate(list(targets)), np.concatenate(list(estimates))
         parts = _reliability("a word's likeliest tag", "words", lines.max(1), lines.argmax(1) == tags)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_finetune import console
+from lightning_finetune.data.baselines import stored_constant
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import ConfigError, ExportError
 from lightning_finetune.model_folder import FILE_OF_FORMAT, complete_config, exported_files, files_in, intact_files
@@ -94,15 +95,16 @@ def _versions(folder: Path) -> dict[Path, tuple[int, int]]:
 
 def _facts(settings: Mapping[str, Any], data: TaskData) -> dict[str, Any]:
     """What it takes to read labels as the run did, and to report on the model."""
-    column = data.sources["train"].label_column
-    are_flags = ", " in column and set(column.split(", ")) >= set(data.labels)
     facts = {
         "base_model": model_name(settings["model"]),
-        "label_column": column.split(", ") if are_flags else column,
+        "label_column": data.sources["train"].label_column,
+        **data.label_config,
         "tag_names": settings["data"].get("tag_names"),
         "positive_from": settings["data"].get("positive_from"),
         "class_weights": class_weights(data),
     }
+    with console.warning_if_it_fails("The model folder lacks the run's constant baseline"):
+        facts["constant_baseline"] = stored_constant(data.rows_for_baselines())
     return {key: value for key, value in facts.items() if value is not None}
 
 

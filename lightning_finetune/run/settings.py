@@ -111,6 +111,8 @@ RULES = {
     "data.text_column": _optional(_either(_COLUMN, _list_of(_COLUMN))),
     "data.label_column": _optional(_either(_COLUMN, _list_of(_COLUMN))),
     "data.tag_names": _optional(_list_of(_TEXT)),
+    "data.unlabelled": _optional(_list_of(Rule("a label", lambda value: type(value) in (str, int, float)))),
+    "data.blank_is_no": _optional(_FLAG),
     "data.sparse_columns": _optional(_list_of(_COLUMN)),
     "data.dense_columns": _optional(_list_of(_COLUMN)),
     "data.positive_from": _optional(_number("a number", lambda value: True)),

@@ -4,7 +4,7 @@ import json
 import pkgutil
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
@@ -13,6 +13,7 @@ import numpy as np
 from lightning_finetune.cells import is_missing
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.tasks.scores import Score, Scores
+from lightning_finetune.tasks.style import Style
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -37,6 +38,15 @@ class LabelColumn(NamedTuple):
     counts: Counter[str]
     name: str
     file: str
+    style: Style = Style()
+
+    def mapped(self, names_of: Callable[[str], Iterable[str]]) -> "LabelColumn":
+        """The column of what `names_of` finds in each cell."""
+        counts = Counter[str]()
+        for cell, count in self.counts.items():
+            for name in names_of(cell):
+                counts[name] += count
+        return self._replace(counts=counts)
 
     def __str__(self) -> str:
         return f"The column {self.name!r} of {self.file}"
@@ -68,13 +78,36 @@ class Task(ABC):
         return objection_to_missing
 
     @classmethod
-    def settle(cls, files: Sequence[LabelColumn]) -> Mapping[str, str]:
-        """The label for each cell of a run's files. Where spellings differ, the first file's wins."""
-        return {cell: cell.strip() for file in files for cell in file.counts}
+    def style_of(cls, column: LabelColumn) -> Style:
+        """The column's style, with what its cells settle of the rest."""
+        return column.style
+
+    @classmethod
+    def parts(cls, cell: str, style: Style) -> Iterable[str]:
+        """What in a cell could mark its row as unlabelled."""
+        return [cell]
+
+    @classmethod
+    def settle(cls, column: LabelColumn) -> Mapping[str, str]:
+        """The label for each cell of a file, read in the column's style."""
+        return {cell: cell.strip() for cell in column.counts}
+
+    @classmethod
+    def names_of(cls, labels: Iterable[str]) -> list[str] | None:
+        """The classes, labels or kinds of spans in these rows' labels, in order. None where a label is no name."""
+        return None
 
     @classmethod
     @abstractmethod
     def from_labels(cls: type[AnyTask], column: LabelColumn) -> AnyTask: ...
+
+    def stored_style(self, config: Mapping[str, Any]) -> Style:
+        """How the run that wrote this config.json read its labels."""
+        return Style.from_config(config)
+
+    def with_names(self: AnyTask, names: Sequence[str]) -> AnyTask:
+        """The task with more `labels`, for names that the model does not know. Their probability is 0."""
+        return self
 
     @abstractmethod
     def targets(self, labels: Sequence[str]) -> np.ndarray: ...

@@ -1,16 +1,15 @@
 """What a set of classes allows: their weights in the loss, their order, and whether they can be learned and scored."""
 
+import math
 import re
 import warnings
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import compress
 
 import numpy as np
 
-from lightning_finetune.cells import is_number, normalize_label
+from lightning_finetune.cells import is_number
 from lightning_finetune.errors import DataError, FineTuneWarning
-from lightning_finetune.tasks.base import LabelColumn
 from lightning_finetune.wording import listing
 
 # From 0 to 10, or from 0 to 5 in halves.
@@ -33,29 +32,20 @@ def scale_of(labels: Sequence[str], column: str) -> list[float] | None:
     steps = [step for label in labels if (step := _STEP.fullmatch(str(label)))]
     if len(steps) < max(len(labels), 3):
         return None
-    values = [float(step[1].replace(",", ".")) for step in steps]
+    values = [step_of(str(label)) for label in labels]
     is_named = bool(words_in(column) & SCALE_WORDS) or all(step[2] for step in steps)
     return values if is_named or sorted(values) in _USUAL_SCALES else None
+
+
+def step_of(label: str) -> float:
+    """The number of a class on a scale, or NaN."""
+    step = _STEP.fullmatch(label)
+    return float(step[1].replace(",", ".")) if step else math.nan
 
 
 def hint_at_regression(labels: Sequence[str]) -> str:
     are_many_numbers = len(labels) > MOST_STEPS_OF_A_SCALE and all(is_number(str(label)) for label in labels)
     return " If they are amounts, set data.task=regression." if are_many_numbers else ""
-
-
-def warn_of_rare_minus_one(file: LabelColumn) -> None:
-    """Public data sets mark the rows that have no label in this way."""
-    counts = Counter[str]()
-    for cell, count in file.counts.items():
-        counts[normalize_label(cell)] += count
-    marked = counts.pop("-1", 0)
-    if 0 < marked < counts.total() / 10 and len(counts) > 1 and not any(name.startswith("-") for name in counts):
-        warnings.warn(
-            f"{file} is -1 in {marked:,} of {marked + counts.total():,} rows, which often marks rows with no label. "
-            "It counts as a label here. If it is none, leave those cells blank.",
-            FineTuneWarning,
-            stacklevel=2,
-        )
 
 
 def rarest_of_each_row(has_label: np.ndarray) -> np.ndarray:

@@ -1,8 +1,8 @@
 """One class for each row."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,8 +11,10 @@ from lightning_finetune.cells import is_missing, is_number, normalize_label
 from lightning_finetune.tasks import classes
 from lightning_finetune.tasks.base import Estimator, LabelColumn, Objection, Prediction, Task
 from lightning_finetune.tasks.linear import classifiers
+from lightning_finetune.tasks.marks import unlabelled_marks
 from lightning_finetune.tasks.scores import Score, Tally, log_loss, softmax
-from lightning_finetune.tasks.spelling import in_order, one_spelling
+from lightning_finetune.tasks.spelling import has_codes, in_order, one_spelling
+from lightning_finetune.tasks.style import Style
 from lightning_finetune.wording import listing
 
 if TYPE_CHECKING:
@@ -53,17 +55,30 @@ class Classification(Task):
         return objection
 
     @classmethod
-    def settle(cls, files: Sequence[LabelColumn]) -> Mapping[str, str]:
-        for file in files:
-            classes.warn_of_rare_minus_one(file)
-        return one_spelling(files)
+    def style_of(cls, column: LabelColumn) -> Style:
+        return column.style.filled(unlabelled=unlabelled_marks(column), has_codes=has_codes(column))
+
+    @classmethod
+    def settle(cls, column: LabelColumn) -> Mapping[str, str]:
+        return one_spelling(column)
+
+    @classmethod
+    def names_of(cls, labels: Iterable[str]) -> list[str]:
+        return in_order(labels)
 
     @classmethod
     def from_labels(cls, column: LabelColumn) -> "Classification":
-        labels = in_order(column.counts)
+        labels = cls.names_of(column.counts)
         if scale := classes.scale_of(labels, column.name):
             return cls(labels, ("macro_f1", "accuracy", "mae", "loss"), scale)
         return cls(labels)
+
+    def stored_style(self, config: Mapping[str, Any]) -> Style:
+        return super().stored_style(config).filled(names=self.labels)
+
+    def with_names(self, names: Sequence[str]) -> "Classification":
+        scale = self.scale and [*self.scale, *map(classes.step_of, names)]
+        return replace(self, labels=[*self.labels, *names], scale=scale)
 
     def targets(self, labels: Sequence[str]) -> np.ndarray:
         id_of_label = {label: index for index, label in enumerate(self.labels)}
@@ -107,9 +122,9 @@ class Classification(Task):
         return Tally(self.counts(targets[predicted == targets]), self.counts(predicted), self.counts(targets))
 
     def distances(self, targets: np.ndarray, estimates: np.ndarray) -> np.ndarray:
-        """How far each answer is from the truth, on the scale."""
+        """How far each answer is from the truth, on the scale. A class that is not on it is as far as can be."""
         scale = np.array(self.scale)
-        return np.abs(scale[estimates.argmax(1)] - scale[targets])
+        return np.fmin(np.abs(scale[estimates.argmax(1)] - scale[targets]), np.nanmax(scale) - np.nanmin(scale))
 
     def known_scores(self) -> Mapping[str, Score]:
         scores = {
@@ -143,6 +158,9 @@ class Classification(Task):
 
 
 def _auc(targets: np.ndarray, estimates: np.ndarray) -> float | None:
-    from sklearn.metrics import roc_auc_score
-
-    return float(roc_auc_score(targets, estimates[:, 1])) if np.ptp(targets) else None
+    """For a model of two classes. A row of a class that it does not know counts as wrongly ranked."""
+    no, yes = np.sort(estimates[targets == 0, 1]), estimates[targets == 1, 1]
+    if not (len(no) and len(yes)) or estimates[:, 2:].any():
+        return None
+    ranks = np.searchsorted(no, yes, "left") + np.searchsorted(no, yes, "right")
+    return float(ranks.mean() / (2 * len(no)) * np.mean(targets < 2))

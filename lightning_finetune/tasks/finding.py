@@ -1,6 +1,9 @@
 """Which task a column of labels is for. Where it could be for several, all are named."""
 
+import math
+import re
 from collections import Counter
+from collections.abc import Collection
 from typing import NamedTuple
 
 from lightning_finetune.cells import is_missing, normalize_label
@@ -20,6 +23,8 @@ _MEASURE_WORDS = SCALE_WORDS | {"similarity", "relatedness", "price", "age", "po
 # A smaller share of rows with several labels may be slips in a file of classes.
 _SURE_SHARE_OF_LISTS = 0.05
 _SURE_COUNT_OF_DECIMALS = 50
+# Such as the 2.10 of a numbered list of topics.
+_ENTRY = re.compile(r"[1-9]\d*\.[1-9]\d*")
 _MEANING = {
     Classification.name: "each value is a class of its own",
     MultiLabel.name: "a row has any number of labels",
@@ -56,10 +61,10 @@ def doubt(finding: str, *tasks: type[Task]) -> DataError:
 
 
 def examine(column: LabelColumn, most_numbered_classes: int = MOST_STEPS_OF_A_SCALE) -> Finding:
-    counts = Counter[str]()
-    for cell, count in column.counts.items():
-        if not is_missing(cell):
-            counts[cell.strip()] += count
+    marks = set(map(normalize_label, column.style.unlabelled or ()))
+    counts = column.mapped(
+        lambda cell: [] if is_missing(cell) or normalize_label(cell) in marks else [cell.strip()]
+    ).counts
     if not counts:
         return _CLASSES
     return (
@@ -115,9 +120,11 @@ def _examine_numbers(counts: Counter[str], words: set[str], most_classes: int) -
     what = f"has {len(values):,} distinct numbers from {min(values):,.10g} to {max(values):,.10g}"
     if with_comma := _numbers_that_may_be_lists(counts):
         return Finding((MultiLabel, Regression), f"has cells such as {with_comma[0]!r}: two labels, or one number")
-    if len(values) <= most_classes:
+    is_few, are_scores = len(values) <= most_classes, _are_steps_of_a_score(values)
+    is_mostly_rare = not is_few and sum(count == 1 for count in values.values()) > len(values) / 2
+    are_entries = all(map(_ENTRY.fullmatch, counts)) and (is_few or len(values) < len(counts))
+    if (is_few and not are_scores) or (are_entries and not words & _MEASURE_WORDS and not is_mostly_rare):
         return _CLASSES
-    is_mostly_rare = sum(count == 1 for count in values.values()) > len(values) / 2
     if words & _CLASS_WORDS and not is_mostly_rare:
         return _CLASSES
     if not all(value.is_integer() for value in values):
@@ -128,9 +135,18 @@ def _examine_numbers(counts: Counter[str], words: set[str], most_classes: int) -
     is_dense = len(values) > (max(values) - min(values)) / 2
     are_class_ids = is_dense and min(values) in (-1, 0, 1) and most_classes == MOST_STEPS_OF_A_SCALE
     are_codes = not is_dense and min(values.values()) > 2 and len(values) < counts.total() / 10
-    if (are_class_ids or are_codes) and not is_mostly_rare and not words & _MEASURE_WORDS:
+    if (are_class_ids or are_codes) and not (are_scores or is_mostly_rare or words & _MEASURE_WORDS):
         return _CLASSES
     return Finding((Classification, Regression), what)
+
+
+def _are_steps_of_a_score(values: Collection[float]) -> bool:
+    """Such as tenths, percents or multiples of five. Stars and half stars are as good as classes, and so are a few."""
+    if not all(value.is_integer() for value in values):
+        return len(values) > 3 and not all((2 * value).is_integer() and abs(value) <= 10 for value in values)
+    least = min(values)
+    are_fives = sum(value % 5 == 0 for value in values) >= 0.8 * len(values)
+    return len(values) > 4 and (max(values) == 100 or are_fives or math.gcd(*(int(v - least) for v in values)) > 1)
 
 
 def _numbers_that_may_be_lists(counts: Counter[str]) -> list[str]:

@@ -42,7 +42,10 @@ def classifiers(features: Any, label_ids: np.ndarray, classes: int, settings: Se
 
 
 def classifiers_per_label(features: Any, has_label: np.ndarray, settings: Sequence[Any]) -> Iterator[Estimator]:
-    """A logistic regression for each label. Over the budget it tries fewer strengths, and then takes fewer rows."""
+    """A logistic regression for each label. Over the budget it tries fewer strengths, and then takes fewer rows.
+
+    A row that is negative in `has_label` has no part in that label's model.
+    """
     rows, labels = has_label.shape
     left, work = _MOST_WORK - labels * _WORK_PER_LABEL, labels * _WORK_PER_VALUE_AND_LABEL * _values(features)
     if labels * features.shape[1] > _MOST_WEIGHTS_OF_LABELS or left * rows < work * min(rows, _FEWEST_ROWS):
@@ -50,9 +53,14 @@ def classifiers_per_label(features: Any, has_label: np.ndarray, settings: Sequen
     kept = slice(None, None, int(work // left) + 1)
     features, has_label = features[kept], has_label[kept]
 
+    def for_label(column: np.ndarray, options: Mapping[str, Any]) -> Estimator:
+        if (is_judged := column >= 0).any() and not is_judged.all():
+            return _logistic_regression(features[is_judged], column[is_judged], 2, options)
+        return _logistic_regression(features, column.clip(0), 2, options)
+
     def one_per_label(strength: float) -> Estimator:
         options = {"C": strength, "solver": "liblinear", "random_state": 0, "max_iter": _MOST_ITERATIONS}
-        models = [_logistic_regression(features, column.astype(np.int64), 2, options) for column in has_label.T]
+        models = [for_label(column.astype(np.int64), options) for column in has_label.T]
         return lambda matrix: np.stack([model(matrix)[:, 1] for model in models], axis=1)
 
     fits = int(_MOST_WORK // (work + labels * _WORK_PER_LABEL))

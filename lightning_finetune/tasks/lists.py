@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from collections.abc import Callable
 
 from lightning_finetune.cells import is_number, to_cell
 
@@ -14,9 +15,9 @@ _ENCLOSED = re.compile(r"\[(.*)\]|\{(.*)\}|(?:c|set)\((.*)\)|\((\s*['\"].*|\s*|[
 # As Stack Exchange writes its tags.
 _IN_ANGLES = re.compile(r"(?:<[^<>]+>)+")
 _QUOTED = r"""u?'(?:[^'\\]|\\.)*'|u?"(?:[^"\\]|\\.)*\""""
-_ITEM = re.compile(
-    rf"""\s*(?:np\.\w+\()?({_QUOTED}|[^,;'"\[\]{{}}()][^,;"\[\]{{}}]*?(?=\)?\s*(?:[,;]|$)))\)?\s*[,;]?"""
-)
+_NUMPY = r"\s*np\.\w+\("
+_BARE = r"""[^,;'"\[\]{}()][^,;"\[\]{}]*"""
+_ITEM = re.compile(rf"(?:{_NUMPY}|\s*)({_QUOTED})\)?\s*[,;]?|(?:{_NUMPY})?({_BARE})(?:[,;]|$)")
 _ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8}|.)")
 
 
@@ -33,7 +34,7 @@ def items_of(cell: str) -> list[str] | None:
     if not enclosed:
         return None
     try:
-        value = json.loads(cell)
+        value = json.loads(cell, parse_float=str)
     except (ValueError, RecursionError):
         return _printed_items(enclosed[enclosed.lastindex or 1].strip())
     if not value:
@@ -44,21 +45,24 @@ def items_of(cell: str) -> list[str] | None:
 
 def _printed_items(content: str) -> list[str] | None:
     # numpy puts no commas between its items.
-    if "," not in content and all(map(is_number, content.split())):
+    if "," not in content and all(is_number(item) or item == "nan" for item in content.split()):
         return content.split()
     items, at = [], 0
     while at < len(content):
         if not (item := _ITEM.match(content, at)):
             return None
-        items.append(_unquoted(item[1]))
+        items.append(_unquoted(item[1]) if item[1] else _bare(item[2]))
         at = item.end()
     return items
 
 
+def _bare(item: str) -> str:
+    # What "np.int64(3)" leaves is the number, but "Jazz (live)" keeps its bracket.
+    item = item.strip().removesuffix(")")
+    return item + ")" * (item.count("(") - item.count(")"))
+
+
 def _unquoted(item: str) -> str:
-    if not re.fullmatch(_QUOTED, item):
-        # What "np.int64(3)" leaves is the number, but "Jazz (live)" keeps its bracket.
-        return item + ")" * (item.count("(") - item.count(")"))
     return _ESCAPE.sub(_unescaped, item.removeprefix("u")[1:-1])
 
 
@@ -80,6 +84,17 @@ def separator_of(counts: Counter[str]) -> str | None:
     used = [mark for mark in SEPARATORS if any(mark in cell for cell in cells)]
     loose = (mark for mark in LOOSE_SEPARATORS if joins_labels(cells, mark))
     return next(iter(used), None) or next(loose, None)
+
+
+def separator_between(counts: Counter[str], is_known: Callable[[str], bool], usual: str | None) -> str | None:
+    """For a later file: the `usual` one, unless another stands between known labels more often."""
+    cells = Counter({cell: count for cell, count in counts.items() if not is_enclosed(cell) and not is_known(cell)})
+
+    def rows_explained(mark: str) -> int:
+        return sum(count for cell, count in cells.items() if mark in cell and all(map(is_known, parts_of(cell, mark))))
+
+    best = max(filter(None, (usual, *SEPARATORS, *LOOSE_SEPARATORS)), key=rows_explained)
+    return best if usual or rows_explained(best) else separator_of(cells)
 
 
 def joins_labels(counts: Counter[str], separator: str) -> bool:

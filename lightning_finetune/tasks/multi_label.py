@@ -2,9 +2,8 @@
 
 import json
 import warnings
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
@@ -15,13 +14,18 @@ from lightning_finetune.errors import DataError, FineTuneWarning
 from lightning_finetune.tasks import classes, lists
 from lightning_finetune.tasks.base import Estimator, LabelColumn, Objection, Prediction, Task
 from lightning_finetune.tasks.linear import classifiers_per_label
+from lightning_finetune.tasks.marks import NO, YES, flag_of, unlabelled_marks
 from lightning_finetune.tasks.scores import SMALLEST_PROBABILITY, Score, Tally
-from lightning_finetune.tasks.spelling import in_order, one_spelling
+from lightning_finetune.tasks.spelling import has_codes, in_order, knows, one_spelling
+from lightning_finetune.tasks.style import Style
 from lightning_finetune.wording import listing
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+# The target of a label that nobody has judged for the row.
+UNJUDGED = -1
+_PARTLY_JUDGED = '{"unjudged": '
 _NO_LABEL = ("", "-", "none")
 # Nearest to a half first, so that a tie goes to the most usual threshold.
 _THRESHOLDS = sorted((step / 50 for step in range(1, 50)), key=lambda threshold: abs(threshold - 0.5))
@@ -31,7 +35,10 @@ _FEWEST_ROWS_FOR_OWN_THRESHOLD = 50
 
 @dataclass(frozen=True)
 class MultiLabel(Task):
-    """A target says for each label whether the row has it, and an estimate how probable that is."""
+    """A target says for each label whether the row has it, and an estimate how probable that is.
+
+    Targets are bool, or 1, 0 and UNJUDGED where the file has cells that nobody has judged.
+    """
 
     score_names: Sequence[str] = ("micro_f1", "macro_f1", "loss")
     # A row gets each label whose probability is at least its threshold.
@@ -54,38 +61,62 @@ class MultiLabel(Task):
         return objection
 
     @classmethod
-    def settle(cls, files: Sequence[LabelColumn]) -> Mapping[str, str]:
-        names_of_cell = _names_of_cells([file.counts for file in files])
-        _refuse_rows_of_numbers(list(names_of_cell.values()), files[0])
-        single = [file._replace(counts=Counter()) for file in files]
-        for file, names in zip(files, single, strict=True):
-            for cell, count in file.counts.items():
-                names.counts.update(dict.fromkeys(names_of_cell[cell], count))
-        usual = one_spelling(single)
-        return {cell: json.dumps(in_order(usual[name] for name in names)) for cell, names in names_of_cell.items()}
+    def style_of(cls, column: LabelColumn) -> Style:
+        style = column.style
+        if style.names is None:
+            style = style.filled(separator=lists.separator_of(column.counts))
+        else:
+            style = replace(style, separator=lists.separator_between(column.counts, knows(style), style.separator))
+        names = column.mapped(lambda cell: cls.parts(cell, style))
+        return style.filled(unlabelled=unlabelled_marks(names), has_codes=has_codes(names))
+
+    @classmethod
+    def parts(cls, cell: str, style: Style) -> list[str]:
+        items = _items(cell, style.separator)
+        return [] if _are_vectors([items]) else items
+
+    @classmethod
+    def settle(cls, column: LabelColumn) -> Mapping[str, str]:
+        rows = _rows_of(column)
+        usual = one_spelling(column.mapped(lambda cell: {name: None for names in rows[cell] for name in names}))
+        return {cell: label_of(*([usual[name] for name in names] for names in row)) for cell, row in rows.items()}
+
+    @classmethod
+    def names_of(cls, labels: Iterable[str]) -> list[str]:
+        return in_order(name for label in labels for name in _row_of(label)[0])
 
     @classmethod
     def from_labels(cls, column: LabelColumn) -> "MultiLabel":
-        labels = in_order(name for label in column.counts for name in _names(label))
+        labels = cls.names_of(column.counts)
         return cls(labels, thresholds=[0.5] * len(labels))
+
+    def stored_style(self, config: Mapping[str, Any]) -> Style:
+        return super().stored_style(config).filled(names=self.labels)
+
+    def with_names(self, names: Sequence[str]) -> "MultiLabel":
+        return replace(self, labels=[*self.labels, *names], thresholds=[*self.thresholds, *[1.0] * len(names)])
 
     def targets(self, labels: Sequence[str]) -> np.ndarray:
         id_of_label = {label: index for index, label in enumerate(self.labels)}
-        targets = np.zeros((len(labels), len(self.labels)), dtype=bool)
-        for target, label in zip(targets, labels, strict=True):
-            target[[id_of_label[name] for name in _names(label)]] = True
-        return targets
+        targets = np.zeros((len(labels), len(self.labels)), dtype=np.int8)
+        for target, (names, unjudged) in zip(targets, map(_row_of, labels), strict=True):
+            target[[id_of_label[name] for name in unjudged if name in id_of_label]] = UNJUDGED
+            target[[id_of_label[name] for name in names]] = 1
+        return targets if (targets == UNJUDGED).any() else targets.view(bool)
+
+    def counts(self, targets: np.ndarray) -> np.ndarray:
+        return (targets == 1).sum(0)
 
     def require_learnable(self, targets: np.ndarray, column: LabelColumn) -> None:
-        counts = targets.sum(0)
-        if (targets == targets[0]).all():
+        counts = self.counts(targets)
+        if not counts[(targets == 0).any(0)].any():
             raise DataError(f"{column} gives every row the same labels. Name another one with data.label_column=NAME.")
         if len(counts) > 50 and counts.max() < 3:
             raise DataError(
                 f"{column} has {len(counts):,} labels, and hardly any occurs twice ({listing(self.labels, 3)}).\n"
                 "Name a column of labels that recur: data.label_column=NAME."
             )
-        if targets.sum(1).max() == 1 and targets.any(1).all():
+        if ((targets == 1).sum(1) == 1).all():
             warnings.warn(
                 f"{column} has one label in every row, such as {listing(self.labels, 3)}. If those are several, put "
                 "| between them. If not, data.task=classification fits better.",
@@ -94,14 +125,13 @@ class MultiLabel(Task):
             )
 
     def strata(self, targets: np.ndarray) -> np.ndarray:
-        return classes.rarest_of_each_row(targets)
+        return classes.rarest_of_each_row(targets == 1)
 
     def check_splits(self, targets: Mapping[str, np.ndarray]) -> None:
-        classes.check_coverage(self.labels, {split: each.sum(0) for split, each in targets.items()})
+        classes.check_coverage(self.labels, {split: self.counts(each) for split, each in targets.items()})
 
     def first_outputs(self, training_targets: np.ndarray) -> np.ndarray:
-        counts = training_targets.sum(0)
-        return np.log((counts + 1) / (len(training_targets) - counts + 1))
+        return np.log((self.counts(training_targets) + 1) / ((training_targets == 0).sum(0) + 1))
 
     def loss_targets(self, targets: np.ndarray) -> np.ndarray:
         return targets.astype(np.float32)
@@ -109,7 +139,9 @@ class MultiLabel(Task):
     def row_losses(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
         from torch.nn.functional import binary_cross_entropy_with_logits
 
-        return binary_cross_entropy_with_logits(outputs, targets, reduction="none").mean(dim=1)
+        is_judged = targets != UNJUDGED
+        losses = binary_cross_entropy_with_logits(outputs, targets.clamp(min=0), reduction="none")
+        return (losses * is_judged).sum(dim=1) / is_judged.sum(dim=1).clamp(min=1)
 
     def estimates(self, outputs: np.ndarray) -> np.ndarray:
         return 0.5 + 0.5 * np.tanh(outputs / 2)  # The sigmoid, in a form that cannot overflow.
@@ -118,7 +150,7 @@ class MultiLabel(Task):
         tallies = [_tally(targets, estimates >= threshold) for threshold in _THRESHOLDS]
         for_all = np.argmax([tally.micro_f1() or 0 for tally in tallies])
         for_each = np.nan_to_num([tally.f1() for tally in tallies]).argmax(0)
-        chosen = np.where(targets.sum(0) >= _FEWEST_ROWS_FOR_OWN_THRESHOLD, for_each, for_all)
+        chosen = np.where(self.counts(targets) >= _FEWEST_ROWS_FOR_OWN_THRESHOLD, for_each, for_all)
         return {"thresholds": [_THRESHOLDS[index] for index in chosen]}
 
     def decisions(self, estimates: np.ndarray) -> np.ndarray:
@@ -148,41 +180,67 @@ class MultiLabel(Task):
         return f"The model gives every test row the same labels: {listing(self.names_in(decisions[0])) or 'none'}."
 
     def constant_estimates(self, training_targets: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        return np.tile(training_targets.mean(0), (len(targets), 1))
+        return np.tile(self.counts(training_targets) / (training_targets != UNJUDGED).sum(0).clip(1), (len(targets), 1))
 
     def linear_models(self, features: Any, targets: np.ndarray, settings: Sequence[Any]) -> Iterator[Estimator]:
         return classifiers_per_label(features, targets, settings)
 
     def facts(self, targets: np.ndarray) -> dict[str, Any]:
         return {
-            "classes": dict(zip(self.labels, targets.sum(0).tolist(), strict=True)),
+            "classes": dict(zip(self.labels, self.counts(targets).tolist(), strict=True)),
             "rows_with_no_label": int((~targets.any(1)).sum()),
+            "cells_unjudged": int((targets == UNJUDGED).sum()),
         }
 
     def describe(self, targets: np.ndarray) -> str:
-        per_row = targets.sum() / len(targets)
-        return f"Labels: {listing(self.labels)}. A row has {per_row:.1f} on average."
+        per_row, unjudged = self.counts(targets).sum() / len(targets), (targets == UNJUDGED).sum()
+        gaps = f" {unjudged:,} cells are blank or unjudged, and count as neither yes nor no." if unjudged else ""
+        return f"Labels: {listing(self.labels)}. A row has {per_row:.1f} on average.{gaps}"
 
     def config(self) -> dict[str, Any]:
         # By this key, DJL and transformers apply a sigmoid to the logits.
         return {**super().config(), "problem_type": "multi_label_classification"}
 
 
-def _names_of_cells(files: list[Counter[str]]) -> dict[str, list[str]]:
-    usual = lists.separator_of(sum(files, Counter[str]()))
-    separators: dict[str, str | None] = {}
-    for counts in files:
-        own = lists.separator_of(counts)
-        separators |= dict.fromkeys(counts, own if own and lists.joins_labels(counts, own) else usual)
-    names_of_cell = {}
-    for cell, separator in separators.items():
-        items = lists.items_of(cell)
-        if items is None:
-            items = [] if cell.strip().lower() in _NO_LABEL else lists.parts_of(cell, separator)
-        names_of_cell[cell] = [item for item in items if item.strip()]
-    if _are_vectors(list(names_of_cell.values())):
-        return {cell: _places_of_ones(items) for cell, items in names_of_cell.items()}
-    return names_of_cell
+def label_of(names: Iterable[str], unjudged: Sequence[str]) -> str:
+    """The one form of a row that has these labels, and of which nobody has said whether it has those."""
+    return json.dumps({"unjudged": in_order(unjudged), "labels": in_order(names)} if unjudged else in_order(names))
+
+
+def _row_of(label: str) -> tuple[list[str], list[str]]:
+    """Undoes `label_of`. A DataModule of the user's own may also give a single name."""
+    if label.startswith(_PARTLY_JUDGED):
+        row = json.loads(label)
+        return row["labels"], row["unjudged"]
+    items = lists.items_of(label)
+    return [label] if items is None else items, []
+
+
+def _items(cell: str, separator: str | None) -> list[str]:
+    if (items := lists.items_of(cell)) is not None:
+        return items
+    return [] if cell.strip().lower() in _NO_LABEL else lists.parts_of(cell, separator)
+
+
+def _rows_of(column: LabelColumn) -> dict[str, tuple[list[str], list[str]]]:
+    """For each cell, the labels that it gives and those that it leaves unjudged."""
+    if any(cell.startswith(_PARTLY_JUDGED) for cell in column.counts):
+        return {cell: _row_of(cell) for cell in column.counts}
+    is_known, style = knows(column.style), column.style
+    rows = {cell: _items(cell, None if is_known(cell) else style.separator) for cell in column.counts}
+    if not _are_vectors(rows.values(), len(style.names or ())):
+        if not style.names:
+            _refuse_rows_of_numbers(list(rows.values()), column)
+        return {cell: ([item for item in items if item.strip()], []) for cell, items in rows.items()}
+    flags = {cell: list(map(flag_of, items)) for cell, items in rows.items()}
+    writes_no = any(NO in row for row in flags.values())
+    return {
+        cell: (
+            [str(place) for place, flag in enumerate(row) if flag == YES],
+            [str(place) for place, flag in enumerate(row) if writes_no and flag not in (YES, NO)],
+        )
+        for cell, row in flags.items()
+    }
 
 
 def _refuse_rows_of_numbers(rows: list[list[str]], file: LabelColumn) -> None:
@@ -197,25 +255,18 @@ def _refuse_rows_of_numbers(rows: list[list[str]], file: LabelColumn) -> None:
         )
 
 
-def _are_vectors(rows: list[list[str]]) -> bool:
+def _are_vectors(rows: Iterable[list[str]], known_labels: int = 0) -> bool:
     """Whether the rows are like `[0, 1, 1]`, with a place for each label."""
-    rows = [[normalize_label(item) for item in row] for row in rows if row]
-    is_binary = all(item in ("0", "1", "false", "true") for row in rows for item in row)
-    return is_binary and len({len(row) for row in rows}) == 1 and len(rows[0]) > 1
-
-
-def _places_of_ones(items: list[str]) -> list[str]:
-    return [str(place) for place, item in enumerate(items) if normalize_label(item) in ("1", "true")]
-
-
-def _names(label: str) -> list[str]:
-    items = lists.items_of(label)
-    return [label] if items is None else items
+    rows = [row for row in rows if row]
+    has_one_width = len({len(row) for row in rows}) == 1 and len(rows[0]) >= max(2, known_labels)
+    return has_one_width and all(flag_of(item) is not None for row in rows for item in row)
 
 
 def _tally(targets: np.ndarray, decisions: np.ndarray) -> Tally:
-    return Tally((targets & decisions).sum(0), decisions.sum(0), targets.sum(0))
+    has_label = targets == 1
+    return Tally((has_label & decisions).sum(0), (decisions & (targets != UNJUDGED)).sum(0), has_label.sum(0))
 
 
-def _log_loss(targets: np.ndarray, estimates: np.ndarray) -> float:
-    return float(-np.log(np.where(targets, estimates, 1 - estimates).clip(SMALLEST_PROBABILITY)).mean())
+def _log_loss(targets: np.ndarray, estimates: np.ndarray) -> float | None:
+    of_the_truth = np.where(targets == 1, estimates, 1 - estimates)[targets != UNJUDGED]
+    return float(-np.log(of_the_truth.clip(SMALLEST_PROBABILITY)).mean()) if of_the_truth.size else None

@@ -1,18 +1,21 @@
 """A number for each row."""
 
+import math
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lightning_finetune.errors import DataError, FineTuneWarning
-from lightning_finetune.tasks import classes, numbers
+from lightning_finetune.tasks import numbers
 from lightning_finetune.tasks.base import Estimator, LabelColumn, Objection, Prediction, Task, objection_to_missing
 from lightning_finetune.tasks.linear import strengths
+from lightning_finetune.tasks.marks import unlabelled_marks
 from lightning_finetune.tasks.scores import Score
+from lightning_finetune.tasks.style import Style
 from lightning_finetune.wording import listing
 
 if TYPE_CHECKING:
@@ -48,20 +51,32 @@ class Regression(Task):
         return objection
 
     @classmethod
-    def settle(cls, files: Sequence[LabelColumn]) -> Mapping[str, str]:
-        cells = [cell for file in files for cell in file.counts]
-        if len(units := sorted(set(map(numbers.unit_of, cells)) - {""})) > 1:
-            raise DataError(f"{files[0]} has numbers in several units: {listing(units)}. Convert them to one.")
-        marks = numbers.decimal_marks(cells)
-        for file in files:
-            classes.warn_of_rare_minus_one(file)
-        # Beside a whole 576, 3.824 may well be in the thousands.
-        has_hundreds = any(re.fullmatch(r"\D*\d{3}\D*", cell) for cell in cells)
-        return {cell: repr(_value(cell, marks, file, has_hundreds)) for file in files for cell in file.counts}
+    def style_of(cls, column: LabelColumn) -> Style:
+        if len(units := sorted({column.style.unit or "", *map(numbers.unit_of, column.counts)} - {""})) > 1:
+            raise DataError(
+                f"{column} and the other labels are in several units: {listing(units)}. Convert them to one."
+            )
+        unit, marks = "".join(units), numbers.decimal_marks(column.counts)
+        # Beside a whole 576, or as an amount of money, 3.824 may well be in the thousands.
+        may_be_thousands = unit not in ("", "%") or any(re.fullmatch(r"\D*\d{3,}\D*", cell) for cell in column.counts)
+        return column.style.filled(
+            unlabelled=[*unlabelled_marks(column), *_far_off_nines(column.counts)],
+            unit=unit or None,
+            decimal_mark=marks.pop() if len(marks) == 1 else None,
+            may_be_thousands=may_be_thousands,
+        )
+
+    @classmethod
+    def settle(cls, column: LabelColumn) -> Mapping[str, str]:
+        marks = numbers.decimal_marks(column.counts) | set(column.style.decimal_mark or "")
+        return {cell: repr(_value(cell, marks, column)) for cell in column.counts}
 
     @classmethod
     def from_labels(cls, column: LabelColumn) -> "Regression":
         return cls([column.name])
+
+    def stored_style(self, config: Mapping[str, Any]) -> Style:
+        return super().stored_style(config).filled(may_be_thousands=abs(self.mean) + self.deviation >= 100)
 
     def targets(self, labels: Sequence[str]) -> np.ndarray:
         return np.array([float(label) for label in labels])
@@ -122,7 +137,7 @@ class Regression(Task):
         }
 
     def constant_estimates(self, training_targets: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        return np.full(len(targets), training_targets.mean())
+        return np.full(len(targets), self.mean)
 
     def linear_models(self, features: Any, targets: np.ndarray, settings: Sequence[Any]) -> Iterator[Estimator]:
         from sklearn.linear_model import Ridge
@@ -136,17 +151,25 @@ class Regression(Task):
         return f"Numbers from {targets.min():,.10g} to {targets.max():,.10g}."
 
 
-def _value(cell: str, marks: set[str], file: LabelColumn, has_hundreds: bool) -> float:
-    """`marks` are the decimal marks that the run's other cells prove."""
+def _far_off_nines(cells: Collection[str]) -> list[str]:
+    """Such as 9999 among ages, by which statistics programs mark a missing value."""
+    nines = {cell for cell in cells if re.fullmatch(r"-?9{3,}(\.0+)?", cell.strip())}
+    others = (abs(value) for cell in cells if cell not in nines for value in numbers.readings(cell).values())
+    largest = max(others, default=math.inf) if nines else math.inf
+    return sorted(cell.strip() for cell in nines if abs(float(cell)) > 5 * largest)
+
+
+def _value(cell: str, marks: set[str], column: LabelColumn) -> float:
+    """`marks` are the decimal marks that the training file and this one prove."""
     values = numbers.readings(cell)
     if len(set(values.values())) == 1:
         return next(iter(values.values()))
     if len(marks) == 1:
         return values[next(iter(marks))]
-    if "." in cell and not has_hundreds:
+    if "." in cell and column.style.decimal_mark is None and not column.style.may_be_thousands:
         return values["."]
     raise DataError(
-        f"{file} has the number {cell.strip()!r}, which can be {values['.']:g} or {values[',']:g}.\n"
+        f"{column} has the number {cell.strip()!r}, which can be {values['.']:g} or {values[',']:g}.\n"
         "Save the column with a decimal point, and with nothing between the thousands."
     )
 

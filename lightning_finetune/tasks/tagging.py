@@ -2,8 +2,9 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,8 +15,9 @@ from lightning_finetune.tasks import classes, lists
 from lightning_finetune.tasks.base import Estimator, LabelColumn, Objection, Prediction, Task, ragged
 from lightning_finetune.tasks.linear import classifiers, strengths
 from lightning_finetune.tasks.scores import Score, Tally, log_loss, softmax
-from lightning_finetune.tasks.spans import OUTSIDE, Span, bio_tags, has_position, spans_of
+from lightning_finetune.tasks.spans import OUTSIDE, Span, bio_tags, has_outside, scheme_of, spans_of
 from lightning_finetune.tasks.spelling import in_order, one_spelling
+from lightning_finetune.tasks.style import Style
 from lightning_finetune.wording import listing
 
 if TYPE_CHECKING:
@@ -29,11 +31,13 @@ _WEIGHT_OF_LATER_TOKENS = 0.05
 # Most words are in no span. At full weight they teach a model to miss far more spans than it makes up.
 _WEIGHT_OF_OUTSIDE = 0.5
 
+_tidy_tag = lru_cache(maxsize=4096)(tidy)
+
 
 def tags_in(cell: str) -> list[str]:
     """The tags of a cell that holds a list, or tags between spaces or commas."""
     items = lists.items_of(cell)
-    return [tidy(tag) for tag in (cell.replace(",", " ").split() if items is None else items)]
+    return [_tidy_tag(tag) for tag in (cell.replace(",", " ").split() if items is None else items)]
 
 
 @dataclass(frozen=True)
@@ -61,29 +65,45 @@ class Tagging(Task):
         return objection
 
     @classmethod
-    def settle(cls, files: Sequence[LabelColumn]) -> Mapping[str, str]:
-        tags_of_cell = {cell: tags_in(cell) for file in files for cell in file.counts}
-        counts = Counter(tag for tags in tags_of_cell.values() for tag in tags)
-        if all(map(is_number, counts)) and not counts.keys() <= {"0", "1"}:
+    def style_of(cls, column: LabelColumn) -> Style:
+        style = column.style.filled(runs_join=has_outside(column.mapped(tags_in).counts))
+        marks = [mark for mark in ("?", "-1", "-100") if style.runs_join and mark not in (style.names or ())]
+        return style.filled(unlabelled=marks)
+
+    @classmethod
+    def parts(cls, cell: str, style: Style) -> set[str]:
+        return set(tags_in(cell))
+
+    @classmethod
+    def settle(cls, column: LabelColumn) -> Mapping[str, str]:
+        tags_of_cell = {cell: tags_in(cell) for cell in column.counts}
+        distinct = {tag for tags in tags_of_cell.values() for tag in tags}
+        if all(map(is_number, distinct)) and not distinct <= {"0", "1"}:
             raise DataError(
-                f"{files[0]} has numbers for tags ({listing(in_order(counts))}), which do not say where a span starts "
+                f"{column} has numbers for tags ({listing(in_order(distinct))}), which do not say where a span starts "
                 "or which words are outside of one.\nGive their names in order: 'data.tag_names=[O,B-person,I-person]'."
             )
-        runs_join = any(tag in (OUTSIDE, "o", "0") or has_position(tag) for tag in counts)
-        spans_of_cell = {cell: spans_of(tags, runs_join=runs_join) for cell, tags in tags_of_cell.items()}
-        kinds = [Counter(span.label for cell in file.counts for span in spans_of_cell[cell]) for file in files]
-        usual = one_spelling([file._replace(counts=each) for file, each in zip(files, kinds, strict=True)])
+        scheme = scheme_of(distinct, runs_join=bool(column.style.runs_join), kinds=column.style.names or ())
+        spans = {cell: spans_of(tags, scheme) for cell, tags in tags_of_cell.items()}
+        usual = one_spelling(column.mapped(lambda cell: (span.label for span in spans[cell])))
         return {
-            cell: json.dumps(
-                bio_tags([span._replace(label=usual[span.label]) for span in spans_of_cell[cell]], len(tags))
-            )
+            cell: json.dumps(bio_tags([span._replace(label=usual[span.label]) for span in spans[cell]], len(tags)))
             for cell, tags in tags_of_cell.items()
         }
 
     @classmethod
+    def names_of(cls, labels: Iterable[str]) -> list[str]:
+        return in_order(tag[2:] for label in labels for tag in json.loads(label) if tag != OUTSIDE)
+
+    @classmethod
     def from_labels(cls, column: LabelColumn) -> "Tagging":
-        kinds = in_order(tag[2:] for label in column.counts for tag in json.loads(label) if tag != OUTSIDE)
-        return cls([OUTSIDE, *(f"{position}-{kind}" for kind in kinds for position in "BI")])
+        return cls([OUTSIDE]).with_names(cls.names_of(column.counts))
+
+    def stored_style(self, config: Mapping[str, Any]) -> Style:
+        return super().stored_style(config).filled(names=self.kinds)
+
+    def with_names(self, names: Sequence[str]) -> "Tagging":
+        return replace(self, labels=[*self.labels, *(f"{position}-{kind}" for kind in names for position in "BI")])
 
     def targets(self, labels: Sequence[str]) -> np.ndarray:
         id_of_tag = {tag: index for index, tag in enumerate(self.labels)}
@@ -129,7 +149,11 @@ class Tagging(Task):
         return ragged([softmax(words) for words in outputs])
 
     def spans(self, tag_ids: np.ndarray) -> list[Span]:
-        return spans_of([self.labels[index] for index in tag_ids])
+        return spans_of([self.labels[index] for index in tag_ids], self._scheme)
+
+    @cached_property
+    def _scheme(self) -> dict[str, tuple[str, str]]:
+        return {tag: (tag[0], tag[2:]) for tag in self.labels}
 
     def answer(self, estimate: np.ndarray, row: Any) -> Prediction:
         """`row` has the `text`, and the `starts` and `ends` of its words."""

@@ -39,10 +39,12 @@ def test_respelt_labels_join_their_class_with_a_warning(tmp_path):
         assert read(path) == ([("First of all", "good"), *rows, ("At last", "bad")], [])
 
 
-def test_numbered_topics_that_are_one_number_are_warned_of(tmp_path):
-    rows = [(text, "1.10" if stars == "5" else f"1.{stars}") for text, stars in reviews()]
-    with pytest.warns(FineTuneWarning, match=r"'1\.1' and '1\.10'"):
-        read(save(tmp_path, as_csv(rows)))
+def test_a_minus_one_that_leaves_doubt_is_settled_by_an_argument(tmp_path):
+    rows = [(text, str(at % 2) if at else "-1") for at, (text, _) in enumerate(reviews())]
+    path = save(tmp_path, as_csv(rows))
+    with pytest.raises(DataError, match="is -1 in 1 of 40 rows"):
+        read(path)
+    assert read(path, unlabelled=[-1]) == (rows[1:], [2]) and read(path, unlabelled=[]) == (rows, [])
 
 
 def test_columns_by_position(tmp_path):

@@ -292,7 +292,6 @@ def test_an_unknown_task_lists_the_known_ones():
         (files.write_label_lists, "data.task=multi_label"),
         (files.write_prices, "data.task=regression"),
         (lambda path: written(path, (f"Ann{at}\tB-person\nsang{at}\tO\n" for at in range(60))), "data.task=tagging"),
-        (lambda path: labelled([-1, *[0, 1] * 59, -1]), "is -1 in 2 of 120 rows"),
     ],
 )
 def test_read_labelled_text_warns_of_what_is_not_one_text_and_one_class(write, warning):

@@ -9,10 +9,12 @@ from sklearn import metrics
 
 from lightning_finetune import ConfigError, DataError, FineTuneWarning, Predictor
 from lightning_finetune.commands import evaluate, predict
+from lightning_finetune.data.text import TextData
 from lightning_finetune.report.probabilities import probability_sections
 from lightning_finetune.report.sections import Tested as Rows
 from lightning_finetune.tasks import Classification
 from lightning_finetune.tasks.resampling import intervals, is_surely_worse
+from lightning_finetune.tasks.spans import scheme_of, spans_of
 from tests import tiny
 
 RELEASE = Path(__file__).parents[1] / "releases" / "004faee"
@@ -32,6 +34,15 @@ def test_the_runs_test_file_gets_the_runs_scores(each_task, serve):
     said = serve(evaluate, each_task.folder / "model", each_task.file, "--output", "scores")
     result = json.loads(Path("scores/result.json").read_text())
     assert result["test"] == pytest.approx(each_task.result["test"], rel=1e-4, abs=1e-5)
+    data = TextData(
+        path=each_task.result["config"]["data"]["path"],
+        test_path=str(each_task.file),
+        **{key: each_task.result["config"]["data"][key] for key in ("task", "text_column")},
+    )
+    data.load(each_task.result["config"]["seed"])
+    name, make = next(data.baseline_makers())
+    task, estimates = make()
+    assert result["baselines"] == {name: pytest.approx(task.score(data.row_targets[data.splits["test"]], estimates))}
     ((name, (least, most)),) = result["intervals"].items()
     assert least <= result["test"][name] <= most and "95% interval" in said
     assert "Scores beside the baselines" in Path("scores/report.html").read_text()
@@ -83,9 +94,12 @@ def test_a_new_flag_column_is_named_and_a_missing_one_refused(command, quick, tm
     model = Predictor(command(*quick, *settings).folder / "model")
     with pytest.warns(FineTuneWarning, match="does not know: 'smell'"):
         wider = model.evaluate(file(4))
-    assert wider["data"]["unknown_labels"] == {"smell": marks[:, 3].sum()}
     assert wider["test"] == model.evaluate(file(3))["test"]
-    with pytest.raises(DataError, match="lack 'box'"):
+    with pytest.warns(FineTuneWarning, match="each counts as a mistake"):
+        named = model.evaluate(file(4), label_column=["taste", "price", "box", "smell"])
+    assert named["data"]["unknown_labels"] == {"smell": marks[:, 3].sum()}
+    assert named["test"]["macro_f1"] == pytest.approx(wider["test"]["macro_f1"] * 3 / 4)
+    with pytest.raises(DataError, match="lacks the label columns 'box'"):
         model.evaluate(file(2))
 
 
@@ -94,16 +108,33 @@ def test_a_missing_huggingface_folder_is_said_to_need_the_native_head():
         Predictor(RELEASE / "text/finished/model", format="huggingface")
 
 
-def test_unknown_labels_are_named_and_other_spellings_are_not(classifier, tmp_path):
+def test_unknown_labels_count_as_mistakes_and_other_spellings_do_not(classifier, tmp_path):
     rows, model = tiny.review_rows(40, seed=2), Predictor(classifier.folder / "model")
     plain = model.evaluate(tiny.write_csv(tmp_path / "plain.csv", rows))
     changed = [*((text, label.upper()) for text, label in rows), ("the tea", "so-so"), ("the box", "so-so")]
-    with pytest.warns(FineTuneWarning, match=r"'so-so' \(2\). 2 of 42 rows are left out"):
-        result = model.evaluate(tiny.write_csv(tmp_path / "changed.csv", changed))
-    assert result["test"] == plain["test"] and result["data"]["unknown_labels"] == {"so-so": 2}
-    assert "left out of the scores" in result["warnings"][-1]
+    with pytest.warns(FineTuneWarning, match=r"'so-so' \(2\)"):
+        result = model.evaluate(tiny.write_csv(tmp_path / "changed.csv", changed), tmp_path / "scores")
+    assert result["test"]["accuracy"] == pytest.approx(plain["test"]["accuracy"] * 40 / 42)
+    assert result["data"]["unknown_labels"] == {"so-so": 2} and "counts as a mistake" in result["warnings"][-1]
     with pytest.raises(DataError, match="mostly has labels that the model does not know"):
         model.evaluate(tiny.write_csv(tmp_path / "other.csv", [(text, f"{label}ish") for text, label in rows]))
+
+
+def test_spans_of_an_unknown_kind_are_missed(finished, tmp_path):
+    tagger = finished("tagging")
+    model, rows = Predictor(tagger.folder / "model"), [tuple(row.values()) for row in read_rows(tagger.file)]
+    rows = [
+        (words, tags.replace("B-blame", "B-doubt") if at % 4 == 0 else tags) for at, (words, tags) in enumerate(rows)
+    ]
+    found = [
+        [model.labels[at] for at in each.argmax(1)] for each in model.probabilities(json.loads(w) for w, _ in rows)
+    ]
+    scheme = scheme_of({*model.labels, "B-doubt"})
+    true = {(at, span) for at, (_, tags) in enumerate(rows) for span in spans_of(json.loads(tags), scheme)}
+    found = {(at, span) for at, tags in enumerate(found) for span in spans_of(tags, scheme)}
+    with pytest.warns(FineTuneWarning, match="does not know: 'doubt'"):
+        result = model.evaluate(tiny.write_csv(tmp_path / "rows.csv", rows, ("tokens", "tags")), tmp_path / "scores")
+    assert result["test"]["span_f1"] == pytest.approx(2 * len(true & found) / (len(true) + len(found)))
 
 
 def test_mistakes_end_with_status_2_and_spare_the_run(classifier, serve):
