@@ -55,7 +55,7 @@ public class Answer {
         }
     }
 
-    /** One row in each call: in the int8 file, the rows of a call sway each other. Threads may share the session. */
+    /** One row in each call, as the int8 file requires. Threads may share the session. */
     private static double[] outputs(OrtEnvironment runtime, OrtSession session, Encoding encoding) throws OrtException {
         long[][] inOrder = {encoding.getIds(), encoding.getAttentionMask(), encoding.getTypeIds()};
         Map<String, OnnxTensor> inputs = new HashMap<>();
