@@ -13,22 +13,27 @@ from torch import Tensor
 
 from lightning_finetune.export.probes import Probes
 from lightning_finetune.export.sizes import FARTHEST_STRETCH
-from lightning_finetune.torchscript.capture import require_in_trace
+from lightning_finetune.torchscript import access
 from lightning_finetune.torchscript.dependence import SIZES
 from lightning_finetune.torchscript.python_reads import Limit, Read
 
 _OF_ONE_NUMBER = {"__bool__", "is_nonzero", "item", "__len__", "__int__", "__index__", "__float__"}
-_REJECTION = (
-    "This file does not take inputs of these sizes: the model may take another course at them, which its export did "
-    "not try. Export it again, with such an input in check_inputs."
-)
+
+
+def _require_tried_sizes(holds: Tensor) -> Tensor:
+    if not bool(holds):
+        raise ValueError(
+            "This file does not take inputs of these sizes: the model may take another course at them, which its "
+            "export did not try. Export it again, with such an input in check_inputs."
+        )
+    return holds
 
 
 class SizeGuards:
     """Guards each read of a size. Where that rejects a probe, the guard is eased, and the probe judges the file."""
 
     def __init__(self, probes: Probes) -> None:
-        self._probes = probes
+        self._probes, self._require = probes, access.script(_require_tried_sizes)
         self._tried: dict[tuple[Hashable, int], set[Any]] = defaultdict(set)
         """The values that probes have given to the first, second or later read at a site."""
         self.start()
@@ -51,7 +56,7 @@ class SizeGuards:
         number: Any = tensor.size(0) if read.conversion == "__len__" else tensor.reshape(())
         holds = (number.bool() if allowed else ~number.bool()) if read.is_branch else number <= allowed
         if self._can_raise:
-            require_in_trace(holds, _REJECTION)
+            self._require(holds)
         else:
             self._violations.append((~holds).long())
 

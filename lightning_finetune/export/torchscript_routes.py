@@ -28,7 +28,7 @@ from lightning_finetune.torchscript.capture import (
 )
 from lightning_finetune.torchscript.dependence import SIZES
 from lightning_finetune.torchscript.devices import follow_weights
-from lightning_finetune.torchscript.python_reads import Read, ReadRecorder
+from lightning_finetune.torchscript.python_reads import Read
 from lightning_finetune.torchscript.trace_patches import names_replaced
 
 Captured = tuple[Any, Sequence[Read]]
@@ -41,7 +41,7 @@ def _is_declared_a_pair(model: nn.Module) -> bool:
 
 def _script_root(job: Job, model: nn.Module, probe: Probe) -> Captured:
     if not is_compiled(model) and (model._forward_hooks or model._forward_pre_hooks):
-        recorder = ReadRecorder(model)
+        recorder = job.recorder(model)
         module = script_under_hooks(model, with_signature(model, job.signature), probe.inputs, recorder)
         return module, recorder.reads()
     output = job.reference.call(job.fresh_model(), probe.inputs)
@@ -68,7 +68,7 @@ def scripted(job: Job, probe: Probe) -> Captured:
 
 
 def _trace(job: Job, model: nn.Module, probe: Probe, *, keep_numbers: bool = False) -> Captured:
-    recorder = ReadRecorder(model)
+    recorder = job.recorder(model)
     module = job.trace(model, probe, recorder, keep_numbers=keep_numbers)
     return module, [read for read in recorder.reads() if not (keep_numbers and read.conversion == "item")]
 
@@ -140,7 +140,7 @@ def scripted_with_traced_parts(job: Job, probe: Probe) -> Captured:
             raise NotApplicableError
         signature = Signature.of(part, call := Call(args, kwargs))
         inputs = signature.inputs_of(in_forward_order(part, call))
-        recorder = ReadRecorder(part)
+        recorder = job.recorder(part)
         model.set_submodule(name, trace_patched(with_signature(part, signature, flatten=False), inputs, recorder))
         reads, replaced = reads + recorder.reads(), True
     if not replaced:

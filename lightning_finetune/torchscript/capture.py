@@ -1,6 +1,5 @@
 """Scripting and tracing that leave no mark on the process, for one attempt after another."""
 
-import functools
 import inspect
 import io
 import linecache
@@ -140,17 +139,6 @@ def trace_patched(
     ):
         copies = tuple(tensor.clone() for tensor in inputs)
         return access.trace(module, copies, check_trace=False, strict=False, _store_inputs=False)
-
-
-def require_in_trace(holds: Tensor, message: str) -> None:
-    """Make the running trace raise a ValueError, at this point, on any input for which `holds` is false."""
-    _check_for(message).require(holds)
-
-
-@functools.cache
-def _check_for(message: str) -> Any:
-    source = f"def require(holds: Tensor) -> Tensor:\n    if not bool(holds):\n        raise ValueError({message!r})\n"
-    return torch._C.CompilationUnit(f"{source}    return holds\n")
 
 
 def require_sizes(module: Any, names: Sequence[str], bounds: Mapping[tuple[int, int], tuple[int, int]]) -> None:
