@@ -13,7 +13,9 @@ from lightning_finetune.own_files import checksum, stored_json
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+# A release that does not know one of these keys would give wrong answers, so it must refuse the folder.
+_KEYS_OF_FORMAT_3 = {"word_pattern"}
 # Prediction takes the first that a folder has.
 FILE_OF_FORMAT = {
     "torchscript": "model.pt",
@@ -48,7 +50,7 @@ def write_model_config(
     """
     first_name = _TASK_IN_FORMAT_1.get((task, inputs))
     config: dict[str, Any] = {
-        "format_version": 1 if first_name else FORMAT_VERSION,
+        "format_version": 3 if _KEYS_OF_FORMAT_3 & more.keys() else 1 if first_name else 2,
         "task": first_name or task,
         "inputs": inputs,
         "id2label": {str(index): label for index, label in enumerate(labels)},

@@ -72,7 +72,7 @@ def test_only_what_the_first_release_answers_rightly_has_its_format(tmp_path, ta
         (b"\xff\xfe", "not valid JSON"),
         (b"[]", "no format_version"),
         (b'{"model_type": "bert"}', "no format_version"),
-        (b'{"format_version": 3}', "format 3.*\nUpgrade"),
+        (b'{"format_version": 4}', "format 4.*\nUpgrade"),
         (b'{"format_version": 1, "id2label": {"0": "a"}}', "no task"),
         (b'{"format_version": 1, "task": "t", "id2label": {"0": "a", "2": "b"}}', "id2label"),
         (b'{"format_version": 1, "task": "t"}', "id2label"),

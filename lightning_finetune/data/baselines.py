@@ -136,14 +136,14 @@ def table_baseline(rows: Rows, table: TableRows, columns: Features) -> Baseline:
     return linear_baseline(rows, lambda some: transformer.fit_transform(np.hstack(table.inputs(some))), settings)
 
 
-def word_baseline(rows: Rows, sentences: Sequence[str]) -> Baseline:
+def word_baseline(rows: Rows, words_of: Callable[[int], list[str]]) -> Baseline:
     """Tags each word by its spelling and its neighbours."""
     from sklearn.feature_extraction import FeatureHasher
 
     hasher = FeatureHasher(2**15, input_type="string", alternate_sign=False)
 
     def features(some: np.ndarray) -> tuple[Any, list[int]]:
-        words = [sentences[row].split(SEPARATOR)[:-1] for row in some]
+        words = list(map(words_of, some))
         return hasher.transform(traits for each in words for traits in _word_traits(each)), list(map(len, words))
 
     return linear_baseline(rows, features, [{"C": 10}], _MOST_SENTENCES)

@@ -14,7 +14,7 @@ from lightning_finetune.data import baselines
 from lightning_finetune.data.collecting import LabelledRows, read_and_settle
 from lightning_finetune.data.encoders import features as encoding_rules
 from lightning_finetune.data.encoders.features import Features
-from lightning_finetune.data.encoders.table import TableEncoder, TableRows
+from lightning_finetune.data.encoders.table import TableEncoder, TableRows, typed
 from lightning_finetune.data.label_cells import Threshold, label_cells
 from lightning_finetune.data.reading import Row, Table, open_table
 from lightning_finetune.data.reading.columns import Columns, as_list
@@ -192,16 +192,17 @@ class TableData(TaskData):
         if self.has_two_classes and self.score_names is TaskData.score_names:
             self.score_names = ("auc", "loss")
         train = self.splits["train"]
-        ids = np.zeros_like(self._codes)
         self._values_of_column = [list(known) for known in self._codes_of_column]
         vocabularies = {}
         for at, (column, values) in enumerate(zip(self._sparse_columns, self._values_of_column, strict=True)):
             # Rare values share id 0 with unseen ones, which is how that id gets trained.
             frequent = np.bincount(self._codes[train, at], minlength=len(values)) >= self._min_count
             vocabularies[column] = [values[code] for code in np.flatnonzero(frequent)]
-            ids[:, at] = (frequent.cumsum() * frequent)[self._codes[:, at]]
         numbers = {column: self._numbers[train, at] for at, column in enumerate(self._dense_columns)}
-        self.features = Features(vocabularies, encoding_rules.dense_statistics(numbers))
+        self.features = Features(vocabularies, encoding_rules.dense_statistics(numbers), any_spelling=not old_run())
+        ids = np.zeros_like(self._codes)
+        for at, (known, values) in enumerate(zip(self.features.id_maps(), self._values_of_column, strict=True)):
+            ids[:, at] = np.array([known.get(value, 0) for value in values])[self._codes[:, at]]
         self._rows = TableRows(ids, self.features.scale(self._numbers))
 
     def inputs(self, rows: np.ndarray) -> tuple[torch.Tensor, ...]:
@@ -213,11 +214,16 @@ class TableData(TaskData):
             name = "linear_regression" if isinstance(self.learning_task, Regression) else "logistic_regression"
             yield name, partial(baselines.table_baseline, self.rows_for_baselines(), self._rows, self.features)
 
-    def describe(self, row: int) -> str:
+    def _cells(self, row: int, write_number: Callable[[float], str]) -> dict[str, str]:
         cells = [values[code] for values, code in zip(self._values_of_column, self._codes[row], strict=True)]
-        cells += ["" if math.isnan(value) else f"{value:.12g}" for value in self._numbers[row]]
-        columns = self._sparse_columns + self._dense_columns
-        return ", ".join(f"{column}={cell}" for column, cell in zip(columns, cells, strict=True))
+        cells += ["" if math.isnan(value) else write_number(value) for value in self._numbers[row].tolist()]
+        return dict(zip(self._sparse_columns + self._dense_columns, cells, strict=True))
+
+    def describe(self, row: int) -> str:
+        return ", ".join(f"{column}={cell}" for column, cell in self._cells(row, "{:.12g}".format).items())
+
+    def raw_row(self, row: int) -> dict[str, Any]:
+        return {column: typed(cell) for column, cell in self._cells(row, str).items()}
 
     def facts(self) -> dict[str, Any]:
         return {"sparse_columns": self._sparse_columns, "dense_columns": self._dense_columns}

@@ -106,6 +106,10 @@ class TaskData(LightningDataModule, ABC):
         """The row as the report shows it."""
         return f"row {row}"
 
+    def raw_row(self, row: int) -> Any:
+        """The row as a program passes it to Predictor. None where the model folder cannot encode rows."""
+        return None
+
     def facts(self) -> dict[str, Any]:
         """More keys for "data" in result.json."""
         return {}

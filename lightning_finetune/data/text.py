@@ -12,7 +12,9 @@ import torch
 
 from lightning_finetune.data import baselines
 from lightning_finetune.data.collecting import read_and_settle
-from lightning_finetune.data.encoders import TextEncoder
+from lightning_finetune.data.encoders import TextEncoder, WordsEncoder
+from lightning_finetune.data.encoders.word_patterns import cutter, find_pattern, spaced
+from lightning_finetune.data.loaders import EvaluationLoader
 from lightning_finetune.data.reading.columns import Columns
 from lightning_finetune.data.samples import sample_columns
 from lightning_finetune.data.splits import text_keys
@@ -21,6 +23,7 @@ from lightning_finetune.data.task import Source, TaskData, given_paths
 from lightning_finetune.data.text_files import TextFile, TextReader, warn_of_text_left_out
 from lightning_finetune.data.tokenizers import find_tokenizer, warn_of_foreign_texts, word_tokenizer
 from lightning_finetune.errors import ConfigError, FineTuneWarning
+from lightning_finetune.old_runs import old_run
 from lightning_finetune.tasks import Classification, Task
 from lightning_finetune.tasks.style import Style
 
@@ -28,12 +31,16 @@ _USUAL_MAX_LENGTH = 256
 _TRUNCATED_SHARE_TO_WARN = 0.1
 _WIDTH_STEP = 32
 _TEXTS_TO_JUDGE_LANGUAGE = 300
+_SENTENCES_TO_SETTLE_WORDS = 20_000
 # How two texts relate is further from what an encoder has learned than what one text says.
 _ENOUGH_STEPS_FOR_PAIRS = 400
 
 
 class TextData(TaskData):
     """Labelled texts from the user's files, or the Amazon fine-food reviews."""
+
+    # True for a model whose answers change with the padding.
+    is_scored_unpadded = False
 
     def __init__(
         self,
@@ -113,17 +120,20 @@ class TextData(TaskData):
         return sources
 
     def encode(self) -> None:
+        kind, pattern = self._encoder_class, self._word_pattern()
         if self._tokenizer_places:
             self.tokenizer = find_tokenizer(self._tokenizer_places, self._tokenizer_revision)
             some = baselines.capped(self.splits["train"], _TEXTS_TO_JUDGE_LANGUAGE)
             warn_of_foreign_texts(self.tokenizer, self._tokenizer_places[0], [self.describe(row) for row in some])
         else:
-            self.tokenizer = word_tokenizer(self.describe(row) for row in self.splits["train"])
+            texts = (self.describe(row) for row in self.splits["train"])
+            self.tokenizer = word_tokenizer(map(partial(spaced, cut=cutter(pattern)), texts) if pattern else texts)
         self.max_length = self._choose_max_length()
-        kind = self._encoder_class
-        self.row_encoder = kind(self.tokenizer, self.max_length, self._text_columns, with_segments=kind.is_pair)
+        own: dict[str, Any] = {"word_pattern": pattern} if pattern else {"with_segments": kind.is_pair}
+        self.row_encoder = kind(self.tokenizer, self.max_length, self._text_columns, **own)
         self.row_encoder.layout = self._layout
-        self.row_layout = self._tokens = self.row_encoder.encode(self.texts)
+        rows, self.row_targets = self.row_encoder.as_scored(self.texts, self.row_targets)
+        self.row_layout = self._tokens = self.row_encoder.encode(rows)
         self.lengths = self._tokens.lengths
         if self._tokens.truncated > _TRUNCATED_SHARE_TO_WARN * len(self.texts):
             warnings.warn(
@@ -132,6 +142,12 @@ class TextData(TaskData):
                 FineTuneWarning,
                 stacklevel=2,
             )
+
+    def _word_pattern(self) -> str | None:
+        if self._encoder_class is not WordsEncoder or old_run():
+            return None
+        some = baselines.capped(self.splits["train"], _SENTENCES_TO_SETTLE_WORDS)
+        return find_pattern(map(self.describe, some))
 
     def drop_segments(self) -> None:
         """For a model that takes no `token_type_ids`. It tells the texts of a pair apart by the token between them."""
@@ -153,11 +169,19 @@ class TextData(TaskData):
         return tuple(map(torch.from_numpy, self._tokens.inputs(rows)))
 
     def _inputs_in_few_shapes(self, rows: np.ndarray) -> tuple[torch.Tensor, ...]:
+        if self.is_scored_unpadded:
+            return self.inputs(rows)
         longest = int(self._tokens.lengths[rows].max())
         width = longest + -longest % _WIDTH_STEP
         if self.plan.lengths is None:  # The model skips padding, so a wide batch costs next to nothing.
             width = 2 ** (width - 1).bit_length()
         return tuple(map(torch.from_numpy, self._tokens.inputs(rows, min(width, self.max_length))))
+
+    def _evaluation_loader(self, rows: np.ndarray) -> EvaluationLoader:
+        loader = super()._evaluation_loader(rows)
+        if self.is_scored_unpadded:
+            loader.batch_size = loader.trainer.world_size  # Each process gets one row at a time.
+        return loader
 
     def steps_that_suffice(self) -> int:
         return max(super().steps_that_suffice(), _ENOUGH_STEPS_FOR_PAIRS if self.row_encoder.is_pair else 0)
@@ -166,12 +190,18 @@ class TextData(TaskData):
         yield from super().baseline_makers()
         rows = self.rows_for_baselines()
         if rows.task.has_linear_models() and rows.task.tags_words:
-            yield "word_features", partial(baselines.word_baseline, rows, self.texts)
+            yield (
+                "word_features",
+                partial(baselines.word_baseline, rows, lambda row: self._tokens.understood(row).words),
+            )
         elif rows.task.has_linear_models():
             yield "tfidf", partial(baselines.tfidf_baseline, rows, self.texts, self.row_encoder.is_pair)
 
     def describe(self, row: int) -> str:
         return self._encoder_class.shown(self.texts[row])
+
+    def raw_row(self, row: int) -> Any:
+        return self.row_encoder.raw(self.texts[row])
 
     def facts(self) -> dict[str, Any]:
         return {

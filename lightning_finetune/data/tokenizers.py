@@ -12,13 +12,14 @@ from lightning_finetune.data.hub import load_pretrained, suggest_encoders, usabl
 from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.extras import import_extra
 from lightning_finetune.model_folder import is_model_folder, read_model_config
+from lightning_finetune.old_runs import old_run
 
 _MOST_WORDS = 30_000
 # transformers' tokenizers give a number like this where they know no limit.
 _NO_LIMIT = 10**9
 # Letters, with the accents and vowel signs that are characters of their own.
 _WORD = re.compile(r"(?<!\w)(?:[^\W\d_]|[\u0300-\u036f\u0900-\u0963\u0980-\u0e4e])+(?!\w)")
-_NO_PROSE = re.compile(r"https?://\S+|[@#]\w+|<[^>]*>|&\w+;")
+_NO_PROSE = re.compile(r"https?://\S+|[@#]\w+|<[^<>]*>|&\w+;")
 _FEWEST_LETTERS_TO_JUDGE = 500
 _MOST_UNKNOWN = 0.1
 _FEWEST_LETTERS_PER_TOKEN = 2.9
@@ -46,6 +47,8 @@ def find_tokenizer(places: Sequence[str], revision: str | None = None, *, via: S
             continue
         else:
             tokenizer = _from_pretrained(place, revision)
+        if not old_run():
+            tokenizer.pad_token_id = _id_to_pad_with(tokenizer)
         if index > 0:
             tokenizer.assumed = True
             warnings.warn(
@@ -59,6 +62,15 @@ def find_tokenizer(places: Sequence[str], revision: str | None = None, *, via: S
         f"{places[0]} is a file with no tokenizer.json beside it.\nSet data.tokenizer to a hub name or a "
         "tokenizer.json. For a TorchScript archive, use +experiment=torchscript_reviews."
     )
+
+
+def _id_to_pad_with(tokenizer: TextTokenizer) -> int:
+    """A decoder's head skips this token at the end of a row, so it must be no sign of the texts, as GPT-2's id 0 is."""
+    marks = list(tokenizer.marks().values())
+    if tokenizer.pad_token_id in marks:
+        return tokenizer.pad_token_id
+    # With no mark at all, the last token is the rarest.
+    return marks[0] if marks else tokenizer.vocabulary_size - 1
 
 
 def _is_run(folder: Path) -> bool:
@@ -140,7 +152,7 @@ def warn_of_foreign_texts(tokenizer: TextTokenizer, name: str, texts: Sequence[s
     letters = sum(map(len, words))
     if letters < _FEWEST_LETTERS_TO_JUDGE:
         return
-    backend = tokenizer.cutting_at(None)
+    backend = tokenizer.backend
     spaced = [f" {word}" for word in words]
     encodings = backend.encode_batch(spaced, add_special_tokens=False)
     unknown_ids = {backend.token_to_id(token) for token in ("[UNK]", "<unk>")}

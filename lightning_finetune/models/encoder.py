@@ -7,14 +7,18 @@ from lightning_finetune import unpadding
 from lightning_finetune.data.text import TextData
 from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.extras import import_extra
-from lightning_finetune.models import encoder_trial
+from lightning_finetune.models import encoder_trial, padding
 from lightning_finetune.models.adapters import with_adapters
 from lightning_finetune.models.heads import start_head
 from lightning_finetune.models.mean import HEAD_DROPOUT, PairClassifier, TextClassifier
 from lightning_finetune.models.native import NativeClassifier, NativePairClassifier, auto_class
 from lightning_finetune.models.starts import Start, find_start
+from lightning_finetune.old_runs import old_run
 from lightning_finetune.unpadding.hardware import forget_old_shapes
 from lightning_finetune.wording import listing
+
+# Of an encoder's tensors, and of their values. One layer of twelve is more.
+_MOST_LACKING = 0.05
 
 
 class HeadOrigin(NamedTuple):
@@ -56,6 +60,7 @@ def pretrained_classifier(
         earlier.scaled(1 / factor, -offset / factor).write_to(model.head, places)
     elif model.head.bias is not None:
         start_head(model.head, data)
+    model.takes_no_padding = data.is_scored_unpadded
     model.head_origin = HeadOrigin(is_kept, _remark(start, str(head), is_kept, places is not None))
     return model
 
@@ -90,7 +95,7 @@ def _native_classifier(start: Start, data: TextData, dropout: float | None) -> t
             f"transformers has no head of this task for {start.name} ({config.model_type}).\n"
             "Set model.head=mean and leave huggingface out of export.formats, or choose another model.name."
         )
-    if getattr(config, "pad_token_id", None) is None:  # A decoder finds a row's last token by it.
+    if getattr(config, "pad_token_id", None) is None:
         config.pad_token_id = data.tokenizer.pad_token_id
     network, missing = _load(start, auto_class(per_token), dropout)
     _try_on_data(network.base_model, start.name, data, keep_pooler=True)
@@ -100,7 +105,18 @@ def _native_classifier(start: Start, data: TextData, dropout: float | None) -> t
             f"The head of {type(network).__name__} has no bias, so it cannot give numbers in the file's unit.\n"
             "Set model.head=mean and leave huggingface out of export.formats, or choose another model.name."
         )
+    if not per_token:
+        _try_head_on_padding(model, data)
     return model, not missing
+
+
+def _try_head_on_padding(model: NativeClassifier, data: TextData) -> None:
+    assert data.lengths is not None
+    trial = model.logits, data.inputs(data.lengths.argmax(keepdims=True))[0], data.tokenizer.pad_token_id
+    if not data.is_scored_unpadded and encoder_trial.head_reads_padding(*trial):
+        # A decoder finds a row's last token by this id. Others count positions from it, so they keep theirs.
+        model.network.config.pad_token_id = data.tokenizer.pad_token_id
+        data.is_scored_unpadded = encoder_trial.head_reads_padding(*trial)
 
 
 def _prepared(encoder: Any, unpad: bool, lora_rank: int | None) -> Any:
@@ -141,8 +157,7 @@ def _try_on_data(encoder: Any, name: str, data: TextData, *, keep_pooler: bool) 
         encoder_trial.drop_pooler(encoder, middling)
     vector_size = encoder_trial.vector_size(encoder, name, middling)
     encoder_trial.require_lengths(encoder, name, [shortest, longest])
-    if shortest[0].size(1) < longest[0].size(1):
-        encoder_trial.warn_if_padding_counts(encoder, name, shortest, data.tokenizer.pad_token_id)
+    data.is_scored_unpadded = encoder_trial.encoder_reads_padding(encoder, longest[0], data.tokenizer.pad_token_id)
     return vector_size
 
 
@@ -160,12 +175,24 @@ def _load(start: Start, kind: str, dropout: float | None) -> tuple[Any, set[str]
     network, missing = start.load(kind)
     if network.main_input_name != "input_ids":
         raise ConfigError(f"{name} does not take text. Set model.name to an encoder of the BERT family.")
-    prefix = "" if network is network.base_model else f"{network.base_model_prefix}."
-    if lacking := sorted(key for key in missing if key.startswith(prefix) and not key.startswith(f"{prefix}pooler.")):
-        warnings.warn(
-            f"{name} holds no weights for {listing(lacking, 3)}, so they start from random values. "
-            "Check that its config.json belongs to its weights.",
-            FineTuneWarning,
-            stacklevel=2,
-        )
+    _require_weights(network, missing, name)
+    padding.seal(network.base_model)
     return network, missing
+
+
+def _require_weights(network: Any, missing: set[str], name: str) -> None:
+    prefix = "" if network is network.base_model else f"{network.base_model_prefix}."
+    weights = network.base_model.named_parameters()
+    sizes = {prefix + key: weight.numel() for key, weight in weights if not key.startswith("pooler.")}
+    lacking = sorted(missing & sizes.keys())
+    if not lacking:
+        return
+    finding = f"{name} lacks {len(lacking):,} of its encoder's {len(sizes):,} weights ({listing(lacking, 3)})"
+    share = max(len(lacking) / len(sizes), sum(sizes[key] for key in lacking) / sum(sizes.values()))
+    if share > _MOST_LACKING and not old_run():
+        raise ConfigError(
+            f"{finding}, so it would not be the pretrained model.\nIts config.json may belong to other weights, or "
+            "they were saved from a wrapper, which puts a prefix such as 'module.' or '_orig_mod.' before each name. "
+            "Save the model inside the wrapper with save_pretrained."
+        )
+    warnings.warn(f"{finding}. They start from random values.", FineTuneWarning, stacklevel=2)

@@ -1,13 +1,16 @@
 """Trial calls that tell, before training, whether an encoder of any architecture can serve and what it gives."""
 
-import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_finetune.data.hub import suggest_encoders
-from lightning_finetune.errors import ConfigError, FineTuneWarning
+from lightning_finetune.errors import ConfigError
+
+_TOKENS_TO_PAD = 16
 
 
 def drop_pooler(encoder: Any, example: tuple[Tensor, ...]) -> None:
@@ -45,19 +48,24 @@ def require_lengths(encoder: Any, name: str, rows: list[tuple[Tensor, ...]]) -> 
             ) from error
 
 
-def warn_if_padding_counts(encoder: Any, name: str, row: tuple[Tensor, ...], pad_token_id: int) -> None:
-    input_ids, attention_mask = row
-    length = input_ids.size(1)
-    pad = torch.nn.functional.pad
-    alone = _token_vectors(encoder, input_ids, attention_mask)
-    padded = _token_vectors(encoder, pad(input_ids, (0, 1), value=pad_token_id), pad(attention_mask, (0, 1)))
-    if (padded[:, :length] - alone).norm() > 1e-3 * alone.norm():
-        warnings.warn(
-            f"{name} ({encoder.config.model_type}) reads the padding, so its answer for a text depends on the longest "
-            "text of the batch. Predictions can differ from the test scores. Encoders of the BERT family do not.",
-            FineTuneWarning,
-            stacklevel=2,
-        )
+def encoder_reads_padding(encoder: Any, row: Tensor, pad_token_id: int) -> bool:
+    return _reads_padding(partial(_token_vectors, encoder), row, pad_token_id, tolerance=1e-4)
+
+
+def head_reads_padding(logits: Callable[..., Tensor], row: Tensor, pad_token_id: int) -> bool:
+    """A few logits can all be near 0, so they have more leeway than an encoder's vectors."""
+    return _reads_padding(logits, row, pad_token_id, tolerance=1e-2)
+
+
+def _reads_padding(forward: Callable[..., Tensor], row: Tensor, pad_token_id: int, tolerance: float) -> bool:
+    """Whether the start of a row gives other outputs alone than with padding after it."""
+    row = row[:, :_TOKENS_TO_PAD]
+    length = row.size(1) - row.size(1) // 3
+    mask = (torch.arange(row.size(1)) < length)[None]
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        alone = forward(row[:, :length], mask[:, :length].long())
+        padded = forward(row.where(mask, pad_token_id), mask.long())
+    return bool((padded[:, : alone.size(1)] - alone).norm() > tolerance * alone.norm())
 
 
 def _token_vectors(encoder: Any, input_ids: Tensor, attention_mask: Tensor) -> Tensor:

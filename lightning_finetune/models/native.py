@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from lightning_finetune.errors import ConfigError
+from lightning_finetune.models.padding import padded_on_the_left, reads_last_column
 from lightning_finetune.models.pooling import real_tokens
 from lightning_finetune.tasks import Classification, MultiLabel, Regression, Task
 
@@ -42,7 +43,8 @@ class NativeClassifier(nn.Module):
         return self._network[0]
 
     def logits(self, input_ids: torch.Tensor, attention_mask: torch.Tensor, **segments: torch.Tensor) -> torch.Tensor:
-        logits = self.network(input_ids=input_ids, attention_mask=attention_mask, **segments).logits
+        inputs = {"input_ids": input_ids, "attention_mask": attention_mask, **segments}
+        logits = self.network(**(padded_on_the_left(inputs) if reads_last_column(self.network) else inputs)).logits
         return real_tokens(logits, attention_mask) if self.per_token else logits
 
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:

@@ -17,10 +17,11 @@ from lightning_finetune.extras import import_extra
 from lightning_finetune.model_folder import is_model_folder, read_model_config, require_intact
 from lightning_finetune.models.adapters import merge_adapters, with_adapters
 from lightning_finetune.models.deepfm import DeepFM
-from lightning_finetune.models.heads import as_served
+from lightning_finetune.models.heads import as_served, takes_no_padding
 from lightning_finetune.models.lstm import LSTMClassifier, PairLSTMClassifier
 from lightning_finetune.models.mean import PairClassifier, TextClassifier
 from lightning_finetune.models.native import NativeClassifier, NativePairClassifier, auto_class
+from lightning_finetune.models.padding import seal
 from lightning_finetune.tasks import Task
 from lightning_finetune.torchscript.loading import load_torchscript
 
@@ -91,6 +92,7 @@ def blueprint_of(model: Any, task: Task) -> dict[str, Any]:
         "task": task.name,
         "labels": list(map(str, task.labels)),
         "per_token": task.tags_words,
+        "takes_no_padding": takes_no_padding(model),
         "output_scale": list(map(float, task.output_scale)),
         "dropout": next((part.p for part in reversed(list(model.modules())) if isinstance(part, nn.Dropout)), 0.0),
     }
@@ -142,6 +144,7 @@ def open_run(root: Path) -> SavedModel:
         model.load_state_dict(weights)
     except (KeyError, RuntimeError) as error:
         raise ConfigError(f"The weights in {path} do not fit the run's model: {error}") from error
+    model.takes_no_padding = blueprint.get("takes_no_padding", False)  # type: ignore[assignment]
     return SavedModel(merge_adapters(model).eval(), blueprint)
 
 
@@ -181,6 +184,7 @@ def _config(blueprint: Blueprint) -> Any:
 
 
 def _as_trained(encoder: Any, weights: Weights) -> Any:
+    seal(encoder)
     if getattr(encoder, "pooler", None) is not None and not any(".pooler." in key for key in weights):
         encoder.pooler = None
     ranks = {len(value) for key, value in weights.items() if ".lora_A." in key}

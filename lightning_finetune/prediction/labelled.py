@@ -88,7 +88,8 @@ def read_labelled(model: ServedModel, file: LabelledFile) -> Labelled:
     if isinstance(rows, _TableFile):
         return Labelled(rows.parsed, task, targets, rows.shown, rows.label_cells.name, rows.dropped, unknown)
     texts, shown = rows.texts, rows.encoder.shown
-    return Labelled(texts, task, targets, lambda at: shown(texts[at]), rows.label_cells.name, rows.dropped, unknown)
+    parsed, targets = model.encoder.as_scored(texts, targets)
+    return Labelled(parsed, task, targets, lambda at: shown(texts[at]), rows.label_cells.name, rows.dropped, unknown)
 
 
 def _count_unknown(names: list[str], counts: dict[str, int], column: str) -> dict[str, int]:

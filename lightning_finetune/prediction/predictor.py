@@ -3,7 +3,7 @@
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -39,12 +39,12 @@ class Predictor:
 
         The rows of a table, such as a DataFrame, are read as those of a file are.
         """
-        return [self._task.answer(*each) for each in self._model.estimates(self._parse(rows))]
+        return [self._task.answer(*each) for each in self._estimates(rows)]
 
     def probabilities(self, rows: Iterable[Any]) -> np.ndarray:
         """A line for each row, with a probability for each of `labels`. In tagging, each row has a line per word."""
         self._require_probabilities()
-        lines = [estimate for estimate, _ in self._model.estimates(self._parse(rows))]
+        lines = [estimate for estimate, _ in self._estimates(rows)]
         return ragged(lines) if self._task.tags_words else np.array(lines).reshape(len(lines), len(self.labels))
 
     def evaluate(
@@ -112,6 +112,9 @@ class Predictor:
         except ValueError as reason:
             return reason
 
+    def _estimates(self, rows: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+        return self._model.estimates(self._parse(rows))
+
     def _parse(self, rows: Iterable[Any]) -> list[Any]:
         if isinstance(rows, str | Mapping):
             raise DataError("A Predictor takes several rows. Put a single one in a list: predict([row]).")
@@ -149,8 +152,7 @@ class Predictor:
             return cells
         if not self._task.tags_words:
             return [*cells, *(f"{probability:.6f}" for probability in estimate)]
-        words = [row.text[start:end] for start, end in zip(row.starts, row.ends, strict=True)]
-        return [*cells, *map(self._task.as_cell, [words, *estimate.round(6).T.tolist()])]
+        return [*cells, *map(self._task.as_cell, [row.words, *estimate.round(6).T.tolist()])]
 
 
 def _column_titles(table: Table, added: Sequence[str]) -> list[str]:

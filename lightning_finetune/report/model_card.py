@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from lightning_finetune.report.card_code import card_code
 from lightning_finetune.report.figures import interval_lines, score_table
-from lightning_finetune.tasks import MultiLabel, Regression, Task
+from lightning_finetune.tasks import Regression, Task
 
 _MOST_LABELS = 50
 
@@ -26,7 +27,7 @@ def model_name(model: Mapping[str, Any]) -> str:
     return "/".join(parts[first:])
 
 
-def model_card(result: Mapping[str, Any], task: Task) -> str:
+def model_card(result: Mapping[str, Any], task: Task, *, takes_padding: bool) -> str:
     facts, model = result["data"], result["config"]["model"]
     base, path = model_name(model), result["config"]["data"].get("path")
     pipeline = "token-classification" if task.tags_words else "text-classification"
@@ -43,27 +44,16 @@ def model_card(result: Mapping[str, Any], task: Task) -> str:
         f"The base model is {_plain(base)}{revision}. It was trained for the task `{task.name}` in "
         f"{result['training']['steps']:,} steps{adapters}. The base model's license holds for these weights too.",
         "## Use",
-        _usage(pipeline, task, is_pair=isinstance(facts["text_column"], list)),
+        f"```python\n{card_code(task, is_pair=isinstance(facts['text_column'], list))}\n```",
         "## Data",
         f"The rows of {source}: {splits}. {_labels(task)}",
         "## Scores",
         _table(score_table(result, task)),
         *interval_lines(result, task),
         "## Limits",
-        "\n".join(f"- {line}" for line in _limits(result, task)),
+        "\n".join(f"- {line}" for line in _limits(result, task, takes_padding)),
     ]
     return "\n\n".join(paragraphs) + "\n"
-
-
-def _usage(pipeline: str, task: Task, *, is_pair: bool) -> str:
-    row = '{"text": "The first text.", "text_pair": "The second."}' if is_pair else '"A text."'
-    options = 'aggregation_strategy="simple"' if task.tags_words else "truncation=True"
-    if isinstance(task, MultiLabel):
-        options += ", top_k=None"
-    code = (
-        f'from transformers import pipeline\n\nmodel = pipeline("{pipeline}", "THIS_FOLDER")\nmodel({row}, {options})'
-    )
-    return f"```python\n{code}\n```"
 
 
 def _labels(task: Task) -> str:
@@ -73,20 +63,20 @@ def _labels(task: Task) -> str:
     return f"The labels: {', '.join(map(_plain, task.labels[:_MOST_LABELS]))}{more}."
 
 
-def _limits(result: Mapping[str, Any], task: Task) -> list[str]:
+def _limits(result: Mapping[str, Any], task: Task, takes_padding: bool) -> list[str]:
     length = result["data"]["max_length"]
     lines = [
         "The scores are from one run, on rows like the training rows. Other topics and languages may fare worse.",
         "It has not been tested for bias, or against texts that are written to mislead it.",
-        f"It was trained on at most {length} tokens at a time, and the pipeline as called above cuts a text there.",
+        f"It sees at most {length} tokens at a time.",
     ]
-    if isinstance(task, MultiLabel):
-        pairs = ", ".join(
-            f"{_plain(name)} {least:.2f}" for name, least in zip(task.labels, task.thresholds, strict=True)
-        )
-        lines.append(f"The pipeline applies no thresholds. For the scores above, a label counts from: {pairs}.")
     if task.tags_words:
-        lines.append("The scores take each word's tag from its first token, and the pipeline tags every token.")
+        lines.append(
+            "The scores are those of the code above. The pipeline alone comes closest with "
+            'aggregation_strategy="first", but it cuts words in its own way, and drops the end of a long text.'
+        )
+    if not takes_padding:
+        lines.append("transformers lets the padding sway this architecture, so give the pipeline no `batch_size`.")
     return lines
 
 

@@ -1,25 +1,23 @@
 """Completes the model folder after the test: the formats that are made from others, the comparison, the checksums."""
 
 import json
-import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lightning_finetune import console
+from lightning_finetune.atomic import remove
 from lightning_finetune.data.baselines import stored_constant
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import ConfigError, ExportError
 from lightning_finetune.model_folder import FILE_OF_FORMAT, complete_config, exported_files, files_in, intact_files
-from lightning_finetune.prediction.runtime import open_file
 from lightning_finetune.report.model_card import model_name
 from lightning_finetune.run.huggingface import export_huggingface
 from lightning_finetune.run.int8 import export_int8
 from lightning_finetune.run.output import OutputFolder
+from lightning_finetune.run.served_check import check_served
 from lightning_finetune.run.task_module import TaskModule
-
-_ROWS_TO_TIME = 30
 
 
 def earlier_exports(folder: OutputFolder) -> dict[str, Any]:
@@ -62,15 +60,23 @@ def add_late_formats(result: Mapping[str, Any], data: TaskData, module: TaskModu
         seal_model_folder(result, data, folder)
 
 
-def compare_files(result: Mapping[str, Any], data: TaskData, folder: OutputFolder) -> None:
-    """Add to the entry of each exported file its scores, its size and its time."""
-    for name, path in _paths(result["export"], folder).items():
-        entry = result["export"][name]
-        entry.setdefault("test", result["test"])
-        entry["bytes"] = sum(file.stat().st_size for file in exported_files(path))
-        entry["milliseconds_per_row"] = None
-        with console.warning_if_it_fails(f"{path} is not timed"):
-            entry["milliseconds_per_row"] = _milliseconds_per_row(path, data)
+def check_files(result: Mapping[str, Any], data: TaskData, module: TaskModule, folder: OutputFolder) -> None:
+    """Add to the entry of each exported file its scores, its size and its time, or remove a file that is wrong."""
+    entries = result["export"]
+    for name, path in _paths(entries, folder).items():
+        try:
+            if name == "onnx_int8" and "error" in entries.get("onnx", ()):
+                raise ExportError(f"{path} is removed with model.onnx, from which it is made.")
+            milliseconds = check_served(folder.model, name, data, module)
+        except (ExportError, ConfigError) as error:
+            entries[name] = {"error": str(error)}
+            for file in exported_files(path):
+                remove(file)
+            seal_model_folder(result, data, folder)
+        else:
+            entries[name].setdefault("test", result["test"])
+            size = sum(file.stat().st_size for file in exported_files(path))
+            entries[name] |= {"bytes": size, "milliseconds_per_row": milliseconds}
 
 
 def _paths(entries: Mapping[str, Any], folder: OutputFolder) -> dict[str, Path]:
@@ -106,15 +112,3 @@ def _facts(settings: Mapping[str, Any], data: TaskData) -> dict[str, Any]:
     with console.warning_if_it_fails("The model folder lacks the run's constant baseline"):
         facts["constant_baseline"] = stored_constant(data.rows_for_baselines())
     return {key: value for key, value in facts.items() if value is not None}
-
-
-def _milliseconds_per_row(path: Path, data: TaskData) -> float:
-    test, layout = data.splits["test"], data.row_layout
-    rows = test[:: -(-len(test) // _ROWS_TO_TIME)]
-    calls = [[tensor.numpy() for tensor in data.inputs(one)] for one in layout.examples_of(rows).reshape(-1, 1)]
-    forward = open_file(path)
-    forward(*calls[0])
-    started = time.perf_counter()
-    for inputs in calls:
-        forward(*inputs)
-    return 1000 * (time.perf_counter() - started) / len(rows)

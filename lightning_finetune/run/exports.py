@@ -1,6 +1,7 @@
 """The exports of a run."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import ConfigError, ExportError
 from lightning_finetune.export.copying import copy_model
 from lightning_finetune.export.onnx_routes import require_onnx_size
+from lightning_finetune.export.signature import positional_names
 from lightning_finetune.model_folder import FILE_OF_FORMAT
 from lightning_finetune.models.adapters import has_adapters, merge_adapters
 from lightning_finetune.models.heads import as_served
@@ -70,10 +72,16 @@ def _export_of(format_name: str, model: nn.Module, data: TaskData, folder: Outpu
             require_onnx_size(model)
         except ExportError as error:
             raise ConfigError(f"export.formats has onnx. {error}") from None
-    example = _inputs_at(data, 0.4, 0.2)
-    export = RunExport(folder.model / FILE_OF_FORMAT[format_name], example, check_inputs=check_inputs(data))
+    example, *checks = (_by_name(model, each) for each in (_inputs_at(data, 0.4, 0.2), *check_inputs(data)))
+    export = RunExport(folder.model / FILE_OF_FORMAT[format_name], example, check_inputs=checks)
     export.output_scale = data.learning_task.output_scale
     return export
+
+
+def _by_name(model: nn.Module, inputs: tuple[torch.Tensor, ...]) -> Any:
+    """So the file's inputs have the model's names, even where `as_served` wraps it."""
+    names = positional_names(model)
+    return dict(zip(names, inputs, strict=False)) if len(names) >= len(inputs) else inputs
 
 
 def check_inputs(data: TaskData) -> list[tuple[torch.Tensor, ...]]:
@@ -85,4 +93,6 @@ def _inputs_at(data: TaskData, *quantiles: float) -> tuple[torch.Tensor, ...]:
     rows = data.row_layout.examples_of(data.splits["train"])
     if data.lengths is not None:
         rows = rows[np.argsort(data.lengths[rows], kind="stable")]
+    if getattr(data, "is_scored_unpadded", False):
+        quantiles = quantiles[:1] * len(quantiles)
     return data.inputs(rows[[round(quantile * (len(rows) - 1)) for quantile in quantiles]])

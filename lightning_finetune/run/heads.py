@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from lightning_finetune.data.baselines import Baseline
+from lightning_finetune.data.encoders import Encoded
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.models.encoder import pretrained_classifier
@@ -63,14 +64,13 @@ def _scored(model: nn.Module, data: TaskData, task: Task, device: torch.device) 
     factor, offset = task.output_scale
 
     def estimates(rows: np.ndarray) -> np.ndarray:
-        assert data.lengths is not None
-        examples, batches = data.row_layout.examples_of(rows), []
-        examples = examples[data.lengths[examples].argsort(kind="stable")]
-        for some in np.split(examples, range(data.batch_size, len(examples), data.batch_size)):
+        layout, batches = data.row_layout, []
+        assert isinstance(layout, Encoded)
+        for some in layout.batches(rows):
             with torch.no_grad():
                 outputs = model(*(tensor.to(device) for tensor in data.inputs(some)))
             batches.append((some, outputs.cpu().double().numpy() * factor + offset))
-        return task.estimates(data.row_layout.by_row(batches)[1])
+        return task.estimates(layout.by_row(batches)[1])
 
     if task.makes_choices() and data.has_rows_to_choose_on():
         validation = np.sort(data.splits["validation"])

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,22 +16,28 @@ import torch
 from torch import nn
 
 from lightning_finetune.atomic import STAGING_PREFIX, atomic_path, remove
+from lightning_finetune.data.encoders import Encoder, WordsEncoder
 from lightning_finetune.data.encoders.text import SEPARATOR
+from lightning_finetune.data.encoders.tokens import truncated
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.data.text import TextData
 from lightning_finetune.errors import ConfigError, ExportError
 from lightning_finetune.export.reference import TOLERANCE
 from lightning_finetune.model_folder import FILE_OF_FORMAT, files_in
 from lightning_finetune.models.native import NativeClassifier, problem_type
+from lightning_finetune.models.padding import leaks_unless_sealed, reads_last_column
 from lightning_finetune.models.saved import open_run
 from lightning_finetune.models.starts import Layer
+from lightning_finetune.report.card_code import FOLDER, card_code
 from lightning_finetune.report.model_card import model_card
 from lightning_finetune.run import pipeline_worker
 from lightning_finetune.run.output import OutputFolder
-from lightning_finetune.tasks import Tagging
+from lightning_finetune.tasks import MultiLabel, Tagging, Task
 from lightning_finetune.tasks.scores import softmax
 
 _ROWS_TO_CHECK = 9
+# transformers' memory for a pair grows with the product of the texts' lengths.
+_MOST_CHARACTERS_PER_TOKEN = 20
 _PATIENCE_SECONDS = 900
 _USUAL_TOKENS = {
     "unk_token": ("[UNK]", "<unk>"),
@@ -59,17 +66,28 @@ def export_huggingface(folder: OutputFolder, data: TaskData, result: Mapping[str
     model = open_run(folder.root).model
     texts = _texts_to_check(data)
     expected = [_estimate(model, data, text) for text in texts]
+    encoder = _encoder_of_card(data)
+    spans = [_spans(model, encoder, task, text) for text in texts] if isinstance(task, Tagging) else None
+    model.network.config.update(_keys_for_readers(encoder, task))
+    takes_padding = not (data.is_scored_unpadded or leaks_unless_sealed(model.network.config))
     # transformers knows nothing of standard scores, so the last layer gives the number in the file's unit.
     Layer(model.head.weight, model.head.bias).scaled(*task.output_scale).write_to(model.head)
     staging = folder.model / f"{STAGING_PREFIX}{secrets.token_hex(6)}"
     try:
         _save(model.network, staging)
-        _save_tokenizer(data, staging)
-        (staging / "README.md").write_text(model_card(result, task), encoding="utf-8", errors="replace")
-        difference = _compare(_ask_pipeline(staging, data, texts), expected, data)
+        _save_tokenizer(data, staging, "left" if reads_last_column(model.network) else "right")
+        card = model_card(result, task, takes_padding=takes_padding)
+        (staging / "README.md").write_text(card, encoding="utf-8", errors="replace")
+        answers = _run_card(staging, data, texts)
+        difference = _compare([each["scores"] for each in answers], expected, data)
         if not difference <= TOLERANCE:
             raise ExportError(
                 f"transformers' pipeline differs from the model by {difference:.1e}, so {target} is not written.\n"
+                "Use another of export.formats, or another model.name."
+            )
+        if spans is not None and spans != [each["answer"] for each in answers]:
+            raise ExportError(
+                f"The model card's code finds other spans than the model, so {target} is not written.\n"
                 "Use another of export.formats, or another model.name."
             )
         written = [target / file.name for file in files_in(staging)]
@@ -82,6 +100,30 @@ def export_huggingface(folder: OutputFolder, data: TaskData, result: Mapping[str
         shutil.rmtree(staging, ignore_errors=True)
     varied = [f"the text: {len(texts)} rows from the shortest to the longest"]
     return {"route": "save_pretrained", "max_difference": difference, "varied": varied, "not_varied": []}
+
+
+def _encoder_of_card(data: TextData) -> Encoder:
+    """A resumed tagger of the release c256e4d has no pattern of words, and learned on words between spaces."""
+    encoder = data.row_encoder
+    return (
+        replace(encoder, word_pattern=encoder.word_pattern or r"\S+") if isinstance(encoder, WordsEncoder) else encoder
+    )
+
+
+def _keys_for_readers(encoder: Encoder, task: Task) -> dict[str, Any]:
+    """What the card's code and sentence-transformers look up in config.json."""
+    if isinstance(encoder, WordsEncoder):
+        return {"word_pattern": encoder.word_pattern}
+    keys: dict[str, Any] = {}
+    # CrossEncoder would put a sigmoid on any single output, or apply what the pretrained model named.
+    activation = "torch.nn.modules.linear.Identity"
+    if isinstance(task, MultiLabel):
+        activation = "torch.nn.modules.activation.Sigmoid"
+        keys["thresholds"] = dict(zip(task.labels, map(float, task.thresholds), strict=True))
+    return keys | {
+        "sentence_transformers": {"activation_fn": activation},
+        "sbert_ce_default_activation_function": activation,
+    }
 
 
 def _save(network: Any, folder: Path) -> None:
@@ -98,17 +140,20 @@ def _save(network: Any, folder: Path) -> None:
         shutil.copymode(folder / "config.json", file)
 
 
-def _save_tokenizer(data: TextData, folder: Path) -> None:
+def _save_tokenizer(data: TextData, folder: Path, padding_side: str) -> None:
     """The very tokenizer of the run, under the class name that transformers 4 and 5 both take as it is."""
-    backend = data.tokenizer.cutting_at(None)
+    backend = data.tokenizer.backend
     backend.save(str(folder / "tokenizer.json"), pretty=False)
     # To name any other token would make it special, and so change the ids of texts.
-    special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
+    special = data.tokenizer.marks()
     candidates = _USUAL_TOKENS | {"pad_token": (backend.id_to_token(data.tokenizer.pad_token_id),)}
     segments = ["token_type_ids"] if data.row_encoder.with_segments else []
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_max_length": data.max_length,
+        "padding_side": padding_side,
+        # transformers 4 sets the tokenizer to this, whatever tokenizer.json says.
+        "add_prefix_space": getattr(backend.pre_tokenizer, "add_prefix_space", False),
         "model_input_names": ["input_ids", "attention_mask", *segments],
         **{role: token for role, tokens in candidates.items() for token in tokens if token in special},
     }
@@ -119,7 +164,9 @@ def _texts_to_check(data: TextData) -> list[str]:
     assert data.lengths is not None
     examples = data.lengths.argsort(kind="stable")
     rows = data.row_layout.rows_of(examples[np.linspace(0, len(examples) - 1, _ROWS_TO_CHECK).astype(np.int64)])
-    return [data.describe(row) if data.learning_task.tags_words else data.texts[row] for row in rows.tolist()]
+    texts = [data.describe(row) if data.learning_task.tags_words else data.texts[row] for row in rows.tolist()]
+    most = _MOST_CHARACTERS_PER_TOKEN * data.max_length
+    return [SEPARATOR.join(part[:most] for part in text.split(SEPARATOR)) for text in texts]
 
 
 def _estimate(model: nn.Module, data: TextData, text: str) -> np.ndarray:
@@ -127,21 +174,28 @@ def _estimate(model: nn.Module, data: TextData, text: str) -> np.ndarray:
     task = data.learning_task
     with torch.no_grad():
         if task.tags_words:
-            encoding = data.tokenizer.cutting_at(data.max_length).encode(text)
-            ids = torch.tensor([encoding.ids])
+            ids = torch.tensor([truncated(data.tokenizer.backend.encode(text), data.max_length).ids])
             return softmax(model(ids, torch.ones_like(ids))[0].double().numpy())
         inputs = data.row_encoder.encode([text]).inputs(np.arange(1))
         factor, offset = task.output_scale
         return task.estimates(model(*map(torch.from_numpy, inputs)).double().numpy() * factor + offset).reshape(-1)
 
 
-def _ask_pipeline(folder: Path, data: TextData, texts: list[str]) -> list[Any]:
-    request: dict[str, Any] = {"task": "text-classification", "options": {"top_k": None, "truncation": True}}
-    if data.learning_task.tags_words:
-        request = {"task": "token-classification", "options": {"ignore_labels": []}}
+def _spans(model: nn.Module, encoder: Encoder, task: Tagging, text: str) -> Any:
+    rows = encoder.encode([text])
+    with torch.no_grad():
+        batches = [
+            (some, model(*map(torch.from_numpy, rows.inputs(some))).numpy()) for some in rows.batches(np.arange(1))
+        ]
+    return Tagging.answer(task, rows.by_row(batches)[1][0], rows.understood(0)).label
+
+
+def _run_card(folder: Path, data: TextData, texts: list[str]) -> list[Any]:
+    task, is_pair = data.learning_task, data.row_encoder.is_pair
+    code = card_code(task, is_pair=is_pair).replace(FOLDER, repr(str(folder.absolute())))
+    options: dict[str, Any] = {"ignore_labels": []} if task.tags_words else {"top_k": None, "truncation": True}
     pairs = (dict(zip(("text", "text_pair"), text.split(SEPARATOR), strict=True)) for text in texts)
-    request |= {"folder": str(folder.absolute()), "rows": list(pairs) if data.row_encoder.is_pair else texts}
-    return _in_another_process(request)
+    return _in_another_process({"code": code, "options": options, "rows": list(pairs) if is_pair else texts})
 
 
 def _in_another_process(request: dict[str, Any]) -> list[Any]:

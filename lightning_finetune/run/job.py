@@ -24,7 +24,7 @@ from lightning_finetune.run import ranks, summary
 from lightning_finetune.run.baselines import Maker, baseline_scores, baselines_of_the_untrained
 from lightning_finetune.run.checkpoints import ending_on_signals
 from lightning_finetune.run.credentials import Credentials
-from lightning_finetune.run.delivery import add_late_formats, class_weights, compare_files, seal_model_folder
+from lightning_finetune.run.delivery import add_late_formats, check_files, class_weights, seal_model_folder
 from lightning_finetune.run.devices import Hardware
 from lightning_finetune.run.heads import head_remark, model_with_head
 from lightning_finetune.run.instantiate import factory, require_arguments
@@ -171,7 +171,7 @@ def _finish(
         warn_of_poor_model(data, training, result["baselines"])
     with writing(folder.model):
         add_late_formats(result, data, training.module, folder)
-    compare_files(result, data, folder)
+        check_files(result, data, training.module, folder)
     if logger := training.trainer.logger:
         log_final_scores(logger, result)
     with console.warning_if_it_fails(f"{folder.report} is not written"):

@@ -1,4 +1,4 @@
-"""The program that asks transformers' `pipeline` for its answers, as a user would. It imports nothing of the package.
+"""The program that runs a model card's code, as a user would. It imports nothing of the package.
 
 Its arguments are a JSON file with the request, and the path for the answers.
 """
@@ -10,10 +10,11 @@ from typing import Any
 
 
 def answers(request: dict[str, Any]) -> list[Any]:
-    from transformers import pipeline
-
-    answer = pipeline(request["task"], request["folder"], device="cpu")
-    return [answer([row], **request["options"])[0] for row in request["rows"]]
+    """For each row, the pipeline's scores and the card's answer."""
+    card: dict[str, Any] = {"print": lambda _: None}
+    exec(request["code"], card)
+    model, answer = card["model"], card["answer"]
+    return [{"scores": model([row], **request["options"])[0], "answer": answer(row)} for row in request["rows"]]
 
 
 if __name__ == "__main__":

@@ -40,6 +40,11 @@ def tags_in(cell: str) -> list[str]:
     return [_tidy_tag(tag) for tag in (cell.replace(",", " ").split() if items is None else items)]
 
 
+def continuing(tag_ids: np.ndarray) -> np.ndarray:
+    """For each tag, the one that goes on with it: I- for B-."""
+    return tag_ids + (tag_ids > 0) * (tag_ids % 2)
+
+
 @dataclass(frozen=True)
 class Tagging(Task):
     """`labels` are O, and then B- and I- of each kind of span. A row's target and estimate have a line per word."""
@@ -133,7 +138,7 @@ class Tagging(Task):
 
         The latter are counted on from the last label, so that the loss can tell them apart.
         """
-        return ragged([np.stack([target, target + target % 2 + len(self.labels)], axis=1) for target in targets])
+        return ragged([np.stack([target, continuing(target) + len(self.labels)], axis=1) for target in targets])
 
     def row_losses(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
         from torch.nn.functional import cross_entropy

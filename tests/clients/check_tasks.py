@@ -15,7 +15,7 @@ from tests.tasks import files
 
 GIVEN = os.environ.get("MODEL_FOLDER")
 ODD_WORDS = ["Great-Tasty", "lovely,", "(awful)", "😋", "很好", "fresh\N{COMBINING ACUTE ACCENT}", "\N{NO-BREAK SPACE}"]
-ODD_WORDS += ["@tasty", "@"]
+ODD_WORDS += ["@tasty", "@", "tea-😋-box", "서울", "zero\N{ZERO WIDTH SPACE}width"]
 
 
 def texts(rng, count):

@@ -2,16 +2,19 @@
 
 import shutil
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers.models.auto import modeling_auto
 
-from lightning_finetune import ConfigError, FineTuneWarning
+from lightning_finetune import ConfigError
 from lightning_finetune.data.text import TextData
 from lightning_finetune.data.tokenizers import find_tokenizer
 from lightning_finetune.models.encoder import pretrained_classifier
+from lightning_finetune.models.heads import as_served
 from tests import tiny
 
 POSITIONS = 66
@@ -28,8 +31,10 @@ _NAMES_OF_SIZE = {
 }
 SIZES = {name: size for size, names in _NAMES_OF_SIZE.items() for name in names.split()}
 SPECIAL = {
+    "gpt2": {"n_embd": 16, "n_positions": POSITIONS},
     "esm": {"vocab_size": 40},
     "funnel": {"block_sizes": [1, 1], "block_repeats": [1, 1], "architectures": ["FunnelModel"]},
+    "mobilebert": {"pad_token_id": 0},
     "neomme": {"layer_types": ["full_attention"], "head_dim": 16, "per_layer_config": {}},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"], "local_attn_chunk_length": 6},
 }
@@ -68,15 +73,19 @@ def files(tmp_path_factory):
 
 @pytest.fixture
 def classifier(files, tmp_path):
-    def build(kind, **data_options):
+    def build(kind, head=None, **data_options):
         folder = shutil.copytree(files[0], tmp_path / kind)
         settings = shrunk(transformers.AutoConfig.for_model(kind).to_dict()) | SPECIAL.get(kind, {})
-        transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **settings)).save_pretrained(folder)
+        encoder = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **settings))
+        if head:  # New biases, and a new embedding of the padding, are zeros that would hide a leak.
+            for weight in encoder.parameters():
+                torch.nn.init.normal_(weight, std=0.3)
+        encoder.save_pretrained(folder)
         data = TextData(path=str(files[1]), **{"tokenizer": str(folder), **data_options})
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             data.load(seed=0)
-        return pretrained_classifier(data, name=str(folder), unpad=False), data
+        return pretrained_classifier(data, name=str(folder), head=head, unpad=False), data
 
     return build
 
@@ -101,9 +110,37 @@ def test_a_length_past_the_models_limit_is_named_before_training(classifier, fil
         classifier("bert", tokenizer=str(files[0] / "tokenizer.json"))
 
 
-def test_an_encoder_that_reads_the_padding_gets_a_warning(classifier):
-    with pytest.warns(FineTuneWarning, match="reads the padding"):
-        classifier("fnet")
+@pytest.mark.parametrize("head", ["mean", "native"])
+@pytest.mark.parametrize("kind", ["convbert", "mobilebert", "xlnet", "gpt2", "fnet"])
+def test_a_padded_row_gets_the_answer_that_transformers_gives_it_alone_or_none(classifier, kind, head):
+    model, data = classifier(kind, head=head)
+    rows = data.lengths.argsort()[[0, 100, -1]]
+    with torch.no_grad():
+        together = as_served(model.eval(), (1, 0))(*data.inputs(rows))
+        # A trip through the weights leaves behind all that the package has added to the modules.
+        stock = transformers.AutoModel.from_config(model.encoder.config).eval()
+        stock.load_state_dict(model.encoder.state_dict(), strict=False)
+        for row, padded in zip(rows[:, None], together, strict=True):
+            ids = data.inputs(row)[0]
+            torch.testing.assert_close(model.encoder(ids).last_hidden_state, stock(ids).last_hidden_state)
+            alone = (model(*data.inputs(row)) if head == "mean" else model.network(ids).logits)[0]
+            if kind == "fnet" and row != rows[-1]:
+                assert data.is_scored_unpadded and padded.isnan().all()
+            else:
+                torch.testing.assert_close(padded, alone, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("renamed", "is_refused"), [("", True), ("encoder.layer.1.", True), ("embeddings.word", True), ("pooler", False)]
+)
+def test_a_checkpoint_whose_weights_do_not_load_is_refused(files, tmp_path, renamed, is_refused):
+    file = shutil.copytree(files[0], tmp_path / "start") / "model.safetensors"
+    weights = {"module." * name.startswith(renamed) + name: each.clone() for name, each in load_file(file).items()}
+    save_file(weights, file, {"format": "pt"})
+    data = TextData(path=str(files[1]), tokenizer=str(file.parent))
+    data.load(seed=0)
+    with pytest.raises(ConfigError, match=r"lacks .* weights") if is_refused else nullcontext():
+        assert pretrained_classifier(data, name=str(file.parent)).head.out_features == 2
 
 
 def test_a_tokenizer_that_runs_only_in_python_is_named(tmp_path):

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from lightning_finetune import ConfigError, Predictor, load_model
+from lightning_finetune.data.encoders import TextEncoder
 from lightning_finetune.run import huggingface, pipeline_worker
 from tests import tiny
 from tests.run.runs import TRAIN
@@ -53,6 +54,32 @@ def test_the_pipeline_gives_the_answers_of_the_predictor(each_task):
         np.testing.assert_allclose(theirs, [[answer.label] for answer in ours.predict(rows)], rtol=1e-5)
     else:
         np.testing.assert_allclose(theirs, ours.probabilities(rows), atol=1e-5)
+
+
+def test_the_code_in_the_card_gives_the_answers_of_the_predictor(each_task):
+    folder, rows = each_task.folder / "model", list(each_task.rows)
+    code, card = (folder / "hf/README.md").read_text().split("```")[1].removeprefix("python"), {}
+    exec(code.replace("THIS_FOLDER", str(folder / "hf")), card)
+    if each_task.kind == "tagging":
+        rows += [f" ({row.replace(' ', ',', 2)}) great-awful. " * 9 for row in rows[:3]]
+    for row, (label, _) in zip(rows, Predictor(folder).predict(rows), strict=True):
+        answer = card["answer"]({"text": row[0], "text_pair": row[1]} if each_task.kind == "pairs" else row)
+        assert (sorted(answer) if each_task.kind == "multi_label" else answer) == (
+            pytest.approx(label, rel=1e-5) if each_task.kind == "regression" else label
+        )
+    activation = {"tagging": "", "multi_label": "Sigmoid"}.get(each_task.kind, "Identity")
+    for_cross_encoder = getattr(card["model"].model.config, "sentence_transformers", {})
+    assert for_cross_encoder.get("activation_fn", "").rpartition(".")[2] == activation
+
+
+def test_a_file_that_answers_raw_rows_otherwise_is_removed(command, quick, monkeypatch):
+    monkeypatch.setattr(huggingface, "_in_another_process", pipeline_worker.answers)
+    rows = tiny.review_rows(20, seed=9)
+    monkeypatch.setattr(TextEncoder, "cells", lambda _, row: ["awful" if row == rows[6][0] else row])
+    settings = f"data.test_path={tiny.write_csv('test.csv', rows)}", "baselines=false", "export.formats=[huggingface]"
+    run = command(*quick, *settings, "precision=32", status=1)
+    assert "row 7 of test.csv" in run.output and "error" in run.result["export"]["huggingface"]
+    assert rows[6][0] not in str(run.result) and not (run.folder / "model/hf/model.safetensors").exists()
 
 
 def test_load_model_computes_what_transformers_does(each_task):
@@ -99,7 +126,8 @@ def test_the_card_has_the_base_the_data_the_scores_and_no_path(classifier, bert)
 
 def test_a_folder_that_the_pipeline_answers_otherwise_is_not_written(command, quick, monkeypatch):
     def skewed(request):
-        return [[item | {"score": item["score"] + 0.001} for item in row] for row in pipeline_worker.answers(request)]
+        rows = pipeline_worker.answers(request)
+        return [{"scores": [item | {"score": item["score"] + 0.001} for item in row["scores"]]} for row in rows]
 
     monkeypatch.setattr(huggingface, "_in_another_process", skewed)
     run = command(*quick, *UNMOVED, "baselines=false", "export.formats=[huggingface]", status=1)

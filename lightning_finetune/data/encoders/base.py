@@ -82,3 +82,7 @@ class Encoder(ABC):
 
     @abstractmethod
     def encode(self, rows: Sequence[Any]) -> Encoded: ...
+
+    def as_scored(self, rows: Sequence[Any], targets: np.ndarray) -> tuple[Sequence[Any], np.ndarray]:
+        """Parsed rows and their targets, in the form in which they are trained on and scored."""
+        return rows, targets

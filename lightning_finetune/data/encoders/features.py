@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,12 @@ from lightning_finetune.errors import ConfigError
 FEATURES_FILE = "features.json"
 _FORMAT_VERSION = 1
 _MOST_DEVIATIONS = 10
+# How programs write the same value.
+_SPELLINGS = (
+    ("true", "True", "TRUE", "1"),
+    ("false", "False", "FALSE", "0"),
+    ("", "nan", "NaN", "null", "NULL", "None", "<NA>", "NaT", "NA", "\\N"),
+)
 
 CRITEO_DENSE = [f"I{number}" for number in range(1, 14)]
 CRITEO_SPARSE = [f"C{number}" for number in range(1, 27)]
@@ -60,13 +67,19 @@ class Features:
     # A value's id is its place in the list plus 1. Id 0 stands for every rare or unseen value.
     sparse: dict[str, list[str]]
     dense: dict[str, tuple[float, float]]
+    # Whether a value that the vocabulary has in another spelling gets that one's id. Not so up to the release c256e4d.
+    any_spelling: bool = False
 
     @property
     def vocabulary_sizes(self) -> list[int]:
         return [len(values) + 1 for values in self.sparse.values()]
 
     def id_maps(self) -> list[dict[str, int]]:
-        return [{value: place + 1 for place, value in enumerate(values)} for values in self.sparse.values()]
+        maps = [{value: place + 1 for place, value in enumerate(values)} for values in self.sparse.values()]
+        for ids, spellings in product(maps, _SPELLINGS if self.any_spelling else ()):
+            if known := [ids[each] for each in spellings if each in ids]:
+                ids |= {each: known[0] for each in spellings if each not in ids}
+        return maps
 
     def scale(self, numbers: np.ndarray) -> np.ndarray:
         """Dense inputs from raw numbers. A missing one becomes the mean."""
@@ -77,7 +90,9 @@ class Features:
     def save(self, folder: Path) -> None:
         dense = {name: {"mean": mean, "deviation": deviation} for name, (mean, deviation) in self.dense.items()}
         content = {"format_version": _FORMAT_VERSION, "sparse": self.sparse, "dense": dense}
-        write_text(folder / FEATURES_FILE, json.dumps(content, ensure_ascii=False))
+        write_text(
+            folder / FEATURES_FILE, json.dumps(content | {"any_spelling": self.any_spelling}, ensure_ascii=False)
+        )
 
     @classmethod
     def open(cls, folder: Path) -> "Features":
@@ -87,7 +102,7 @@ class Features:
             if content["format_version"] > _FORMAT_VERSION:
                 raise ConfigError(f"{path} was written by a newer lightning-finetune. Upgrade the package.")
             dense = {name: (each["mean"], each["deviation"]) for name, each in content["dense"].items()}
-            return cls(content["sparse"], dense)
+            return cls(content["sparse"], dense, content.get("any_spelling", False))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise ConfigError(f"{path} cannot be read: {error}\nCopy the run's whole model folder.") from error
 

@@ -1,12 +1,15 @@
 """A row of sparse and dense columns."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import json
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from lightning_finetune.cells import to_cell
 from lightning_finetune.data.encoders.base import Encoded, Encoder
 from lightning_finetune.data.encoders.features import Features, category, locate, number
 from lightning_finetune.data.reading import Table
@@ -58,7 +61,7 @@ class TableEncoder(Encoder):
     def cells(self, row: Any) -> list[str]:
         if not isinstance(row, Mapping) or not all(column in row for column in self._columns):
             raise ValueError(f"this model takes mappings with the keys {', '.join(self._columns)}")
-        return ["" if row[column] is None else str(row[column]) for column in self._columns]
+        return [_cell(row[name], known) for name, known in zip_longest(self._columns, self._id_maps, fillvalue=())]
 
     def parse(self, cells: Sequence[str]) -> tuple[list[int], list[float]]:
         ids = [known.get(category(cell), 0) for known, cell in zip(self._id_maps, cells, strict=False)]
@@ -67,3 +70,22 @@ class TableEncoder(Encoder):
     def encode(self, rows: Sequence[tuple[list[int], list[float]]]) -> TableRows:
         ids, numbers = zip(*rows, strict=True)
         return TableRows(np.array(ids), self.features.scale(np.array(numbers)))
+
+
+def typed(cell: str) -> Any:
+    """A cell as a program would hold it: None, a bool or a number where it is one."""
+    try:
+        value = json.loads(cell or "null")
+    except (ValueError, RecursionError):
+        return cell
+    return value if to_cell(value) == cell else cell
+
+
+def _cell(value: Any, known: Container[str]) -> str:
+    """As a typed file holds the value, unless the training file had it as Python prints it."""
+    if value is not None and str(value) in known:
+        return str(value)
+    try:
+        return to_cell(value.item() if isinstance(value, np.number | np.bool_) else value)
+    except TypeError:  # pandas' NA cannot be compared.
+        return ""

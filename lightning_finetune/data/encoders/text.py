@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+from lightning_finetune.cells import to_cell
 from lightning_finetune.data.encoders.base import Encoder
-from lightning_finetune.data.encoders.tokens import TextTokenizer, TokenRows, in_chunks, load_backend
+from lightning_finetune.data.encoders.tokens import TextTokenizer, TokenRows, Tokens, in_chunks, load_backend, truncated
 from lightning_finetune.data.reading import Table
 from lightning_finetune.data.reading.columns import Columns, as_list, find_columns
 from lightning_finetune.data.reading.layouts import Layout
@@ -56,11 +57,13 @@ class TextEncoder(Encoder):
     def save(self, folder: Path, task: Task) -> None:
         settings = {"max_length": self.max_length, "pad_token_id": self.tokenizer.pad_token_id}
         translator = self._translator(task)
-        write_tokenizer_files(folder, self.tokenizer.cutting_at(self.max_length), translator=translator, **settings)
-        segments = {"token_type_ids": self.with_segments} if self.is_pair else {}
-        more = {**task.config(), **settings, "text_column": self.column_names, **segments}
+        write_tokenizer_files(folder, self.tokenizer.backend, translator=translator, **settings)
+        more = {**task.config(), **settings, "text_column": self.column_names, **self._more_config()}
         more |= self.layout.config() if self.layout else {}
         write_model_config(folder, task=task.name, inputs=self.name, labels=task.labels, **more)
+
+    def _more_config(self) -> dict[str, Any]:
+        return {}
 
     def _translator(self, task: Task) -> dict[str, str]:
         """For DJL. Its classifier would squash a single output, which its embedder can be told to pass on."""
@@ -100,7 +103,7 @@ class TextEncoder(Encoder):
 
     @staticmethod
     def parse(cells: Sequence[str]) -> str:
-        if text := cells[0].strip():
+        if text := to_cell(cells[0]).strip():
             return text
         raise ValueError("the text is blank")
 
@@ -109,15 +112,17 @@ class TextEncoder(Encoder):
         """A parsed row for people to read."""
         return row
 
-    def encode(self, rows: Sequence[str]) -> TokenRows:
-        return TokenRows(self._encodings(rows), self.tokenizer.pad_token_id, with_segments=self.with_segments)
+    def raw(self, row: str) -> Any:
+        """A parsed row as a program would pass it."""
+        return row
 
-    def _encodings(self, rows: Sequence[str]) -> Iterator[Any]:
-        backend = self.tokenizer.cutting_at(self.max_length)
+    def encode(self, rows: Sequence[str]) -> TokenRows:
+        return TokenRows(self._tokens(rows), self.tokenizer.pad_token_id, with_segments=self.with_segments)
+
+    def _tokens(self, rows: Sequence[str]) -> Iterator[Tokens]:
         for chunk in in_chunks(rows):
-            yield from backend.encode_batch_fast(
-                [tuple(row.split(SEPARATOR)) for row in chunk] if self.is_pair else chunk
-            )
+            texts = [tuple(row.split(SEPARATOR)) for row in chunk] if self.is_pair else chunk
+            yield from (truncated(each, self.max_length) for each in self.tokenizer.backend.encode_batch_fast(texts))
 
 
 class PairEncoder(TextEncoder):
@@ -125,6 +130,9 @@ class PairEncoder(TextEncoder):
 
     name = "pair"
     is_pair = True
+
+    def _more_config(self) -> dict[str, Any]:
+        return {"token_type_ids": self.with_segments}
 
     def _translator(self, task: Task) -> dict[str, str]:
         return {
@@ -145,7 +153,7 @@ class PairEncoder(TextEncoder):
 
     @staticmethod
     def parse(cells: Sequence[str]) -> str:
-        *first, second = (cell.replace(SEPARATOR, " ").strip() for cell in cells)
+        *first, second = (to_cell(cell).replace(SEPARATOR, " ").strip() for cell in cells)
         if not (any(first) or second):
             raise ValueError("the texts are blank")
         return " ".join(filter(None, first)) + SEPARATOR + second
@@ -153,3 +161,6 @@ class PairEncoder(TextEncoder):
     @staticmethod
     def shown(row: str) -> str:
         return row.replace(SEPARATOR, " | ")
+
+    def raw(self, row: str) -> tuple[str, ...]:
+        return (*[""] * (len(self.columns) - 2), *row.split(SEPARATOR))

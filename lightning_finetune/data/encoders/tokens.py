@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,11 +17,15 @@ Item = TypeVar("Item")
 
 _ROWS_PER_CHUNK = 2048
 _TOKENS_PER_BATCH = 4096
+_USUAL_PAD_TOKENS = ("[PAD]", "<pad>")
 
 
 @dataclass
 class TextTokenizer:
-    """A `tokenizers.Tokenizer`, and what its model expects."""
+    """A `tokenizers.Tokenizer`, and what its model expects.
+
+    The backend neither truncates nor pads, and nothing changes its settings later, so threads can share it.
+    """
 
     backend: Any
     pad_token_id: int
@@ -30,18 +34,41 @@ class TextTokenizer:
     # True where the model came with no tokenizer, and this is the usual one.
     assumed: bool = False
 
+    def __post_init__(self) -> None:
+        self.backend.no_padding()
+        self.backend.no_truncation()
+
     @property
     def vocabulary_size(self) -> int:
         return int(max(self.backend.get_vocab().values())) + 1
 
-    def cutting_at(self, max_length: int | None) -> Any:
-        """The backend, set to truncate there and not to pad."""
-        self.backend.no_padding()
-        if max_length is None:
-            self.backend.no_truncation()
-        else:
-            self.backend.enable_truncation(max_length)
-        return self.backend
+    def marks(self) -> dict[str, int]:
+        """The id of each token that stands for no text, with those that are meant for padding first."""
+        special = [token.content for token in self.backend.get_added_tokens_decoder().values() if token.special]
+        ids = {token: self.backend.token_to_id(token) for token in (*_USUAL_PAD_TOKENS, *sorted(special))}
+        return {token: number for token, number in ids.items() if number is not None}
+
+
+class Tokens(NamedTuple):
+    """What the model gets of an encoding. `kept` are their places in it, or None if they are all."""
+
+    ids: list[int]
+    type_ids: list[int]
+    kept: list[int] | None
+
+
+def truncated(encoding: Any, max_length: int) -> Tokens:
+    """As the tokenizer's own truncation, which also keeps each cut piece of one text with each of the other."""
+    ids, type_ids = encoding.ids, encoding.type_ids
+    if len(ids) <= max_length:
+        return Tokens(ids, type_ids, None)
+    texts = encoding.sequence_ids
+    marks, first, second = ([at for at, text in enumerate(texts) if text == each] for each in (None, 0, 1))
+    shorter, longer = sorted((first, second), key=len)
+    room = max_length - len(marks)
+    shorter = shorter[: room // 2]
+    kept = sorted([*marks, *shorter, *longer[: room - len(shorter)]])
+    return Tokens([ids[at] for at in kept], [type_ids[at] for at in kept], kept)
 
 
 def load_backend(path: Path, advice: str) -> Any:
@@ -64,18 +91,18 @@ class TokenRows(Encoded):
 
     lengths: np.ndarray
 
-    def __init__(self, encodings: Iterable[Any], pad_token_id: int, *, with_segments: bool = False) -> None:
+    def __init__(self, examples: Iterable[Tokens], pad_token_id: int, *, with_segments: bool = False) -> None:
         self._pad_token_id = pad_token_id
         self.truncated = 0
         lengths, tokens, segments = [], [], []
-        for chunk in in_chunks(encodings):
+        for chunk in in_chunks(examples):
             # A tokenizer with no special tokens can make nothing of a text, and a model cannot pool nothing.
-            ids = [encoding.ids or [pad_token_id] for encoding in chunk]
+            ids = [each.ids or [pad_token_id] for each in chunk]
             lengths.append(np.array([len(row) for row in ids], dtype=np.int64))
             tokens.append(_flat(ids, np.int32))
             if with_segments:
-                segments.append(_flat([encoding.type_ids or [0] for encoding in chunk], np.int8))
-            self.truncated += sum(bool(encoding.overflowing) for encoding in chunk)
+                segments.append(_flat([each.type_ids or [0] for each in chunk], np.int8))
+            self.truncated += sum(each.kept is not None for each in chunk)
         self.lengths, self._tokens = np.concatenate(lengths), np.concatenate(tokens)
         self.segments = np.concatenate(segments) if with_segments else None
         self._starts = np.cumsum(self.lengths) - self.lengths

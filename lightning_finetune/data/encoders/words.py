@@ -4,24 +4,28 @@ import json
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from lightning_finetune.cells import to_cell
 from lightning_finetune.data.encoders.base import Batch
 from lightning_finetune.data.encoders.text import COLUMN_OPTION, SEPARATOR, TextEncoder
-from lightning_finetune.data.encoders.tokens import TextTokenizer, TokenRows, in_chunks
+from lightning_finetune.data.encoders.tokens import TextTokenizer, TokenRows, Tokens, in_chunks, truncated
+from lightning_finetune.data.encoders.word_patterns import UNSPACED, Cutter, cutter, spaced
 from lightning_finetune.data.reading import Table
 from lightning_finetune.data.reading.layouts import Layout
 from lightning_finetune.data.reading.sentences import as_sentences, as_untagged_sentences, listed_words
+from lightning_finetune.data.strings import Strings
+from lightning_finetune.errors import ConfigError
+from lightning_finetune.model_folder import COPY_AGAIN
 from lightning_finetune.tasks import Task
 from lightning_finetune.tasks.base import ragged
-from lightning_finetune.tasks.tagging import IGNORED
+from lightning_finetune.tasks.tagging import IGNORED, continuing
 
-# Thai, Lao, Burmese, Khmer, Chinese and Japanese put no space between words, so there each token is one.
-_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2e80-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]")
 # To most tokenizers "@ann" and "@ ann" are the same, so a handle's tag is learned at its "@" alone.
 _HANDLE = re.compile(r"@[^\W_]+")
 _NO_WORD = -1
@@ -34,6 +38,10 @@ class Sentence(NamedTuple):
     starts: np.ndarray
     ends: np.ndarray
 
+    @property
+    def words(self) -> list[str]:
+        return [self.text[start:end] for start, end in zip(self.starts.tolist(), self.ends.tolist(), strict=True)]
+
 
 class _Window(NamedTuple):
     """The characters of a text that the model sees at once, and those among them that it answers for."""
@@ -44,10 +52,30 @@ class _Window(NamedTuple):
     own_end: int
 
 
+@dataclass
 class WordsEncoder(TextEncoder):
     """A parsed row is raw text, or words that each end in the separator."""
 
+    # How a text is cut into words. A tagger of the release c256e4d has none, and goes by its tokens.
+    word_pattern: str | None = None
+
     name = "words"
+
+    def __post_init__(self) -> None:
+        self._cut = None if self.word_pattern is None else cutter(self.word_pattern)
+
+    @classmethod
+    def open(cls, folder: Path, config: Mapping[str, Any]) -> "WordsEncoder":
+        encoder: Any = super().open(folder, config)
+        try:
+            return replace(encoder, word_pattern=config.get("word_pattern"))
+        except Exception as error:  # The library raises a bare Exception.
+            raise ConfigError(
+                f"word_pattern in '{folder / 'config.json'}' is damaged: {error}\n{COPY_AGAIN}"
+            ) from error
+
+    def _more_config(self) -> dict[str, Any]:
+        return {} if self.word_pattern is None else {"word_pattern": self.word_pattern}
 
     def _translator(self, task: Task) -> dict[str, str]:
         return {"translatorFactory": "TokenClassificationTranslatorFactory"}
@@ -69,18 +97,42 @@ class WordsEncoder(TextEncoder):
             raise ValueError("the text is blank")
         words = listed_words(cells[0])
         # White space at the ends stays, since the answers count characters.
-        return cells[0].replace(SEPARATOR, " ") if words is None else WordsEncoder.joined(words)
+        return to_cell(cells[0]).replace(SEPARATOR, " ") if words is None else WordsEncoder.joined(words)
 
     @staticmethod
     def joined(words: Sequence[str]) -> str:
-        return "".join(word.replace(SEPARATOR, " ") + SEPARATOR for word in words)
+        return to_cell("".join(word.replace(SEPARATOR, " ") + SEPARATOR for word in words))
 
     @staticmethod
     def shown(row: str) -> str:
         return row.removesuffix(SEPARATOR).replace(SEPARATOR, " ")
 
+    def raw(self, row: str) -> str | list[str]:
+        """The sentence as it is written: with no spaces where it needs none."""
+        text = self.shown(row)
+        if self._cut is None:
+            return row.split(SEPARATOR)[:-1]
+        words = _cut_words(text, self._cut).words
+        if _cut_words("".join(words), self._cut).words == words:
+            text = "".join(words)
+        # Such a text would be taken for a list.
+        return text if listed_words(text) is None else words
+
+    def as_scored(self, rows: Sequence[str], targets: np.ndarray) -> tuple[Sequence[str], np.ndarray]:
+        """Sentences with a tag for each given word become texts, with a tag for each word that is found in them."""
+        if self._cut is None:
+            return rows, targets
+        texts, tags_of_texts = Strings(), []
+        for row, tags in zip(rows, targets, strict=True):
+            given = _given_words(row.split(SEPARATOR)[:-1])
+            places = np.searchsorted(given.starts, _cut_words(given.text, self._cut).starts, side="right") - 1
+            goes_on = np.diff(places, prepend=_NO_WORD) == 0
+            texts.append(given.text)
+            tags_of_texts.append(np.where(goes_on, continuing(tags[places]), tags[places]))
+        return texts, ragged(tags_of_texts)
+
     def encode(self, rows: Sequence[str]) -> "WordRows":
-        return WordRows(rows, self.tokenizer, self.max_length)
+        return WordRows(rows, self.tokenizer, self.max_length, self._cut)
 
 
 @dataclass
@@ -94,33 +146,35 @@ class _Alignment:
 class WordRows(TokenRows):
     """An example is a window. A word's answer is that of its first token, in the window where it is most central."""
 
-    def __init__(self, rows: Sequence[str], tokenizer: TextTokenizer, max_length: int) -> None:
+    def __init__(self, rows: Sequence[str], tokenizer: TextTokenizer, max_length: int, cut: Cutter | None) -> None:
         self._sentences: list[Sentence] = []
         self._alignments: list[_Alignment] = []
         windows_per_row: list[int] = []
-        super().__init__(self._encodings(rows, tokenizer, max_length, windows_per_row), tokenizer.pad_token_id)
+        super().__init__(self._tokenized(rows, tokenizer, max_length, cut, windows_per_row), tokenizer.pad_token_id)
         self.truncated = 0
         self._windows_per_row = np.array(windows_per_row)
         self._row_of_example = np.repeat(np.arange(len(rows)), windows_per_row)
 
-    def _encodings(
-        self, rows: Sequence[str], tokenizer: TextTokenizer, max_length: int, windows_per_row: list[int]
-    ) -> Iterator[Any]:
-        room = max_length - tokenizer.backend.num_special_tokens_to_add(False)
+    def _tokenized(
+        self, rows: Sequence[str], tokenizer: TextTokenizer, max_length: int, cut: Cutter | None, counts: list[int]
+    ) -> Iterator[Tokens]:
+        """`counts` gets the number of windows of each row."""
+        backend = tokenizer.backend
+        room = max_length - backend.num_special_tokens_to_add(False)
         for chunk in in_chunks(rows):
-            texts = [WordsEncoder.shown(row) for row in chunk]
-            wholes = tokenizer.cutting_at(None).encode_batch(texts)
-            backend = tokenizer.cutting_at(max_length)
-            for row, text, whole in zip(chunk, texts, wholes, strict=True):
+            forms = [_forms(row, cut) for row in chunk]
+            texts = [row if both is None else both[1].text for row, both in zip(chunk, forms, strict=True)]
+            for text, both, whole in zip(texts, forms, backend.encode_batch(texts), strict=True):
                 spans = [span for span, part in zip(whole.offsets, whole.sequence_ids, strict=True) if part is not None]
-                sentence = _given_words(row, text) if row.endswith(SEPARATOR) else _found_words(text, spans)
+                written, seen = both or (_words_of_tokens(text, spans),) * 2
                 windows = _windows(spans, room, len(text))
-                self._sentences.append(sentence)
-                windows_per_row.append(len(windows))
+                self._sentences.append(written)
+                counts.append(len(windows))
                 for window in windows:
                     encoding = whole if len(windows) == 1 else backend.encode(text[window.start : window.end])
-                    self._alignments.append(_align(encoding, window, sentence))
-                    yield encoding
+                    tokens = truncated(encoding, max_length)
+                    self._alignments.append(_align(encoding, window, seen, tokens.kept))
+                    yield tokens
 
     def understood(self, row: int) -> Sentence:
         return self._sentences[row]
@@ -161,13 +215,32 @@ class WordRows(TokenRows):
         return per_word
 
 
-def _given_words(row: str, text: str) -> Sentence:
-    lengths = np.array([len(word) for word in row.split(SEPARATOR)[:-1]])
+def _forms(row: str, cut: Cutter | None) -> tuple[Sentence, Sentence] | None:
+    """A row's words as they are written, and as the model sees them. None where only the tokens tell the words.
+
+    The model gets a space at every cut, so its tokens are those of training however the text is spaced.
+    """
+    if row.endswith(SEPARATOR):
+        words = row.split(SEPARATOR)[:-1]
+        seen = words if cut is None else [spaced(word, cut) for word in words]
+        return _given_words(words), _given_words(seen)
+    if cut is None:
+        return None
+    written = _cut_words(row, cut)
+    return written, _given_words(written.words)
+
+
+def _given_words(words: Sequence[str]) -> Sentence:
+    lengths = np.array([len(word) for word in words], dtype=np.int64)
     ends = np.cumsum(lengths + 1) - 1
-    return Sentence(text, ends - lengths, ends)
+    return Sentence(" ".join(words), ends - lengths, ends)
 
 
-def _found_words(text: str, token_spans: Sequence[tuple[int, int]]) -> Sentence:
+def _cut_words(text: str, cut: Cutter) -> Sentence:
+    return Sentence(text, *np.array(cut(text), dtype=np.int64).reshape(-1, 2).T)
+
+
+def _words_of_tokens(text: str, token_spans: Sequence[tuple[int, int]]) -> Sentence:
     """A word is a run of tokens that meet between two letters or digits, or after the "@" of a handle."""
     starts: list[int] = []
     ends: list[int] = []
@@ -188,7 +261,7 @@ def _found_words(text: str, token_spans: Sequence[tuple[int, int]]) -> Sentence:
 
 
 def _can_be_within_word(character: str) -> bool:
-    return unicodedata.category(character)[0] in "LMN" and not _UNSPACED.match(character)
+    return unicodedata.category(character)[0] in "LMN" and not UNSPACED.match(character)
 
 
 def _windows(token_spans: Sequence[tuple[int, int]], room: int, characters: int) -> list[_Window]:
@@ -206,7 +279,7 @@ def _windows(token_spans: Sequence[tuple[int, int]], room: int, characters: int)
     return [_Window(*map(cut, (own - margin, own + step + margin, own, own + step))) for own in range(0, count, step)]
 
 
-def _align(encoding: Any, window: _Window, sentence: Sentence) -> _Alignment:
+def _align(encoding: Any, window: _Window, sentence: Sentence, kept: list[int] | None) -> _Alignment:
     words, is_first = np.full(len(encoding), _NO_WORD, dtype=np.int32), np.zeros(len(encoding), dtype=bool)
     spans = np.array(encoding.offsets, dtype=np.int64).reshape(-1, 2) + window.start
     # The last word that starts before the token ends.
@@ -221,4 +294,4 @@ def _align(encoding: Any, window: _Window, sentence: Sentence) -> _Alignment:
         if window.own_start <= sentence.starts[word] < window.own_end:
             words[at], is_first[at] = word, word != previous
         previous = word
-    return _Alignment(words, is_first)
+    return _Alignment(words, is_first) if kept is None else _Alignment(words[kept], is_first[kept])

@@ -56,7 +56,7 @@ public class Predict {
             throw new IllegalArgumentException("This client does not know the task '" + task + "'.");
         }
         if (task.equals("tagging")) {
-            try (Tagger tagger = new Tagger(folder, config.get("max_length").getAsInt())) {
+            try (Tagger tagger = new Tagger(folder, config)) {
                 print(lines, String.class, NamedEntity[].class,
                         (model, line) -> new Answer(tagger.spans(model, line), null));
             }

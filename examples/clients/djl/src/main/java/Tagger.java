@@ -3,6 +3,7 @@ import ai.djl.huggingface.tokenizers.jni.CharSpan;
 import ai.djl.inference.Predictor;
 import ai.djl.modality.nlp.translator.NamedEntity;
 import ai.djl.translate.TranslateException;
+import com.google.gson.JsonObject;
 import java.io.IOException;
 import java.nio.file.Path;
 import java.util.ArrayList;
@@ -12,7 +13,9 @@ import java.util.List;
 import java.util.Map;
 import java.util.Objects;
 import java.util.function.IntUnaryOperator;
+import java.util.regex.Matcher;
 import java.util.regex.Pattern;
+import java.util.stream.Collectors;
 
 /**
  * From the tags of tokens, which DJL's translator gives, to the spans that Python gives. DJL's own grouping cuts a
@@ -34,21 +37,48 @@ class Tagger implements AutoCloseable {
 
     private final HuggingFaceTokenizer tokenizer;
     private final int room;
+    /** A folder of format 2 has none, and its tokens tell the words. */
+    private final Pattern wordPattern;
 
-    Tagger(Path folder, int maxLength) throws IOException {
+    Tagger(Path folder, JsonObject config) throws IOException {
         tokenizer = HuggingFaceTokenizer.builder().optTokenizerPath(folder).optTruncation(false).build();
-        room = maxLength - tokenizer.encode("").getIds().length;
+        room = config.get("max_length").getAsInt() - tokenizer.encode("").getIds().length;
+        wordPattern = config.has("word_pattern")
+                ? Pattern.compile(config.get("word_pattern").getAsString(), Pattern.UNICODE_CHARACTER_CLASS)
+                : null;
     }
 
     List<Span> spans(Predictor<String, NamedEntity[]> model, String line) throws TranslateException {
         int[] text = line.codePoints().toArray();
-        List<CharSpan> tokens =
-                Arrays.stream(tokenizer.encode(line).getCharTokenSpans()).filter(Objects::nonNull).toList();
-        List<Range> words = words(text, tokens);
+        if (wordPattern == null) {
+            List<Range> words = wordsOfTokens(text, tokens(line));
+            return joined(text, words, tags(model, line, words));
+        }
+        // As in training, the model gets one space between each two words.
+        List<Range> written = new ArrayList<>(), seen = new ArrayList<>();
+        Matcher word = wordPattern.matcher(line);
+        for (int chars = 0, end = 0, next = 0; word.find(); chars = word.end()) {
+            int start = end + line.codePointCount(chars, word.start());
+            end = start + line.codePointCount(word.start(), word.end());
+            written.add(new Range(start, end));
+            seen.add(new Range(next, next + end - start));
+            next += end - start + 1;
+        }
+        String spaced = written.stream().map(each -> part(text, each.start, each.end)).collect(Collectors.joining(" "));
+        return joined(text, written, tags(model, spaced, seen));
+    }
+
+    private List<CharSpan> tokens(String line) {
+        return Arrays.stream(tokenizer.encode(line).getCharTokenSpans()).filter(Objects::nonNull).toList();
+    }
+
+    private String[] tags(Predictor<String, NamedEntity[]> model, String line, List<Range> words)
+            throws TranslateException {
+        int[] text = line.codePoints().toArray();
         String[] tags = new String[words.size()];
         Arrays.fill(tags, "O");
         int[] starts = words.stream().mapToInt(Range::start).toArray();
-        for (Window window : windows(tokens, text.length)) {
+        for (Window window : windows(tokens(line), text.length)) {
             int offset = window.seen.start;
             String piece = part(text, offset, window.seen.end);
             Map<Integer, String> tagOfToken = new HashMap<>();
@@ -68,11 +98,11 @@ class Tagger implements AutoCloseable {
                 previous = word;
             }
         }
-        return joined(text, words, tags);
+        return tags;
     }
 
     /** A word is a run of tokens that meet between two letters or digits, or after the "@" of a handle. */
-    private static List<Range> words(int[] text, List<CharSpan> tokens) {
+    private static List<Range> wordsOfTokens(int[] text, List<CharSpan> tokens) {
         List<Range> words = new ArrayList<>();
         for (CharSpan token : tokens) {
             int start = token.getStart(), end = token.getEnd();
