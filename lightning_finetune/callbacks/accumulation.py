@@ -6,6 +6,7 @@ from torch import Tensor
 
 from lightning_finetune.autograd.groups import optimized_parameters
 from lightning_finetune.autograd.norms import scale_gradients
+from lightning_finetune.callbacks.replicas import sum_over_ranks
 
 
 class RunningMean:
@@ -22,7 +23,7 @@ class RunningMean:
             count = torch.ones((), device=loss.device)
             added = count * processes
         else:
-            added = trainer.strategy.reduce(count.clone(), reduce_op="sum")
+            added = sum_over_ranks(trainer, count.clone())
         is_first = self._step != trainer.global_step
         total = added if is_first else self._total + added
         if not is_first:

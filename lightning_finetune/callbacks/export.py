@@ -4,6 +4,7 @@ import gc
 import os
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from itertools import chain
 from typing import Any, Literal, TypeVar
 
@@ -15,7 +16,8 @@ from lightning_finetune.atomic import require_replaceable
 from lightning_finetune.autograd.norms import is_sharded
 from lightning_finetune.callbacks.interception import InterceptingCallback
 from lightning_finetune.callbacks.packages import is_a
-from lightning_finetune.callbacks.shards import reshard
+from lightning_finetune.callbacks.replicas import waiting_for_the_first
+from lightning_finetune.callbacks.shards import mend_sharding, reshard
 from lightning_finetune.callbacks.target import has_forward, name_prefix, target_model
 from lightning_finetune.errors import ConfigError, ExportError, FineTuneWarning
 from lightning_finetune.export.axes import checked_dynamic_axes
@@ -77,6 +79,7 @@ class Export(InterceptingCallback):
         return super()._state_between_runs() | {"_calls": None}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        mend_sharding(trainer, self._intercept)
         if stage != "fit":
             return
         self._start_anew()
@@ -181,12 +184,13 @@ def _on_rank_zero(
     whole_tensors = _gather_shards(model, keep=trainer.is_global_zero)
     result: Any = None
     message, failure = None, None
-    if trainer.is_global_zero:
-        try:
-            result = action(model, whole_tensors)
-        except Exception as error:  # The other ranks wait below, and must hear of it.
-            failure, message = error, str(error) or type(error).__name__
-        gc.collect()  # Cycles hold copies of the weights, and the program goes on to train, test or export.
+    with waiting_for_the_first(trainer.strategy.root_device) if trainer.world_size > 1 else nullcontext():
+        if trainer.is_global_zero:
+            try:
+                result = action(model, whole_tensors)
+            except Exception as error:  # The other ranks wait, and must hear of it.
+                failure, message = error, str(error) or type(error).__name__
+            gc.collect()  # Cycles hold copies of the weights, and the program goes on to train, test or export.
     result, message = trainer.strategy.broadcast((result, message))
     if message is not None:
         raise failure or ExportError(message)

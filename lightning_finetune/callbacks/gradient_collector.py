@@ -16,7 +16,6 @@ from lightning_finetune.callbacks.checks import Checks
 from lightning_finetune.callbacks.frozen_statistics import FrozenStatistics
 from lightning_finetune.callbacks.host_read import on_host, read_step
 from lightning_finetune.callbacks.interception import InterceptingCallback
-from lightning_finetune.callbacks.packages import is_a
 from lightning_finetune.callbacks.precision import active_scaler, clip_gradients, unscale
 from lightning_finetune.callbacks.raw_steps import RawSteps
 from lightning_finetune.callbacks.replicas import (
@@ -25,7 +24,7 @@ from lightning_finetune.callbacks.replicas import (
     follow_trainable_parameters,
     on_any_rank,
 )
-from lightning_finetune.callbacks.shards import load_sharded_checkpoint
+from lightning_finetune.callbacks.shards import mend_sharding
 from lightning_finetune.callbacks.step_audit import StepAudit
 from lightning_finetune.callbacks.step_record import StepRecord
 from lightning_finetune.callbacks.target import name_prefix
@@ -108,6 +107,7 @@ class GradientCollector(InterceptingCallback):
         for name in ("validation", "test", "predict"):
             intercept(strategy, f"{name}_step", partial(self._audit.evaluation_step, name))
             intercept(strategy, f"{name}_step", self._checks.explaining)
+        mend_sharding(trainer, self._intercept)
         if stage != "fit":
             return
         refuse_spent(find_kept(pl_module, name_prefix(pl_module)).generators, self._audit.report)
@@ -122,8 +122,6 @@ class GradientCollector(InterceptingCallback):
         self._intercept(trainer.precision_plugin, "backward", partial(self._reach_unused, trainer))
         self._intercept(trainer.precision_plugin, "clip_gradients", partial(clip_gradients, trainer))
         FrozenStatistics(trainer).protect(self._intercept)
-        if is_a(strategy, "ModelParallelStrategy"):
-            self._intercept(strategy, "load_checkpoint", partial(load_sharded_checkpoint, trainer))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._audit.ignored()  # a pattern that matches nothing is refused before any work is done

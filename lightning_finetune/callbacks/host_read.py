@@ -8,6 +8,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_finetune.autograd.norms import local_values
+from lightning_finetune.callbacks.replicas import sum_over_ranks
 
 
 class StepValues(NamedTuple):
@@ -32,7 +33,7 @@ def read_step(
     numbers = [local_values(tensor).to(norm).sum() for tensor in (loss, *others.values())]
     flags = torch.stack([torch.full_like(norm, has_fault), norm.isfinite().logical_not().to(norm)])
     if trainer.world_size > 1:
-        flags = trainer.strategy.reduce(flags.float(), reduce_op="sum").to(norm)
+        flags = sum_over_ranks(trainer, flags.float()).to(norm)
     faults, broken, norm_value, loss_value, *values = torch.cat([flags, torch.stack([norm, *numbers])]).tolist()
     return StepValues(norm_value, loss_value, faults > 0, broken > 0, dict(zip(others, values, strict=True)))
 

@@ -1,6 +1,8 @@
 """Keeping the processes of a distributed run in step."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,6 +14,46 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_finetune.callbacks.packages import is_a
 
 _REDUCED_PARAMETERS: WeakKeyDictionary[DistributedDataParallel, list[nn.Parameter]] = WeakKeyDictionary()
+_SECONDS_BETWEEN_SIGNS_OF_LIFE = 0.5
+
+
+def sum_over_ranks(trainer: Trainer, values: Tensor) -> Tensor:
+    """May change `values`. Lightning's `reduce` begins with a barrier, at which the host waits for its device."""
+    if trainer.world_size == 1 or not torch.distributed.is_initialized():
+        return trainer.strategy.reduce(values, reduce_op="sum")
+    torch.distributed.all_reduce(values)
+    return values
+
+
+@contextmanager
+def waiting_for_the_first(device: torch.device) -> Iterator[None]:
+    """The other processes leave this block when the first does, however late. The block must make no collective call.
+
+    One long wait would end at the group's timeout. So there are many short ones, and the first's death still ends them.
+    """
+    if not torch.distributed.is_initialized():
+        yield
+    elif torch.distributed.get_rank() > 0:
+        yield
+        is_busy = torch.ones((), device=device)
+        while is_busy.item():
+            torch.distributed.broadcast(is_busy, 0)
+    else:
+        done = threading.Event()
+        sender = threading.Thread(target=_send_signs_of_life, args=[done, device], daemon=True)
+        sender.start()
+        try:
+            yield
+        finally:
+            done.set()
+            sender.join()
+
+
+def _send_signs_of_life(done: threading.Event, device: torch.device) -> None:
+    with suppress(RuntimeError):  # Another process has ended, as the next collective call will say.
+        while not done.wait(_SECONDS_BETWEEN_SIGNS_OF_LIFE):
+            torch.distributed.broadcast(torch.ones((), device=device), 0)
+        torch.distributed.broadcast(torch.zeros((), device=device), 0)
 
 
 def on_any_rank(trainer: Trainer, *flags: bool) -> list[bool]:
@@ -19,7 +61,7 @@ def on_any_rank(trainer: Trainer, *flags: bool) -> list[bool]:
     if trainer.world_size == 1:
         return list(flags)
     counts = torch.tensor(flags, dtype=torch.float32, device=trainer.strategy.root_device)
-    return [count > 0 for count in trainer.strategy.reduce(counts, reduce_op="sum").tolist()]
+    return [count > 0 for count in sum_over_ranks(trainer, counts).tolist()]
 
 
 def first_of_ranks(trainer: Trainer, message: str | None) -> str | None:
@@ -86,8 +128,7 @@ def _anywhere(trainer: Trainer, flags: list[bool]) -> list[bool]:
     """`on_any_rank`, with no wait for the device in a process that knows the answer because it has set every flag."""
     if trainer.world_size == 1 or not all(flags):
         return on_any_rank(trainer, *flags)
-    ones = torch.ones(len(flags), dtype=torch.float32, device=trainer.strategy.root_device)
-    trainer.strategy.reduce(ones, reduce_op="sum")
+    sum_over_ranks(trainer, torch.ones(len(flags), dtype=torch.float32, device=trainer.strategy.root_device))
     return flags
 
 

@@ -13,9 +13,9 @@ from lightning_finetune.autograd.modes import frozen_parts
 from lightning_finetune.autograd.parameters import parameters_by_name, require_patterns, some_of, values_by_name
 from lightning_finetune.callbacks.frozen_statistics import FrozenStatistics
 from lightning_finetune.callbacks.interception import InterceptingCallback
-from lightning_finetune.callbacks.packages import is_a
+from lightning_finetune.callbacks.mps_dropout import with_dropout_in_attention
 from lightning_finetune.callbacks.replicas import follow_trainable_parameters
-from lightning_finetune.callbacks.shards import follow_unfrozen_shards, load_sharded_checkpoint, reshard
+from lightning_finetune.callbacks.shards import follow_unfrozen_shards, mend_sharding, reshard
 from lightning_finetune.callbacks.target import target_model
 from lightning_finetune.errors import ConfigError
 
@@ -43,6 +43,7 @@ class Unfreeze(InterceptingCallback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._release()
+        mend_sharding(trainer, self._intercept)
         if stage != "fit":
             return
         # The model is complete only when the strategy sets up, after the module's setup and configure_model.
@@ -50,8 +51,8 @@ class Unfreeze(InterceptingCallback):
         # The Tuner trains before `on_fit_start`, and calls no hook of ours.
         self._intercept(trainer.strategy, "on_train_batch_start", partial(self._start_batch, pl_module))
         FrozenStatistics(trainer).protect(self._intercept)
-        if is_a(trainer.strategy, "ModelParallelStrategy"):
-            self._intercept(trainer.strategy, "load_checkpoint", partial(load_sharded_checkpoint, trainer))
+        if trainer.strategy.root_device.type == "mps":
+            self._intercept(trainer.strategy, "training_step", with_dropout_in_attention)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._enter(trainer, trainer.current_epoch)

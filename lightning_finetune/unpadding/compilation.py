@@ -51,8 +51,6 @@ class CheckedCompilation:
             # The first is all that mode="reduce-overhead" sets. With the second, dropout draws the eager call's masks.
             options: dict[str, Any] = {"triton.cudagraphs": self._replay, "fallback_random": True}
             self._compiled = torch.compile(self._eager, fullgraph=self._whole_graph, options=options)
-        if self._replay:
-            torch.compiler.cudagraph_mark_step_begin()
         return self._compiled(*args, **kwargs)
 
     def _compare(self, args: tuple[Any, ...], kwargs: dict[str, Any], weights: list[nn.Parameter]) -> None:

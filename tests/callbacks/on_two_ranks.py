@@ -3,10 +3,13 @@
 import json
 import os
 import sys
+import time
 import traceback
 import warnings
 from collections import OrderedDict
+from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +21,7 @@ from torch.nn.functional import cross_entropy
 
 from lightning_finetune import (
     CloneInferenceTensors,
+    Export,
     FineTuneModule,
     FineTuneWarning,
     GradientCollector,
@@ -30,6 +34,7 @@ from tests.training import (
     ADAM,
     FUSED,
     MOMENTUM,
+    SIZE,
     Manual,
     Own,
     Through,
@@ -245,6 +250,55 @@ def own_loss_weighs_each_label_alike():
         fit_halves(ByName(model, optimizer=MOMENTUM), batches, accumulate_grad_batches=2)
     joined = [tuple(map(torch.cat, zip(*pair, strict=True))) for pair in (batches[:2], batches[2:])]
     assert_same(model, by_hand(network(), joined))
+
+
+def no_barrier_in_a_step():
+    with mock.patch.object(torch.distributed, "barrier", wraps=torch.distributed.barrier) as barrier:
+        counts = []
+        count = LambdaCallback(on_train_batch_start=lambda *_: counts.append(barrier.call_count))
+        fit_halves(Wrapped(network(), cross_entropy), examples(), count, max_epochs=1)
+    assert len(counts) == 4 and len(set(counts)) == 1
+
+
+def flatten_as_on_cuda(rnn):
+    """cuDNN's version points each weight at a copy of it. It passes over shards, which have no address."""
+    with torch.no_grad():
+        for weight in rnn.parameters():
+            if weight.data_ptr():
+                weight.set_(weight.clone())
+
+
+def an_rnn_that_moves_its_weights():
+    def recur(self, x):
+        self.rnn.flatten_parameters()
+        return self.rnn(x[None])[0][0]
+
+    def build():
+        return network(lambda: Through(recur, rnn=torch.nn.GRU(SIZE, SIZE)))
+
+    model, reference = build(), by_hand(build(), examples())
+    with mock.patch.object(torch.nn.RNNBase, "flatten_parameters", flatten_as_on_cuda):
+        fit_halves(OwnModule(model), examples(), GradientCollector())
+    assert_same(model, reference)
+
+
+def an_export_that_outlasts_the_timeout():
+    class Slow(Export):
+        def on_train_batch_end(self, *_):
+            """No trial."""
+
+        def on_fit_end(self, trainer, pl_module):
+            torch.distributed.barrier()
+            torch.distributed.group.WORLD.set_timeout(timedelta(seconds=2))
+            try:
+                super().on_fit_end(trainer, pl_module)
+            finally:
+                torch.distributed.group.WORLD.set_timeout(torch.distributed.default_pg_timeout)
+
+    export = Slow(FOLDER / "model.pt", examples()[0][:1])
+    with mock.patch("lightning_finetune.callbacks.export.export_gathered", lambda *_: time.sleep(2.5) or "the report"):
+        fit_halves(Wrapped(network(), cross_entropy), examples(1), export, max_epochs=1)
+    assert export.report == "the report"
 
 
 def crash_on_one_rank():

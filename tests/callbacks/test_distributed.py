@@ -22,8 +22,14 @@ UNDER_BOTH = [
     "own_loss_weighs_each_label_alike",
 ]
 SCENARIOS = {
-    "ddp": [*UNDER_BOTH, "part_used_by_one_rank", "drifting_replicas"],
-    "fsdp2": [*UNDER_BOTH, "unfreezing_shards_that_compute_in_bf16"],
+    "ddp": [
+        *UNDER_BOTH,
+        "part_used_by_one_rank",
+        "drifting_replicas",
+        "no_barrier_in_a_step",
+        "an_export_that_outlasts_the_timeout",
+    ],
+    "fsdp2": [*UNDER_BOTH, "unfreezing_shards_that_compute_in_bf16", "an_rnn_that_moves_its_weights"],
 }
 
 

@@ -181,6 +181,27 @@ def test_the_callbacks_do_not_disturb_compiled_steps_and_still_name_a_cut(graphs
         fit_compiled(TwoLayers(is_cut=True))
 
 
+class TwoCalls(nn.Module):
+    def __init__(self, events):
+        super().__init__()
+        self.encoder, self.events = stock_and_unpadded("bert", "AutoModel", num_hidden_layers=1)[1], events
+
+    def forward(self, rows):
+        first, second = (self.encoder(**batch_of()).last_hidden_state.mean() for _ in range(2))
+        self.events.append("both are used")
+        return rows[:, :2] * first * second
+
+
+def test_a_replayed_step_begins_once_however_often_it_calls_the_encoder(monkeypatch):
+    events = []
+    monkeypatch.setattr("lightning_finetune.run.compiling._replays", lambda trainer: True)
+    monkeypatch.setattr(torch.compiler, "cudagraph_mark_step_begin", lambda: events.append("outputs are freed"))
+    monkeypatch.setattr(torch, "compile", lambda code, **_: lambda *args: events.append("call") or code(*args))
+    fit_compiled(TwoCalls(events))
+    assert events.count("outputs are freed") == 6
+    assert events[-4:] == ["outputs are freed", "call", "call", "both are used"]
+
+
 @pytest.mark.gpu
 def test_replayed_steps_are_the_eager_ones(device):
     if device.type != "cuda":
@@ -190,6 +211,7 @@ def test_replayed_steps_are_the_eager_ones(device):
     # A graph is warmed up in its first step, recorded in the second and replayed from the third.
     with compiled_for_training(model, replay=True):
         for rows in 4 * OTHER_SIZES[:2]:
+            torch.compiler.cudagraph_mark_step_begin()
             with torch.autocast("cuda", torch.float16):
                 actual, expected = (seeded_step(each, batch_of(rows, device)) for each in (model, eager))
             assert_roughly_same(actual, expected, 0.03)
