@@ -1,4 +1,4 @@
-"""One device's process of a job that launch.py started. Its argument is the folder that they share."""
+"""One device's process, which launch.py starts. Its input is the job, and its argument the folder for its outcome."""
 
 import json
 import os
@@ -27,16 +27,18 @@ def _end_with_the_launcher(pipe: int) -> None:
 
 
 def main() -> int:
-    threading.Thread(target=_end_with_the_launcher, args=[_take_standard_input()], daemon=True).start()
+    pipe = _take_standard_input()
+    with os.fdopen(pipe, "rb", closefd=False) as lines:
+        settings, hardware, job = json.loads(lines.readline())
+    threading.Thread(target=_end_with_the_launcher, args=[pipe], daemon=True).start()
     console.print_any_letter()
     # Imported late, so that a launcher killed during these seconds is noticed too.
     from lightning_finetune.commands.launch import Outcome, run_here
     from lightning_finetune.run.devices import Hardware
 
     folder = Path(sys.argv[1])
-    job = json.loads((folder / "job.json").read_bytes())
     try:
-        outcome = run_here(job["settings"], Hardware(**job["hardware"]))
+        outcome = run_here(settings, Hardware(**hardware), job)
     except FineTuneError as error:
         outcome = Outcome(console.status_of(error), message=console.message_of(error))
     except Exception:

@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from types import FrameType
@@ -22,9 +22,11 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_finetune import console
+from lightning_finetune.errors import ConfigError
 from lightning_finetune.run.busy_cores import sharing_busy_cores
-from lightning_finetune.run.cluster import ClusterTask, find_cluster_task, launched_as_rank, require_variables
+from lightning_finetune.run.cluster import ClusterTask, find_cluster_task, launched_as_rank
 from lightning_finetune.run.devices import Hardware, choose_hardware
+from lightning_finetune.run.meeting import agree, withdraw
 from lightning_finetune.run.settings import Settings
 from lightning_finetune.run.signals import handling_stop_signals
 
@@ -38,33 +40,63 @@ class Outcome(NamedTuple):
     message: str = ""
 
 
+class _Place(NamedTuple):
+    """One process's view of the job, and what torchrun would tell it."""
+
+    hardware: Hardware
+    variables: dict[str, str]
+
+
 def launch(settings: Settings) -> Outcome:
-    task = find_cluster_task()
-    hardware = choose_hardware(settings, task)
-    if task is not None:
-        return _run_as_task(settings, hardware, task)
-    if hardware.is_distributed and not launched_as_rank() and not settings["dry_run"]:
-        return _run_in_processes(settings, hardware, _meeting_place(hardware))
-    return run_here(settings, hardware)
+    # A dry run on one of the nodes that are started by hand needs no other.
+    if task := find_cluster_task(1 if settings["dry_run"] else settings["trainer"]["num_nodes"]):
+        return _run_as_task(settings, task)
+    hardware = choose_hardware(settings)
+    if not hardware.is_distributed or launched_as_rank() or settings["dry_run"]:
+        return run_here(settings, hardware)
+    count = len(hardware.devices)
+    places = [_place(hardware, rank, rank, count, is_even=True) for rank in range(count)]
+    return _run_in_processes(settings, places, {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())})
 
 
-def run_here(settings: Settings, hardware: Hardware) -> Outcome:
+def run_here(settings: Settings, hardware: Hardware, job: int = 0) -> Outcome:
+    from lightning_finetune.run import ranks
     from lightning_finetune.run.job import run
 
+    ranks.connect(hardware, job)
     with sharing_busy_cores():
         return Outcome(summary=run(settings, hardware))
 
 
-def _run_as_task(settings: Settings, hardware: Hardware, task: ClusterTask) -> Outcome:
-    place = {"MASTER_ADDR": task.address, "MASTER_PORT": str(task.port), "NODE_RANK": str(task.rank)}
+def _run_as_task(settings: Settings, task: ClusterTask) -> Outcome:
     if task.rank == 0:
         console.say(f"Joining {task.count} tasks ({task.launcher}) into one job, at {task.address}:{task.port}.")
-    if settings["dry_run"]:
+    try:
+        hardware = choose_hardware(settings, task)
+    except ConfigError as error:
+        withdraw(task, error)
+        raise
+    if settings["dry_run"] and not launched_as_rank():
         hardware = replace(hardware, devices=hardware.devices[:1])
-    if len(hardware.devices) > 1:
-        return _run_in_processes(settings, hardware, place)
-    with _with_variables(_rank_variables(hardware, place)[0]):
-        return run_here(settings, hardware)
+    job, counts = agree(task, settings, hardware)
+    is_even, meeting = len(set(counts)) == 1, {"MASTER_ADDR": task.address, "MASTER_PORT": str(task.port)}
+    if launched_as_rank() or max(counts) == 1:
+        place = _place(hardware, task.local_rank if launched_as_rank() else 0, task.rank, task.count, is_even=is_even)
+        with _with_variables(meeting | place.variables):
+            return run_here(settings, place.hardware, job)
+    first, count = sum(counts[: task.rank]), sum(counts)
+    places = [_place(hardware, local, first + local, count, is_even=is_even) for local in range(counts[task.rank])]
+    # As under torchrun, the store is not the first process's but its launcher's.
+    return _run_in_processes(settings, places, meeting | {"TORCHELASTIC_USE_AGENT_STORE": "True"}, job)
+
+
+def _place(hardware: Hardware, local_rank: int, rank: int, count: int, *, is_even: bool) -> _Place:
+    if not is_even:  # Lightning needs equally many devices on each node, so it is told that each device is a node.
+        hardware, local_rank = replace(hardware, devices=[hardware.devices[local_rank]], nodes=count), 0
+    per_node = len(hardware.devices)
+    numbers = {"RANK": rank, "WORLD_SIZE": count, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": per_node}
+    numbers |= dict.fromkeys(("NODE_RANK", "GROUP_RANK"), rank // per_node)
+    return _Place(hardware, {name: str(number) for name, number in numbers.items()})
 
 
 @contextmanager
@@ -80,18 +112,15 @@ def _with_variables(variables: dict[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _run_in_processes(settings: Settings, hardware: Hardware, place: dict[str, str]) -> Outcome:
-    threads = max(1, torch.get_num_threads() // len(hardware.devices))
-    shared = {"OMP_NUM_THREADS": str(threads), **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+def _run_in_processes(settings: Settings, places: list[_Place], meeting: dict[str, str], job: int = 0) -> Outcome:
+    threads = max(1, torch.get_num_threads() // len(places))
+    shared = {"OMP_NUM_THREADS": str(threads), **os.environ, **meeting, "PYTHONPATH": os.pathsep.join(sys.path)}
     with tempfile.TemporaryDirectory(prefix="lightning-finetune-") as folder:
-        job = {"settings": settings, "hardware": asdict(hardware)}
-        (Path(folder) / "job.json").write_text(json.dumps(job), encoding="utf-8")
         command = [sys.executable, "-m", "lightning_finetune.commands.device_process", folder]
         # A worker ends when its input closes, so none outlives this process, however that ends.
-        workers = [
-            subprocess.Popen(command, env=shared | variables, stdin=subprocess.PIPE)
-            for variables in _rank_variables(hardware, place)
-        ]
+        workers = [subprocess.Popen(command, env=shared | place.variables, stdin=subprocess.PIPE) for place in places]
+        for worker, place in zip(workers, places, strict=True):
+            _send(worker, [settings, asdict(place.hardware), job])
         status, stopped_by = _wait_for(workers)
         outcomes = [Outcome(*json.loads(path.read_bytes())) for path in sorted(Path(folder).glob("outcome-*.json"))]
     # The failure of one process breaks the others' connections, so a named cause stands for them all.
@@ -110,26 +139,18 @@ def _run_in_processes(settings: Settings, hardware: Hardware, place: dict[str, s
     return outcomes[0]
 
 
-def _meeting_place(hardware: Hardware) -> dict[str, str]:
-    names = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK")
-    if hardware.nodes > 1:
-        require_variables(names, f"trainer.num_nodes={hardware.nodes}")
-        return {name: os.environ[name] for name in names}
+def _send(worker: "subprocess.Popen[bytes]", job: list[Any]) -> None:
+    """Not in a file, since the settings may hold a key."""
+    assert worker.stdin is not None
+    with suppress(OSError):  # It has ended already, as its status will say.
+        worker.stdin.write(json.dumps(job).encode() + b"\n")
+        worker.stdin.flush()
+
+
+def _free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        return dict(zip(names, ("127.0.0.1", str(probe.getsockname()[1]), "0"), strict=True))
-
-
-def _rank_variables(hardware: Hardware, place: dict[str, str]) -> list[dict[str, str]]:
-    """What torchrun would tell each process of this node."""
-    per_node = len(hardware.devices)
-    shared = place | {
-        "WORLD_SIZE": str(per_node * hardware.nodes),
-        "LOCAL_WORLD_SIZE": str(per_node),
-        "GROUP_RANK": place["NODE_RANK"],
-    }
-    first_rank = int(place["NODE_RANK"]) * per_node
-    return [shared | {"RANK": str(first_rank + local), "LOCAL_RANK": str(local)} for local in range(per_node)]
+        return int(probe.getsockname()[1])
 
 
 def _wait_for(workers: list["subprocess.Popen[bytes]"]) -> tuple[int, int]:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -15,8 +16,11 @@ from omegaconf import DictConfig, OmegaConf, read_write
 
 from lightning_finetune import console
 from lightning_finetune.atomic import write_text
+from lightning_finetune.commands.arguments import key_of
+from lightning_finetune.errors import ConfigError
 from lightning_finetune.own_words import own_words
 from lightning_finetune.report.sweep import Job, comparison_lines, write_comparison
+from lightning_finetune.run.cluster import find_cluster_task
 from lightning_finetune.run.credentials import Credentials
 
 PAGE = "sweep.html"
@@ -58,17 +62,55 @@ class BeginSweep(Callback):
         if Sweep.current is not None:
             Sweep.current.begin(Path(config.hydra.sweep.dir))
         _take_credentials_out(config)
-        sweeper = config.hydra.sweeper
-        if "max_failure_rate" not in sweeper:
+        if "max_failure_rate" not in config.hydra.sweeper:
             return
-        # This is Optuna's. `value_for_sweeper` suits either direction, and this one keeps most scores' own sign.
-        overrides = config.hydra.overrides.hydra
-        given = [override.partition("=")[0].lstrip("+") for override in overrides]
-        with read_write(sweeper), read_write(overrides):
-            if "hydra.sweeper.direction" not in given and OmegaConf.select(config, "data.task") != "regression":
-                sweeper.direction = "maximize"
-                overrides.append("hydra.sweeper.direction=maximize")  # Each job's config is composed anew from these.
-            sweeper.max_failure_rate = 1.0
+        try:
+            with read_write(config.hydra):
+                _prepare_optuna(config)
+        except ConfigError as error:  # Hydra would make a warning of it, and go on.
+            console.say(console.message_of(error))
+            sys.exit(console.status_of(error))
+
+
+def _prepare_optuna(config: DictConfig) -> None:
+    sweeper, overrides = config.hydra.sweeper, config.hydra.overrides
+    sweeper.max_failure_rate = 1.0
+    # `value_for_sweeper` suits either direction, and this one keeps most scores' own sign.
+    is_directed = "hydra.sweeper.direction" in map(key_of, overrides.hydra)
+    if not is_directed and OmegaConf.select(config, "data.task") != "regression":
+        sweeper.direction = "maximize"
+        overrides.hydra.append("hydra.sweeper.direction=maximize")  # Each job's config is composed anew from these.
+    # A key's last value counts, as in any other run. This sweeper would let an earlier, fixed one win over a search.
+    given = OmegaConf.to_container(overrides.task)
+    assert isinstance(given, list)
+    overrides.task = list({each.partition("=")[0].removeprefix("++"): each for each in given}.values())
+    if sweeper.storage is not None:
+        _prepare_database(config)
+    elif sweeper.sampler.get("seed", 0) is None and type(config.get("seed")) is int:
+        # The tasks of a cluster, and a resumed search, must draw the same trials. Searches that share a study must not.
+        sweeper.sampler.seed = config.seed % 2**32
+
+
+def _prepare_database(config: DictConfig) -> None:
+    """Optuna 2 does not commit the version of the tables that it makes, and SQLAlchemy 2 no longer does that for it."""
+    from optuna.storages import RDBStorage
+
+    if find_cluster_task(config.trainer.num_nodes):
+        raise ConfigError(
+            "Each task of this job has a sweeper of its own, and each would add its trials to hydra.sweeper.storage.\n"
+            "Leave that key out, or search in a single task, which can use all of its machine's GPUs."
+        )
+    storage = config.hydra.sweeper.storage
+    url = storage.get("url") if isinstance(storage, DictConfig) else storage
+    if not isinstance(url, str) or url.startswith("redis"):
+        return
+    try:
+        RDBStorage(url, engine_kwargs={"isolation_level": "AUTOCOMMIT"}).engine.dispose()
+    except Exception as error:  # Each database has error classes of its own.
+        cause = str(error).partition("\n")[0].replace(url, "it")  # It may hold a password.
+        raise ConfigError(
+            f"hydra.sweeper.storage cannot be opened: {cause}\nGive a database's URL, such as sqlite:///study.db."
+        ) from error
 
 
 def _take_credentials_out(config: DictConfig) -> None:

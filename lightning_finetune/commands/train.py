@@ -23,7 +23,7 @@ from lightning_finetune.commands.arguments import for_hydra, key_of, with_home
 from lightning_finetune.commands.sweep import PAGE, Sweep, compare, value_for_sweeper
 from lightning_finetune.errors import ConfigError, FineTuneError
 from lightning_finetune.report.sweep import Job
-from lightning_finetune.run.cluster import speaks_for_the_job
+from lightning_finetune.run.cluster import find_cluster_task, speaks_for_the_job
 from lightning_finetune.run.credentials import Credentials
 from lightning_finetune.run.settings import CONFIG_FOLDER, Settings, check_settings
 
@@ -120,8 +120,12 @@ class _Command:
         return value_for_sweeper(job.summary, hydra_config.sweeper)
 
     def _settings(self, config: DictConfig) -> Settings:
-        settings = _resolve(config)
-        check_settings(settings, self.unknown_keys)
+        try:
+            settings = _resolve(config)
+            check_settings(settings, self.unknown_keys)
+        except ConfigError as error:
+            _tell_other_tasks(config, error)
+            raise
         return settings
 
     def _end_sweep(self) -> None:
@@ -156,6 +160,16 @@ def _resolve(config: DictConfig) -> Settings:
         return cast(Settings, with_home(OmegaConf.to_container(config, resolve=True, throw_on_missing=True)))
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+
+
+def _tell_other_tasks(config: DictConfig, error: ConfigError) -> None:
+    """They may have found nothing wrong, as when a file is missing on this node alone."""
+    nodes = OmegaConf.select(config, "trainer.num_nodes", throw_on_resolution_failure=False)
+    with suppress(ConfigError):
+        if task := find_cluster_task(nodes if type(nodes) is int else 1):
+            from lightning_finetune.run.meeting import withdraw
+
+            withdraw(task, error)
 
 
 def _launch(settings: Settings, folder: str | None) -> "Outcome":

@@ -107,8 +107,7 @@ class LastCheckpoint(Checkpoint):
         if self._every_n_steps is not None and self._step % self._every_n_steps == 0:
             return True
         minutes = (time.monotonic() - self._saved_at) / 60
-        # Each process has its own clock, and all must save together.
-        return self._every_n_minutes is not None and bool(ranks.largest(minutes >= self._every_n_minutes))
+        return self._every_n_minutes is not None and minutes >= self._every_n_minutes
 
     def _note_signal(self, number: int, frame: FrameType | None) -> None:
         if not self._signal:
@@ -118,8 +117,9 @@ class LastCheckpoint(Checkpoint):
             sys.exit(128 + number)
 
     def _save(self, trainer: Trainer, due: bool) -> None:
-        stop = ranks.largest(self._signal)
-        if due or stop:
+        # Each process has its own clock and its own signals, and all must save together.
+        stop, is_due = ranks.largest(self._signal, due)
+        if is_due or stop:
             trainer.save_checkpoint(self._folder.last_checkpoint, weights_only=False)
             self._saved_at = time.monotonic()
         if stop:

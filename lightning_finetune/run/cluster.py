@@ -6,7 +6,13 @@ from dataclasses import dataclass, replace
 
 from lightning_finetune.errors import ConfigError
 
+WAIT_VARIABLE = "LIGHTNING_FINETUNE_WAIT_SECONDS"
 _PORTS_FOR_STEPS = 1000
+# A process's rank and their count, and the same on its machine: by Open MPI, and by MPICH or Intel MPI.
+_MPI_VARIABLES = (
+    tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+)
 
 
 @dataclass(frozen=True)
@@ -28,18 +34,26 @@ def launched_as_rank() -> bool:
     return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"))
 
 
-def find_cluster_task() -> ClusterTask | None:
-    """None where this process is alone, or where torchrun has already placed it."""
+def find_cluster_task(nodes: int = 1) -> ClusterTask | None:
+    """None where this process is alone. `nodes` is trainer.num_nodes, for nodes that were started by hand."""
     if launched_as_rank():
-        return None
+        return own_rank() if _number("WORLD_SIZE") > 1 else None
     if "RANK" in os.environ and _number("WORLD_SIZE", 1) > 1:
         return _pod()
+    # mpirun starts its daemons with srun, so its processes inherit the variables of a step that is not theirs.
+    if names := next((names for names in _MPI_VARIABLES if all(name in os.environ for name in names)), None):
+        rank, count, local_rank, per_machine = names
+        if _number(count) > 1:
+            return _task("mpirun", rank, _number(count), _number(local_rank), _number(per_machine))
     # A batch script has SLURM_NTASKS too, though it runs once. Only srun counts the tasks of a step.
-    if _number("SLURM_STEP_NUM_TASKS", 1) > 1 and not _is_in_slurm_shell():
+    elif _number("SLURM_STEP_NUM_TASKS", 1) > 1 and not _is_in_slurm_shell():
         return _srun_task()
-    if _number("OMPI_COMM_WORLD_SIZE", 1) > 1:
-        return _mpirun_task()
-    return None
+    return _task(f"trainer.num_nodes={nodes}", "NODE_RANK", nodes) if nodes > 1 else None
+
+
+def own_rank() -> ClusterTask:
+    """Of a process that was launched as a rank."""
+    return _task("torchrun", "RANK", _number("WORLD_SIZE"), _number("LOCAL_RANK"), _number("LOCAL_WORLD_SIZE"))
 
 
 def speaks_for_the_job() -> bool:
@@ -48,26 +62,31 @@ def speaks_for_the_job() -> bool:
     return task.rank == 0 if task else _number("RANK") == _number("NODE_RANK") == 0
 
 
-def require_variables(names: tuple[str, ...], needed_by: str) -> None:
-    if missing := [name for name in names if not os.environ.get(name)]:
+def seconds_to_wait() -> int:
+    """For the other tasks to start."""
+    return _number(WAIT_VARIABLE, 300)
+
+
+def _task(launcher: str, rank_variable: str, count: int, local_rank: int = 0, per_machine: int = 1) -> ClusterTask:
+    if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT", rank_variable) if not os.environ.get(name)]:
         raise ConfigError(
-            f"{needed_by} needs the environment variables {', '.join(missing)}.\n"
+            f"A job of several processes ({launcher}) needs the environment variables {', '.join(missing)}.\n"
             "Set them on each node, or start the command with torchrun."
         )
+    rank, port = _number(rank_variable), _number("MASTER_PORT")
+    if not 0 <= rank < count:
+        raise ConfigError(
+            f"The environment has {rank_variable}={rank}, but with {launcher} it must be from 0 to {count - 1}."
+        )
+    if not 0 < port < 2**16:
+        raise ConfigError(f"The environment has MASTER_PORT={port}, but a port is from 1 to 65535.")
+    return ClusterTask(launcher, rank, count, os.environ["MASTER_ADDR"], port, local_rank, per_machine)
 
 
 def _pod() -> ClusterTask:
-    from lightning.pytorch.plugins.environments import KubeflowEnvironment
-
-    rank, count = _number("RANK"), _number("WORLD_SIZE")
-    launcher = f"WORLD_SIZE={count}"
-    require_variables(("MASTER_ADDR", "MASTER_PORT"), f"A job of several processes ({launcher})")
-    if not 0 <= rank < count:
-        raise ConfigError(f"The environment has RANK={rank}, but with {launcher} it must be from 0 to {count - 1}.")
-    address, port = KubeflowEnvironment().main_address, _number("MASTER_PORT")
-    if "LOCAL_RANK" in os.environ:
-        return ClusterTask(launcher, rank, count, address, port, _number("LOCAL_RANK"), per_machine=count)
-    return ClusterTask(launcher, rank, count, address, port)
+    count = _number("WORLD_SIZE")
+    per_machine = count if "LOCAL_RANK" in os.environ else 1
+    return _task(f"WORLD_SIZE={count}", "RANK", count, _number("LOCAL_RANK"), per_machine)
 
 
 def _is_in_slurm_shell() -> bool:
@@ -103,17 +122,6 @@ def _srun_task() -> ClusterTask:
     if own_gpus != "1":
         return task
     return replace(task, local_rank=slurm.local_rank(), per_machine=math.ceil(count / nodes))
-
-
-def _mpirun_task() -> ClusterTask:
-    """Lightning's own environment for it needs mpi4py."""
-    require_variables(("MASTER_ADDR", "MASTER_PORT"), "A job under mpirun")
-    rank, count, local_rank, per_machine = (
-        _number(f"OMPI_COMM_WORLD_{name}") for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
-    )
-    return ClusterTask(
-        "mpirun", rank, count, os.environ["MASTER_ADDR"], _number("MASTER_PORT"), local_rank, per_machine
-    )
 
 
 def _number(variable: str, default: int = 0) -> int:

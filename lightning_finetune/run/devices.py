@@ -1,15 +1,23 @@
 """The devices that this machine can give a run."""
 
 import os
+import re
+import shutil
+import warnings
 from dataclasses import dataclass
 
 import torch
 
+from lightning_finetune import console
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.run.cluster import ClusterTask, launched_as_rank
 from lightning_finetune.run.settings import Settings
 
 _ALL_DEVICES = ("auto", -1)
+# PyPI's torch is built for CUDA 13. This build serves older GPUs and older drivers.
+_INSTALL_FOR_CUDA_12 = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126"
+_INSTALL_FOR_CUDA_13 = _INSTALL_FOR_CUDA_12.replace("cu126", "cu130")
+_OR_THE_CPU = "To train on the CPU, set trainer.accelerator=cpu."
 
 
 @dataclass(frozen=True)
@@ -31,12 +39,14 @@ def choose_hardware(settings: Settings, task: ClusterTask | None = None) -> Hard
     is_one_of_several = task is not None or launched_as_rank()
     asks_for_several = strategy != "auto" or trainer["devices"] not in (*_ALL_DEVICES, 1) or is_one_of_several
     accelerator = _accelerator(trainer["accelerator"], asks_for_several)
-    if task is not None:
-        devices, nodes = _devices_of_task(trainer, accelerator, task), task.count
-    elif launched_as_rank():
+    if launched_as_rank():
         devices, nodes = _devices_under_torchrun(trainer, accelerator)
+    elif task is not None:
+        devices, nodes = _devices_of_task(trainer, accelerator, task), task.count
     else:
         devices, nodes = _devices(trainer["devices"], accelerator), trainer["num_nodes"]
+    if accelerator == "cuda":
+        _require_code_for(devices)
     if strategy == "auto" and len(devices) * nodes > 1:
         strategy = "ddp"
     return Hardware(accelerator, devices, nodes, strategy)
@@ -44,7 +54,7 @@ def choose_hardware(settings: Settings, task: ClusterTask | None = None) -> Hard
 
 def _accelerator(wanted: str, asks_for_several: bool) -> str:
     usable = {
-        "cuda": torch.cuda.is_available(),
+        "cuda": wanted != "cpu" and _has_cuda(),
         "mps": torch.backends.mps.is_available() and not asks_for_several,
         "cpu": True,
     }
@@ -54,6 +64,44 @@ def _accelerator(wanted: str, asks_for_several: bool) -> str:
     if wanted not in present:
         raise ConfigError(f"trainer.accelerator={wanted}, but this machine offers only: {', '.join(present)}.")
     return wanted
+
+
+def _has_cuda() -> bool:
+    """Where torch cannot use a GPU that is there, it only says no, and the run would crawl on the CPU."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        if torch.cuda.is_available():
+            return True
+        # This asks the driver itself. torch warns only once in a process.
+        count = torch.cuda.device_count()
+    said = " ".join(str(warning.message).partition(" (Triggered")[0] for warning in caught)
+    if count or ("too old" in said and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")):
+        raise ConfigError(
+            f"torch {torch.__version__} cannot use this machine's GPU. {said}\nIf `nvidia-smi` shows a CUDA version "
+            f"below {torch.version.cuda}, the driver is too old. Update it, or install a torch for it:\n"
+            f"  {_INSTALL_FOR_CUDA_12}\n{_OR_THE_CPU}"
+        )
+    if not torch.backends.cuda.is_built() and shutil.which("nvidia-smi"):
+        console.say(
+            f"This machine has NVIDIA's driver, but torch {torch.__version__} is built for the CPU alone. To use a "
+            f"GPU:\n  {_INSTALL_FOR_CUDA_13}"
+        )
+    return False
+
+
+def _require_code_for(devices: list[int]) -> None:
+    """torch would fail at the first kernel. Code for sm_80 runs on any 8.x, and that for compute_80 on all later."""
+    named = [re.match(r"(sm|compute)_(\d+)(\d)", name) for name in torch.cuda.get_arch_list()]  # AMD's are gfx.
+    built = [(found[1], (int(found[2]), int(found[3]))) for found in named if found]
+    for index in devices if built else ():
+        own = torch.cuda.get_device_capability(index)
+        if not any(version <= own and (kind == "compute" or version[0] == own[0]) for kind, version in built):
+            is_old = own < min(version for _, version in built)
+            raise ConfigError(
+                f"torch {torch.__version__} has no code for GPU {index}, whose compute capability is {own[0]}.{own[1]}."
+                f" Install one that has:\n  {_INSTALL_FOR_CUDA_12 if is_old else _INSTALL_FOR_CUDA_13}\n"
+                f"Or name other GPUs, as in trainer.devices=[1]. {_OR_THE_CPU}"
+            )
 
 
 def _devices(wanted: str | int | list[int], accelerator: str) -> list[int]:

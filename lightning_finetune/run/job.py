@@ -34,6 +34,7 @@ from lightning_finetune.run.precision_choice import choose_precision, require_pr
 from lightning_finetune.run.result import full_result, summary_for_a_sweep, write_result
 from lightning_finetune.run.resume import check_resumable, record_of
 from lightning_finetune.run.settings import Settings
+from lightning_finetune.run.shared_files import require_shared_files
 from lightning_finetune.run.training import Training, assemble, require_extras
 from lightning_finetune.run.verdict import warn_of_poor_model
 from lightning_finetune.tasks.resampling import intervals
@@ -43,6 +44,7 @@ _NOTHING_TO_ACT_ON = (
     r".*isinstance\(treespec, LeafSpec\)",
     r"Found \d+ module\(s\) in eval mode",
     r"GPU available but not used",
+    r"RNN module weights are not part of single contiguous chunk",  # Under fsdp2 they must not be.
 )
 
 
@@ -51,14 +53,13 @@ def run(settings: Settings, hardware: Hardware) -> dict[str, Any] | None:
     keep_freed_memory()
     # For a model of the user's own too: on a GPU, transformers would download kernels and run them.
     os.environ.setdefault("USE_HUB_KERNELS", "0")
-    ranks.connect(hardware)
     censor = Credentials(settings).hidden_in
     with console.own_warnings(show=ranks.is_first(), censor=censor) as warned, ExitStack() as until_the_end:
         _quieten_libraries()
         ranks.on_all(lambda: require_precision(settings["precision"]["mode"], hardware))
         ranks.on_first(lambda: refuse_used_folder(settings))
         require_arguments("trainer", Trainer, settings["trainer"])
-        require_extras(settings)
+        ranks.on_all(lambda: require_extras(settings))
         make_model = factory("model", ranks.on_first(lambda: model_with_head(settings)))
         data = ranks.on_all(lambda: _load_data(settings))
         _tell(summary.data_lines(data))
@@ -70,6 +71,7 @@ def run(settings: Settings, hardware: Hardware) -> dict[str, Any] | None:
         record = record_of(settings, hardware, precision, data.fingerprint())
 
         folder = ranks.on_first(lambda: claim_folder(settings, until_the_end))
+        require_shared_files(record["data_fingerprint"], folder.root)
         resuming = settings["resume"] and ranks.on_first(folder.last_checkpoint.exists)
         if resuming:
             ranks.on_first(lambda: check_resumable(folder, record))
@@ -84,8 +86,9 @@ def run(settings: Settings, hardware: Hardware) -> dict[str, Any] | None:
         training = assemble(settings, hardware, precision, data, model, folder, record)
         _tell(summary.start_line(hardware, precision, folder))
         baselines: list[Maker] = []
-        if settings["baselines"] and ranks.is_first():
-            baselines = baselines_of_the_untrained(model, data, training.trainer.strategy.root_device)
+        if settings["baselines"]:
+            device = training.trainer.strategy.root_device
+            baselines = ranks.alone(lambda: baselines_of_the_untrained(model, data, device)) or []
         with using_files(folder.root), ending_on_signals(folder), logging_to(training.trainer.logger, settings):
             _fit_and_test(training, data, folder.last_checkpoint if resuming else None)
 
@@ -96,8 +99,7 @@ def run(settings: Settings, hardware: Hardware) -> dict[str, Any] | None:
             ranks.on_first(lambda: _save_result(result_so_far(), folder))
             for export in training.exports.values():
                 export.write(training.trainer, training.module)
-            if ranks.is_first():
-                _finish(result_so_far(), data, training, folder, baselines)
+            ranks.alone(lambda: _finish(result_so_far(), data, training, folder, baselines))
         return summary_for_a_sweep(data, training, folder.report, len(warned))
 
 

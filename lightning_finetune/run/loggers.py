@@ -86,27 +86,31 @@ def _starting() -> Iterator[None]:
 @contextmanager
 def logging_to(logger: Logger | None, settings: Settings) -> Iterator[None]:
     """Start the logger with the run's settings. Once it has started, a failure of it is only a warning."""
-    active = logger if ranks.is_first() else None
-    ranks.on_all(lambda: _start(active, settings) if active else None)
+    finalize = ranks.alone(lambda: _start(logger, settings) if logger else None)
     failed = True
     try:
         yield
         failed = False
     finally:
-        if isinstance(active, WandbLogger):
+        if finalize:
+            finalize("failed" if failed else "success")
+        if isinstance(logger, WandbLogger) and ranks.is_first():
             # Lightning leaves it open, and the next job of a sweep would log into it.
-            _Fuse().guard(active.experiment.finish)(exit_code=int(failed))
+            _Fuse().guard(logger.experiment.finish)(exit_code=int(failed))
 
 
-def _start(logger: Logger, settings: Settings) -> None:
+def _start(logger: Logger, settings: Settings) -> Callable[[str], None]:
+    """Returns the call that ends its run. Lightning would report success before the export has even begun."""
     # W&B records the command line as it starts.
     with _starting(), mock.patch.object(sys, "argv", Credentials(settings).hidden_in(sys.argv)):
         if isinstance(logger, WandbLogger):
             Path(logger.save_dir or ".").mkdir(parents=True, exist_ok=True)
         logger.log_hyperparams(_as_parameters(without_credentials(settings)))
     fuse = _Fuse()
-    for name in ("log_hyperparams", "log_metrics", "save", "finalize"):
+    for name in ("log_hyperparams", "log_metrics", "save"):
         setattr(logger, name, fuse.guard(getattr(logger, name)))
+    finalize, vars(logger)["finalize"] = logger.finalize, lambda status: logger.save()
+    return fuse.guard(finalize)
 
 
 def _as_parameters(settings: Settings) -> dict[str, Any]:
@@ -124,7 +128,6 @@ def log_final_scores(logger: Logger, result: Mapping[str, Any]) -> None:
         logger.log_hyperparams(_as_parameters(result["config"]), values, step)
     else:
         logger.log_metrics(values, step)
-    logger.finalize("success")
 
 
 class _Fuse:

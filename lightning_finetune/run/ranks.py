@@ -1,27 +1,32 @@
 """The processes of a run acting as one. With a single process, each of these is a plain call."""
 
 import atexit
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from lightning_finetune.callbacks.replicas import waiting_for_the_first
 from lightning_finetune.errors import FineTuneError
-from lightning_finetune.run.cluster import launched_as_rank
+from lightning_finetune.run.cluster import launched_as_rank, own_rank
 from lightning_finetune.run.devices import Hardware
+from lightning_finetune.run.meeting import store_for_a_group
 
 T = TypeVar("T")
 
 
-def connect(hardware: Hardware) -> None:
+def connect(hardware: Hardware, job: int) -> None:
     """Join the other processes before Lightning would, so that they can agree on the output folder."""
     if not (hardware.is_distributed and launched_as_rank()) or dist.is_initialized():
         return
+    process = own_rank()
+    store = store_for_a_group(process, job)
     if hardware.accelerator == "cuda":
-        torch.cuda.set_device(hardware.devices[dist.get_node_local_rank()])
+        torch.cuda.set_device(hardware.devices[process.local_rank])
     has_nccl = hardware.accelerator == "cuda" and dist.is_nccl_available()  # Windows has none.
-    dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
+    backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
+    dist.init_process_group(backend, store=store, rank=process.rank, world_size=process.count)
     atexit.register(dist.destroy_process_group)
 
 
@@ -39,11 +44,11 @@ def gather(value: T) -> list[T]:
 
 
 def on_all(action: Callable[[], T]) -> T:
-    """Run `action` everywhere. An error of ours in one process is raised in all, so that none is left waiting."""
+    """Run `action` everywhere. An error in one process is raised in all, so that none is left waiting."""
     try:
         result = action()
-    except FineTuneError as error:
-        gather(error)
+    except Exception as error:
+        gather(error if isinstance(error, FineTuneError) else RuntimeError(f"Another process failed: {error!r}"))
         raise
     for failure in gather(None):
         if failure is not None:
@@ -51,23 +56,34 @@ def on_all(action: Callable[[], T]) -> T:
     return result
 
 
+def alone(action: Callable[[], T]) -> T | None:
+    """Run `action` in the first process, however long it takes. The others get None, or its error."""
+
+    def act_or_wait() -> T | None:
+        with waiting_for_the_first(torch.device("cpu")):
+            return action() if is_first() else None
+
+    return on_all(act_or_wait)
+
+
 def on_first(action: Callable[[], T]) -> T:
-    """Run `action` in the first process alone. All get its result, or its error."""
-    result: Any = on_all(action if is_first() else lambda: None)
+    """As `alone`, but all get the result."""
+    result: Any = alone(action)
     return gather(result)[0]
 
 
-def largest(value: int) -> int:
-    return int(_reduce(value, dist.ReduceOp.MAX))
+def largest(*values: int) -> list[int]:
+    """Of each value, over the processes."""
+    return [int(value) for value in _reduce(values, dist.ReduceOp.MAX)]
 
 
 def mean(value: float) -> float:
-    return _reduce(value, dist.ReduceOp.SUM) / dist.get_world_size() if dist.is_initialized() else value
+    return _reduce([value], dist.ReduceOp.SUM)[0] / dist.get_world_size() if dist.is_initialized() else value
 
 
-def _reduce(value: float, operation: Any) -> float:
+def _reduce(values: Sequence[float], operation: Any) -> Sequence[float]:
     if not dist.is_initialized():
-        return value
-    tensor = torch.tensor(value, dtype=torch.float64)
+        return values
+    tensor = torch.tensor(values, dtype=torch.float64)
     dist.all_reduce(tensor, operation)
-    return tensor.item()
+    return tensor.tolist()

@@ -114,6 +114,44 @@ def test_optuna_and_its_jobs_agree_on_the_direction(command, quick, monkeypatch,
     assert yaml.safe_load((tmp_path / "study" / "optimization_results.yaml").read_text())["best_params"] == {"seed": 3}
 
 
+@pytest.fixture
+def search(command, quick, monkeypatch):
+    """Optuna with jobs that train nothing. Returns the rates that it drew, and the output."""
+    pytest.importorskip("optuna").logging.disable_default_handler()
+
+    def call(*more, status=0):
+        rates = []
+
+        def note_the_rate(settings, folder):
+            rates.append(settings["optimizer"]["lr"])
+            return job(len(rates), rates[-1], "auc")
+
+        monkeypatch.setattr("lightning_finetune.commands.train._launch", note_the_rate)
+        trials = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "optimizer.lr=interval(0.1,0.2)"]
+        return rates, command(*quick, *SHORT, *trials, *more, status=status).output
+
+    return call
+
+
+def test_a_search_wins_over_an_earlier_value_and_draws_the_same_trials_again(search):
+    rates = search()[0]
+    assert len(set(rates)) == 2 and min(rates) >= 0.1 and search()[0] == rates
+
+
+def test_a_study_in_a_database_goes_on_with_new_trials(search, monkeypatch):
+    import optuna
+
+    kept = ["hydra.sweeper.storage=sqlite:///study.db", "hydra.sweeper.study_name=rates"]
+    rates = search(*kept)[0] + search(*kept)[0]
+    assert [trial.value for trial in optuna.load_study("rates", "sqlite:///study.db").trials] == rates
+    assert len(set(rates)) == 4
+    said = search("hydra.sweeper.storage=nothing:hunter2", status=2)[1]
+    assert "cannot be opened" in said and "hunter2" not in said
+    for name, value in {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}.items():
+        monkeypatch.setenv(name, value)
+    assert "a sweeper of its own" in search(*kept, status=2)[1]
+
+
 @pytest.mark.slow
 def test_under_joblib_a_failed_job_sets_the_status(quick, tmp_path):
     launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "output_dir=run"]

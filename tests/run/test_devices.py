@@ -1,5 +1,7 @@
 """What a run makes of a cluster's variables and of the GPUs that it is shown."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -12,9 +14,11 @@ from lightning_finetune.torchscript import access
 from lightning_finetune.unpadding.attention import kernels_for
 from lightning_finetune.unpadding.attention_gpu import attend_flash
 
-T4, A100 = (7, 5), (8, 0)
-MPI_TASK = {"RANK": 3, "SIZE": 4, "LOCAL_RANK": 1, "LOCAL_SIZE": 2}
+V100, T4, A100 = (7, 0), (7, 5), (8, 0)
 MEETING = {"MASTER_ADDR": "first", "MASTER_PORT": 1234}
+MPI_TASK = {"RANK": 3, "SIZE": 4, "LOCAL_RANK": 1, "LOCAL_SIZE": 2}
+OPEN_MPI = MEETING | {f"OMPI_COMM_WORLD_{name}": value for name, value in MPI_TASK.items()}
+MPICH = MEETING | {"PMI_RANK": 3, "PMI_SIZE": 4, "MPI_LOCALRANKID": 1, "MPI_LOCALNRANKS": 2}
 
 
 def srun(tasks, nodes, rank, local_rank):
@@ -25,13 +29,16 @@ def srun(tasks, nodes, rank, local_rank):
 
 @pytest.fixture
 def machine(monkeypatch):
-    def set_up(gpus, variables=None, **trainer):
+    def set_up(gpus, variables=None, built=("sm_75", "sm_80"), **trainer):
         monkeypatch.setattr("os.environ", {name: str(value) for name, value in (variables or {}).items()})
         monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(gpus))
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gpus))
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: gpus[index])
+        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: built)
         trainer = {"accelerator": "auto", "devices": "auto", "num_nodes": 1, **trainer}
-        return choose_hardware({"trainer": trainer, "strategy": {"name": "auto"}}, find_cluster_task())
+        return choose_hardware(
+            {"trainer": trainer, "strategy": {"name": "auto"}}, find_cluster_task(trainer["num_nodes"])
+        )
 
     return set_up
 
@@ -49,13 +56,13 @@ def machine(monkeypatch):
         pytest.param(srun(4, 1, 3, 3) | {"SLURM_GPUS_PER_TASK": "a100:2"}, 2, {}, [0, 1], 4, id="two GPUs per task"),
         pytest.param(MEETING | {"RANK": 2, "WORLD_SIZE": 3}, 2, {}, [0, 1], 3, id="pods"),
         pytest.param(MEETING | {"RANK": 1, "WORLD_SIZE": 2, "LOCAL_RANK": 1}, 2, {}, [1], 2, id="ranks by hand"),
+        pytest.param(OPEN_MPI, 2, {}, [1], 4, id="mpirun"),
+        pytest.param(srun(2, 2, 1, 0) | OPEN_MPI, 2, {}, [1], 4, id="Open MPI within SLURM"),
+        pytest.param(srun(2, 2, 1, 0) | MPICH, 2, {}, [1], 4, id="MPICH within SLURM"),
+        pytest.param(srun(2, 2, 1, 0) | OPEN_MPI | {"OMPI_COMM_WORLD_SIZE": 1}, 2, {}, [0, 1], 1, id="mpirun -n 1"),
+        pytest.param(MEETING | {"NODE_RANK": 1}, 2, {"num_nodes": 3}, [0, 1], 3, id="nodes by hand"),
         pytest.param(
-            MEETING | {f"OMPI_COMM_WORLD_{name}": value for name, value in MPI_TASK.items()},
-            *(2, {}, [1], 4),
-            id="mpirun",
-        ),
-        pytest.param(
-            srun(2, 2, 1, 0) | {"RANK": 5, "WORLD_SIZE": 8, "LOCAL_RANK": 1, "LOCAL_WORLD_SIZE": 4},
+            srun(2, 2, 1, 0) | MEETING | {"RANK": 5, "WORLD_SIZE": 8, "LOCAL_RANK": 1, "LOCAL_WORLD_SIZE": 4},
             *(4, {}, [0, 1, 2, 3], 2),
             id="torchrun under srun",
         ),
@@ -90,12 +97,51 @@ def test_an_interactive_shell_is_alone_but_the_tasks_that_it_starts_are_not(mach
         (srun(2, 2, 0, 0), {"num_nodes": 3}, "srun started 2 tasks, one per node, but"),
         ({"RANK": 0, "WORLD_SIZE": 2}, {}, "needs the environment variables MASTER_ADDR, MASTER_PORT"),
         (MEETING | {"RANK": 2, "WORLD_SIZE": 2}, {}, "it must be from 0 to 1"),
+        (MEETING | {"NODE_RANK": 2}, {"num_nodes": 2}, "NODE_RANK=2, but with trainer.num_nodes=2"),
         (MEETING | {"RANK": "pod-0", "WORLD_SIZE": 2}, {}, "RANK is 'pod-0'"),
     ],
 )
 def test_a_cluster_that_does_not_fit_is_named(machine, variables, trainer, message):
     with pytest.raises(ConfigError, match=message):
         machine([A100] * 2, variables, **trainer)
+
+
+@pytest.mark.parametrize(("gpu", "build"), [(V100, "cu126"), ((12, 0), "cu130")])
+def test_a_gpu_that_torch_has_no_code_for_gets_the_install_command(machine, gpu, build):
+    with pytest.raises(ConfigError, match=f"(?s)no code for GPU 1.*pip install .*{build}"):
+        machine([A100, gpu])
+    assert machine([A100, gpu], devices=[0]).accelerator == "cuda"
+
+
+@pytest.mark.parametrize(
+    ("gpu", "built"), [((8, 9), "sm_86"), ((9, 0), "sm_90a"), ((12, 0), "compute_90"), (V100, "gfx942")]
+)
+def test_other_gpus_run_the_code_that_there_is(machine, gpu, built):
+    assert machine([gpu], built=[built]).accelerator == "cuda"
+
+
+@pytest.mark.parametrize(("warns", "counted"), [(True, 0), (False, 1)])
+def test_a_driver_that_is_too_old_stops_a_run_unless_it_asks_for_the_cpu(machine, monkeypatch, warns, counted):
+    def is_available():
+        if warns:
+            warnings.warn("CUDA initialization: The NVIDIA driver on your system is too old", stacklevel=1)
+        return False
+
+    def choose(accelerator):
+        trainer = {"accelerator": accelerator, "devices": "auto", "num_nodes": 1}
+        return choose_hardware({"trainer": trainer, "strategy": {"name": "auto"}})
+
+    machine([A100] * counted)
+    monkeypatch.setattr(torch.cuda, "is_available", is_available)
+    with pytest.raises(ConfigError, match=r"(?s)driver is too old.*pip install .*cu126"):
+        choose("auto")
+    assert choose("cpu").accelerator == "cpu"
+
+
+def test_a_torch_for_the_cpu_beside_a_gpu_is_pointed_out(machine, monkeypatch, capsys):
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    monkeypatch.setattr("shutil.which", lambda program: program)
+    assert machine([]).accelerator != "cuda" and "pip install" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("devices", "precision"), [([0], "16-mixed"), ([1], "bf16-mixed"), ([1, 0], "16-mixed")])

@@ -9,6 +9,8 @@ import pytest
 import yaml
 from lightning.pytorch.loggers import CSVLogger
 
+from lightning_finetune import ExportError
+from lightning_finetune.run.loggers import logging_to
 from tests.run.runs import TRAIN, Run, names_in
 
 CHECKPOINT = "+callbacks.keep._target_=lightning.pytorch.callbacks.ModelCheckpoint"
@@ -59,6 +61,16 @@ def test_a_logger_that_fails_on_the_way_is_one_warning(command, quick, monkeypat
     assert run.output.count("the server is gone") == LosesItsServer.calls == 1
     assert any("The logger failed" in warning for warning in run.result["warnings"])
     assert run.result["training"]["steps"] == 16
+
+
+@pytest.mark.parametrize("error", [ExportError, SystemExit])
+def test_a_run_that_fails_after_fitting_is_never_told_to_have_succeeded(tmp_path, error):
+    logger, statuses = CSVLogger(tmp_path), []
+    logger.finalize = statuses.append
+    with pytest.raises(error), logging_to(logger, {}):
+        logger.finalize("success")  # As Lightning does.
+        raise error
+    assert statuses == ["failed"]
 
 
 @pytest.mark.parametrize("name", ["wandb", "mlflow"])
