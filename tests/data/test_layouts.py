@@ -165,7 +165,7 @@ def lines(line, above="", between=""):
             as_csv(word_rows(lambda n, at, *pair: (f"t{n}", *pair)), (name, "word", "tag"))
             for name in ("id", "tweet_id", "story")
         ),
-        as_csv(word_rows(lambda n, at, *pair: (900 - n, *pair)), None),
+        as_csv(word_rows(lambda n, at, *pair: (900 - n, *pair)), None).replace("\n", "\n\n", 2),
         as_csv(word_rows(lambda n, at, *pair: (n if at == 0 else "", *pair)), ("post_id", "word", "tag")),
         as_csv(
             word_rows(lambda n, at, *pair: (n // 2 + n % 5 // 4 * 99, n % 2, *pair)), ("doc", "sent", "word", "tag")

@@ -72,7 +72,8 @@ def find_ends(columns: Sequence[str], sample: Sequence[Row], *, by_any_id: bool,
     ids = named if is_enough else [at for at in range(len(columns)) if at in named or is_id(at)]
     if named:
         return Ends(ids, None, at_gaps=False, at_full_stops=False)
-    if 0 < gaps < 0.9 * len(sample):  # Else the lines are double-spaced.
+    # Far fewer gaps than ids are stray empty rows, and with one after each row the lines are double-spaced.
+    if max((len(runs[at]) // 2 for at in ids), default=1) <= gaps < 0.9 * len(sample):
         return Ends(ids, None, at_gaps=True, at_full_stops=False)
     counter = next((at for at in range(len(columns)) if by_any_id and _counts_words(rows, at)), None)
     are_sentences = counter is not None or any(len(rows) <= _LONGEST_SENTENCE * len(runs[at]) for at in ids)
