@@ -252,8 +252,9 @@ def _is_view(args: Any) -> bool:
 def _numbers_nearby(frame: FrameType, owners: list[Any]) -> list[float]:
     """The function's constants and variables, and what it names in its globals, its module or a config of these."""
     code, variables = frame.f_code, list(frame.f_locals.values())
-    attributes = {**vars(type(owners[0])), **vars(owners[0])} if owners else {}
-    configs = [each for each in (*variables, *attributes.values()) if not isinstance(each, nn.Module)]
+    holders = [*reversed(type(owners[0]).__mro__), owners[0]] if owners else []
+    attributes = {name: value for holder in holders for name, value in vars(holder).items()}
+    configs = [each for each in (*variables, *attributes.values()) if not callable(each)]
     scopes = [each if isinstance(each, dict) else getattr(each, "__dict__", {}) for each in configs]
     names = [*code.co_names, *(each for each in code.co_consts if isinstance(each, str))]
     named = [scope.get(name) for scope in (frame.f_globals, attributes, *scopes) for name in names]
