@@ -43,5 +43,5 @@ def _judged(entry: Mapping[str, Any], task: Task) -> list[str]:
         f"On {judged['rows']:,} {judged['split']} rows its {task.scores[name].title} is {figure(judged['int8'])}, and "
         f"that of model.onnx {figure(judged['fp32'])}.",
         f"It gives the model's answer for {entry['agreement']:.1%} of the test rows.",
-        "Give it one row in each call, since rows of one call sway each other's answers.",
+        "It takes one row in each call.",
     ]
