@@ -64,6 +64,8 @@ class TaskData(LightningDataModule, ABC):
     score_names: tuple[str, ...] = USUAL_SCORES
     # Tokens per example, where examples differ in length.
     lengths: np.ndarray | None = None
+    # True for a model whose answers change with the padding.
+    is_scored_unpadded = False
     warn_of_overlap = True
     row_layout = RowLayout()
     # The keys of config.json by which evaluation reads labels as `read` did.

@@ -39,9 +39,6 @@ _ENOUGH_STEPS_FOR_PAIRS = 400
 class TextData(TaskData):
     """Labelled texts from the user's files, or the Amazon fine-food reviews."""
 
-    # True for a model whose answers change with the padding.
-    is_scored_unpadded = False
-
     def __init__(
         self,
         *,

@@ -17,6 +17,7 @@ from lightning_finetune.model_folder import read_model_config
 from lightning_finetune.models.encoder import HEAD_DROPOUT, load_encoder
 from lightning_finetune.models.heads import start_head
 from lightning_finetune.models.pooling import mean_of_tokens, real_tokens
+from lightning_finetune.old_runs import old_run
 from lightning_finetune.torchscript.archive_modes import set_dropout
 from lightning_finetune.torchscript.loading import load_torchscript
 
@@ -125,11 +126,22 @@ def _classifier_on(path: Path, data: TextData) -> nn.Module:
     # A model of ours that predicts a number has the one that trains inside it.
     inner = getattr(archive, "model", archive)
     if path.name == "model.pt" and (path.parent / "serving.properties").is_file() and hasattr(inner, "head"):
+        _require_same_order(archive, inner, path)
         model = _our_own_again(inner, path.parent, data)
     else:
         model = _checked(lambda: _under_new_head(archive, data), path)
     _checked(lambda: _require_any_shape(model, data), path)
     return model
+
+
+def _require_same_order(archive: nn.Module, inner: nn.Module, path: Path) -> None:
+    """A trace orders the arguments of an inner module by their first use."""
+    outer_names, names = (list(inspect.signature(each.forward).parameters) for each in (archive, inner))
+    if names != outer_names and set(names) == set(outer_names) and not old_run():
+        raise ConfigError(
+            f"The model within {path} takes its inputs in another order, so it cannot be trained on.\n"
+            "Start from the folder of its run, with +experiment=bert_reviews."
+        )
 
 
 def _our_own_again(archive: Any, folder: Path, data: TextData) -> nn.Module:

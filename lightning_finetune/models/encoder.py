@@ -3,6 +3,8 @@
 import warnings
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from lightning_finetune import unpadding
 from lightning_finetune.data.text import TextData
 from lightning_finetune.errors import ConfigError, FineTuneWarning
@@ -112,7 +114,7 @@ def _native_classifier(start: Start, data: TextData, dropout: float | None) -> t
 
 def _try_head_on_padding(model: NativeClassifier, data: TextData) -> None:
     assert data.lengths is not None
-    trial = model.logits, data.inputs(data.lengths.argmax(keepdims=True))[0], data.tokenizer.pad_token_id
+    trial = model.logits, data.inputs(np.array([data.lengths.argmax()]))[0], data.tokenizer.pad_token_id
     if not data.is_scored_unpadded and encoder_trial.head_reads_padding(*trial):
         # A decoder finds a row's last token by this id. Others count positions from it, so they keep theirs.
         model.network.config.pad_token_id = data.tokenizer.pad_token_id

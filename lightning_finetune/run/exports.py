@@ -93,6 +93,6 @@ def _inputs_at(data: TaskData, *quantiles: float) -> tuple[torch.Tensor, ...]:
     rows = data.row_layout.examples_of(data.splits["train"])
     if data.lengths is not None:
         rows = rows[np.argsort(data.lengths[rows], kind="stable")]
-    if getattr(data, "is_scored_unpadded", False):
+    if data.is_scored_unpadded:
         quantiles = quantiles[:1] * len(quantiles)
     return data.inputs(rows[[round(quantile * (len(rows) - 1)) for quantile in quantiles]])

@@ -86,9 +86,11 @@ def test_a_tokenizer_with_no_pad_token_pads_with_no_sign_of_the_texts(tmp_path):
         (["a\ufffd"], ["a\ud83d"]),
     ],
 )
-def test_a_value_of_a_record_is_the_cell_of_the_training_file(spellings, values):
+def test_a_value_of_a_record_is_the_cell_of_the_training_file(spellings, values, tmp_path):
     for spelling in spellings:
-        encoder = TableEncoder(Features({"c": ["other", spelling]}, {"n": (0.0, 1.0)}, any_spelling=True))
+        (folder := tmp_path / str(spellings.index(spelling))).mkdir()
+        Features({"c": ["other", spelling]}, {"n": (0.0, 1.0)}, any_spelling=True).save(folder)
+        encoder = TableEncoder(Features.open(folder))
         for value in values:
             assert inputs(encoder, {"c": value, "n": pd.NA}) == [[2], [0]], (spelling, value)
 

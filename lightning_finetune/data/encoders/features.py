@@ -15,7 +15,7 @@ from lightning_finetune.data.reading import Table, find_column, normalize_label
 from lightning_finetune.errors import ConfigError
 
 FEATURES_FILE = "features.json"
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _MOST_DEVIATIONS = 10
 # How programs write the same value.
 _SPELLINGS = (
@@ -67,7 +67,7 @@ class Features:
     # A value's id is its place in the list plus 1. Id 0 stands for every rare or unseen value.
     sparse: dict[str, list[str]]
     dense: dict[str, tuple[float, float]]
-    # Whether a value that the vocabulary has in another spelling gets that one's id. Not so up to the release c256e4d.
+    # Whether a value that the vocabulary has in another spelling gets that one's id. Not so in format 1.
     any_spelling: bool = False
 
     @property
@@ -89,10 +89,8 @@ class Features:
 
     def save(self, folder: Path) -> None:
         dense = {name: {"mean": mean, "deviation": deviation} for name, (mean, deviation) in self.dense.items()}
-        content = {"format_version": _FORMAT_VERSION, "sparse": self.sparse, "dense": dense}
-        write_text(
-            folder / FEATURES_FILE, json.dumps(content | {"any_spelling": self.any_spelling}, ensure_ascii=False)
-        )
+        content = {"format_version": _FORMAT_VERSION if self.any_spelling else 1, "sparse": self.sparse, "dense": dense}
+        write_text(folder / FEATURES_FILE, json.dumps(content, ensure_ascii=False))
 
     @classmethod
     def open(cls, folder: Path) -> "Features":
@@ -102,7 +100,7 @@ class Features:
             if content["format_version"] > _FORMAT_VERSION:
                 raise ConfigError(f"{path} was written by a newer lightning-finetune. Upgrade the package.")
             dense = {name: (each["mean"], each["deviation"]) for name, each in content["dense"].items()}
-            return cls(content["sparse"], dense, content.get("any_spelling", False))
+            return cls(content["sparse"], dense, any_spelling=content["format_version"] > 1)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise ConfigError(f"{path} cannot be read: {error}\nCopy the run's whole model folder.") from error
 
