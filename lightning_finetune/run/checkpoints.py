@@ -159,20 +159,28 @@ class BestWeights(Callback):
         self._choices = state_dict.get("choices", {})
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        """A run whose best.ckpt is gone goes on without it. Lightning calls this before `load_state_dict`."""
-        state = checkpoint["callbacks"][self.state_key]
-        if state["step"] is None or ranks.on_first(self._path.exists):
+        """Go on without best weights that are gone. Lightning calls this before `load_state_dict`."""
+        state, step = checkpoint["callbacks"][self.state_key], checkpoint["global_step"]
+        if state["step"] is None:
             return
-        if state["step"] == checkpoint["global_step"]:
+        # A run that was killed may have replaced them since last.ckpt, with weights that those scores do not describe.
+        stored = ranks.on_first(lambda: self._stored_step() if self._path.exists() else None)
+        if stored is not None and stored <= step:
+            return
+        if state["step"] == step:
             ranks.on_first(self._copy_last)
             return
-        warnings.warn(
-            f"{self._path} is missing, so the weights of step {state['step']:,}, the best so far, are lost. The best "
-            "of those to come are kept, or else the last.",
-            FineTuneWarning,
-            stacklevel=2,
-        )
+        if stored is None:
+            warnings.warn(
+                f"{self._path} is missing, so the weights of step {state['step']:,}, the best so far, are lost. The "
+                "best of those to come are kept, or else the last.",
+                FineTuneWarning,
+                stacklevel=2,
+            )
         state.update(step=None, scores={}, choices={})
+
+    def _stored_step(self) -> int:
+        return int(read_checkpoint(self._path, "global_step")["global_step"])
 
     def _copy_last(self) -> None:
         with writing(self._path), atomic_path(self._path) as scratch:

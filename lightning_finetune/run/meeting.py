@@ -117,9 +117,10 @@ def _store_of(task: ClusterTask, seconds: float) -> dist.Store:
 
 
 def _exchange(store: dist.Store, task: ClusterTask, note: Any, seconds: float) -> list[Any]:
-    store.append("entries", json.dumps([task.rank, task.count, note]) + "\n")
+    store.append("entries", json.dumps([task.rank, task.count, note]) + "\n")  # type: ignore[attr-defined]
     store.add("written", 1)
-    deadline, notes, ranks = time.monotonic() + seconds, {}, []
+    deadline = time.monotonic() + seconds
+    ranks: list[int] = []
     while len(ranks) < task.count:
         if not _reaches(store, "written", len(ranks) + 1, deadline):
             missing = ", ".join(str(rank) for rank in range(task.count) if rank not in ranks)

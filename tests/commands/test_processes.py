@@ -97,12 +97,20 @@ def pod(rank):
     return {"RANK": rank, "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
 
 
+def unequal_pod(rank):
+    return pod(rank) | {"DEVICES": str(int(rank) + 1)}
+
+
 @pytest.mark.parametrize(
-    ("variables", "more"),
-    [(srun, ["--multirun", "strategy=ddp,fsdp2"]), (pod, ["trainer.devices=2"])],
-    ids=["a sweep under srun", "pods with two devices each"],
+    ("variables", "more", "processes"),
+    [
+        (srun, ["--multirun", "strategy=ddp,fsdp2"], 2),
+        (pod, ["trainer.devices=2"], 4),
+        (unequal_pod, ["trainer.devices='${oc.decode:${oc.env:DEVICES}}'"], 3),
+    ],
+    ids=["a sweep under srun", "pods with two devices each", "pods with one device and with two"],
 )
-def test_a_clusters_tasks_train_one_model(quick, assert_as_one_process, tmp_path, variables, more):
+def test_a_clusters_tasks_train_one_model(quick, assert_as_one_process, tmp_path, variables, more, processes):
     shared = os.environ | {"MASTER_PORT": str(free_port())}
     arguments = [*TRAIN, *quick, *SAME, "output_dir=cluster", *more]
     tasks = [
@@ -111,7 +119,7 @@ def test_a_clusters_tasks_train_one_model(quick, assert_as_one_process, tmp_path
     said = "".join(task.communicate(timeout=600)[1] for task in tasks)
     assert [task.returncode for task in tasks] == [0, 0], said
     results = sorted((tmp_path / "cluster").rglob("result.json"))
-    assert said.count("Training on 2 x CPU" if variables is srun else "Training on 4 x CPU") == len(results) > 0
+    assert said.count(f"Training on {processes} x CPU") == len(results) > 0
     for result in results:
         assert_as_one_process(Run(result.parent))
 

@@ -1,0 +1,23 @@
+import pytest
+import torch
+
+from lightning_finetune.run.checkpoints import BestWeights
+from lightning_finetune.run.output import OutputFolder
+
+
+@pytest.mark.parametrize(
+    ("recorded", "stored", "expected", "stored_afterwards"), [(4, 4, 4, 4), (4, 8, None, 8), (6, 8, 6, 6)]
+)
+def test_a_resumed_run_keeps_no_scores_of_weights_that_were_replaced(
+    tmp_path, recorded, stored, expected, stored_afterwards
+):
+    folder = OutputFolder(tmp_path)
+    best = BestWeights(folder, chooses=True)
+    last = {"global_step": 6, "callbacks": {best.state_key: {"step": recorded, "scores": {"loss": 0.5}}}}
+    folder.last_checkpoint.parent.mkdir()
+    torch.save(last | {"lightning_finetune": {}}, folder.last_checkpoint)
+    torch.save({"global_step": stored, "lightning_finetune": {}}, folder.best_checkpoint)
+    best.on_load_checkpoint(None, None, last)
+    best.load_state_dict(last["callbacks"][best.state_key])
+    assert (best.step, bool(best.scores)) == (expected, expected is not None)
+    assert torch.load(folder.best_checkpoint, weights_only=True)["global_step"] == stored_afterwards
