@@ -119,7 +119,8 @@ def _letters(name: str) -> str:
 
 
 def _warn_of_other_column(trained: list[str], rows: LabelledRows) -> None:
-    if trained and set(map(_letters, trained)) != set(map(_letters, rows.label_cells.names)):
+    has_names = not any(map(str.isdecimal, [*trained, *rows.label_cells.names]))
+    if trained and has_names and set(map(_letters, trained)) != set(map(_letters, rows.label_cells.names)):
         warnings.warn(
             f"The model was trained on {listing(trained)}, but the labels of {rows.file} are taken from "
             f"{listing(rows.label_cells.names)}. To confirm or change that, use --label-column.",

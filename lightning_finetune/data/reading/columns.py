@@ -64,7 +64,7 @@ class Column:
             return "index"
         if 2 * sum(map(lists.is_enclosed, self.filled)) > len(self.filled):
             return "lists"
-        if self.has_phrases and not self.has_classes and not self.holds_files:
+        if self.is_wordy and not self.has_classes and not self.holds_files:
             return "text"
         return "numbers" if 2 * sum(map(is_number, self.filled)) > len(self.filled) else "other"
 
@@ -96,6 +96,15 @@ class Column:
         return self.has_letters and sum(phrases) > 0.3 * len(self.filled)
 
     @cached_property
+    def is_wordy(self) -> bool:
+        """Whether the cells are phrases, and not dates, codes or lists."""
+        first = self.filled[:ROWS_LOOKED_AT]
+        cells = [cell for cell in first if not cell.startswith(("[", "{"))]
+        phrases = [cell.split() for cell in cells if len(cell.split()) > 1 or max(cell) >= "\u0e00"]
+        words = [word for phrase in phrases for word in phrase[:20]]
+        return len(phrases) > 0.3 * len(first) and sum(map(has_letter, words)) > 0.6 * len(words)
+
+    @cached_property
     def has_classes(self) -> bool:
         count = len(self.filled)
         if not count or sum(map(len, self.filled)) > 30 * count:
@@ -119,6 +128,10 @@ class Column:
 
     def is_named(self, wanted: frozenset[str], unwanted: frozenset[str]) -> bool:
         return bool(self.words & wanted) and not self.words & unwanted
+
+
+def has_letter(text: str) -> bool:
+    return any(map(str.isalpha, text))
 
 
 def _is_file(cell: str) -> bool:

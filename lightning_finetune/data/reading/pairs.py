@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from lightning_finetune.data.reading import names
-from lightning_finetune.data.reading.columns import Column, profile
+from lightning_finetune.data.reading.columns import Column, has_letter, profile
 from lightning_finetune.data.reading.table import Table
 
 # In the order in which a model usually gets them.
@@ -38,7 +38,7 @@ def find_pair(table: Table, other_than: Collection[int] = ()) -> tuple[int, int]
         if len(pair) < 2 or not all(_can_be_text(each, has_other_label) for each in pair):
             continue
         # Beside a column that is plainly the text, `q1` and `q2` are something else.
-        if not any(name in names.TEXT_WORDS and each not in pair and _is_wordy(each) for name, each in columns.items()):
+        if not any(name in names.TEXT_WORDS and each not in pair and each.is_wordy for name, each in columns.items()):
             return pair[0].at, pair[1].at
     return None
 
@@ -52,24 +52,12 @@ def _can_be_text(column: Column, has_other_label: bool) -> bool:
     """A few single words can be the classes, as in the `answer` to a question."""
     if column.holds_files:
         return False
-    return _is_wordy(column) or ((has_other_label or not column.has_classes) and any(map(_has_letter, column.filled)))
+    return column.is_wordy or ((has_other_label or not column.has_classes) and any(map(has_letter, column.filled)))
 
 
 def _holds_text(column: Column) -> bool:
-    if column.words & names.DETAIL_WORDS or column.holds_files or not _is_wordy(column):
+    if column.words & names.DETAIL_WORDS or column.holds_files or not column.is_wordy:
         return False
     if column.words & _TEXT_NAMES and not column.words & names.LABEL_WORDS:
         return True
     return not column.has_classes and column.distinct > min(20, len(column.filled) / 2)
-
-
-def _is_wordy(column: Column) -> bool:
-    """Whether the cells are phrases, and not dates, codes or lists."""
-    cells = [cell for cell in column.filled[:200] if not cell.startswith(("[", "{"))]
-    phrases = [cell.split() for cell in cells if len(cell.split()) > 1 or max(cell) >= "\u0e00"]
-    words = [word for phrase in phrases for word in phrase[:20]]
-    return len(phrases) > 0.3 * len(column.filled[:200]) and sum(map(_has_letter, words)) > 0.6 * len(words)
-
-
-def _has_letter(text: str) -> bool:
-    return any(map(str.isalpha, text))
