@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch import Trainer
 
 from lightning_finetune import ConfigError, Export, Predictor, export_model
 from lightning_finetune.atomic import atomic_path, remove, write_text
@@ -144,7 +145,7 @@ def test_an_export_replaces_an_export_and_not_the_weights_that_training_began_fr
         with pytest.raises(ConfigError, match="never replaced"):
             export_model(model, path, torch.ones(2, 4))
         with pytest.raises(ConfigError, match="never replaced"):
-            Export(path).setup(None, None, "fit")
+            Export(path).setup(Trainer(accelerator="cpu", logger=False), None, "fit")
     path.unlink()
     for _ in range(2):
         torch.nn.init.normal_(model.weight)

@@ -71,6 +71,7 @@ def encoder_of(trained):
         ("title,text,label", "title", "text,votes", None),
         ("-title,text,label", 1, "title,text", None),
         ("text,reply,label", [1, 2], "reply:a,text:b", None),
+        ("-text,reply,label", [1, 2], ",text", None),
     ],
 )
 def test_prediction_reads_the_texts_that_training_read_or_names_the_option(tmp_path, training, named, new, expected):

@@ -68,12 +68,11 @@ class Layout:
         if places := self.settled(table, self.inputs):
             return places
         kinds = _kinds(table)
-        texts = [at for at, kind in enumerate(kinds) if kind == "text"]
-        places = self._found_as_in_training(table, texts, key, other_than)
+        places = self._found_as_in_training(table, kinds, key, other_than)
         self.require_used(table, places, self.inputs, key)
         # Training chose among several texts, so what is found by looks must be at the place of its choice.
         offered = [at for at, kind in enumerate(self.kinds) if kind == "text" and at not in self.labels]
-        was_a_choice = min(len(texts), len(offered)) > len(self.inputs)
+        was_a_choice = min(kinds.count("text"), len(offered)) > len(self.inputs)
         if not places or (was_a_choice and places != self._by_order_of_texts(kinds, self.inputs)):
             raise self._unsettled(table, self.inputs, key)
         return places
@@ -105,7 +104,7 @@ class Layout:
                 return [order.index(at) + shift for at in places]
         raise self._unsettled(table, places, None)
 
-    def _found_as_in_training(self, table: Table, texts: list[int], key: str, other_than: Collection[int]) -> list[int]:
+    def _found_as_in_training(self, table: Table, kinds: list[str], key: str, other_than: Collection[int]) -> list[int]:
         count = len(self.inputs)
         if count == 1:
             return [find_text_column(table, key, other_than=other_than)]
@@ -114,8 +113,10 @@ class Layout:
         # Only the order can tell where one of the files has no names.
         if table.has_header and any(self.names_at(self.inputs)):
             return []
-        in_order = self._by_order_of_texts(_kinds(table), self.inputs)
-        return next((each for each in (in_order, texts, list(range(len(table.columns)))) if len(each) == count), [])
+        texts = [at for at, kind in enumerate(kinds) if kind == "text"]
+        lettered = [at for at, kind in enumerate(kinds) if kind not in ("index", "numbers")]
+        choices = (self._by_order_of_texts(kinds, self.inputs), texts, lettered if len(kinds) == count else [])
+        return next((places for places in choices if len(places) == count), [])
 
     def _by_order_of_texts(self, kinds: list[str], places: Sequence[int]) -> list[int]:
         trained, texts = ([at for at, kind in enumerate(each) if kind == "text"] for each in (self.kinds, kinds))
