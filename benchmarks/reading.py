@@ -23,7 +23,8 @@ from pathlib import Path
 
 from lightning_finetune import DataError
 from lightning_finetune.data import read_labelled_text
-from lightning_finetune.data.splits import split_rows, text_keys
+from lightning_finetune.data.copies import text_hashes
+from lightning_finetune.data.splits import split_rows
 
 FORMATS = ("csv", "tsv.gz", "jsonl", "parquet")
 COLUMNS = ("review_id", "product_id", "star_rating", "helpful_votes", "review_headline", "review_body", "review_date")
@@ -85,7 +86,7 @@ def measure(path):
     imports, start = peak_bytes(), time.perf_counter()
     data = read_labelled_text(path)
     read = time.perf_counter()
-    parts = split_rows(data.labels.ids, (0.8, 0.1, 0.1), seed=0, groups=text_keys(data.texts))
+    parts = split_rows(data.labels.ids, (0.8, 0.1, 0.1), seed=0, groups=text_hashes(data.texts))
     end, memory = time.perf_counter(), peak_bytes() - imports
     text_bytes = sum(len(text.encode()) for text in data.texts)
     return {

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+TRAINED_ROWS_FILE = "trained_rows.npz"
 _STAMP = b"Written by lightning-finetune"
 _PAGE_START = re.compile(rb"<!doctype html>\s*<html lang=\"en\"><head>.*?content=\"default-src 'none'; style-src 'unsa")
 _ANSWERS_START = re.compile(rb'[^\n]*,prediction,confidence(,words)?(\r?\n|,"?probability_)')
@@ -24,6 +25,8 @@ def is_ours(path: Path) -> bool:
         return {"format_version", "data"} <= stored_json(path).keys()
     if path.suffix == ".html":
         return _PAGE_START.match(_start_of(path)) is not None
+    if path.name == TRAINED_ROWS_FILE:
+        return b"is_complete.npy" in _start_of(path)
     if path.suffix == ".ckpt":
         return is_checkpoint(path)
     return _is_export(path) or _is_in_model_folder(path)

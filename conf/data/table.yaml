@@ -15,6 +15,8 @@ encoding: null
 max_rows: null
 validation_fraction: 0.1
 test_fraction: 0.1
+split: null
+time_column: null
 split_seed: null
 class_weights: none
 batch_size: 256

@@ -5,7 +5,7 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from lightning_finetune.data.label_cells import LabelCells
 from lightning_finetune.data.reading import Row
 from lightning_finetune.data.strings import Labels
+from lightning_finetune.data.times import TimeColumns
 from lightning_finetune.errors import DataError
 from lightning_finetune.old_runs import old_run
 from lightning_finetune.tasks import Classification, Task
@@ -41,6 +42,8 @@ class LabelledRows:
     label_cells: LabelCells
     # None while only the labels can tell. The rows are then taken as for classes.
     task: type[Task] | None
+    # Set for a file that may be split by time.
+    times: TimeColumns | None = field(default=None, kw_only=True)
 
     def collect(
         self,
@@ -73,6 +76,8 @@ class LabelledRows:
                 self.dropped.append(DroppedRow(line, verdict))
                 continue
             keep(inputs)
+            if self.times:
+                self.times.add(values)
             label_ids.append(verdict)
             if len(label_ids) == max_rows:
                 break

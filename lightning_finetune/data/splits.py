@@ -1,30 +1,26 @@
-"""Seeded, stratified splits that keep equal texts on one side."""
+"""Splits by time, and seeded, stratified ones that keep copies on one side."""
 
-import hashlib
-import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import combinations
 
 import numpy as np
 
-_ASCII_SPACE = bytes(code for code in range(128) if chr(code).isspace())
 # This many of the largest groups are placed one by one; the others are dealt out in bulk.
 _MAX_LARGE_GROUPS = 5_000
 _MAX_SWAPPED_GROUPS = 30
 _UNPLACED = -1
 
 
-def text_keys(texts: Iterable[str]) -> np.ndarray:
-    """One uint64 for each text, equal for texts that differ only in case and white space, in any process."""
-    digests = bytearray()
-    for text in texts:
-        if text.isascii():
-            essence = text.encode().lower().translate(None, _ASCII_SPACE)
-        else:
-            folded = unicodedata.normalize("NFD", text).casefold()
-            essence = "".join(folded.split()).encode("utf-8", "surrogatepass")
-        digests += hashlib.blake2b(essence, digest_size=8).digest()
-    return np.frombuffer(digests, dtype="<u8")
+def latest_rows(times: np.ndarray, count: float) -> np.ndarray:
+    """For each row, whether it is among the latest `count` or so. None is if all have one time.
+
+    Rows of equal time stay together, and a row with no time is never among them.
+    """
+    values, sizes = np.unique(times[~np.isnan(times)], return_counts=True)
+    if len(values) < 2 or count == 0:
+        return np.zeros(len(times), dtype=bool)
+    from_here_on = sizes[::-1].cumsum()[::-1]
+    return times >= values[1 + np.abs(from_here_on[1:] - count).argmin()]
 
 
 def split_rows(
@@ -33,11 +29,13 @@ def split_rows(
     *,
     seed: int,
     groups: Sequence[int] | np.ndarray | None = None,
+    for_training: np.ndarray | None = None,
 ) -> list[np.ndarray]:
     """Sorted row numbers for each fraction, with each class shared out in those proportions.
 
     The first part is for training and gets every class. Rows with one key in `groups` stay in one part. A part whose
-    fraction is above 0 is empty only if training needs every group that it could have.
+    fraction is above 0 is empty only if training needs every group that it could have. `for_training` says for each
+    row whether it must be in the first part.
     """
     shares = np.asarray(fractions, dtype=float)
     if not (len(shares) and np.isfinite(shares).all() and shares[0] > 0 and (shares >= 0).all()):
@@ -54,6 +52,8 @@ def split_rows(
     group_of_row = rng.permutation(int(group_of_row.max()) + 1)[group_of_row]
 
     placement = _Placement(class_of_row, group_of_row, shares / shares.sum())
+    if for_training is not None:
+        placement.pin_to_training(group_of_row[for_training])
     placement.reserve_each_class_for_training()
     placement.place_large_groups(rng)
     placement.deal_out_the_rest()
@@ -70,11 +70,19 @@ class _Placement:
         self.shares = shares
         self.sizes = np.bincount(group_of_row)
         self.part_of_group = np.full(len(self.sizes), _UNPLACED, dtype=np.int16)
+        self.is_pinned = np.zeros(len(self.sizes), dtype=bool)
         self.room = np.outer(class_sizes, shares)
         self.total_room = len(class_of_row) * shares
         # One text can occur with several labels. A cell is the rows of one class in one group; cells are by group.
         cells, self.cell_sizes = np.unique(group_of_row * len(class_sizes) + class_of_row, return_counts=True)
         self.cell_groups, self.cell_classes = np.divmod(cells, len(class_sizes))
+
+    def pin_to_training(self, groups: np.ndarray) -> None:
+        self.is_pinned[groups] = True
+        self.part_of_group[groups] = 0
+        taken = np.bincount(self.cell_classes, self.cell_sizes * self.is_pinned[self.cell_groups], len(self.room))
+        self.room[:, 0] -= taken
+        self.total_room[0] -= taken.sum()
 
     def reserve_each_class_for_training(self) -> None:
         # A random group each, unless it would overfill training: a stable sort puts those last, smallest first.
@@ -82,6 +90,7 @@ class _Placement:
         cells = np.lexsort((excess, self.cell_classes))
         first_of_class = np.searchsorted(self.cell_classes[cells], np.arange(len(self.room)))
         is_covered = np.zeros(len(self.room), dtype=bool)
+        is_covered[self.cell_classes[self.is_pinned[self.cell_groups]]] = True
         for cell in cells[first_of_class]:
             if not is_covered[self.cell_classes[cell]]:
                 group = self.cell_groups[cell]
@@ -135,7 +144,7 @@ class _Placement:
                 continue
             in_training = self.part_of_group[self.cell_groups] == 0
             training_groups_of_class = np.bincount(self.cell_classes[in_training], minlength=len(self.room))
-            can_move = group_counts[self.part_of_group] > 1
+            can_move = (group_counts[self.part_of_group] > 1) & ~self.is_pinned
             can_move[self.cell_groups[in_training & (training_groups_of_class[self.cell_classes] == 1)]] = False
             if can_move.any():
                 self.part_of_group[np.where(can_move, self.sizes, np.inf).argmin()] = part

@@ -12,6 +12,7 @@ import torch
 
 from lightning_finetune.data import baselines
 from lightning_finetune.data.collecting import LabelledRows, read_and_settle
+from lightning_finetune.data.copies import repeat_by_chance, table_hash
 from lightning_finetune.data.encoders import features as encoding_rules
 from lightning_finetune.data.encoders.features import Features
 from lightning_finetune.data.encoders.table import TableEncoder, TableRows, typed
@@ -21,7 +22,9 @@ from lightning_finetune.data.reading.columns import Columns, as_list
 from lightning_finetune.data.reading.layouts import Layout
 from lightning_finetune.data.reading.table import SAMPLE_ROWS
 from lightning_finetune.data.samples import sample_columns
+from lightning_finetune.data.strings import Labels
 from lightning_finetune.data.task import Source, TaskData, given_paths
+from lightning_finetune.data.times import TimeColumns
 from lightning_finetune.errors import ConfigError, DataError
 from lightning_finetune.old_runs import old_run
 from lightning_finetune.tasks import Classification, Regression, Task
@@ -36,6 +39,9 @@ _NAME_THE_COLUMNS = "data.label_column=NAME 'data.sparse_columns=[A,B]' 'data.de
 class TableData(TaskData):
     """Rows from a Criteo click log, from any table whose columns are named, or from a sample."""
 
+    # Equal rows of a table may well have ended differently.
+    warns_of_conflicts = False
+
     def __init__(
         self,
         *,
@@ -46,6 +52,7 @@ class TableData(TaskData):
         label_column: Columns = None,
         sparse_columns: Sequence[str | int] | None = None,
         dense_columns: Sequence[str | int] | None = None,
+        time_column: str | int | None = None,
         positive_from: float | None = None,
         unlabelled: Sequence[str | float] | None = None,
         blank_is_no: bool | None = None,
@@ -77,6 +84,7 @@ class TableData(TaskData):
         self._style = Style.of_settings(unlabelled, blank_is_no)
         self._sample, self._positive_from, self._min_count = sample, positive_from, min_count
         self._encoding, self._max_rows = encoding, max_rows
+        self._time_column = None if time_column is None else str(time_column)
 
     def read(self) -> dict[str, Source]:
         settled = read_and_settle(self._read_each_file, self._task_class, self._style, _find_task)
@@ -86,8 +94,13 @@ class TableData(TaskData):
             split: Source(file.file, each, file.label_cells.name, dropped=file.dropped)
             for (split, file), each in zip(files.items(), labels, strict=True)
         }
-        if len(sources) > 1:
-            self._mark_copies(sources)
+        hashes = np.asarray(self._hashes)
+        keys = self._keys(hashes, Labels.joined(labels).ids, len(labels[0]))
+        end = 0
+        for source in sources.values():
+            rows = slice(end, end := end + len(source.labels))
+            source.hashes, source.keys = hashes[rows], None if keys is None else keys[rows]
+        sources["train"].times = files["train"].times and files["train"].times.chosen()
         return sources
 
     def _read_each_file(self, task: type[Task] | None, style: Style) -> dict[str, LabelledRows]:
@@ -96,6 +109,7 @@ class TableData(TaskData):
         self._codes_of_column: list[dict[str, int]] = [{} for _ in self._sparse_columns]
         codes, numbers = array("i"), array("d")
         self._layout: Layout | None = None
+        self._hashes = array("Q")
         files = {} if self._paths else {"train": self._read_sample(str(self._sample), task, codes, numbers)}
         for split, path in self._paths.items():
             files[split] = self._read_file(path, files["train"].task if files else task, codes, numbers)
@@ -103,14 +117,15 @@ class TableData(TaskData):
         self._numbers = np.asarray(numbers).reshape(len(self._codes), len(self._dense_columns))
         return files
 
-    def _mark_copies(self, sources: dict[str, Source]) -> None:
-        """Where rows are nearly all distinct, equal ones are copies. In a table of few values they are just chance."""
-        cells = np.hstack([self._codes.astype(np.int64), self._numbers.view(np.int64)])
-        keys = np.fromiter((hash(tuple(row.tolist())) for row in cells), np.int64, len(cells))
-        parts = np.split(keys, np.cumsum([len(source.labels) for source in sources.values()])[:-1])
-        if len(np.unique(parts[0])) > 0.99 * len(parts[0]):
-            for source, part in zip(sources.values(), parts, strict=True):
-                source.keys = part
+    def _keys(self, hashes: np.ndarray, label_ids: np.ndarray, training_rows: int) -> np.ndarray | None:
+        """None where equal rows are no copies."""
+        columns = [*self._codes.T, *self._numbers.view(np.int64).T]
+        if not old_run():
+            return None if repeat_by_chance(hashes, columns, label_ids) else hashes
+        if len(self._paths) < 2:
+            return None
+        keys = np.fromiter((hash(tuple(row.tolist())) for row in np.stack(columns, axis=1)), np.int64, len(hashes))
+        return keys if len(np.unique(keys[:training_rows])) > 0.99 * training_rows else None
 
     def _read_file(self, path: str, task: type[Task] | None, codes: Any, numbers: Any) -> LabelledRows:
         with open_table(path, encoding=self._encoding) as table:
@@ -121,6 +136,9 @@ class TableData(TaskData):
                 )
             places = self._places_in(table)
             file = self._labelled_rows(path, table.columns, table.sample, places, task)
+            if self._looks_for_times():
+                named = self._time_column and encoding_rules.locate(table, [self._time_column], "data.time_column")
+                file.times = TimeColumns(path, table.columns, table.sample, file.label_cells.places, *named or ())
             self._collect(file, table, table.sample, places, codes, numbers)
             return file
 
@@ -138,13 +156,21 @@ class TableData(TaskData):
     def _read_sample(self, sample: str, task: type[Task] | None, codes: Any, numbers: Any) -> LabelledRows:
         cells = sample_columns(sample)
         names, wanted = list(cells), [*self._label_columns, *self._sparse_columns, *self._dense_columns]
-        if unknown := [name for name in wanted if name not in names]:
+        time_column = [self._time_column] if self._time_column else []
+        if unknown := [name for name in wanted + time_column if name not in names]:
             raise ConfigError(f"The {sample} sample has no column {listing(unknown)}. It has {listing(names, 20)}.")
         rows = [Row(at + 2, list(values), None) for at, values in enumerate(zip(*cells.values(), strict=True))]
         places = [names.index(name) for name in wanted]
         file = self._labelled_rows(f"the {sample} sample", names, rows[:SAMPLE_ROWS], places, task)
+        if self._looks_for_times():
+            named = map(names.index, time_column)
+            file.times = TimeColumns(file.file, names, rows[:SAMPLE_ROWS], file.label_cells.places, *named)
         self._collect(file, rows, rows[:SAMPLE_ROWS], places, codes, numbers)
         return file
+
+    def _looks_for_times(self) -> bool:
+        is_training_file = len(self._hashes) == 0
+        return is_training_file and self._times_wanted(self._time_column, by_default=True)
 
     def _labelled_rows(
         self, name: str, columns: Sequence[str], sample: Sequence[Row], places: list[int], task: type[Task] | None
@@ -171,15 +197,19 @@ class TableData(TaskData):
         """Append the usable rows to `codes` and `numbers`."""
         first_sparse = len(self._label_columns)
         first_dense = first_sparse + len(self._sparse_columns)
-        sparse = list(zip(places[first_sparse:first_dense], self._codes_of_column, strict=True))
         dense = list(zip(places[first_dense:], self._dense_columns, strict=True))
 
         def parse(values: list[str]) -> tuple[list[str], list[float]]:
             return values, [encoding_rules.number(values[place], column) for place, column in dense]
 
         def keep(row: tuple[list[str], list[float]]) -> None:
-            codes.extend(known.setdefault(encoding_rules.category(row[0][at]), len(known)) for at, known in sparse)
+            categories = [encoding_rules.category(row[0][at]) for at in places[first_sparse:first_dense]]
+            codes.extend(
+                known.setdefault(value, len(known))
+                for value, known in zip(categories, self._codes_of_column, strict=True)
+            )
             numbers.extend(row[1])
+            self._hashes.append(table_hash(categories, row[1]))
 
         file.collect(rows, sample, parse, keep, self._max_rows, self._style_of_reading)
         file.require_most_rows("\nCheck data.label_column, and move columns that hold words to data.sparse_columns.")
@@ -192,12 +222,18 @@ class TableData(TaskData):
         if self.has_two_classes and self.score_names is TaskData.score_names:
             self.score_names = ("auc", "loss")
         train = self.splits["train"]
+        # The copies of a row must not make its values common.
+        counted = train
+        if self._copies and not old_run():
+            counted = train[np.unique(self._copies.keys[train], return_index=True)[1]]
         self._values_of_column = [list(known) for known in self._codes_of_column]
         vocabularies = {}
         for at, (column, values) in enumerate(zip(self._sparse_columns, self._values_of_column, strict=True)):
             # Rare values share id 0 with unseen ones, which is how that id gets trained.
-            frequent = np.bincount(self._codes[train, at], minlength=len(values)) >= self._min_count
+            frequent = np.bincount(self._codes[counted, at], minlength=len(values)) >= self._min_count
             vocabularies[column] = [values[code] for code in np.flatnonzero(frequent)]
+            if not old_run():  # In the order of the file, the vocabularies side by side would spell out its rows.
+                vocabularies[column].sort()
         numbers = {column: self._numbers[train, at] for at, column in enumerate(self._dense_columns)}
         self.features = Features(vocabularies, encoding_rules.dense_statistics(numbers), any_spelling=not old_run())
         ids = np.zeros_like(self._codes)

@@ -1,6 +1,7 @@
 """The base of every DataModule of a run: it joins the rows that a subclass reads with a task, and batches them."""
 
 import hashlib
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,20 +15,22 @@ from lightning.pytorch import LightningDataModule
 
 from lightning_finetune.cells import to_cell
 from lightning_finetune.data.baselines import Baseline, Rows, constant_baseline
-from lightning_finetune.data.copies import Copies
+from lightning_finetune.data.copies import Copies, rows_in_conflict
 from lightning_finetune.data.encoders.base import RowLayout
+from lightning_finetune.data.holding_out import SPLITS, HoldingOut
 from lightning_finetune.data.loaders import EvaluationLoader, TrainingLoader
 from lightning_finetune.data.plan import Share, TrainingPlan
-from lightning_finetune.data.splits import split_rows
 from lightning_finetune.data.strings import Labels
-from lightning_finetune.errors import ConfigError, DataError
+from lightning_finetune.data.times import Times
+from lightning_finetune.data.trained_rows import NO_ROWS, UNKNOWN_ROWS, TrainedRows
+from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
 from lightning_finetune.model_folder import write_model_config
+from lightning_finetune.old_runs import old_run
 from lightning_finetune.tasks import Classification, Task
 from lightning_finetune.tasks.base import LabelColumn, task_named
 from lightning_finetune.tasks.classification import USUAL_SCORES
 from lightning_finetune.transfers import upload
 
-SPLITS = ("train", "validation", "test")
 # On fewer validation rows the best score is mostly luck, and the last weights do better on new rows.
 _FEWEST_ROWS_TO_CHOOSE_ON = 30
 _FEWEST_PER_LABEL = 2
@@ -52,6 +55,10 @@ class Source:
     keys: np.ndarray | None = None
     # Each with a `line` and a `reason`.
     dropped: Sequence[Any] = field(default_factory=list)
+    # A uint64 for each row, the same in any run, by which the model remembers the rows that it trained on.
+    hashes: np.ndarray | None = None
+    # Where the training file has them, it is split by them.
+    times: Times | None = None
 
 
 class TaskData(LightningDataModule, ABC):
@@ -66,7 +73,11 @@ class TaskData(LightningDataModule, ABC):
     lengths: np.ndarray | None = None
     # True for a model whose answers change with the padding.
     is_scored_unpadded = False
-    warn_of_overlap = True
+    warns_of_conflicts = True
+    # Whoever has a row's hash can test guesses of the row. So only such hashes go into the folder that is passed on.
+    rows_are_hard_to_guess = False
+    # What the model has trained on before this run. The run sets it before `load`.
+    trained_before = NO_ROWS
     row_layout = RowLayout()
     # The keys of config.json by which evaluation reads labels as `read` did.
     label_config: Mapping[str, Any] = {}
@@ -78,6 +89,7 @@ class TaskData(LightningDataModule, ABC):
         batch_size: int = 32,
         validation_fraction: float = 0.1,
         test_fraction: float = 0.1,
+        split: str | None = None,
         split_seed: int | None = None,
         class_weights: str = "auto",
     ) -> None:
@@ -86,7 +98,7 @@ class TaskData(LightningDataModule, ABC):
         # `read` may find it out. If it does not, the labels are classes.
         self._task_class: type[Task] | None = None if task is None else task_named(task)
         self._fractions = {"validation": validation_fraction, "test": test_fraction}
-        self._split_seed = split_seed
+        self._split_kind, self._split_seed = split, split_seed
         self._weighting = class_weights
 
     @abstractmethod
@@ -132,14 +144,18 @@ class TaskData(LightningDataModule, ABC):
         self.labels = task.labels
         self.row_targets = self.label_ids = task.targets(labels.names)[labels.ids]
         task.require_learnable(self.row_targets[: len(first.labels)], column)
-        self.splits = self._split(task.strata(self.row_targets[: len(first.labels)]))
-        task.check_splits({split: self.row_targets[self.splits[split]] for split in SPLITS})
+        self._hold_out(task)
         self.learning_task = task.fitted(self.row_targets[self.splits["train"]])
         self.encode()
         if self.score_names is not USUAL_SCORES:
             self.learning_task = replace(self.learning_task, score_names=self.score_names)
         self.score_names = tuple(self.learning_task.scores)
         self._check_copies(labels.ids)
+
+    @property
+    def trained_rows(self) -> TrainedRows:
+        """Of this run, and of all that it builds on."""
+        return self.trained_before.joined(self.trained_here)
 
     def class_counts(self, rows: np.ndarray | slice) -> np.ndarray:
         return np.bincount(self.label_ids[rows], minlength=len(self.labels))
@@ -170,7 +186,7 @@ class TaskData(LightningDataModule, ABC):
             "label_column": self.sources["train"].label_column,
             **self.learning_task.facts(self.row_targets),
             "splits": {split: len(self.splits[split]) for split in SPLITS},
-            **self._facts_of_copies,
+            **self._facts_of_splits,
             **self.facts(),
         }
 
@@ -229,40 +245,67 @@ class TaskData(LightningDataModule, ABC):
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return super().transfer_batch_to_device(upload(batch, device), device, dataloader_idx)
 
-    def _check_copies(self, label_ids: np.ndarray) -> None:
-        self._facts_of_copies = {"rows_overlapping": 0}
-        keys = [source.keys for source in self.sources.values() if source.keys is not None]
-        if len(keys) == len(self.sources):
-            copies = Copies(np.concatenate(keys), self.splits, self.describe)
-            self._facts_of_copies = {
-                "rows_overlapping": copies.count_overlap(warn=self.warn_of_overlap),
-                "rows_conflicting": copies.count_conflicts(label_ids, warn=self.warn_of_overlap),
-            }
-            copies.warn_of_few_distinct_test_rows()
+    def _times_wanted(self, time_column: str | int | None, *, by_default: bool) -> bool:
+        """Whether `read` should look for the times of the training file."""
+        if time_column is not None and self._split_kind == "random":
+            raise ConfigError("data.time_column is for a split by time, but data.split is random. Leave one out.")
+        if self._split_kind is None:
+            return time_column is not None or (by_default and not old_run())
+        return self._split_kind == "time"
 
-    def _split(self, strata: np.ndarray) -> dict[str, np.ndarray]:
-        splits, start = {}, 0
-        for split, source in self.sources.items():
-            splits[split] = np.arange(start, start + len(source.labels))
-            start += len(source.labels)
-        pool, source = splits["train"], self.sources["train"]
-        fractions = {split: fraction for split, fraction in self._fractions.items() if split not in splits}
-        if sum(fractions.values()) >= 1:
-            raise ConfigError(
-                "data.validation_fraction and data.test_fraction leave no rows to train on. Their sum must be below 1."
+    def _hold_out(self, task: Task) -> None:
+        first, hashes, keys = self.sources["train"], self._of_all_rows("hashes"), self._of_all_rows("keys")
+        ends = np.cumsum([len(source.labels) for source in self.sources.values()])
+        given = dict(zip(self.sources, np.split(np.arange(ends[-1]), ends[:-1]), strict=True))
+        fractions = {split: fraction for split, fraction in self._fractions.items() if split not in given}
+        if self._split_kind == "time" and first.times is None and any(fractions.values()):
+            raise DataError(
+                f"data.split is time, but {first.name} has no column of times that differ.\n"
+                "Name it with data.time_column=NAME, or set data.split=random."
             )
-        if fractions:
-            fractions = {"train": 1 - sum(fractions.values()), **fractions}
-            seed = self._seed if self._split_seed is None else self._split_seed
-            parts = split_rows(strata, list(fractions.values()), seed=seed, groups=source.keys)
-            splits.update({split: pool[part] for split, part in zip(fractions, parts, strict=True)})
-        for split in SPLITS:
-            if len(splits[split]) == 0 and fractions.get(split) != 0:
-                raise DataError(
-                    f"{source.name} has too few distinct rows ({len(pool)} in all) to leave any for {split}.\n"
-                    "Add rows, set data.validation_fraction=0, or give data.validation_path and data.test_path."
-                )
-        return splits
+        self._copies = None if keys is None else Copies(keys, self.describe)
+        # An old run keeps the split that it began with, and its files whole.
+        is_trained = (
+            np.zeros(ends[-1], dtype=bool) if hashes is None or old_run() else self.trained_before.holds(hashes)
+        )
+        self.holding_out = holding = HoldingOut(
+            files={split: source.name for split, source in self.sources.items()},
+            strata=task.strata(self.row_targets[given["train"]]),
+            seed=self._seed if self._split_seed is None else self._split_seed,
+            keys=first.keys,
+            copies=None if old_run() else self._copies,
+            trained_before=is_trained,
+            times=first.times if any(fractions.values()) else None,
+        )
+        self.splits = holding.split(given, fractions)
+        with holding.named_as_the_cause():
+            task.check_splits({split: self.row_targets[self.splits[split]] for split in SPLITS})
+        self.trained_here = UNKNOWN_ROWS
+        if hashes is not None:
+            self.trained_here = TrainedRows.of(hashes[self.splits["train"]], repeat_by_chance=keys is None)
+        overlap = self._copies.count_overlap(given) if self._copies else 0
+        self._facts_of_splits = {"rows_overlapping": overlap, **holding.facts()}
+        if overlap and old_run():
+            message = f"The splits overlap in {overlap:,} rows, which flatters the scores. A new run leaves them out."
+            warnings.warn(message, FineTuneWarning, stacklevel=2)
+
+    def _of_all_rows(self, name: str) -> np.ndarray | None:
+        parts = [getattr(source, name) for source in self.sources.values()]
+        return None if any(part is None for part in parts) else np.concatenate(parts)
+
+    def _exact_keys(self, rows: np.ndarray) -> np.ndarray:
+        """Equal where the model cannot tell the rows apart. Copies may differ in what decides their label."""
+        assert self._copies is not None
+        return self._copies.keys[rows]
+
+    def _check_copies(self, label_ids: np.ndarray) -> None:
+        if self._copies:
+            rows = rows_in_conflict(self._copies.keys, label_ids)
+            rows = rows[rows_in_conflict(self._exact_keys(rows), label_ids[rows])]
+            self._facts_of_splits["rows_conflicting"] = len(rows)
+            if self.warns_of_conflicts:
+                self._copies.warn_of_conflicts(rows)
+            self._copies.warn_of_few_distinct_test_rows(self.splits["test"])
 
 
 def _as_labels(labels: Sequence[Any]) -> Labels:

@@ -12,12 +12,12 @@ import torch
 
 from lightning_finetune.data import baselines
 from lightning_finetune.data.collecting import read_and_settle
+from lightning_finetune.data.copies import exact_text_hashes, text_hashes
 from lightning_finetune.data.encoders import TextEncoder, WordsEncoder
 from lightning_finetune.data.encoders.word_patterns import cutter, find_pattern, spaced
 from lightning_finetune.data.loaders import EvaluationLoader
 from lightning_finetune.data.reading.columns import Columns
 from lightning_finetune.data.samples import sample_columns
-from lightning_finetune.data.splits import text_keys
 from lightning_finetune.data.strings import Strings
 from lightning_finetune.data.task import Source, TaskData, given_paths
 from lightning_finetune.data.text_files import TextFile, TextReader, warn_of_text_left_out
@@ -39,6 +39,8 @@ _ENOUGH_STEPS_FOR_PAIRS = 400
 class TextData(TaskData):
     """Labelled texts from the user's files, or the Amazon fine-food reviews."""
 
+    rows_are_hard_to_guess = True
+
     def __init__(
         self,
         *,
@@ -47,6 +49,7 @@ class TextData(TaskData):
         test_path: str | None = None,
         text_column: Columns = None,
         label_column: Columns = None,
+        time_column: str | int | None = None,
         tag_names: Sequence[str] | None = None,
         unlabelled: Sequence[str | float] | None = None,
         blank_is_no: bool | None = None,
@@ -60,13 +63,13 @@ class TextData(TaskData):
         super().__init__(**options)
         self._paths = given_paths(path, validation_path, test_path)
         self._reader = TextReader(text_column, label_column, encoding, max_rows, tag_names)
-        self._max_length = max_length
+        self._time_column, self._max_length = time_column, max_length
         self._style = Style.of_settings(unlabelled, blank_is_no)
         places = [tokenizer] if isinstance(tokenizer, str) else tokenizer or []
         self._tokenizer_places = [place for place in places if place]
         self._tokenizer_revision = tokenizer_revision
-        # The sample's published test split shares 7 texts with its training split. That is not the user's to mend.
-        self.warn_of_overlap = bool(self._paths)
+        # The sample's faults are not the user's to mend.
+        self.warns_of_conflicts = bool(self._paths)
 
     def read(self) -> dict[str, Source]:
         return self._read_files() if self._paths else self._read_sample()
@@ -84,10 +87,9 @@ class TextData(TaskData):
             )
         sources = {}
         for split, file in files.items():
-            labels = settled.labels[split]
-            sources[split] = Source(
-                self._paths[split], labels, file.label_cells.name, text_keys(file.texts), file.dropped
-            )
+            source = Source(self._paths[split], settled.labels[split], file.label_cells.name, dropped=file.dropped)
+            source.times = file.times and file.times.chosen()
+            sources[split] = self._with_hashes(source, file.texts)
             if file is not first:
                 first.texts.extend(file.texts)
         self.texts = first.texts
@@ -95,7 +97,8 @@ class TextData(TaskData):
 
     def _read_each_file(self, task: type[Task] | None, style: Style) -> dict[str, TextFile]:
         reader = replace(self._reader, style=style)
-        first = reader.read(self._paths["train"], task)
+        by_time = self._times_wanted(self._time_column, by_default=False)
+        first = replace(reader, by_time=by_time, time_column=self._time_column).read(self._paths["train"], task)
         others = {split: path for split, path in self._paths.items() if split != "train"}
         return {"train": first} | {split: reader.read(path, first.task, like=first) for split, path in others.items()}
 
@@ -112,9 +115,16 @@ class TextData(TaskData):
         for split in ("train", "test"):
             columns = sample_columns(f"fine_foods_{split}")
             texts, labels = columns["review"][: self._reader.max_rows], columns["score"][: self._reader.max_rows]
-            sources[split] = Source("the Amazon fine-food reviews", labels, "score", text_keys(texts))
+            sources[split] = self._with_hashes(Source("the Amazon fine-food reviews", labels, "score"), texts)
             self.texts.extend(texts)
         return sources
+
+    def _with_hashes(self, source: Source, texts: Sequence[str]) -> Source:
+        hashes = text_hashes(map(self._encoder_class.shown, texts))
+        return replace(source, hashes=hashes, keys=exact_text_hashes(texts) if old_run() else hashes)
+
+    def _exact_keys(self, rows: np.ndarray) -> np.ndarray:
+        return exact_text_hashes(self.texts[row] for row in rows)
 
     def encode(self) -> None:
         kind, pattern = self._encoder_class, self._word_pattern()

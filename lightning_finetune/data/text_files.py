@@ -19,6 +19,7 @@ from lightning_finetune.data.reading.pairs import other_text_columns
 from lightning_finetune.data.reading.sentences import as_sentences, listed_words
 from lightning_finetune.data.strings import Strings
 from lightning_finetune.data.text_columns import TextColumns, find_text_columns
+from lightning_finetune.data.times import TimeColumns
 from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
 from lightning_finetune.old_runs import old_run
 from lightning_finetune.tasks import Classification, Task
@@ -49,6 +50,8 @@ class TextReader:
     max_rows: int | None = None
     tag_names: Sequence[str] | None = None
     style: Style = field(default_factory=Style)
+    by_time: bool = False
+    time_column: Columns = None
 
     def read(
         self,
@@ -117,6 +120,9 @@ class TextReader:
             )
         if not (like and like.text_columns == text_names):
             self._warn_of_doubtful_header(table, file)
+        if self.by_time:
+            named = find_columns(table, as_list(self.time_column), "data.time_column")
+            file.times = TimeColumns(file.file, table.columns, table.sample, [*columns.texts, *labels.places], *named)
         file.collect(table, table.sample, _parser(columns, encoder), file.texts.append, self.max_rows, self.style)
         self._require_rows(file)
         if not table.has_header and (file.task or Classification) is Classification:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from lightning_finetune.data.copies import text_hashes
 from lightning_finetune.data.encoders.tokens import TextTokenizer, load_backend
 from lightning_finetune.data.hub import load_pretrained, suggest_encoders, usable_positions
 from lightning_finetune.errors import ConfigError, FineTuneWarning
@@ -131,11 +132,20 @@ def _from_pretrained(name: str, revision: str | None) -> TextTokenizer:
 
 
 def word_tokenizer(texts: Iterable[str]) -> TextTokenizer:
-    """A tokenizer of the lower-case words that occur at least twice, for a model that starts from nothing."""
+    """A tokenizer of the lower-case words that two different texts have, for a model that starts from nothing."""
     tokenizers = import_extra("tokenizers", "text", "A text model")
     normalizer = tokenizers.normalizers.BertNormalizer()
     splitter = tokenizers.pre_tokenizers.BertPreTokenizer()
-    counts = Counter(word for text in texts for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text)))
+    counts, seen = Counter[str](), set[int]()
+    for text in texts:
+        found = [word for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text))]
+        if old_run():
+            counts.update(found)
+        elif (key := int(text_hashes([text])[0])) not in seen:
+            seen.add(key)
+            counts.update(set(found))
+    if not old_run():  # In the order in which they were met, the rare words would spell out rows.
+        counts = Counter(dict(sorted(counts.items())))
     words = ["[PAD]", "[UNK]", "[CLS]", *(word for word, count in counts.most_common(_MOST_WORDS) if count > 1)]
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(words)}, "[UNK]"))
     backend.normalizer, backend.pre_tokenizer = normalizer, splitter

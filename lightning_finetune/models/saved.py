@@ -22,6 +22,7 @@ from lightning_finetune.models.lstm import LSTMClassifier, PairLSTMClassifier
 from lightning_finetune.models.mean import PairClassifier, TextClassifier
 from lightning_finetune.models.native import NativeClassifier, NativePairClassifier, auto_class
 from lightning_finetune.models.padding import seal
+from lightning_finetune.old_runs import OldRun
 from lightning_finetune.tasks import Task
 from lightning_finetune.torchscript.loading import load_torchscript
 
@@ -81,7 +82,7 @@ def find_run(path: Path) -> Path | None:
     """The folder of a run, given that or its model/ folder."""
     roots = [path, path.absolute().parent] if path.absolute().name == "model" else [path]
     # With a config.json it is a folder of transformers, whatever else it holds.
-    return next((root for root in roots if not (root / "config.json").is_file() and _weights_file(root)), None)
+    return next((root for root in roots if not (root / "config.json").is_file() and weights_file(root)), None)
 
 
 def blueprint_of(model: Any, task: Task) -> dict[str, Any]:
@@ -129,7 +130,7 @@ def read_checkpoint(
 
 
 def open_run(root: Path) -> SavedModel:
-    path = _weights_file(root)
+    path = weights_file(root)
     assert path is not None
     checkpoint = read_checkpoint(path)
     blueprint = checkpoint.get(BLUEPRINT_KEY) or _blueprint_of_first_release(root)
@@ -148,7 +149,12 @@ def open_run(root: Path) -> SavedModel:
     return SavedModel(merge_adapters(model).eval(), blueprint)
 
 
-def _weights_file(root: Path) -> Path | None:
+def old_run_of(checkpoint: Mapping[str, Any]) -> OldRun:
+    blueprint = checkpoint.get(BLUEPRINT_KEY, {})  # The first release wrote none, and had one task.
+    return OldRun(blueprint.get("task", "classification"), blueprint.get("labels"))
+
+
+def weights_file(root: Path) -> Path | None:
     """A run of the first release that did not validate has only its last weights."""
     best, last = root / "checkpoints" / "best.ckpt", root / "checkpoints" / "last.ckpt"
     if best.is_file():

@@ -40,6 +40,8 @@ def seal_model_folder(result: Mapping[str, Any], data: TaskData, folder: OutputF
     kept = intact_files(folder.model)
     before = _versions(folder.model)
     data.write_model_files(folder.model)
+    if len((trained := data.trained_rows).hashes):
+        trained.save(folder.model if data.rows_are_hard_to_guess else folder.root)
     written = [file for file, version in _versions(folder.model).items() if version != before.get(file)]
     complete_config(folder.model, {*kept, *written, *exported}, **_facts(result["config"], data))
 

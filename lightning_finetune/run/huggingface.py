@@ -24,6 +24,7 @@ from lightning_finetune.data.text import TextData
 from lightning_finetune.errors import ConfigError, ExportError
 from lightning_finetune.export.reference import TOLERANCE
 from lightning_finetune.model_folder import FILE_OF_FORMAT, files_in
+from lightning_finetune.models.lineage import FINE_TUNED_KEY
 from lightning_finetune.models.native import NativeClassifier, problem_type
 from lightning_finetune.models.padding import leaks_unless_sealed, reads_last_column
 from lightning_finetune.models.saved import open_run
@@ -131,6 +132,7 @@ def _save(network: Any, folder: Path) -> None:
     from transformers import logging
 
     logging.disable_progress_bar()
+    setattr(network.config, FINE_TUNED_KEY, "lightning-finetune")
     try:
         network.save_pretrained(folder)
     except SafetensorError as error:  # It has its own class for a full disk too.

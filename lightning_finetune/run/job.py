@@ -14,7 +14,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import nn
 
-from lightning_finetune import console
+from lightning_finetune import console, old_runs
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import ConfigError, ExportError
 from lightning_finetune.report.model_card import model_name
@@ -32,7 +32,7 @@ from lightning_finetune.run.loggers import log_final_scores, logging_to
 from lightning_finetune.run.output import OutputFolder, claim_folder, refuse_used_folder, using_files, writing
 from lightning_finetune.run.precision_choice import choose_precision, require_precision
 from lightning_finetune.run.result import full_result, summary_for_a_sweep, write_result
-from lightning_finetune.run.resume import check_resumable, record_of
+from lightning_finetune.run.resume import Past, check_resumable, read_past, record_of, require_new_test_rows
 from lightning_finetune.run.settings import Settings
 from lightning_finetune.run.shared_files import require_shared_files
 from lightning_finetune.run.training import Training, assemble, require_extras
@@ -61,14 +61,17 @@ def run(settings: Settings, hardware: Hardware) -> dict[str, Any] | None:
         require_arguments("trainer", Trainer, settings["trainer"])
         ranks.on_all(lambda: require_extras(settings))
         make_model = factory("model", ranks.on_first(lambda: model_with_head(settings)))
-        data = ranks.on_all(lambda: _load_data(settings))
-        _tell(summary.data_lines(data))
-        torch.manual_seed(settings["seed"])
-        model = ranks.on_all(lambda: _make_model(make_model, data))
-        if remark := head_remark(model):
-            _tell(f"  {remark}")
-        precision = choose_precision(settings["precision"]["mode"], hardware, model)
-        record = record_of(settings, hardware, precision, data.fingerprint())
+        past = ranks.on_first(lambda: read_past(settings))
+        with old_runs.loading(past.old_run):
+            data = ranks.on_all(lambda: _load_data(settings, past))
+            _tell(summary.data_lines(data))
+            torch.manual_seed(settings["seed"])
+            model = ranks.on_all(lambda: _make_model(make_model, data))
+            ranks.on_all(lambda: require_new_test_rows(data, model))
+            if remark := head_remark(model):
+                _tell(f"  {remark}")
+            precision = choose_precision(settings["precision"]["mode"], hardware, model)
+            record = record_of(settings, hardware, precision, data.fingerprint())
 
         folder = ranks.on_first(lambda: claim_folder(settings, until_the_end))
         require_shared_files(record["data_fingerprint"], folder.root)
@@ -124,12 +127,13 @@ def _make_model(make_model: Callable[..., nn.Module], data: TaskData) -> nn.Modu
     return make_model(data)
 
 
-def _load_data(settings: Settings) -> TaskData:
-    data = factory("data", _with_the_models_revision(settings["data"], settings["model"]))()
+def _load_data(settings: Settings, past: Past) -> TaskData:
+    data = factory("data", _with_the_models_revision(past.data_settings(settings["data"]), settings["model"]))()
     if not isinstance(data, TaskData):
         raise ConfigError(
             f"data._target_ gives a {type(data).__name__}. It must derive from {TaskData.__module__}.TaskData."
         )
+    data.trained_before = past.trained_before
     data.load(settings["seed"])
     return data
 

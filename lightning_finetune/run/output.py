@@ -16,13 +16,13 @@ from lightning_finetune.atomic import STAGING_PREFIX, remove, require_replaceabl
 from lightning_finetune.data.encoders.features import FEATURES_FILE
 from lightning_finetune.errors import ConfigError, FineTuneError
 from lightning_finetune.model_folder import FILE_OF_FORMAT, listed_files, places_of
-from lightning_finetune.own_files import is_ours, stored_json
+from lightning_finetune.own_files import TRAINED_ROWS_FILE, is_ours, stored_json
 from lightning_finetune.run.settings import Settings
 
 _ONLY_OF_WRITES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 _LOCK_FILE = ".lock"
 # config.json is removed last, so that a kill leaves no file behind that only its list names.
-_BESIDE_THE_MODEL = ("tokenizer.json", "serving.properties", FEATURES_FILE, "config.json")
+_BESIDE_THE_MODEL = ("tokenizer.json", "serving.properties", FEATURES_FILE, TRAINED_ROWS_FILE, "config.json")
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,7 @@ class OutputFolder:
         names = [FILE_OF_FORMAT[name] for name in formats]
         names += [FILE_OF_FORMAT["onnx"]] if FILE_OF_FORMAT["onnx_int8"] in names else []
         model = [file for name in [*names, *_BESIDE_THE_MODEL] for file in places_of(self.model / name)]
+        model.append(self.root / TRAINED_ROWS_FILE)
         return [self.best_checkpoint, self.last_checkpoint, self.report, *(model if names else ()), self.result]
 
     def files_of_a_run(self) -> list[Path]:

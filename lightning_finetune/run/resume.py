@@ -2,18 +2,25 @@
 
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from torch import nn
+
+from lightning_finetune.data.task import TaskData
+from lightning_finetune.data.trained_rows import NO_ROWS, UNKNOWN_ROWS, TrainedRows
 from lightning_finetune.dotted_keys import flatten
 from lightning_finetune.errors import ConfigError, FineTuneWarning
+from lightning_finetune.models import lineage
 from lightning_finetune.models import saved as saved_models
+from lightning_finetune.old_runs import OldRun, old_run
 from lightning_finetune.run.credentials import is_hidden, without_credentials
 from lightning_finetune.run.devices import Hardware
 from lightning_finetune.run.output import OutputFolder
-from lightning_finetune.run.settings import PATH_KEYS, Settings
+from lightning_finetune.run.settings import PATH_KEYS, Settings, is_built_in
 
 RECORD_KEY = "lightning_finetune"
-_FORMAT_VERSION = 1
+# A run of version 1 reads and splits its files as the first two releases did, and keeps that version to its end.
+_FORMAT_VERSION, _VERSION_OF_OLD_RUNS = 2, 1
 _START_ANEW = "Restore it from a copy, or start anew with overwrite=true in place of resume=true."
 _GO_ON_WITHOUT_IT = "Restore it from a copy, or delete it to go on from the weights of last.ckpt."
 
@@ -21,9 +28,11 @@ _DECISIVE_SECTIONS = ("seed", "model", "data", "optimizer", "regularize", "unfre
 # The fingerprint stands for these, so a file may move.
 _PLACES = (*PATH_KEYS, "data.tokenizer", "data.encoding", "data.text_column", "data.label_column")
 # And for these, so a run that found its task may go on with it named.
-_NAMING_THE_TASK = ("data.task", "data.tag_names")
+_NAMING_THE_TASK = ("data.task", "data.tag_names", "data.unlabelled", "data.blank_is_no")
 _OF_NO_CONSEQUENCE = (
     "model.head",  # The checkpoint's blueprint has the one that was trained.
+    "data.split",  # The fingerprint has the rows that it chose.
+    "data.time_column",
     "trainer.enable_progress_bar",
     "trainer.log_every_n_steps",
     "trainer.max_time",
@@ -40,6 +49,50 @@ _HARMLESS = (
 )
 
 
+class Past(NamedTuple):
+    """What a run must know before it reads its data."""
+
+    old_run: OldRun | None
+    trained_before: TrainedRows
+
+    def data_settings(self, data: Settings) -> Settings:
+        """An old run's task is the one that it found, whatever would be found today."""
+        if self.old_run and is_built_in(data) and not data.get("task"):
+            return {**data, "task": self.old_run.task}
+        return data
+
+
+def read_past(settings: Settings) -> Past:
+    last = OutputFolder(Path(settings["output_dir"])).last_checkpoint if settings["resume"] else None
+    if last is None or not last.exists():
+        return Past(None, _rows_behind(settings["model"]))
+    contents, old = read_checkpoint(last, RECORD_KEY), None
+    if contents[RECORD_KEY]["format_version"] == _VERSION_OF_OLD_RUNS:
+        old = saved_models.old_run_of(contents)
+    if lineage.TRAINED_ROWS_KEY in contents:
+        return Past(old, lineage.in_checkpoint(contents, "before"))
+    return Past(old, _rows_behind(settings["model"]))
+
+
+def _rows_behind(model: Settings) -> TrainedRows:
+    name = model.get("name") or model.get("default_encoder")
+    return lineage.rows_behind(Path(name)) if isinstance(name, str) else NO_ROWS
+
+
+def require_new_test_rows(data: TaskData, model: nn.Module) -> None:
+    """Only the user can vouch for the test rows where those that the model has trained on are not known."""
+    if len(data.trained_before.hashes) == 0 and lineage.came_through_transformers(model):
+        data.trained_before = UNKNOWN_ROWS
+    before = data.trained_before
+    can_tell = before.is_complete and (data.trained_here.is_complete or len(before.hashes) == 0)
+    if not (can_tell or "test" in data.sources or old_run()):
+        raise ConfigError(
+            "The model that this run starts from is fine-tuned, and it is not known which rows it has trained on, so "
+            "a new split could test it on those.\nGive a test file of rows that it has never seen: "
+            "data.test_path=FILE. If it was copied out of a run of this version, name that run's folder instead."
+        )
+
+
 def record_of(settings: Settings, hardware: Hardware, precision: str, data_fingerprint: str) -> dict[str, Any]:
     stored = without_credentials(settings)
     values = flatten({section: stored[section] for section in _DECISIVE_SECTIONS})
@@ -54,7 +107,8 @@ def record_of(settings: Settings, hardware: Hardware, precision: str, data_finge
         "trainer.devices": len(hardware.devices),
         "trainer.num_nodes": hardware.nodes,
     }
-    return {"format_version": _FORMAT_VERSION, "settings": values, "data_fingerprint": data_fingerprint}
+    version = _VERSION_OF_OLD_RUNS if old_run() else _FORMAT_VERSION
+    return {"format_version": version, "settings": values, "data_fingerprint": data_fingerprint}
 
 
 def check_resumable(folder: OutputFolder, record: dict[str, Any]) -> None:

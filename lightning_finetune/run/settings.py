@@ -121,6 +121,8 @@ RULES = {
     "data.max_rows": _optional(_whole(1)),
     "data.validation_fraction": _RATE,
     "data.test_fraction": _FRACTION,
+    "data.split": _optional(_one_of("random", "time")),
+    "data.time_column": _optional(_COLUMN),
     "data.split_seed": _optional(_SEED),
     "data.class_weights": _one_of("auto", "none", "sqrt", "balanced"),
     "data.batch_size": _whole(1),

@@ -25,6 +25,7 @@ def data_lines(data: TaskData) -> str:
         f"  Task: {facts['task']}. {data.learning_task.describe(data.row_targets)}",
         f"  Columns: {', '.join(columns)}.",
     ]
+    lines += [f"  {remark}" for remark in data.holding_out.remarks()]
     if facts.get("text_columns_left_out"):
         lines.append(f"  Text that is left out: {listing(facts['text_columns_left_out'])}.")
     if not data.has_rows_to_choose_on():

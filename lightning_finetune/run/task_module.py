@@ -13,6 +13,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from lightning_finetune.data.encoders.base import Batch
 from lightning_finetune.data.task import Target, TaskData
+from lightning_finetune.models.lineage import TRAINED_ROWS_KEY, for_a_checkpoint
 from lightning_finetune.models.saved import BLUEPRINT_KEY, blueprint_of
 from lightning_finetune.module import FineTuneModule
 from lightning_finetune.run import ranks
@@ -60,6 +61,7 @@ class TaskModule(FineTuneModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         checkpoint[BLUEPRINT_KEY] = self._blueprint
+        checkpoint[TRAINED_ROWS_KEY] = for_a_checkpoint(self._data.trained_before, self._data.trained_here)
 
     def configure_model(self) -> None:
         strategy = self.trainer.strategy

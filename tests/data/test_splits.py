@@ -1,25 +1,11 @@
-import hashlib
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_finetune.data.splits import split_rows, text_keys
+from lightning_finetune.data.splits import latest_rows, split_rows
 
 FRACTIONS = (0.8, 0.1, 0.1)
-
-
-def test_keys_ignore_case_and_white_space_only():
-    same = ["Good tea", " good\tTEA\n", "good\xa0tea", "goodtea", "Good\x1ftea"]
-    assert len(set(text_keys(same))) == len(set(text_keys(["Thé", "THE\u0301"]))) == 1
-    assert len(set(text_keys(["good tea", "good tea!", "good téa", ""]))) == 4
-
-
-def test_keys_do_not_depend_on_the_process():
-    keys = text_keys(["Good tea"])
-    assert keys.dtype == np.uint64
-    assert keys[0] == int.from_bytes(hashlib.blake2b(b"goodtea", digest_size=8).digest(), "little")
 
 
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
@@ -84,3 +70,30 @@ def test_huge_groups_leave_training_most_of_the_small_ones(seed):
 def test_wrong_fractions(fractions):
     with pytest.raises(ValueError, match="fraction"):
         split_rows([0, 1], fractions, seed=0)
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(
+    rows=st.lists(st.tuples(st.integers(0, 3), st.integers(0, 25)), min_size=1, max_size=60), pins=st.integers(0, 26)
+)
+def test_rows_that_must_train_do(rows, pins):
+    labels, groups = np.array(rows).T
+    parts = split_rows(labels, FRACTIONS, seed=0, groups=groups, for_training=groups < pins)
+    assert sorted(np.concatenate(parts)) == list(range(len(rows)))
+    assert (groups[np.concatenate(parts[1:])] >= pins).all() and set(labels[parts[0]]) == set(labels)
+
+
+def test_a_new_class_beside_pinned_ones_is_shared_out_as_usual():
+    labels = np.repeat([0, 1, 2], [500, 500, 100])
+    parts = split_rows(labels, FRACTIONS, seed=0, for_training=(labels < 2) & (np.arange(1100) % 5 > 0))
+    assert [np.bincount(labels[part]).tolist() for part in parts] == [[400, 400, 80], [50, 50, 10], [50, 50, 10]]
+
+
+def test_equal_times_stay_together():
+    times = np.array([3, 1, np.nan, 3, 2, 3, 1, 4])
+    assert [times[latest_rows(times, count)].tolist() for count in (0, 0.1, 3, 99)] == [
+        [],
+        [4],
+        [3, 3, 3, 4],
+        [3, 3, 2, 3, 4],
+    ]

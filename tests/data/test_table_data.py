@@ -3,7 +3,7 @@ import gzip
 import numpy as np
 import pytest
 
-from lightning_finetune import ConfigError, DataError, FineTuneWarning
+from lightning_finetune import ConfigError, DataError
 from lightning_finetune.data.encoders.features import Features, category
 from lightning_finetune.data.table import TableData
 from tests import tiny
@@ -32,12 +32,6 @@ def test_a_gzipped_criteo_log_with_missing_values(tmp_path):
     assert data.summary()["rows_dropped"] == 0 and ids.shape == (600, 26) and dense.shape == (600, 13)
     assert data.features.vocabulary_sizes == [7] + [10] * 25
     assert dense.isfinite().all() and 0.15 < (dense == 0).float().mean() < 0.25
-
-
-def test_given_files_that_share_rows_are_warned_of(tmp_path):
-    train, test = tiny.write_criteo(tmp_path / "a.txt"), tiny.write_criteo(tmp_path / "b.txt", count=50)
-    with pytest.warns(FineTuneWarning, match="test rows are also"):
-        assert loaded(train, test_path=str(test)).summary()["rows_overlapping"] == 50
 
 
 def test_any_table_given_its_columns(shop, tmp_path):

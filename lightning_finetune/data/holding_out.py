@@ -1,0 +1,151 @@
+"""Which rows train, and which are scored: none that the model trains on, or has trained on in an earlier run."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lightning_finetune.data.copies import Copies
+from lightning_finetune.data.splits import latest_rows, split_rows
+from lightning_finetune.data.times import Times
+from lightning_finetune.errors import ConfigError, DataError
+
+SPLITS = ("train", "validation", "test")
+Splits = dict[str, np.ndarray]
+# Of the rows that a split by time should leave for training.
+_LEAST_SHARE_FOR_TRAINING = 0.25
+
+
+@dataclass
+class HoldingOut:
+    """Rows are numbered through all files. `strata`, `keys` and `times` are the training file's, which is first."""
+
+    files: Mapping[str, str]
+    strata: np.ndarray
+    seed: int
+    keys: np.ndarray | None
+    # With None, every file stays whole.
+    copies: Copies | None
+    # For each row, whether the model that the run starts from has trained on it.
+    trained_before: np.ndarray
+    times: Times | None
+    # By split, the rows that have left it.
+    copies_left_out: Counter[str] = field(default_factory=Counter)
+    trained_left_out: Counter[str] = field(default_factory=Counter)
+
+    def split(self, given: Splits, fractions: Mapping[str, float]) -> Splits:
+        """`fractions` are those of the splits that are not given."""
+        if sum(fractions.values()) >= 1:
+            raise ConfigError(
+                "data.validation_fraction and data.test_fraction leave no rows to train on. Their sum must be below 1."
+            )
+        splits = self._apart(given)
+        if fractions and len(pool := splits["train"]):
+            parts = self._by_time(pool, fractions, self.times) if self.times else self._at_random(pool, fractions)
+            splits = self._apart(splits | parts)
+        # Where no new row is left to choose the weights on, the last ones do.
+        can_do_without = fractions.get("validation") == 0 or "validation" in given or self.trained_before.any()
+        for split in ("train", "test") if can_do_without else SPLITS:
+            if len(splits[split]) == 0 and fractions.get(split) != 0:
+                raise DataError(self._why_none_for(split))
+        return splits
+
+    def _apart(self, splits: Splits) -> Splits:
+        """A row that is in two splits stays in the later one, so that a test file is scored whole."""
+        kept: Splits = {}
+        for split in reversed([split for split in SPLITS if split in splits]):
+            rows = splits[split]
+            if split != "train":
+                self.trained_left_out[split] += int(self.trained_before[rows].sum())
+                rows = rows[~self.trained_before[rows]]
+            if self.copies:
+                is_copy = self.copies.of(list(kept.values()), rows)
+                self.copies_left_out[split] += int(is_copy.sum())
+                rows = rows[~is_copy]
+            kept[split] = rows
+        return dict(reversed(kept.items()))
+
+    def _at_random(self, pool: np.ndarray, fractions: Mapping[str, float]) -> Splits:
+        shares = {"train": 1 - sum(fractions.values()), **fractions}
+        groups, is_trained = None if self.keys is None else self.keys[pool], self.trained_before[pool]
+        # The plain split comes first: on the file of the earlier run it is that run's, so the scores compare.
+        for pinned in (None, is_trained):
+            parts = split_rows(
+                self.strata[pool], [*shares.values()], seed=self.seed, groups=groups, for_training=pinned
+            )
+            if not is_trained[np.concatenate(parts[1:])].any():
+                break
+        return {split: pool[part] for split, part in zip(shares, parts, strict=True)}
+
+    def _by_time(self, pool: np.ndarray, fractions: Mapping[str, float], times: Times) -> Splits:
+        parts = {"train": pool}
+        for split, fraction in reversed(list(fractions.items())):
+            rest = parts["train"]
+            is_late = latest_rows(times.values[rest], fraction * len(pool))
+            parts |= {"train": rest[~is_late], split: rest[is_late]}
+        least = _LEAST_SHARE_FOR_TRAINING * (1 - sum(fractions.values())) * len(pool)
+        if len(parts["train"]) < least or len(parts.get("test", pool)) == 0:
+            raise DataError(
+                f"Most rows of {self.files['train']} have the same time in {times.column!r}, so they cannot be split "
+                "by time.\nName another column with data.time_column, or set data.split=random."
+            )
+        if "validation" in fractions and len(parts["validation"]) == 0:  # All that is not tested is of one time.
+            parts |= self._at_random(parts["train"], {"validation": fractions["validation"]})
+        return parts
+
+    def _why_none_for(self, split: str) -> str:
+        file, count = self.files.get(split, self.files["train"]), len(self.strata)
+        if self.copies_left_out[split]:
+            return (
+                f"No row of {file} is left for {split}: they are copies of rows that are scored, and a model must not "
+                "be scored on what it has seen.\nGive files with different rows, or give data.path alone."
+            )
+        if self.trained_before.any():
+            return (
+                f"No row of {file} is left for {split}: the model that this run starts from has trained on them.\n"
+                "Give rows that it has never seen as data.test_path=FILE."
+            )
+        return (
+            f"{file} has too few distinct rows ({count} in all) to leave any for {split}.\n"
+            "Add rows, set data.validation_fraction=0, or give data.validation_path and data.test_path."
+        )
+
+    @contextmanager
+    def named_as_the_cause(self) -> Iterator[None]:
+        """Only a random split of all rows gives each part every label."""
+        try:
+            yield
+        except DataError as error:
+            if not (remarks := self.remarks()):
+                raise
+            advice = " For a random split, set data.split=random." if self.times else ""
+            raise DataError(f"{error}\nThe split may be the cause. {' '.join(remarks)}{advice}") from None
+
+    def facts(self) -> dict[str, Any]:
+        """Keys of "data" in result.json."""
+        return {
+            "split": "time" if self.times else "random",
+            "time_column": self.times and self.times.column,
+            "rows_trained_before": int(self.trained_before.sum()),
+            "rows_left_out": {split: self.copies_left_out[split] + self.trained_left_out[split] for split in SPLITS},
+        }
+
+    def remarks(self) -> list[str]:
+        """What a run prints of it."""
+        reasons = {
+            "copies of rows that are scored": self.copies_left_out,
+            "the model that this run starts from has trained on them": self.trained_left_out,
+        }
+        remarks = [
+            f"Left {count:,} out of the {split} rows: {reason}."
+            for reason, counts in reasons.items()
+            for split, count in (+counts).items()
+        ]
+        if self.times:
+            remarks.insert(0, f"Split by the time in {self.times.column!r}: the latest rows are scored.")
+        if count := self.trained_before.sum():
+            remarks.append(f"The model has trained on {count:,} of these rows before. None of those is scored.")
+        return remarks
