@@ -47,8 +47,8 @@ def exact_text_hashes(texts: Iterable[str]) -> np.ndarray:
 
 
 def table_hash(categories: Iterable[str], numbers: Sequence[float]) -> int:
-    """The hash of a table's row. Models store these too."""
-    return int.from_bytes(_digest(_bytes("\0".join(categories)) + array("d", numbers).tobytes()), "little")
+    """The hash of a table's row, whether its file has `True` or `true`. Models store these too."""
+    return int.from_bytes(_digest(_bytes("\0".join(categories).lower()) + array("d", numbers).tobytes()), "little")
 
 
 def _folded(text: str) -> str:

@@ -12,6 +12,7 @@ import numpy as np
 from lightning_finetune.atomic import require_replaceable, write_text
 from lightning_finetune.console import progress_bar
 from lightning_finetune.data.baselines import Baseline, Rows, constant_baseline, restored_constant
+from lightning_finetune.data.trained_rows import TrainedRows
 from lightning_finetune.errors import ConfigError, FineTuneError, FineTuneWarning
 from lightning_finetune.own_files import is_evaluation
 from lightning_finetune.own_words import quoting_no_row
@@ -36,6 +37,15 @@ def evaluate(model: ServedModel, file: LabelledFile, output: Path | None, *, pro
             line, reason = rows.dropped[0]
             message = f"{file.path} has rows that cannot be scored: {len(rows.dropped):,}. At line {line}, {reason}."
             warnings.warn(message, FineTuneWarning, stacklevel=2)
+        trained = TrainedRows.of_model_folder(model.folder)
+        is_new = ~trained.found_beyond_chance(rows.hashes)
+        if known := int((~is_new).sum()):
+            warnings.warn(
+                f"The model has trained on {known:,} of the {len(is_new):,} rows of {file.path}, which flatters its "
+                "scores. Only those on the new rows tell how good it is.",
+                FineTuneWarning,
+                stacklevel=2,
+            )
     with progress_bar("Scoring", "row", total=len(rows.parsed), disable=not progress) as bar:
         lines, understood = zip(*model.estimates(rows.parsed, bar.update), strict=True)
     task, targets, dropped = rows.task, rows.targets, len(rows.dropped)
@@ -53,8 +63,10 @@ def evaluate(model: ServedModel, file: LabelledFile, output: Path | None, *, pro
             **task.facts(targets),
             "unknown_labels": rows.unknown,
             "splits": {"test": len(targets)},
+            "rows_trained_before": known if known or trained.is_complete else None,
         },
         "test": task.score(targets, estimates),
+        **({"test_on_new_rows": task.score(targets[is_new], estimates[is_new])} if known else {}),
         "intervals": intervals(task, targets, estimates),
         "baselines": {task.constant_baseline: constant.task.score(targets, constant.estimates)},
         "warnings": warned,
@@ -91,6 +103,8 @@ def _constant_baseline(model: ServedModel, rows: Labelled, targets: np.ndarray) 
 
 def closing_lines(result: Mapping[str, Any], task: Task, output: Path | None) -> str:
     lines = [aligned(score_table(result, task), text_columns=1), "", *interval_lines(result, task)]
+    if result["data"]["rows_trained_before"] is None:
+        lines.append("It is not known which rows this model has trained on. The scores hold only if these are new.")
     if output is None:
         return "\n".join([*lines, "For a report, add: --output FOLDER"])
     return "\n".join([*lines, f"Report   {output / 'report.html'}", f"Figures  {output / 'result.json'}"])

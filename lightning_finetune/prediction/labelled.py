@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from lightning_finetune.data.collecting import DroppedRow, LabelledRows, read_and_settle
+from lightning_finetune.data.copies import table_hash, text_hashes
 from lightning_finetune.data.encoders import TableEncoder, TextEncoder
-from lightning_finetune.data.encoders.features import locate
+from lightning_finetune.data.encoders.features import category, locate
 from lightning_finetune.data.label_cells import Flags, LabelCells, OneHot, Threshold, find_flags, label_cells
 from lightning_finetune.data.reading import Table, find_label_column, open_table
 from lightning_finetune.data.reading.columns import Columns, as_list, has_columns
@@ -55,6 +56,7 @@ class Labelled:
     dropped: Sequence[DroppedRow]
     # How many rows or spans have each of those names, in the order of the labels.
     unknown: dict[str, int]
+    hashes: np.ndarray
 
 
 @dataclass
@@ -63,6 +65,11 @@ class _TableFile(LabelledRows):
     # For each row, the cells of those columns.
     inputs: list[list[str]] = field(default_factory=list)
     parsed: list[Any] = field(default_factory=list)
+
+    def hashes(self) -> np.ndarray:
+        rows = zip(self.inputs, self.parsed, strict=True)
+        each = (table_hash(map(category, cells[: len(ids)]), numbers) for cells, (ids, numbers) in rows)
+        return np.fromiter(each, dtype=np.uint64)
 
     def shown(self, at: int) -> str:
         return ", ".join(f"{column}={cell}" for column, cell in zip(self.columns, self.inputs[at], strict=True))
@@ -85,11 +92,13 @@ def read_labelled(model: ServedModel, file: LabelledFile) -> Labelled:
     task = model.task.with_names(names)
     targets = task.targets(labels.names)[labels.ids]
     unknown = _count_unknown(names, task.facts(targets)["classes"], str(rows.column(style))) if names else {}
+    column = rows.label_cells.name
     if isinstance(rows, _TableFile):
-        return Labelled(rows.parsed, task, targets, rows.shown, rows.label_cells.name, rows.dropped, unknown)
+        return Labelled(rows.parsed, task, targets, rows.shown, column, rows.dropped, unknown, rows.hashes())
     texts, shown = rows.texts, rows.encoder.shown
+    hashes = text_hashes(map(shown, texts))
     parsed, targets = model.encoder.as_scored(texts, targets)
-    return Labelled(parsed, task, targets, lambda at: shown(texts[at]), rows.label_cells.name, rows.dropped, unknown)
+    return Labelled(parsed, task, targets, lambda at: shown(texts[at]), column, rows.dropped, unknown, hashes)
 
 
 def _count_unknown(names: list[str], counts: dict[str, int], column: str) -> dict[str, int]:

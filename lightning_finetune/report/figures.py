@@ -41,6 +41,9 @@ def scores_line(task: Task, scores: Scores) -> str:
 def score_table(result: Mapping[str, Any], task: Task) -> list[list[str]]:
     """A header, the model's test scores, and each baseline's."""
     rows = {"this model": result["test"]}
+    if on_new_rows := result.get("test_on_new_rows"):
+        count = result["data"]["splits"]["test"] - result["data"]["rows_trained_before"]
+        rows = {"this model, with rows it trained on": result["test"], f"on the {count:,} new rows": on_new_rows}
     rows |= {baseline_title(name): scores for name, scores in result["baselines"].items()}
     header = [f"On {result['data']['splits']['test']:,} test rows", *(score.title for score in task.scores.values())]
     return [header, *([title, *(figure(scores[name]) for name in task.score_names)] for title, scores in rows.items())]

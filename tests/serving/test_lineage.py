@@ -1,14 +1,18 @@
 """The rows that a model has trained on are found from every part of its run, and never scored."""
 
+import csv
 import shutil
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from lightning_finetune import ConfigError
+from lightning_finetune import ConfigError, FineTuneWarning, Predictor
+from lightning_finetune.data.copies import text_hashes
 from lightning_finetune.data.trained_rows import TrainedRows
 from lightning_finetune.models.lineage import rows_behind
+from tests import tiny
 
 RELEASE = Path(__file__).parents[1] / "releases" / "c256e4d"
 BRIEFLY = ("trainer.max_steps=1", "baselines=false")
@@ -55,3 +59,28 @@ def test_a_published_folder_asks_for_a_test_file(command, quick, classifier):
     settings = [*quick, "model.name=published", "dry_run=true"]
     assert "data.test_path=FILE" in command(*settings, status=2).output
     command(*settings, f"data.test_path={classifier.file}")
+
+
+def test_evaluation_scores_the_new_rows_apart(classifier, tmp_path):
+    trained, new = (
+        list(csv.reader(classifier.file.with_name(name).read_text().splitlines())) for name in ("rows.csv", "test.csv")
+    )
+    rows = [*new[1:], *((f"{text}!", label) for text, label in trained[1:41])]
+    predictor = Predictor(classifier.folder / "model")
+    with pytest.warns(FineTuneWarning, match="has trained on"):
+        result = predictor.evaluate(tiny.write_csv(tmp_path / "mixed.csv", rows, header=new[0]))
+    is_new = ~rows_behind(classifier.folder).holds(text_hashes(text for text, _ in rows))
+    alone = predictor.evaluate(tiny.write_csv(tmp_path / "new.csv", compress(rows, is_new), header=new[0]))
+    assert is_new[: len(new) - 1].all() and 30 <= result["data"]["rows_trained_before"] == (~is_new).sum()
+    assert result["test_on_new_rows"] == pytest.approx(alone["test"], abs=1e-5)
+    assert alone["data"]["rows_trained_before"] == 0 and "test_on_new_rows" not in alone
+
+
+def test_a_tables_hashes_stay_out_of_the_folder_that_is_passed_on(command):
+    path = tiny.write_criteo("log.txt", count=200)
+    settings = ["+experiment=deepfm_criteo", f"data.path={path}", "trainer.accelerator=cpu", *BRIEFLY]
+    run = command(*settings)
+    with pytest.warns(FineTuneWarning, match="has trained on 160 of the 200 rows"):
+        Predictor(run.folder / "model").evaluate(path)
+    alone = Predictor(shutil.copytree(run.folder / "model", "deployed"))
+    assert alone.evaluate(path)["data"]["rows_trained_before"] is None
