@@ -100,7 +100,8 @@ class TableData(TaskData):
         for source in sources.values():
             rows = slice(end, end := end + len(source.labels))
             source.hashes, source.keys = hashes[rows], None if keys is None else keys[rows]
-        sources["train"].times = files["train"].times and files["train"].times.chosen()
+        if times := files["train"].times:
+            sources["train"].times = times.chosen()
         return sources
 
     def _read_each_file(self, task: type[Task] | None, style: Style) -> dict[str, LabelledRows]:

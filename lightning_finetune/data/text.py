@@ -88,7 +88,7 @@ class TextData(TaskData):
         sources = {}
         for split, file in files.items():
             source = Source(self._paths[split], settled.labels[split], file.label_cells.name, dropped=file.dropped)
-            source.times = file.times and file.times.chosen()
+            source.times = file.times.chosen() if file.times else None
             sources[split] = self._with_hashes(source, file.texts)
             if file is not first:
                 first.texts.extend(file.texts)
