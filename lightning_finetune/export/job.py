@@ -15,7 +15,7 @@ from lightning_finetune.export.size_guards import SizeGuards
 from lightning_finetune.torchscript.capture import is_compiled, trace_patched
 from lightning_finetune.torchscript.dependence import SIZES, VALUES
 from lightning_finetune.torchscript.python_reads import Limit, Read, ReadRecorder
-from lightning_finetune.torchscript.trace_patches import builtins_following_tensors
+from lightning_finetune.torchscript.trace_patches import builtins_following_tensors, modules_with_aliases
 
 _PACKAGES_WITH_OPERATORS = ("torchvision", "torchaudio")
 
@@ -47,6 +47,7 @@ class Job:
         self.reference, self.probes, self.is_trial = reference, probes, is_trial
         self.signature = reference.signature
         self.holds_torchscript = any(map(is_compiled, reference.copies.untouched.modules()))
+        self.modules_with_aliases = modules_with_aliases()
         self.obstacle_to_graphs = ""
         self.guards = SizeGuards(probes)
         self.start_file()
@@ -105,7 +106,7 @@ class Job:
             builtins_following_tensors(self.namespaces() if keep_numbers else []),
             entry.register_forward_hook(lambda _, __, output: self.guards.gated(output)),
         ):
-            return trace_patched(entry, probe.inputs, recorder, keep_numbers=keep_numbers)
+            return trace_patched(entry, probe.inputs, recorder, self.modules_with_aliases, keep_numbers=keep_numbers)
 
     def namespaces(self) -> list[dict[str, Any]]:
         """The modules whose code turns tensors into numbers."""

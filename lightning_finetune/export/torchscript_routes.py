@@ -141,7 +141,8 @@ def scripted_with_traced_parts(job: Job, probe: Probe) -> Captured:
         signature = Signature.of(part, call := Call(args, kwargs))
         inputs = signature.inputs_of(in_forward_order(part, call))
         recorder = job.recorder(part)
-        model.set_submodule(name, trace_patched(with_signature(part, signature, flatten=False), inputs, recorder))
+        entry = with_signature(part, signature, flatten=False)
+        model.set_submodule(name, trace_patched(entry, inputs, recorder, job.modules_with_aliases))
         reads, replaced = reads + recorder.reads(), True
     if not replaced:
         raise NotApplicableError

@@ -15,7 +15,7 @@ from torch.jit import _recursive, _script
 
 from lightning_finetune.torchscript import access
 from lightning_finetune.torchscript.python_reads import ReadRecorder
-from lightning_finetune.torchscript.trace_patches import TracePatches, autograd_functions_inlined
+from lightning_finetune.torchscript.trace_patches import Namespace, TracePatches, autograd_functions_inlined
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -115,7 +115,12 @@ def script_under_hooks(module: nn.Module, caller: nn.Module, inputs: Sequence[Te
 
 
 def trace_patched(
-    module: nn.Module, inputs: Sequence[Tensor], recorder: ReadRecorder, *, keep_numbers: bool = False
+    module: nn.Module,
+    inputs: Sequence[Tensor],
+    recorder: ReadRecorder,
+    with_aliases: Sequence[Namespace],
+    *,
+    keep_numbers: bool = False,
 ) -> Any:
     """Trace a module with the patches in force. The recorder learns what the trace has turned into constants."""
 
@@ -134,7 +139,7 @@ def trace_patched(
         module.register_forward_hook(leave, always_call=True),
         module.register_forward_hook(_require_unbroken_trace),
         module.register_forward_hook(lambda _, __, output: recorder.note_outputs(output)),
-        autograd_functions_inlined(recorder.model),
+        autograd_functions_inlined(recorder.model, with_aliases),
         torch.no_grad(),
     ):
         copies = tuple(tensor.clone() for tensor in inputs)

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_finetune.torchscript.access import is_tracing
 
+Namespace = dict[str, Any]
 _NOT_MODEL_CODE = {"torch", "numpy", "scipy", "sympy", *sys.stdlib_module_names} - {"__main__"}
 _BOUND = {MethodType, BuiltinMethodType}  # `Function.apply` is written in C in torch 2.16.
 _OUT_OF_PLACE = {
@@ -144,8 +145,17 @@ def _is_apply(value: Any) -> bool:
     return isinstance(owner, type) and issubclass(owner, Function) and value.__name__ == "apply"
 
 
+def modules_with_aliases() -> list[Namespace]:
+    """Those with a name like `swish = Swish.apply`. Finding them takes longer than a small trace."""
+    return [
+        namespace
+        for namespace in _imported_namespaces()
+        if not _BOUND.isdisjoint(map(type, namespace.values())) and any(map(_is_apply, namespace.values()))
+    ]
+
+
 @contextmanager
-def autograd_functions_inlined(model: nn.Module) -> Iterator[None]:
+def autograd_functions_inlined(model: nn.Module, with_aliases: Iterable[Namespace]) -> Iterator[None]:
     """Trace the `forward` of each `autograd.Function`. The call itself would be Python, which cannot be saved."""
     original = vars(Function)["apply"]
 
@@ -156,25 +166,34 @@ def autograd_functions_inlined(model: nn.Module) -> Iterator[None]:
             return cls.forward(_Context(len(args)), *args, **kwargs)
         return cls.forward(*args, **kwargs)
 
-    # An alias like `swish = Swish.apply` is bound to the original.
+    # An alias is bound to the original.
     aliases = [
         (namespace, {name: MethodType(apply, value.__self__) for name, value in namespace.items() if _is_apply(value)})
-        for namespace in namespaces_of(model)
-        if not _BOUND.isdisjoint(map(type, namespace.values()))
+        for namespace in _distinct([*with_aliases, *_own_namespaces(model)])
     ]
     with mock.patch.object(Function, "apply", classmethod(apply)), names_replaced(aliases):
         yield
 
 
-def namespaces_of(model: nn.Module) -> list[dict[str, Any]]:
+def namespaces_of(model: nn.Module) -> list[Namespace]:
     """Where the model's code may keep a name for a function: its attributes, and the modules of any other package."""
-    namespaces = [
+    return _distinct([*_imported_namespaces(), *_own_namespaces(model)])
+
+
+def _imported_namespaces() -> list[Namespace]:
+    return [
         vars(module)
         for name, module in list(sys.modules.items())
         if isinstance(module, ModuleType) and name.partition(".")[0] not in _NOT_MODEL_CODE
     ]
+
+
+def _own_namespaces(model: nn.Module) -> Iterator[Namespace]:
     for part in model.modules():
-        namespaces += [vars(part), getattr(vars(type(part)).get("forward"), "__globals__", {})]
+        yield from (vars(part), getattr(vars(type(part)).get("forward"), "__globals__", {}))
+
+
+def _distinct(namespaces: Iterable[Namespace]) -> list[Namespace]:
     return list({id(namespace): namespace for namespace in namespaces}.values())
 
 
