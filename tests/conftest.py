@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 from functools import cache
+from importlib.util import find_spec
 from unittest import mock
 
 import pytest
@@ -30,6 +31,10 @@ def pytest_addoption(parser):
         action="store_true",
         help="where there is no GPU, run the tests marked gpu on a simulated device. Use it with -m gpu",
     )
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Some libraries report what is still there at the exit as a leak.
 
 
 def pytest_runtest_setup(item):
@@ -63,6 +68,20 @@ def cheap_processes():
     """All exports verify in one process, and the project's other programs start as forks."""
     forks.Popen.prepare()
     with mock.patch.object(subprocess, "Popen", forks.Popen), mock.patch.object(exporter, "Verifier", SharedVerifier):
+        yield
+    if SharedVerifier.cache_info().currsize:
+        SharedVerifier()._stop()
+    forks.Popen.end()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def cheap_configs():
+    if find_spec("hydra") is None:  # As on many GPU machines.
+        yield
+        return
+    from tests.cached_hydra import configs_cached
+
+    with configs_cached():
         yield
 
 

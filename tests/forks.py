@@ -54,6 +54,13 @@ class Popen(NewProcess):
         """To be called before any test changes the environment."""
         Popen._environment = dict(os.environ)
 
+    @classmethod
+    def end(cls):
+        if Popen._server is not None:
+            Popen._server.close()
+            with Popen._process:
+                Popen._process.kill()
+
     def _execute_child(self, *arguments):
         command, _, before_start, _, more_files, folder, environment = arguments[:7]
         pipes, is_own_session = arguments[10:16], arguments[21]
@@ -193,7 +200,6 @@ def _become(words, folder, environment, is_own_session):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
-    subprocess.Popen = Popen
     # What these libraries do when they are imported.
     rank_zero.rank_zero_only.rank = rank_zero._get_rank() or 0
     np.random.seed()
@@ -216,6 +222,7 @@ def _become(words, folder, environment, is_own_session):
 
 def main():
     Popen.prepare()
+    subprocess.Popen = Popen
     gc.disable()
     for name in LIBRARIES:
         with suppress(ImportError):  # The other environments lack some.

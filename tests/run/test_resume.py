@@ -20,6 +20,11 @@ from tests.run.runs import TRAIN, Run, assert_same_bits, names_in
 STAGED = ["+unfreeze.encoder.pattern=encoder.embeddings.*", "+unfreeze.encoder.epoch=1"]
 
 
+@pytest.fixture
+def quick(quick):
+    return [*quick, "baselines=false"]
+
+
 @pytest.mark.parametrize(
     "more",
     [[], ["trainer.accumulate_grad_batches=3", "data.batch_size=11", "model.unpad=false", *STAGED]],
@@ -63,7 +68,7 @@ def test_stopped_again_and_again_it_ends_with_the_same_bits(command, quick, monk
 
 @pytest.mark.parametrize("more", [[], ["+trainer.check_val_every_n_epoch=null"]], ids=["by epoch", "across epochs"])
 def test_a_resume_skips_no_validation_within_an_epoch(command, quick, monkeypatch, more):
-    arguments = [*quick, *more, DISTURB, "+trainer.val_check_interval=3", "baselines=false", "resume=true"]
+    arguments = [*quick, *more, DISTURB, "+trainer.val_check_interval=3", "resume=true"]
     unbroken = command(*arguments, into="unbroken")
     monkeypatch.setenv("DISTURB", "crash 4")
     with pytest.raises(Crash):
@@ -115,7 +120,7 @@ def test_a_damaged_or_newer_checkpoint_is_named(command, quick):
 
 
 def test_a_damaged_best_checkpoint_is_named_before_training(command, quick):
-    run = command(*quick, "trainer.max_epochs=1", "baselines=false")
+    run = command(*quick, "trainer.max_epochs=1")
     path = run.folder / "checkpoints" / "best.ckpt"
     whole = path.read_bytes()
     weights = run.weights("best")["model.head.weight"].numpy().tobytes()
@@ -126,7 +131,7 @@ def test_a_damaged_best_checkpoint_is_named_before_training(command, quick):
         assert run.files() == before
 
     path.unlink()
-    resumed = command(*quick, "trainer.max_epochs=1", "baselines=false", "resume=true")
+    resumed = command(*quick, "trainer.max_epochs=1", "resume=true")
     assert "are lost" not in resumed.output and resumed.result["training"]["best_step"] == 8
     assert resumed.weights("best")["model.head.weight"].numpy().tobytes() == weights
 
@@ -134,7 +139,7 @@ def test_a_damaged_best_checkpoint_is_named_before_training(command, quick):
 @pytest.mark.slow
 def test_a_run_goes_on_without_earlier_best_weights_and_says_so(command, quick):
     # At this rate every validation ties, so the first stays the best.
-    arguments = [*quick, "optimizer.lr=1e-30", "baselines=false", "resume=true"]
+    arguments = [*quick, "optimizer.lr=1e-30", "resume=true"]
     folder = command(*arguments, "export.formats=[torchscript]").folder
     (folder / "checkpoints" / "best.ckpt").unlink()
     assert "best.ckpt is missing" in command(*arguments, status=2).output

@@ -20,7 +20,7 @@ TEXTS = [text for text, _ in tiny.review_rows(60, seed=4)]
 
 
 @pytest.mark.slow
-def test_every_format_of_one_run(quick, tmp_path, monkeypatch):
+def test_every_format_of_one_run(quick, tmp_path, monkeypatch, fresh_processes):
     """One test, so that the run is made once however the tests are shared out."""
     settings = [
         "export.formats=[torchscript,onnx_int8,huggingface]",

@@ -37,9 +37,9 @@ def resumed_run(command, arguments_for, monkeypatch):
 
     def run(kind, task, score, baselines, heading):
         arguments = [*arguments_for(kind), DISTURB, "resume=true"]
-        unbroken = command(*arguments, into="unbroken")
+        unbroken = command(*arguments, "baselines=false", into="unbroken")
         monkeypatch.setenv("DISTURB", f"SIGTERM {unbroken.result['training']['steps'] - 4}")
-        command(*arguments, status=128 + signal.SIGTERM)
+        command(*arguments, "baselines=false", status=128 + signal.SIGTERM)
         monkeypatch.delenv("DISTURB")
         done = command(*arguments, "export.formats=[torchscript]")
 
