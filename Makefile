@@ -1,14 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+# 0 runs the tests in pytest's own process.
+WORKERS ?= 2
+PYTEST = -m pytest -q -n $(WORKERS) --dist worksteal
+# uv links each package from one cache into all environments. It is given the index that pip is set to, if any.
+PIP_INDEX = $$($(BIN)/pip config list | sed -n "s/.*\.index-url='\(.*\)'/--default-index=\1/p" | head -n 1)
+INSTALL = $(BIN)/uv pip install --quiet --python $(@D) $(PIP_INDEX)
 OLDEST_TORCH := 2.11.0
 OLDEST_TRANSFORMERS := 5.17.0
 OTHER_TORCH_VERSIONS := $(OLDEST_TORCH) 2.16.0
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 # Only these files, as the others import packages that a GPU machine may lack.
 GPU_TESTS = -m pytest -q -m gpu --simulated-device $(shell grep -rl --include='*.py' 'mark\.gpu' tests)
-PRINT_PACKAGES := import site; print(site.getsitepackages()[0])
-PRINT_BORROWING := import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")
 
 .PHONY: train test test-slow test-clients test-projects test-torch-versions test-device test-oldest check-gpu lint environments zoo
 .SECONDARY:
@@ -19,26 +22,27 @@ train: .venv/installed-train
 	$(BIN)/python train.py +experiment=bert_reviews $(ARGS)
 
 test: .venv/installed-all
-	$(BIN)/pytest -q -n 2 -m "not slow"
+	$(BIN)/python $(PYTEST) -m "not slow"
 
 # Several processes, ONNX and .pt2 exports, kills, and the built wheel.
 test-slow: .venv/installed-all
-	$(BIN)/pytest -q -n 2 -m slow
+	$(BIN)/python $(PYTEST) -m slow
 
 test-clients: .venv/installed-all
 	PYTHON=$(BIN)/python tests/clients/run.sh
 
 # The callbacks in public Lightning projects.
 test-projects: .venv-projects/installed
-	.venv-projects/bin/python -m pytest -q -n 2 tests/projects
+	.venv-projects/bin/python $(PYTEST) tests/projects
 
 zoo: .venv-projects/installed
 	.venv-projects/bin/python benchmarks/export_zoo.py $(ARGS)
 
 test-torch-versions: $(OTHER_TORCH_VERSIONS:%=test-torch-%)
 
+test-torch-$(OLDEST_TORCH): ONLY = -k "not onnx"
 test-torch-%: .venv-torch-%/installed
-	.venv-torch-$*/bin/pytest -q -n 2 tests/torchscript tests/export -m "not slow" -k "not onnx and not pt2"
+	.venv-torch-$*/bin/python $(PYTEST) tests/export/check_routes.py tests/torchscript -m "not slow" $(ONLY)
 
 test-device: .venv/installed-all
 	$(BIN)/python $(GPU_TESTS)
@@ -56,33 +60,36 @@ lint: .venv/installed-all
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# In turn, because each editable install writes into this folder.
-environments: .venv-torch-$(OLDEST_TORCH)/installed .venv/installed-all
-	$(MAKE) .venv-projects/installed $(OTHER_TORCH_VERSIONS:%=.venv-torch-%/installed)
+environments: .venv/installed-all .venv-projects/installed $(OTHER_TORCH_VERSIONS:%=.venv-torch-%/installed)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/installed-train: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[text,files,samples]"
+$(BIN)/uv: | $(BIN)/python
+	$(BIN)/pip install --quiet --constraint constraints.txt uv
+
+.venv/installed-train: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) --compile-bytecode --constraint constraints.txt --editable ".[text,files,samples]"
 	touch $@
 
-.venv/installed-all: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[text,tabular,files,onnx,lora,tensorboard,wandb,mlflow,sweeps,samples,dev]"
+.venv/installed-all: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) --compile-bytecode --constraint constraints.txt \
+		--editable ".[text,tabular,files,onnx,lora,tensorboard,wandb,mlflow,sweeps,samples,dev]"
 	touch $@ .venv/installed-train
 
-# It borrows what .venv has, so that there is no second torch.
-.venv-projects/installed: tests/projects/requirements.txt .venv/installed-all
-	$(BIN)/python -m venv --clear $(@D)
-	$(BIN)/python -c '$(PRINT_BORROWING)' > "$$($(@D)/bin/python -c '$(PRINT_PACKAGES)')/borrowed.pth"
-	$(@D)/bin/pip install --quiet --no-compile --constraint constraints.txt --requirement $<
+.venv-projects/installed: tests/projects/requirements.txt pyproject.toml constraints.txt | $(BIN)/uv
+	$(PYTHON) -m venv --clear --without-pip $(@D)
+	$(INSTALL) --constraint constraints.txt --requirement $< --editable ".[text,onnx,dev]"
 	touch $@
 
-# These have no Hydra, like many GPU machines.
+# Like many GPU machines, these have no Hydra, and the oldest has no ONNX.
+.venv-torch-%/installed: EXTRAS = text,onnx
+.venv-torch-$(OLDEST_TORCH)/installed: EXTRAS = text
 .venv-torch-$(OLDEST_TORCH)/installed: ALSO = transformers==$(OLDEST_TRANSFORMERS) accelerate
-.venv-torch-%/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(@D)
+.venv-torch-%/installed: pyproject.toml constraints.txt | $(BIN)/uv
+	$(PYTHON) -m venv --clear --without-pip $(@D)
 	grep -Ev '^(torch$(if $(ALSO),|transformers))==' constraints.txt > $(@D)/constraints.txt
-	$(@D)/bin/pip install --quiet --no-compile --constraint $(@D)/constraints.txt torch==$* $(ALSO) pytest pytest-xdist hypothesis --editable ".[text]"
-	$(@D)/bin/pip uninstall --quiet --yes hydra-core omegaconf
+	$(INSTALL) --constraint $(@D)/constraints.txt \
+		torch==$* $(ALSO) pytest pytest-xdist hypothesis --editable ".[$(EXTRAS)]"
+	$(BIN)/uv pip uninstall --quiet --python $(@D) hydra-core omegaconf
 	touch $@

@@ -1,0 +1,47 @@
+"""A case for each route, which `make test-torch-versions` runs. The file's name keeps a plain `pytest` from it."""
+
+import pytest
+
+from lightning_finetune import export_model, load_torchscript
+from lightning_finetune.export.search import ROUTES
+from tests.export import models
+from tests.export.models import assert_agrees, other_series, other_tokens, series, tokens
+
+SERIES, TEXT = (series, other_series), (lambda: tokens(4), other_tokens)
+CASES = {
+    ".pt": {
+        "script": (models.Branch, SERIES),
+        "trace with scripted parts": (models.LoopInChild, SERIES),
+        "trace": (models.Packed, TEXT),
+        "trace with dynamic numbers": (models.SizesAsNumbers, SERIES),
+        "script with traced parts": (models.BranchAroundPython, SERIES),
+    },
+    ".pt2": {
+        "torch.export": (models.Plain, SERIES),
+        "torch.export with rewrites": (models.Packed, TEXT),
+        "torch.export from size 1": (models.SizesAsNumbers, SERIES),
+    },
+}
+CASES[".onnx"] = CASES[".pt2"] | {
+    "script": (models.Branch, SERIES),
+    "trace": (models.Plain, SERIES),
+}
+
+
+@pytest.mark.parametrize(("suffix", "name"), [(suffix, route.name) for suffix in ROUTES for route in ROUTES[suffix]])
+def test_a_route_alone_writes_a_file_that_is_right_on_other_inputs(suffix, name, path, monkeypatch):
+    build, (example, others) = CASES[suffix][name]
+    model = source = build()
+    if (suffix, name) == (".onnx", "script"):  # It takes archives only.
+        export_model(model, path, example())
+        source = load_torchscript(path)
+    monkeypatch.setitem(ROUTES, suffix, [route for route in ROUTES[suffix] if route.name == name])
+    assert export_model(source, path.with_suffix(suffix), example()).route == name
+    assert_agrees(path.with_suffix(suffix), model, others())
+
+
+@pytest.mark.parametrize("suffix", ROUTES)
+def test_bert_finds_a_route(suffix, path):
+    model = models.tiny_bert()
+    export_model(model, path.with_suffix(suffix), tokens(4))
+    assert_agrees(path.with_suffix(suffix), model, other_tokens())
