@@ -49,8 +49,9 @@ def own_words(message: str) -> str:
 
 def _is_plain(part: str, literals: set[str]) -> bool:
     """Whether it is made of counts and scores, with at most two short texts of ours between them."""
-    short = {"", *literals}
-    return all(any(piece.removeprefix(first) in short for first in short) for piece in _COUNT_OR_SCORE.split(part))
+    short, pieces = {"", *literals}, _COUNT_OR_SCORE.split(part)
+    is_a_list_of_numbers = not all(re.search("[a-z]", piece) for piece in pieces[1:-1])
+    return not is_a_list_of_numbers and all(any(piece.removeprefix(one) in short for one in short) for piece in pieces)
 
 
 @cache

@@ -74,6 +74,9 @@ def test_no_output_of_a_sweep_a_resume_or_an_evaluation_holds_what_was_planted(c
     out = tmp_path / "out"
     command("-m", *job, f"+callbacks.notify.token={SECRET}5", "export.formats=[]", "seed=0,-1", into="out", status=2)
     assert holders(out, SECRET) == set() and {"sweep.html", "multirun.yaml"} <= holders(out, "notify.token")
+    as_an_earlier_release_stored_it = torch.load(last := out / "0/checkpoints/last.ckpt", weights_only=True)
+    as_an_earlier_release_stored_it["lightning_finetune"]["settings"]["callbacks.notify.channel"] = "in clear"
+    torch.save(as_an_earlier_release_stored_it, last)
     formats = "export.formats=[torchscript,onnx_int8,huggingface]"
     run = command(*job, f"+callbacks.notify.token={SECRET}6", formats, "resume=true", into="out/0")
     new = tiny.write_csv(tmp_path / "new.csv", [(f"очень вкусный чай {ROW} {text}", label) for text, label in rows])
@@ -190,7 +193,9 @@ def test_settings_lose_their_secrets_and_nothing_else():
     assert without_credentials(plain) == plain
 
 
-@pytest.mark.parametrize("row", ["'the model is good'", "the model is good", "4111111111111111", "age=34, income=5"])
+@pytest.mark.parametrize(
+    "row", ["'the model is good'", "the model is good", "4111111111111111", "555 123 456", "age=34"]
+)
 def test_a_stored_message_keeps_our_words_and_counts_and_nothing_that_was_filled_in(row):
     ours = "1,976 of 2,000 texts are truncated to 256 tokens, so the model never sees their ends."
     assert own_words(f"The score has no interval. {row}") == "The score has no interval..."
