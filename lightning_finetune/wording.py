@@ -1,8 +1,35 @@
-"""Pieces of messages."""
+"""Pieces of messages. A message shows what a file holds only in quotes, by `!r` or `listing`."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+# Up to an opening quote or the end of the line, or through the name of another library's error.
+_BEFORE_ANY_ROW = re.compile(
+    r""".*?(?:(?<!\w)(?=b?['"])|(?=\n)|\Z|\b(?!(?:Config|Data|Export|FineTune|Gradient)Error)[A-Z]\w*[a-z]: )"""
+)
 
 
 def listing(names: Sequence[str], most: int = 6) -> str:
     shown = ", ".join(repr(name[:40]) for name in names[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+def cut_before_rows(message: str) -> str:
+    """All of the rest goes, since a quote that was cut short has no end."""
+    start = _BEFORE_ANY_ROW.match(message)
+    assert start is not None
+    return message if start[0] == message else f"{start[0].rstrip()} [...]"
+
+
+def quoting_no_row(result: Mapping[str, Any]) -> dict[str, Any]:
+    """A result as result.json holds it. The terminal and the report have its messages whole."""
+    stored = dict(result)
+    if "warnings" in stored:
+        stored["warnings"] = list(map(cut_before_rows, stored["warnings"]))
+    if "export" in stored:
+        stored["export"] = {
+            name: entry | {"error": cut_before_rows(entry["error"])} if "error" in entry else entry
+            for name, entry in stored["export"].items()
+        }
+    return stored

@@ -14,10 +14,10 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 from lightning_finetune import FineTuneWarning, Predictor, export_model, load_torchscript
-from lightning_finetune.own_words import own_words
 from lightning_finetune.run.credentials import without_credentials
 from lightning_finetune.torchscript import access
 from lightning_finetune.torchscript.capture import script_afresh
+from lightning_finetune.wording import cut_before_rows
 from tests import tiny
 
 SECRET, ROW = "madeupsecret", "madeuprow"
@@ -55,7 +55,7 @@ class Notifier(Callback):
         assert token.startswith(SECRET) and channel.startswith(SECRET) and headers["Authorization"].startswith(SECRET)
 
     def on_test_end(self, trainer, module):
-        warnings.warn(f"A new message with {trainer.datamodule.describe(0)}", FineTuneWarning, stacklevel=1)
+        warnings.warn(f"A new message with {trainer.datamodule.describe(0)!r}", FineTuneWarning, stacklevel=1)
 
 
 def test_no_output_of_a_sweep_a_resume_or_an_evaluation_holds_what_was_planted(command, bert, tmp_path, monkeypatch):
@@ -194,9 +194,15 @@ def test_settings_lose_their_secrets_and_nothing_else():
 
 
 @pytest.mark.parametrize(
-    "row", ["'the model is good'", "the model is good", "4111111111111111", "555 123 456", "age=34"]
+    ("message", "stored"),
+    [
+        ("2 of 9 texts exceed the model's length: raise it.", "2 of 9 texts exceed the model's length: raise it."),
+        (f"Rows repeat, such as {ROW!r:.6}. Remove them.", "Rows repeat, such as [...]"),
+        (f"It starts with {ROW.encode()!r}.", "It starts with [...]"),
+        (f"""The word "it's" is {ROW!r}""", "The word [...]"),
+        (f"The baseline is left out. InvalidArgument: {ROW}", "The baseline is left out. InvalidArgument: [...]"),
+        (f"ExportError: No route holds.\n  trace: {ROW}", "ExportError: No route holds. [...]"),
+    ],
 )
-def test_a_stored_message_keeps_our_words_and_counts_and_nothing_that_was_filled_in(row):
-    ours = "1,976 of 2,000 texts are truncated to 256 tokens, so the model never sees their ends."
-    assert own_words(f"The score has no interval. {row}") == "The score has no interval..."
-    assert own_words(f"{ours} Raise data.max_length, if the model allows it.").startswith(ours)
+def test_a_stored_message_ends_where_a_row_may_begin(message, stored):
+    assert cut_before_rows(message) == stored

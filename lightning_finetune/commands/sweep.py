@@ -18,10 +18,10 @@ from lightning_finetune import console
 from lightning_finetune.atomic import write_text
 from lightning_finetune.commands.arguments import key_of
 from lightning_finetune.errors import ConfigError
-from lightning_finetune.own_words import own_words
 from lightning_finetune.report.sweep import Job, comparison_lines, write_comparison
 from lightning_finetune.run.cluster import find_cluster_task
 from lightning_finetune.run.credentials import Credentials
+from lightning_finetune.wording import cut_before_rows
 
 PAGE = "sweep.html"
 
@@ -160,6 +160,6 @@ def compare(jobs: list[Job]) -> None:
     if any(job.summary for job in jobs):
         page = Path(jobs[0].sweep_folder) / PAGE
         with console.warning_if_it_fails(f"{page} is not written"):
-            write_comparison(page, [job._replace(message=own_words(job.message)) for job in jobs])
+            write_comparison(page, [job._replace(message=cut_before_rows(job.message)) for job in jobs])
             lines += f"\n\nCompared  {page}"
     console.show(lines)

@@ -19,7 +19,7 @@ def model_name(model: Mapping[str, Any]) -> str:
     if not isinstance(name, str):
         return str(model["_target_"]).rpartition(".")[2]
     path = Path(name)
-    if not path.exists():
+    if not (path.exists() or path.is_absolute()):
         return name
     parts = path.resolve().parts
     # These say nothing by themselves.

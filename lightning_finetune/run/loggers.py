@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from lightning.pytorch.loggers import Logger, MLFlowLogger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.loggers.logger import DummyLogger
@@ -99,10 +98,19 @@ def logging_to(logger: Logger | None, settings: Settings) -> Iterator[None]:
             _Fuse().guard(logger.experiment.finish)(exit_code=int(failed))
 
 
+@contextmanager
+def _command_line_censored(settings: Settings) -> Iterator[None]:
+    """W&B records it as it starts."""
+    arguments, sys.argv = sys.argv, Credentials(settings).hidden_in(sys.argv)
+    try:
+        yield
+    finally:
+        sys.argv = arguments
+
+
 def _start(logger: Logger, settings: Settings) -> Callable[[str], None]:
     """Returns the call that ends its run. Lightning would report success before the export has even begun."""
-    # W&B records the command line as it starts.
-    with _starting(), mock.patch.object(sys, "argv", Credentials(settings).hidden_in(sys.argv)):
+    with _starting(), _command_line_censored(settings):
         if isinstance(logger, WandbLogger):
             Path(logger.save_dir or ".").mkdir(parents=True, exist_ok=True)
         logger.log_hyperparams(_as_parameters(without_credentials(settings)))

@@ -7,12 +7,12 @@ from typing import Any
 
 from lightning_finetune.atomic import write_text
 from lightning_finetune.data.task import TaskData
-from lightning_finetune.own_words import quoting_no_row
 from lightning_finetune.report.markup import thinned
 from lightning_finetune.run.delivery import earlier_exports
 from lightning_finetune.run.exports import RunExport
 from lightning_finetune.run.output import OutputFolder
 from lightning_finetune.run.training import Training
+from lightning_finetune.wording import quoting_no_row
 
 _FORMAT_VERSION = 1
 

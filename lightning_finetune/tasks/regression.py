@@ -88,8 +88,8 @@ class Regression(Task):
         extreme = targets[squares.argmax()]
         if len(targets) >= 50 and squares[targets == extreme].sum() > 0.9 * squares.sum() and len(set(targets)) > 2:
             warnings.warn(
-                f"{column} has the value {extreme:g}, which is so far from the others that it decides the loss and the "
-                "scores. If it marks a missing value or is a slip, leave that cell blank.",
+                f"{column} has the value '{extreme:g}', which is so far from the others that it decides the loss and "
+                "the scores. If it marks a missing value or is a slip, leave that cell blank.",
                 FineTuneWarning,
                 stacklevel=2,
             )

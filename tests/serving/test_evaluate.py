@@ -112,10 +112,10 @@ def test_unknown_labels_count_as_mistakes_and_other_spellings_do_not(classifier,
     rows, model = tiny.review_rows(40, seed=2), Predictor(classifier.folder / "model")
     plain = model.evaluate(tiny.write_csv(tmp_path / "plain.csv", rows))
     changed = [*((text, label.upper()) for text, label in rows), ("the tea", "so-so"), ("the box", "so-so")]
-    with pytest.warns(FineTuneWarning, match=r"'so-so' \(2\)"):
+    with pytest.warns(FineTuneWarning, match=r"'so-so' \(2\).*counts as a mistake"):
         result = model.evaluate(tiny.write_csv(tmp_path / "changed.csv", changed), tmp_path / "scores")
     assert result["test"]["accuracy"] == pytest.approx(plain["test"]["accuracy"] * 40 / 42)
-    assert result["data"]["unknown_labels"] == {"so-so": 2} and "counts as a mistake" in result["warnings"][-1]
+    assert result["data"]["unknown_labels"] == {"so-so": 2} and "so-so" not in str(result["warnings"])
     with pytest.raises(DataError, match="mostly has labels that the model does not know"):
         model.evaluate(tiny.write_csv(tmp_path / "other.csv", [(text, f"{label}ish") for text, label in rows]))
 
