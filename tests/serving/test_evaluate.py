@@ -61,6 +61,19 @@ def test_a_folder_of_the_first_release_is_scored(name, file):
         assert result["test"]["auc"] == pytest.approx(metrics.roc_auc_score(truth, chances), abs=0.005)
 
 
+@pytest.mark.parametrize("file", ["label_lists.csv", "prices.csv", "tags.conll"])
+def test_a_folder_with_no_label_style_is_scored(file):
+    release = RELEASE.with_name("c256e4d")
+    finished = release / Path(file).stem / "finished"
+    result, run = (
+        Predictor(finished / "model").evaluate(release / file),
+        json.loads((finished / "result.json").read_text()),
+    )
+    assert list(result["test"]) == list(run["test"]) and not result["warnings"]
+    facts = [key for key in ("rows_read", "classes", "numbers") if key in run["data"]]
+    assert [result["data"][key] for key in facts] == [run["data"][key] for key in facts]
+
+
 def test_a_first_release_folder_reads_ratings_as_its_run_did(tmp_path):
     run = Path(shutil.copytree(RELEASE / "table/finished", tmp_path / "run"))
     expected = Predictor(run / "model").evaluate(RELEASE / "orders.csv")["test"]
