@@ -182,7 +182,7 @@ def read_and_settle(
         labels[split] = file.labels(task, own)
         if (found := task.names_of(labels[split].names)) is None:
             continue
-        if names and not found:
+        if names and not found and not old_run():
             raise DataError(f"{file.column(own)} gives no row a label, so there is nothing to score. Label its rows.")
         names = list(dict.fromkeys([*(names or ()), *found]))
     return Settled(files, labels, task, style)

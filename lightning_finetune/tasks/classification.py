@@ -56,7 +56,7 @@ class Classification(Task):
 
     @classmethod
     def style_of(cls, column: LabelColumn) -> Style:
-        return column.style.filled(unlabelled=unlabelled_marks(column), has_codes=has_codes(column))
+        return column.style.filled(unlabelled=unlabelled_marks(column, are_classes=True), has_codes=has_codes(column))
 
     @classmethod
     def settle(cls, column: LabelColumn) -> Mapping[str, str]:

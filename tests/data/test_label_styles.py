@@ -124,7 +124,7 @@ def test_labels_that_are_all_in_two_forms_leave_doubt():
         ([-3.5, 20, 41], "9999", "regression"),
         ([-1, 0, 1], "-99", None),
         *((["good", "bad", "fair"], mark, None) for mark in ("-1", "-", "?", "\N{EM DASH}")),
-        (["a|b", "b|a", "a"], "?", None),
+        (["a|b", "b|a", "-"], "?", None),
         (["[0, 2]", "[1]", "[]"], "[-1]", None),
         (["[O, B-a, O]", "[B-a, I-a, O]", "[O, O, B-b]"], "[O, ?, B-a]", None),
     ],
@@ -135,12 +135,13 @@ def test_a_mark_costs_its_row(labels, mark, task):
     assert "marks a missing value" in data.sources["train"].dropped[0].reason
 
 
-@pytest.mark.parametrize("labels", [[*[0, 1] * 10, -1], [-1, 0, 1, 2]])
-def test_a_minus_one_that_could_be_either_is_asked_about(labels):
-    with pytest.raises(DataError, match=r"data\.unlabelled=\[-1\]"):
+@pytest.mark.parametrize("labels", [[*[0, 1] * 10, -1], [0, 1, 2, -1], ["price", "size", "-"]])
+def test_a_mark_that_could_be_a_label_is_asked_about(labels):
+    mark = labels[-1]
+    with pytest.raises(DataError, match=rf'data\.unlabelled=\["{mark}"\]'):
         read(file_of(labels))
-    assert "-1" in read(file_of(labels), unlabelled=[]).task.labels
-    assert "-1" not in read(file_of(labels), unlabelled=[-1]).task.labels
+    assert str(mark) in read(file_of(labels), unlabelled=[]).task.labels
+    assert str(mark) not in read(file_of(labels), unlabelled=[mark]).task.labels
 
 
 def test_a_table_drops_a_mark_before_its_threshold():

@@ -42,7 +42,7 @@ def test_respelt_labels_join_their_class_with_a_warning(tmp_path):
 def test_a_minus_one_that_leaves_doubt_is_settled_by_an_argument(tmp_path):
     rows = [(text, str(at % 2) if at else "-1") for at, (text, _) in enumerate(reviews())]
     path = save(tmp_path, as_csv(rows))
-    with pytest.raises(DataError, match="is -1 in 1 of 40 rows"):
+    with pytest.raises(DataError, match="is '-1' in 1 of 40 rows"):
         read(path)
     assert read(path, unlabelled=[-1]) == (rows[1:], [2]) and read(path, unlabelled=[]) == (rows, [])
 
