@@ -15,8 +15,8 @@ def test_a_resumed_run_keeps_no_scores_of_weights_that_were_replaced(
     best = BestWeights(folder, chooses=True)
     last = {"global_step": 6, "callbacks": {best.state_key: {"step": recorded, "scores": {"loss": 0.5}}}}
     folder.last_checkpoint.parent.mkdir()
-    torch.save(last | {"lightning_finetune": {}}, folder.last_checkpoint)
-    torch.save({"global_step": stored, "lightning_finetune": {}}, folder.best_checkpoint)
+    torch.save(last | {"data_fingerprint": ""}, folder.last_checkpoint)
+    torch.save({"global_step": stored, "data_fingerprint": ""}, folder.best_checkpoint)
     best.on_load_checkpoint(None, None, last)
     best.load_state_dict(last["callbacks"][best.state_key])
     assert (best.step, bool(best.scores)) == (expected, expected is not None)
