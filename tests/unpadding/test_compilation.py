@@ -187,7 +187,7 @@ class TwoCalls(nn.Module):
         self.encoder, self.events = stock_and_unpadded("bert", "AutoModel", num_hidden_layers=1)[1], events
 
     def forward(self, rows):
-        first, second = (self.encoder(**batch_of()).last_hidden_state.mean() for _ in range(2))
+        first, second = (self.encoder(**batch_of()).last_hidden_state[:, 0].mean() for _ in range(2))
         self.events.append("both are used")
         return rows[:, :2] * first * second
 
