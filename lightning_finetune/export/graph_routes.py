@@ -1,8 +1,8 @@
 """Capturing with torch.export, and the ways to a .pt2 file."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +65,20 @@ def _watched(job: Job, inputs: Inputs) -> FormulaWatch:
     return FormulaWatch()
 
 
+@cache
+def _start_autograd() -> None:
+    """torch.export registers a made-up GPU where there is none.
+
+    If autograd first ran after that, it would start a thread for it, and no process forked later could train.
+    """
+    if not torch.accelerator.is_available():
+        with torch.inference_mode(False), torch.enable_grad(), suppress(RuntimeError):  # This may be such a fork.
+            number = torch.zeros((), device="cpu", requires_grad=True)
+            torch.autograd.grad(number + 1, number)
+
+
 def _program(job: Job, probe: Probe, *, rewrite: bool) -> Any:
+    _start_autograd()
     model = job.fresh_model()
     with ExitStack() as stack:
         stack.enter_context(recurrent_lengths_left_open())
