@@ -191,15 +191,10 @@ def _doubt_of_blanks(column: LabelColumn, finding: str) -> DataError:
     )
 
 
-def _flag(cell: str) -> str | None:
-    flag = flag_of(cell)
-    return flag if flag in (YES, NO, BLANK) or not old_run() else None
-
-
 def _flags(cells: LabelCells, values: list[str]) -> list[str]:
     flags = []
     for at, name in zip(cells.places, cells.names, strict=True):
-        if (flag := _flag(values[at])) is None:
+        if (flag := flag_of(values[at])) is None:
             raise ValueError(f"{name} is {values[at].strip()!r:.40}, and not 0 or 1")
         flags.append(flag)
     return flags
@@ -212,7 +207,7 @@ def label_cells(
     names = [columns[at] for at in places]
     if len(places) == 1:
         return LabelCells(places, names), task
-    rows = [[_flag(row.values[at]) for at in places] for row in sample if not row.problem]
+    rows = [[flag_of(row.values[at]) for at in places] for row in sample if not row.problem]
     are_flags = 2 * sum(row.count(None) for row in rows) < len(rows) / 2
     if not are_flags or (task and not issubclass(task, Classification | MultiLabel)):
         raise ConfigError(
@@ -231,7 +226,7 @@ def find_flags(table: Table, other_than: Collection[int]) -> list[int]:
     for column in profile(table, other_than):
         if column.words & _NO_FLAG_WORDS or not any(column.cells) or len(set(column.cells)) > 6:
             continue
-        flags = list(map(_flag, column.cells))
+        flags = list(map(flag_of, column.cells))
         # A few other values are slips. A column of gaps alone says nothing.
         if flags.count(None) <= 0.05 * len(flags) and (YES in flags or NO in flags or old_run()):
             places.append(column.at)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from lightning_finetune.cells import is_number, to_cell
+from lightning_finetune.old_runs import old_run
 
 # The first of these that a column uses is its separator. The loose ones are also common within a class's name.
 SEPARATORS = ("|", ";", "\uff1b", "\n", "\t", ",", "\uff0c", "\u3001")
@@ -45,7 +46,7 @@ def items_of(cell: str) -> list[str] | None:
 
 def _printed_items(content: str) -> list[str] | None:
     # numpy puts no commas between its items.
-    if "," not in content and all(is_number(item) or item == "nan" for item in content.split()):
+    if "," not in content and all(is_number(item) or (item == "nan" and not old_run()) for item in content.split()):
         return content.split()
     items, at = [], 0
     while at < len(content):

@@ -6,6 +6,7 @@ from collections import Counter
 
 from lightning_finetune.cells import is_missing, is_number, normalize_label
 from lightning_finetune.errors import DataError
+from lightning_finetune.old_runs import old_run
 from lightning_finetune.tasks.base import LabelColumn
 from lightning_finetune.tasks.classes import words_in
 
@@ -29,9 +30,9 @@ _FLAG_OF_WORD = {
 
 def flag_of(cell: str) -> str | None:
     """YES, NO, one of the few spellings of a gap, or None for any other cell."""
-    if (flag := _FLAG_OF_WORD.get(cell)) is not None:
-        return flag
-    return _FLAG_OF_WORD.get(normalize_label(cell).lower(), "nan" if is_missing(cell) else None)
+    if (flag := _FLAG_OF_WORD.get(cell)) is None:
+        flag = _FLAG_OF_WORD.get(normalize_label(cell).lower(), "nan" if is_missing(cell) else None)
+    return flag if flag in (YES, NO, BLANK) or not old_run() else None
 
 
 def unlabelled_marks(column: LabelColumn, *, are_classes: bool = False) -> list[str]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from lightning_finetune.cells import is_missing, is_number, normalize_label
 from lightning_finetune.errors import DataError, FineTuneWarning
+from lightning_finetune.old_runs import old_run
 from lightning_finetune.tasks import classes, lists
 from lightning_finetune.tasks.base import Estimator, LabelColumn, Objection, Prediction, Task
 from lightning_finetune.tasks.linear import classifiers_per_label
@@ -228,6 +229,8 @@ def _rows_of(column: LabelColumn) -> dict[str, tuple[list[str], list[str]]]:
         return {cell: _row_of(cell) for cell in column.counts}
     is_known, style = knows(column.style), column.style
     rows = {cell: _items(cell, None if is_known(cell) else style.separator) for cell in column.counts}
+    if old_run():
+        rows = {cell: list(filter(str.strip, items)) for cell, items in rows.items()}
     if not _are_vectors(rows.values(), len(style.names or ())):
         if not style.names:
             _refuse_rows_of_numbers(list(rows.values()), column)
