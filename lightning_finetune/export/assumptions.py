@@ -1,6 +1,7 @@
 """torch.export records what it has assumed of the sizes. Each assumption is tried, or else the file checks it."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -59,7 +60,9 @@ def probe_beyond_assumptions(job: Job, program: Any, captured_on: Probe, *, file
     _require_open_axes(job, program, captured_on)
     for source in dict.fromkeys(program._guards_code):
         assumption = _Assumption(source, job.signature.names)
-        limits = [limit for axis in job.probes.sizes.axes for limit in _cross(job, assumption, axis, file_checks_all)]
+        # The model's own limits show by their number, also in a test for one size, which no search would come upon.
+        limits: list[Limit | None] = [each for each in job.probes.untried if re.search(rf"\b{each.number}\b", source)]
+        limits += [limit for axis in job.probes.sizes.axes for limit in _cross(job, assumption, axis, file_checks_all)]
         if limits and not assumption.exceptions(job.probes.all):
             job.untried_assumptions[source] = next(filter(None, limits), None)
 
@@ -76,8 +79,7 @@ def _cross(job: Job, assumption: _Assumption, axis: Axis, file_checks_all: bool)
         return []
     is_reached = job.probes.sizes.reach(axis, [size, size + 1])
     # Operators set single sizes apart, such as the one at which a slice is its whole tensor, and work alike at them.
-    is_operators_own = holds(2 * size) and not job.probes.untried
-    if is_operators_own and not file_checks_all:
+    if holds(2 * size) and not file_checks_all:
         return []
     return [None if is_reached else Limit(size - 1)]
 

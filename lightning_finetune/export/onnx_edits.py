@@ -12,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from lightning_finetune.export.diagnosis import RouteError
 
-_OPERATORS = {
+_OPERATORS: dict[type, str] = {
     **{ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Div: "Div", ast.Pow: "Pow", ast.USub: "Neg"},
     **{ast.Lt: "Less", ast.LtE: "LessOrEqual", ast.Gt: "Greater", ast.GtE: "GreaterOrEqual", ast.Eq: "Equal"},
     **{ast.And: "And", ast.Or: "Or", ast.Not: "Not"},

@@ -95,7 +95,7 @@ class SizeGuards:
 
     def _allowed(self, read: Read, at: int) -> Any:
         """The one side of a branch, or the highest value of a number, that the file may take. None for any."""
-        tried = {read.value, *self._tried[read.site, at]}
+        tried: set[Any] = {read.value, *self._tried[read.site, at]}
         if read.is_branch:
             return read.value if len(tried) == 1 else None
         # Python goes on with a number unseen, so any large number in reach of its code may be a limit.

@@ -85,7 +85,8 @@ class StepSettings:
         calls = self.example, self._with_sizes(self._other)
         with undisturbed(), suppress(ExportError):
             copies = Copies(model, whole_tensors)
-            if difference(*(answer(copies, call, "") for call in calls))[0] == 0:
+            last, earlier = (answer(copies, call, "") for call in calls)
+            if difference(last, earlier)[0] == 0:
                 return None
         baked, other = (Signature.of(model, call).constants for call in calls)
         changed = ", ".join(constant for constant in baked if constant not in other)

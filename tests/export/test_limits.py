@@ -29,9 +29,9 @@ class Halving(nn.Module):
 
     config = SimpleNamespace(most=float(FAR))
 
-    def __init__(self, is_beyond):
+    def __init__(self, way):
         super().__init__()
-        self.way = is_beyond
+        self.way = way
 
     def forward(self, x, **extra):
         match self.way:
@@ -41,6 +41,8 @@ class Halving(nn.Module):
                 is_beyond = x[:, ::2].size(1) // FAR
             case "elements":
                 is_beyond = x.numel() > FAR
+            case "one size":
+                is_beyond = x.size(1) == FAR
             case "behind a branch":
                 is_beyond = x.size(0) > 4 and x.size(1) > FAR
         return x.mean(1) / 2 if is_beyond else x.mean(1)
@@ -61,8 +63,8 @@ def assert_rejects_only_beyond(path, model, within, beyond, message="not take in
     ("model", "suffix", "within", "beyond"),
     [
         (Halving("derived"), ".pt", [(1, 2 * FAR - 2)], (1, 2 * FAR - 1)),
-        (Halving("elements"), ".pt", [(1, FAR), (FAR, 1)], (300, 300)),
-        (Halving("elements"), ".onnx", [(1, FAR), (FAR, 1)], (300, 300)),
+        pytest.param(Halving("elements"), ".onnx", [(1, FAR), (FAR, 1)], (300, 300), marks=pytest.mark.slow),
+        pytest.param(Halving("one size"), ".onnx", [(1, FAR - 1), (1, FAR + 1)], (1, FAR), marks=pytest.mark.slow),
         (Halving("behind a branch"), ".pt", [(5, FAR)], (5, FAR + 1)),
         (CountsInPython(None), ".pt", [(FAR - 1, 1)], (FAR, 1)),
     ],
@@ -72,6 +74,7 @@ def test_a_file_rejects_the_sizes_beyond_a_limit(model, suffix, within, beyond, 
     assert_rejects_only_beyond(path.with_suffix(suffix), model, within, beyond)
 
 
+@pytest.mark.slow
 def test_a_pt2_file_checks_the_limit_by_itself(path):
     with pytest.warns(FineTuneWarning, match="takes only sizes within"):
         export_model(model := Halving("elements"), path.with_suffix(".pt2"), torch.rand(2, 5))

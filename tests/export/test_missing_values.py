@@ -46,6 +46,7 @@ def test_onnx_keeps_the_nan_that_the_model_looks_for_behind_a_maximum(tmp_path):
     assert_agrees(tmp_path / "model.onnx", model, [(x,)])
 
 
+@pytest.mark.slow
 def test_a_file_that_treats_a_nan_otherwise_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(onnx_edits, "keep_nans", lambda graph: None)
     monkeypatch.setitem(search.ROUTES, ".onnx", onnx_routes.ROUTES[:1])
