@@ -257,5 +257,5 @@ def _numbers_nearby(frame: FrameType, owners: list[Any]) -> list[float]:
     configs = [each for each in (*variables, *attributes.values()) if not callable(each)]
     scopes = [each if isinstance(each, dict) else getattr(each, "__dict__", {}) for each in configs]
     names = [*code.co_names, *(each for each in code.co_consts if isinstance(each, str))]
-    named = [scope.get(name) for scope in (frame.f_globals, attributes, *scopes) for name in names]
+    named: list[Any] = [scope.get(name) for scope in (frame.f_globals, attributes, *scopes) for name in names]
     return [each for each in (*code.co_consts, *named, *variables) if type(each) in (int, float) and each < 2**62]
