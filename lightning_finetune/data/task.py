@@ -283,7 +283,7 @@ class TaskData(LightningDataModule, ABC):
         self.trained_here = UNKNOWN_ROWS
         if hashes is not None:
             self.trained_here = TrainedRows.of(hashes[self.splits["train"]], repeat_by_chance=keys is None)
-        overlap = self._copies.count_overlap(given) if self._copies else 0
+        overlap = self._copies.count_overlap(self.splits if old_run() else given) if self._copies else 0
         self._facts_of_splits = {"rows_overlapping": overlap, **holding.facts()}
         if overlap and old_run():
             message = f"The splits overlap in {overlap:,} rows, which flatters the scores. A new run leaves them out."
