@@ -191,6 +191,7 @@ def test_a_copy_made_after_accelerates_prepare_is_unpadded_and_uses_its_own_weig
     from accelerate.state import AcceleratorState
 
     stock, model = stock_and_unpadded(kind=kind)
+    AcceleratorState._reset_state(reset_partial_state=True)  # transformers' Trainer leaves one behind.
     try:
         accelerator = Accelerator(mixed_precision="bf16", cpu=True)
         duplicate = copy.deepcopy(accelerator.prepare(model))
