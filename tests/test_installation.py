@@ -39,7 +39,7 @@ def test_every_public_name_resolves_and_is_in_the_manual():
 def test_the_wheel_trains_and_predicts(tmp_path):
     source = tmp_path / "source"
     for folder in ("lightning_finetune", "conf"):
-        shutil.copytree(ROOT / folder, source / folder)
+        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
     for file in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / file, source)
     run(sys.executable, "-m", "build", "--outdir", "dist", source, cwd=tmp_path)

@@ -13,7 +13,7 @@ from tests.export import models
 from tests.export.models import assert_agrees, other_series
 from tests.export.test_callback import QUIET, Own, fit, labelled_series
 
-pytestmark = [pytest.mark.usefixtures("shared_process"), pytest.mark.filterwarnings("ignore")]
+pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 class BestInTheMiddle:

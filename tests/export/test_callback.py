@@ -14,7 +14,7 @@ from tests.export import models
 from tests.export.models import assert_agrees, other_series, series, tokens
 from tests.forks import assert_ranks_pass
 
-pytestmark = [pytest.mark.usefixtures("shared_process"), pytest.mark.filterwarnings("ignore")]
+pytestmark = pytest.mark.filterwarnings("ignore")
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 

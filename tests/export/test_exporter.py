@@ -13,8 +13,6 @@ from lightning_finetune.torchscript import access
 from tests.export import models
 from tests.export.models import assert_agrees, other_series, series
 
-pytestmark = pytest.mark.usefixtures("shared_process")
-
 
 def test_one_output_is_one_tensor_and_the_file_is_in_eval_mode(path):
     model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.5))

@@ -17,8 +17,6 @@ from lightning_finetune.export.worker import load_forward
 from tests.export import models
 from tests.export.models import series
 
-pytestmark = pytest.mark.usefixtures("shared_process")
-
 
 @pytest.mark.parametrize("suffix", [".pt", ".pt2"])
 def test_torch_is_never_handed_a_path_that_windows_cannot_open(suffix, tmp_path, monkeypatch):

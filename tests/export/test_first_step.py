@@ -16,7 +16,7 @@ from tests.export import models
 from tests.export.models import assert_agrees, load, other_series, series, tokens
 from tests.export.test_callback import QUIET, NoForward, Own, fit, labelled_series
 
-pytestmark = [pytest.mark.usefixtures("shared_process"), pytest.mark.filterwarnings("ignore")]
+pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 class Generator(Own):

@@ -14,8 +14,6 @@ from lightning_finetune.torchscript.source_lines import Line
 from tests.export import models
 from tests.export.models import assert_agrees, other_series, other_tokens, series, tokens
 
-pytestmark = pytest.mark.usefixtures("shared_process")
-
 
 @pytest.fixture(params=["onnx", "pt2"])
 def path(request, tmp_path):

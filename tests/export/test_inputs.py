@@ -12,8 +12,6 @@ from lightning_finetune import ExportError, export_model
 from tests.export import models
 from tests.export.models import load, series, tokens
 
-pytestmark = pytest.mark.usefixtures("shared_process")
-
 
 class WithOptions(models.Words):
     def forward(self, input_ids, cache=None, attention_mask=None, *, scale=1.0):

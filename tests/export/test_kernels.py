@@ -10,8 +10,6 @@ from lightning_finetune import export_model
 from tests.export import models
 from tests.export.models import assert_agrees, other_tokens, tokens
 
-pytestmark = pytest.mark.usefixtures("shared_process")
-
 
 class CudaGelu(torch.nn.Module):
     def forward(self, x):

@@ -14,7 +14,7 @@ from lightning_finetune.export.assumptions import _Assumption
 from lightning_finetune.export.diagnosis import RouteError
 from tests.export.models import assert_agrees, load
 
-pytestmark = [pytest.mark.usefixtures("shared_process"), pytest.mark.filterwarnings("ignore:model")]
+pytestmark = pytest.mark.filterwarnings("ignore:model")
 
 FAR = 60_000
 

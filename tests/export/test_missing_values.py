@@ -9,8 +9,6 @@ from tests.export.models import assert_agrees
 from tests.export.test_probes import Calling
 from tests.export.test_rounding import reference_of
 
-pytestmark = pytest.mark.usefixtures("shared_process")
-
 ALL = ["NaN", "infinity", "minus infinity"]
 
 

@@ -7,7 +7,7 @@ from torch import nn
 from lightning_finetune import ExportError, export_model
 from tests.export.models import assert_agrees
 
-pytestmark = [pytest.mark.usefixtures("shared_process"), pytest.mark.filterwarnings("ignore")]
+pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 class UnderSize(nn.Module):

@@ -7,8 +7,6 @@ from torch import nn
 from lightning_finetune import ExportError, FineTuneWarning, export_model
 from tests.export.models import assert_agrees
 
-pytestmark = pytest.mark.usefixtures("shared_process")
-
 RARE = 1e5
 
 

@@ -12,8 +12,6 @@ from tests.export import models
 from tests.export.models import assert_agrees, load, series
 from tests.export.test_probes import probes_of
 
-pytestmark = pytest.mark.usefixtures("shared_process")
-
 ONNX = pytest.param(".onnx", marks=pytest.mark.slow)
 PT2 = pytest.param(".pt2", marks=pytest.mark.slow)
 

@@ -10,8 +10,6 @@ from lightning_finetune.torchscript import access
 from tests.export import models
 from tests.export.models import assert_agrees, other_series, other_tokens, series, tokens
 
-pytestmark = pytest.mark.usefixtures("shared_process")
-
 
 def assert_same_parameters(path, model):
     torch.testing.assert_close(dict(access.load(path).named_parameters()), dict(model.named_parameters()))
