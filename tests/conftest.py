@@ -22,7 +22,7 @@ os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLO
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 torch.manual_seed(0)  # For the tensors that are drawn while tests are collected.
-gc.set_threshold(50_000)
+gc.set_threshold(300_000)
 
 
 def pytest_addoption(parser):
@@ -31,6 +31,10 @@ def pytest_addoption(parser):
         action="store_true",
         help="where there is no GPU, run the tests marked gpu on a simulated device. Use it with -m gpu",
     )
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_unconfigure():
@@ -143,6 +147,12 @@ def quick(bert, reviews):
         "optimizer.lr=3e-3",
         "export.formats=[]",
     ]
+
+
+@pytest.fixture
+def bare(quick):
+    """The same run with no baselines, for the tests that read none."""
+    return [*quick, "baselines=false"]
 
 
 @pytest.fixture

@@ -32,6 +32,7 @@ print((logits.argmax(1) == labels).double().mean().item(), torch.nn.functional.c
 """
 
 
+@pytest.mark.slow
 def test_a_healthy_run_is_quiet_and_its_files_alone_give_its_scores(quick, tmp_path, fresh_processes):
     rows = tiny.review_rows(360)
     train, test = tiny.write_csv(tmp_path / "train.csv", rows[:300]), tiny.write_csv(tmp_path / "test.csv", rows[300:])
@@ -57,8 +58,8 @@ def test_a_healthy_run_is_quiet_and_its_files_alone_give_its_scores(quick, tmp_p
     ), client.stderr
 
 
-def test_the_run_trains_as_a_hand_written_loop_on_the_stock_model(command, quick, bert, reviews):
-    run = command(*quick, "model.dropout=0", "regularize.head.l2=0.05", "seed=3")
+def test_the_run_trains_as_a_hand_written_loop_on_the_stock_model(command, bare, bert, reviews):
+    run = command(*bare, "model.dropout=0", "regularize.head.l2=0.05", "seed=3")
 
     data = TextData(path=str(reviews), tokenizer=str(bert))
     data.load(seed=3)
@@ -107,10 +108,10 @@ def test_the_weights_that_validated_best_are_scored(command, quick):
 
 
 @pytest.mark.parametrize("validation", ["data.validation_path=swapped.csv", "data.validation_fraction=0"])
-def test_a_handful_of_validation_rows_or_none_leaves_the_last_weights(command, quick, validation):
+def test_a_handful_of_validation_rows_or_none_leaves_the_last_weights(command, bare, validation):
     swapped = [(text, "good" if label == "bad" else "bad") for text, label in tiny.review_rows(10, seed=1)]
     tiny.write_csv("swapped.csv", swapped)
-    arguments = [*quick, validation, "trainer.max_epochs=5", "+trainer.check_val_every_n_epoch=2", "resume=true"]
+    arguments = [*bare, validation, "trainer.max_epochs=5", "+trainer.check_val_every_n_epoch=2", "resume=true"]
     run = command(*arguments)
 
     result = run.result
@@ -120,8 +121,8 @@ def test_a_handful_of_validation_rows_or_none_leaves_the_last_weights(command, q
     assert command(*arguments).result["test"] == result["test"]
 
 
-def test_max_steps_validates_the_last_weights_and_logs(command, quick):
-    run = command(*quick, "trainer.max_steps=11")
+def test_max_steps_validates_the_last_weights_and_logs(command, bare):
+    run = command(*bare, "trainer.max_steps=11")
     assert run.result["training"]["steps"] == run.checkpoint()["global_step"] == 11
     with (run.folder / "logs" / "version_0" / "metrics.csv").open() as file:
         logged = list(csv.DictReader(file))
@@ -129,9 +130,9 @@ def test_max_steps_validates_the_last_weights_and_logs(command, quick):
     assert {"train/loss", "train/grad_norm", "test/accuracy"} <= logged[0].keys()
 
 
-def test_the_trainers_limits_shorten_the_schedule_but_not_the_test(command, quick):
-    limited = command(*quick, "+trainer.limit_train_batches=3", "+trainer.limit_test_batches=0", "data.batch_size=4")
-    whole = command(*quick, "+trainer.limit_train_batches=3", "data.batch_size=4", into="whole")
+def test_the_trainers_limits_shorten_the_schedule_but_not_the_test(command, bare):
+    limited = command(*bare, "+trainer.limit_train_batches=3", "+trainer.limit_test_batches=0", "data.batch_size=4")
+    whole = command(*bare, "+trainer.limit_train_batches=3", "data.batch_size=4", into="whole")
     assert limited.result["test"] == whole.result["test"] != whole.result["validation"]
     assert limited.result["training"]["steps"] == 6 and set(limited.checkpoint()["lr_schedulers"][0]["_last_lr"]) == {0}
 
@@ -141,9 +142,9 @@ def test_a_model_that_diverged_is_not_exported(command, quick):
     assert "Lower optimizer.lr" in run.output and not (run.folder / "model").exists()
 
 
-def test_tensorboard_and_no_logger(command, quick):
-    assert list(command(*quick, "trainer.max_steps=1", "logger=tensorboard").folder.glob("logs/*/events.out*"))
-    assert not (command(*quick, "trainer.max_steps=1", "logger=none", into="other").folder / "logs").exists()
+def test_tensorboard_and_no_logger(command, bare):
+    assert list(command(*bare, "trainer.max_steps=1", "logger=tensorboard").folder.glob("logs/*/events.out*"))
+    assert not (command(*bare, "trainer.max_steps=1", "logger=none", into="other").folder / "logs").exists()
 
 
 def test_a_poor_model_and_truncation_are_warned_of(command, quick):
@@ -160,20 +161,20 @@ def test_dry_run_writes_the_data_alone_and_blocks_no_run(command, quick):
     assert "test" in command(*quick, "trainer.max_steps=1").result
 
 
-def test_results_are_replaced_only_when_asked(command, quick):
-    first = command(*quick, "trainer.max_steps=1")
+def test_results_are_replaced_only_when_asked(command, bare):
+    first = command(*bare, "trainer.max_steps=1")
     (first.folder / "notes.txt").write_text("mine")
     before = first.files()
 
     for more in ([], ["dry_run=true"]):
-        assert "overwrite=true" in command(*quick, *more, status=2).output
-    command(*quick, "overwrite=true", "data.label_column=nothing", status=2)
-    command(*quick, "overwrite=true", "regularize.head.pattern=nothing", "logger=none", status=2)
-    command(*quick, "resume=true", "dry_run=true")
-    command(*quick, "overwrite=true", "dry_run=true")
+        assert "overwrite=true" in command(*bare, *more, status=2).output
+    command(*bare, "overwrite=true", "data.label_column=nothing", status=2)
+    command(*bare, "overwrite=true", "regularize.head.pattern=nothing", "logger=none", status=2)
+    command(*bare, "resume=true", "dry_run=true")
+    command(*bare, "overwrite=true", "dry_run=true")
     assert first.files() == before
 
-    assert command(*quick, "trainer.max_steps=2", "overwrite=true").result["training"]["steps"] == 2
+    assert command(*bare, "trainer.max_steps=2", "overwrite=true").result["training"]["steps"] == 2
     assert (first.folder / "notes.txt").read_text() == "mine"
 
 
@@ -185,11 +186,11 @@ def test_runs_never_share_a_folder(command, quick):
         assert "Another run is writing" in command(*quick, into=first.root, status=2).output
 
 
-def test_a_failed_export_keeps_the_weights_and_resume_makes_up_for_it(command, quick, monkeypatch):
+def test_a_failed_export_keeps_the_weights_and_resume_makes_up_for_it(command, bare, monkeypatch):
     def refuse(*arguments, **options):
         raise ExportError("No route holds.")
 
-    arguments = [*quick, "trainer.max_steps=3", "export.formats=[torchscript]"]
+    arguments = [*bare, "trainer.max_steps=3", "export.formats=[torchscript]"]
     with monkeypatch.context() as broken:
         broken.setattr(export_callback, "export_gathered", refuse)
         failed = command(*arguments, status=1)
@@ -208,7 +209,7 @@ def test_a_failed_export_keeps_the_weights_and_resume_makes_up_for_it(command, q
         "trained_rows.npz",
     ]
 
-    longer = command(*quick, "trainer.max_steps=5", "resume=true")
+    longer = command(*bare, "trainer.max_steps=5", "resume=true")
     assert names_in(longer.folder / "model") == [], "files of the earlier weights must not pass for the new ones"
 
 
@@ -226,15 +227,15 @@ def test_the_scores_outlast_a_crash_in_an_export(command, quick, monkeypatch, tm
     assert left["test"] == command(*arguments).result["test"]
 
 
-def test_a_sweep_gives_each_job_its_folder(command, quick):
-    sweep = command(*quick, "--multirun", "seed=0,1", "trainer.max_steps=1")
+def test_a_sweep_gives_each_job_its_folder(command, bare):
+    sweep = command(*bare, "--multirun", "seed=0,1", "trainer.max_steps=1")
     assert [json.loads((sweep.folder / job / "result.json").read_text())["config"]["seed"] for job in "01"] == [0, 1]
-    named = command(*quick, "-m", "seed=0,1", "dry_run=true", into="seed${seed}")
+    named = command(*bare, "-m", "seed=0,1", "dry_run=true", into="seed${seed}")
     assert (named.folder.parent / "seed1" / "result.json").exists()
 
 
-def test_bf16_changes_only_the_rounding(command, quick):
-    arguments = [*quick, "model.dropout=0", "trainer.max_epochs=8"]
+def test_bf16_changes_only_the_rounding(command, bare):
+    arguments = [*bare, "model.dropout=0", "trainer.max_epochs=8"]
     exact, rounded = (command(*arguments, f"precision={name}", into=name) for name in ("32", "bf16"))
     first_losses = [run.checkpoint()["callbacks"]["History"]["losses"][:4] for run in (exact, rounded)]
     assert first_losses[0] != first_losses[1] and first_losses[0] == pytest.approx(first_losses[1], abs=0.02)
@@ -242,10 +243,10 @@ def test_bf16_changes_only_the_rounding(command, quick):
     assert {weight.dtype for weight in rounded.weights().values()} == {torch.float32}
 
 
-def test_a_console_that_lacks_the_letters_of_the_folder(command, quick, monkeypatch):
+def test_a_console_that_lacks_the_letters_of_the_folder(command, bare, monkeypatch):
     console = io.TextIOWrapper(io.BytesIO(), encoding="cp1252", write_through=True)
     monkeypatch.setattr(sys, "stdout", console)
-    assert command(*quick, "trainer.max_steps=1", into="模型").result["test"]
+    assert command(*bare, "trainer.max_steps=1", into="模型").result["test"]
     assert rb"\u6a21\u578b" in console.buffer.getvalue()
 
 

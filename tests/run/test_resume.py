@@ -20,18 +20,13 @@ from tests.run.runs import TRAIN, Run, assert_same_bits, names_in
 STAGED = ["+unfreeze.encoder.pattern=encoder.embeddings.*", "+unfreeze.encoder.epoch=1"]
 
 
-@pytest.fixture
-def quick(quick):
-    return [*quick, "baselines=false"]
-
-
 @pytest.mark.parametrize(
     "more",
     [[], ["trainer.accumulate_grad_batches=3", "data.batch_size=11", "model.unpad=false", *STAGED]],
     ids=["plain", "accumulated and staged"],
 )
-def test_stopped_again_and_again_it_ends_with_the_same_bits(command, quick, monkeypatch, more):
-    arguments = [*quick, *more, DISTURB, "checkpoint.every_n_steps=3", "resume=true"]
+def test_stopped_again_and_again_it_ends_with_the_same_bits(command, bare, monkeypatch, more):
+    arguments = [*bare, *more, DISTURB, "checkpoint.every_n_steps=3", "resume=true"]
     unbroken = command(*arguments, into="unbroken")
     assert "starts from the beginning" in unbroken.output
 
@@ -67,8 +62,8 @@ def test_stopped_again_and_again_it_ends_with_the_same_bits(command, quick, monk
 
 
 @pytest.mark.parametrize("more", [[], ["+trainer.check_val_every_n_epoch=null"]], ids=["by epoch", "across epochs"])
-def test_a_resume_skips_no_validation_within_an_epoch(command, quick, monkeypatch, more):
-    arguments = [*quick, *more, DISTURB, "+trainer.val_check_interval=3", "resume=true"]
+def test_a_resume_skips_no_validation_within_an_epoch(command, bare, monkeypatch, more):
+    arguments = [*bare, *more, DISTURB, "+trainer.val_check_interval=3", "resume=true"]
     unbroken = command(*arguments, into="unbroken")
     monkeypatch.setenv("DISTURB", "crash 4")
     with pytest.raises(Crash):
@@ -85,9 +80,9 @@ def test_a_resume_skips_no_validation_within_an_epoch(command, quick, monkeypatc
     assert validations[0] == validations[1] and [each["step"] for each in validations[0][:2]] == [3, 6]
 
 
-def test_changes_are_named(command, quick, reviews):
-    before = command(*quick, "trainer.max_epochs=1").files()
-    arguments = [*quick, "trainer.max_epochs=1", "resume=true"]
+def test_changes_are_named(command, bare, reviews):
+    before = command(*bare, "trainer.max_epochs=1").files()
+    arguments = [*bare, "trainer.max_epochs=1", "resume=true"]
 
     refused = command(*arguments, "data.batch_size=8", "optimizer.lr=0.1", status=2)
     assert "data.batch_size was 32 and is now 8" in refused.output and "optimizer.lr was 0.003" in refused.output
@@ -101,45 +96,45 @@ def test_changes_are_named(command, quick, reviews):
     assert "trainer.max_epochs was 1 and is now 2" in longer.output and longer.result["training"]["steps"] == 16
 
 
-def test_a_run_cut_short_by_max_steps_can_be_lengthened(command, quick):
-    command(*quick, "trainer.max_epochs=null", "trainer.max_steps=3")
+def test_a_run_cut_short_by_max_steps_can_be_lengthened(command, bare):
+    command(*bare, "trainer.max_epochs=null", "trainer.max_steps=3")
     assert (
-        command(*quick, "trainer.max_epochs=null", "trainer.max_steps=12", "resume=true").result["training"]["steps"]
+        command(*bare, "trainer.max_epochs=null", "trainer.max_steps=12", "resume=true").result["training"]["steps"]
         == 12
     )
 
 
-def test_a_damaged_or_newer_checkpoint_is_named(command, quick):
-    run = command(*quick, "trainer.max_steps=1")
+def test_a_damaged_or_newer_checkpoint_is_named(command, bare):
+    run = command(*bare, "trainer.max_steps=1")
     path, checkpoint = run.folder / "checkpoints" / "last.ckpt", run.checkpoint()
     checkpoint["lightning_finetune"]["format_version"] += 1
     torch.save(checkpoint, path)
-    assert "newer lightning-finetune" in command(*quick, "resume=true", status=2).output
+    assert "newer lightning-finetune" in command(*bare, "resume=true", status=2).output
     path.write_bytes(path.read_bytes()[:1000])
-    assert "damaged" in command(*quick, "resume=true", status=2).output
+    assert "damaged" in command(*bare, "resume=true", status=2).output
 
 
-def test_a_damaged_best_checkpoint_is_named_before_training(command, quick):
-    run = command(*quick, "trainer.max_epochs=1")
+def test_a_damaged_best_checkpoint_is_named_before_training(command, bare):
+    run = command(*bare, "trainer.max_epochs=1")
     path = run.folder / "checkpoints" / "best.ckpt"
     whole = path.read_bytes()
     weights = run.weights("best")["model.head.weight"].numpy().tobytes()
     for damaged in (whole[:5000], b"", whole.replace(weights, bytes(len(weights)))):
         path.write_bytes(damaged)
         before = run.files()
-        assert "best.ckpt is damaged" in command(*quick, "resume=true", status=2).output
+        assert "best.ckpt is damaged" in command(*bare, "resume=true", status=2).output
         assert run.files() == before
 
     path.unlink()
-    resumed = command(*quick, "trainer.max_epochs=1", "resume=true")
+    resumed = command(*bare, "trainer.max_epochs=1", "resume=true")
     assert "are lost" not in resumed.output and resumed.result["training"]["best_step"] == 8
     assert resumed.weights("best")["model.head.weight"].numpy().tobytes() == weights
 
 
 @pytest.mark.slow
-def test_a_run_goes_on_without_earlier_best_weights_and_says_so(command, quick):
+def test_a_run_goes_on_without_earlier_best_weights_and_says_so(command, bare):
     # At this rate every validation ties, so the first stays the best.
-    arguments = [*quick, "optimizer.lr=1e-30", "resume=true"]
+    arguments = [*bare, "optimizer.lr=1e-30", "resume=true"]
     folder = command(*arguments, "export.formats=[torchscript]").folder
     (folder / "checkpoints" / "best.ckpt").unlink()
     assert "best.ckpt is missing" in command(*arguments, status=2).output
@@ -151,30 +146,30 @@ def test_a_run_goes_on_without_earlier_best_weights_and_says_so(command, quick):
     assert longer.result["training"]["best_step"] == longer.checkpoint("best")["global_step"] == 24
 
 
-def test_a_failed_read_is_not_called_a_failed_write(command, quick, monkeypatch):
+def test_a_failed_read_is_not_called_a_failed_write(command, bare, monkeypatch):
     monkeypatch.setattr(Disturb, "on_test_start", lambda *hook: Path("words.txt").read_text())
-    output = command(*quick, DISTURB, "trainer.max_steps=1", status=1).output
+    output = command(*bare, DISTURB, "trainer.max_steps=1", status=1).output
     assert "Cannot use words.txt: No such file" in output and "Cannot write" not in output
 
 
-def test_by_default_it_saves_every_ten_minutes(command, quick, monkeypatch):
+def test_by_default_it_saves_every_ten_minutes(command, bare, monkeypatch):
     now = [0]
     monkeypatch.setattr("lightning_finetune.run.checkpoints.time", SimpleNamespace(monotonic=lambda: now[0]))
     monkeypatch.setattr(Disturb, "on_after_backward", lambda *hook: now.append(now.pop() + 4 * 60))
     monkeypatch.setenv("DISTURB", "crash 7")
     with pytest.raises(Crash):
-        command(*quick, DISTURB)
+        command(*bare, DISTURB)
     assert Run(Path("run")).checkpoint()["global_step"] == 6
 
 
-def test_a_closed_terminal_takes_no_words_and_the_run_is_saved_all_the_same(command, quick, monkeypatch):
+def test_a_closed_terminal_takes_no_words_and_the_run_is_saved_all_the_same(command, bare, monkeypatch):
     class Closed(io.StringIO):
         def write(self, text):
             raise OSError(errno.EIO, "Input/output error")
 
     monkeypatch.setattr(sys, "stderr", Closed())
     monkeypatch.setenv("DISTURB", "SIGHUP 7")  # The line of a validation comes before the checkpoint.
-    assert command(*quick, DISTURB, status=128 + signal.SIGHUP).checkpoint()["global_step"] == 8
+    assert command(*bare, DISTURB, status=128 + signal.SIGHUP).checkpoint()["global_step"] == 8
 
 
 def test_under_nohup_a_closed_terminal_stops_nothing():
@@ -188,8 +183,8 @@ def test_under_nohup_a_closed_terminal_stops_nothing():
     assert heard == [signal.SIGUSR2]
 
 
-def test_a_full_disk_leaves_the_last_good_checkpoint(command, quick, monkeypatch):
-    arguments = [*quick, DISTURB, "checkpoint.every_n_steps=2", "resume=true"]
+def test_a_full_disk_leaves_the_last_good_checkpoint(command, bare, monkeypatch):
+    arguments = [*bare, DISTURB, "checkpoint.every_n_steps=2", "resume=true"]
     unbroken = command(*arguments, into="unbroken")
     monkeypatch.setenv("DISTURB", "SIGTERM 2")
     stopped = command(*arguments, status=128 + signal.SIGTERM)
@@ -207,8 +202,8 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(command, quick, monkeypatch
 
 
 @pytest.mark.slow
-def test_killed_at_ten_random_moments_it_ends_with_the_same_bits(command, quick, tmp_path):
-    arguments = [*quick, "trainer.max_epochs=15", "checkpoint.every_n_steps=1", "resume=true"]
+def test_killed_at_ten_random_moments_it_ends_with_the_same_bits(command, bare, tmp_path):
+    arguments = [*bare, "trainer.max_epochs=15", "checkpoint.every_n_steps=1", "resume=true"]
     unbroken = command(*arguments, into="unbroken")
     checkpoints, moments, steps = tmp_path / "killed" / "checkpoints", random.Random(0), []
 
