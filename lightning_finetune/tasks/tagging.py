@@ -71,9 +71,11 @@ class Tagging(Task):
 
     @classmethod
     def style_of(cls, column: LabelColumn) -> Style:
-        style = column.style.filled(runs_join=has_outside(column.mapped(tags_in).counts))
-        marks = [mark for mark in ("?", "-1", "-100") if style.runs_join and mark not in (style.names or ())]
-        return style.filled(unlabelled=marks)
+        tags = column.mapped(tags_in).counts
+        style = column.style.filled(runs_join=has_outside(tags))
+        # Beside other punctuation, as in a file that teaches where it belongs, "?" is a tag.
+        marks = ("-1", "-100") if tags.keys() & set(".,!;:") else ("?", "-1", "-100")
+        return style.filled(unlabelled=[mark for mark in marks if style.runs_join and mark not in (style.names or ())])
 
     @classmethod
     def parts(cls, cell: str, style: Style) -> set[str]:

@@ -241,3 +241,9 @@ def test_an_old_run_resumes_on_the_labels_that_it_had():
         assert read(file_of(["O b-a e-a"]), task="tagging", label_column="label").task.kinds == ["a", "e-a"]
         data = read(file_of([[1, "", 0], [0, 1, 1], [1, "NaN", 0], ["", "", ""]] + [[0, 0, 1]] * 36, header=FLAGS))
         assert targets_of(data)[:3] == [[1, 0, 0], [0, 1, 1], [0, 0, 1]] and len(data.texts) == 114
+
+
+@pytest.mark.parametrize(("other", "kinds", "rows"), [(".", [".", "?"], 120), ("PER", ["PER"], 90)])
+def test_a_question_mark_is_a_tag_beside_other_punctuation(other, kinds, rows):
+    data = read(file_of(["O O ?", *[f"O O {other}"] * 3]), task="tagging", text_column="text", label_column="label")
+    assert (data.task.kinds, len(data.texts)) == (kinds, rows)
