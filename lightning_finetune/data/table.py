@@ -260,7 +260,7 @@ class TableData(TaskData):
         return ", ".join(f"{column}={cell}" for column, cell in self._cells(row, "{:.12g}".format).items())
 
     def raw_row(self, row: int) -> dict[str, Any]:
-        return {column: typed(cell) for column, cell in self._cells(row, str).items()}
+        return {name: typed(cell, self.features.sparse.get(name, ())) for name, cell in self._cells(row, str).items()}
 
     def facts(self) -> dict[str, Any]:
         return {"sparse_columns": self._sparse_columns, "dense_columns": self._dense_columns}

@@ -9,6 +9,7 @@ import pytest
 
 from lightning_finetune import DataError, FineTuneWarning, old_runs
 from lightning_finetune.data.copies import exact_text_hashes
+from lightning_finetune.data.encoders import TableEncoder
 from lightning_finetune.data.splits import split_rows
 from lightning_finetune.data.table import TableData
 from lightning_finetune.data.text import TextData
@@ -167,3 +168,11 @@ def test_an_old_run_keeps_its_split(load):
     expected = split_rows(texts.label_ids[:400], [0.9, 0.1], seed=0, groups=groups)
     assert np.array_equal(texts.splits["train"], expected[0])
     assert np.array_equal(table.splits["test"], split_rows(table.label_ids, [0.8, 0.1, 0.1], seed=0)[2])
+
+
+def test_a_raw_row_gets_the_ids_of_training_where_a_column_has_two_spellings(load):
+    data = load([(("true", "True", "false")[at % 3], *row[1:]) for at, row in enumerate(ORDERS)], HEADER)
+    encoder = TableEncoder(data.features)
+    served = [encoder.parse(encoder.cells(data.raw_row(row)))[0] for row in range(3)]
+    assert served == data.inputs(np.arange(3))[0].tolist()
+    assert data.raw_row(2)["order"] is False

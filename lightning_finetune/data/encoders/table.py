@@ -72,13 +72,15 @@ class TableEncoder(Encoder):
         return TableRows(np.array(ids), self.features.scale(np.array(numbers)))
 
 
-def typed(cell: str) -> Any:
+def typed(cell: str, vocabulary: Container[str]) -> Any:
     """A cell as a program would hold it: None, a bool or a number where it is one."""
     try:
         value = json.loads(cell or "null")
     except (ValueError, RecursionError):
         return cell
-    return value if to_cell(value) == cell else cell
+    # Where a column has `True` as well as `true`, the bool stands for the first.
+    is_taken = isinstance(value, bool) and str(value) in vocabulary
+    return value if to_cell(value) == cell and not is_taken else cell
 
 
 def _cell(value: Any, known: Container[str]) -> str:
