@@ -171,7 +171,8 @@ class TableData(TaskData):
 
     def _looks_for_times(self) -> bool:
         is_training_file = len(self._hashes) == 0
-        return is_training_file and self._times_wanted(self._time_column, by_default=True)
+        is_split = any(share for split, share in self._fractions.items() if split not in self._paths)
+        return is_training_file and self._times_wanted(self._time_column, by_default=is_split)
 
     def _labelled_rows(
         self, name: str, columns: Sequence[str], sample: Sequence[Row], places: list[int], task: type[Task] | None

@@ -176,3 +176,9 @@ def test_a_raw_row_gets_the_ids_of_training_where_a_column_has_two_spellings(loa
     served = [encoder.parse(encoder.cells(data.raw_row(row)))[0] for row in range(3)]
     assert served == data.inputs(np.arange(3))[0].tolist()
     assert data.raw_row(2)["order"] is False
+
+
+def test_doubtful_dates_do_not_stop_a_table_that_is_not_split(load):
+    rows = [(*row, f"{1 + at % 12}/{1 + at % 7}/2024") for at, row in enumerate(ORDERS)]
+    data = load(rows[:400], (*HEADER, "date"), validation=rows[400:500], test=rows[500:])
+    assert data.summary()["splits"] == {"train": 400, "validation": 100, "test": 100}
