@@ -272,7 +272,7 @@ class TaskData(LightningDataModule, ABC):
             files={split: source.name for split, source in self.sources.items()},
             strata=task.strata(self.row_targets[given["train"]]),
             seed=self._seed if self._split_seed is None else self._split_seed,
-            keys=first.keys,
+            keys=None if first.keys is None else np.asarray(first.keys),
             copies=None if old_run() else self._copies,
             trained_before=is_trained,
             times=first.times if any(fractions.values()) else None,

@@ -12,6 +12,7 @@ from lightning_finetune.data.copies import exact_text_hashes
 from lightning_finetune.data.encoders import TableEncoder
 from lightning_finetune.data.splits import split_rows
 from lightning_finetune.data.table import TableData
+from lightning_finetune.data.task import Source, TaskData
 from lightning_finetune.data.text import TextData
 from lightning_finetune.data.trained_rows import NO_ROWS
 from tests import tiny
@@ -182,3 +183,18 @@ def test_doubtful_dates_do_not_stop_a_table_that_is_not_split(load):
     rows = [(*row, f"{1 + at % 12}/{1 + at % 7}/2024") for at, row in enumerate(ORDERS)]
     data = load(rows[:400], (*HEADER, "date"), validation=rows[400:500], test=rows[500:])
     assert data.summary()["splits"] == {"train": 400, "validation": 100, "test": 100}
+
+
+def test_the_keys_of_a_source_may_be_a_list():
+    class Visits(TaskData):
+        def read(self):
+            return {
+                "train": Source("visits", [str(at // 2 % 2) for at in range(200)], keys=[at // 2 for at in range(200)])
+            }
+
+        def inputs(self, rows):
+            raise NotImplementedError
+
+    data = Visits()
+    data.load(0)
+    assert not set(data.splits["train"] // 2) & set(data.splits["test"] // 2)
