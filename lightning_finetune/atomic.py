@@ -53,9 +53,7 @@ def atomic_path(path: str | os.PathLike[str], is_earlier: IsEarlier = is_ours) -
     require_replaceable(path, is_earlier)
     path.parent.mkdir(parents=True, exist_ok=True)
     removed = None if os.path.lexists(path) else _removed.get(path.absolute())
-    if isinstance(removed, Path):
-        path.symlink_to(removed)
-    target = Path(os.path.realpath(path))
+    target = Path(os.path.realpath(path.parent / removed if isinstance(removed, Path) else path))
     mode = target.stat().st_mode if target.exists() else removed
     # A folder beside the target keeps the rename on one file system. mkdtemp's would be for its owner only, and on
     # Windows the file would inherit that.
@@ -71,6 +69,8 @@ def atomic_path(path: str | os.PathLike[str], is_earlier: IsEarlier = is_ours) -
         if isinstance(mode, int):
             _set_mode(scratch, mode)
         scratch.replace(target)
+        if isinstance(removed, Path):  # Any earlier, a write that fails would bring the old file back.
+            path.symlink_to(removed)
         _removed.pop(path.absolute(), None)
     finally:
         shutil.rmtree(staging, ignore_errors=True)

@@ -111,6 +111,8 @@ def test_a_replaced_file_keeps_its_mode_and_its_link(tmp_path, is_cleared_first)
     for path in (plain, link):
         if is_cleared_first:
             remove(path)
+            with pytest.raises(OSError, match="disk full"), atomic_path(path):
+                raise OSError("disk full")
             assert not path.exists() and linked.read_text() == old
         write_text(path, new)
     assert link.is_symlink()
