@@ -187,6 +187,8 @@ def test_settings_lose_their_secrets_and_nothing_else():
     }
     plain = {
         "data": {"tokenizer": "bert", "pad_token": "[PAD]", "max_tokens": 5, "label_key": "y", "use_auth_token": True},
+        "model": {"d_token": 192, "dim_key": 64, "start_token_id": 101},
+        "overrides": ["+model.d_token=192"],
         "regularize": {"key": {"pattern": "*.key.*", "l2": 1}},
         "callbacks": {"webhook": {"_target_": "own.Webhook", "monitor": "val/loss", "folder": "s3://bucket/runs"}},
     }

@@ -20,6 +20,8 @@ _PLAIN_NAME = re.compile(
     r"(^|_)(pad|unk|cls|sep|mask|bos|eos|per|label|text|input|output|target|sort|group|metric|monitor|state)"
     r"_(key|token)(_id)?$"
 )
+# A size or an id, as in d_token=192.
+_PLAIN_NUMBER = re.compile(r"(key|token)(_?\d+|_id)?=\d{1,5}$")
 _URL = re.compile(r"(?P<scheme>\b[a-z][\w+]*://)(?P<user>[^\s'\"]*@)?(?P<host>[^\s/?#'\",}]*)(?P<rest>[^\s'\",}]*)")
 _ASSIGNMENT = re.compile(
     r"""(?P<start>(?<![\w-])(?P<name>[\w-]+)['"]?(=|: ?))(?P<value>'[^']*'|"[^"]*"|\[[^]]*]|[^\s,;&{}]+)"""
@@ -64,9 +66,10 @@ def is_hidden(value: Any) -> bool:
     return HIDDEN in str(value)
 
 
-def _names_a_secret(name: str) -> bool:
+def _names_a_secret(name: str, value: Any) -> bool:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", "_", name).lower()
-    return bool(_SECRET_NAME.search(words)) and not _PLAIN_NAME.search(words)
+    is_plain = _PLAIN_NAME.search(words) or _PLAIN_NUMBER.search(f"{words}={value}")
+    return bool(_SECRET_NAME.search(words)) and not is_plain
 
 
 def _could_be_secret(value: Any) -> bool:
@@ -78,7 +81,7 @@ def _items(value: Mapping[Any, Any] | list[Any], is_secret: bool) -> Iterator[tu
     if isinstance(value, Mapping) and ("_target_" in value or "pattern" in value):
         is_secret = False
     for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-        yield key, item, is_secret or _names_a_secret(str(key))
+        yield key, item, is_secret or _names_a_secret(str(key), item)
 
 
 def _secrets_in(value: Any, is_secret: bool = False) -> Iterator[Any]:
@@ -110,6 +113,7 @@ def _without_assigned(text: str) -> str:
     """As in an override, a header or a connection string."""
 
     def replaced(pair: re.Match[str]) -> str:
-        return pair["start"] + (HIDDEN if _names_a_secret(pair["name"]) else _without_assigned(pair["value"]))
+        is_secret = _names_a_secret(pair["name"], pair["value"])
+        return pair["start"] + (HIDDEN if is_secret else _without_assigned(pair["value"]))
 
     return _ASSIGNMENT.sub(replaced, text)
