@@ -131,19 +131,21 @@ def _by_variables(override: str, credentials: Credentials, number: int) -> str:
         return override
     key, _, spelled = override.partition("=")
     value = {parsed.key_or_group: parsed.value()}
-    for at, (text, shown) in enumerate(zip(_leaves(value), _leaves(credentials.hidden_in(value)), strict=True)):
-        if text != shown and "${" not in text:
+    for at, (leaf, shown) in enumerate(zip(_leaves(value), _leaves(credentials.hidden_in(value)), strict=True)):
+        if (text := str(leaf)) != str(shown) and "${" not in text:
             os.environ[variable := f"LIGHTNING_FINETUNE_OVERRIDE_{number}_{at}"] = text
-            spelled = re.sub(rf"(?<![^\[,:'\" ]){re.escape(text)}(?![^\],}}'\" ])", f"${{oc.env:{variable}}}", spelled)
+            lookup = f"${{oc.env:{variable}}}"
+            lookup = lookup if isinstance(leaf, str) else f"'${{oc.decode:{lookup}}}'"  # A number stays one.
+            spelled = re.sub(rf"(?<![^\[,:'\" ]){re.escape(text)}(?![^\],}}'\" ])", lookup, spelled)
     return f"{key}={spelled}" if spelled else override
 
 
-def _leaves(value: Any) -> Iterator[str]:
+def _leaves(value: Any) -> Iterator[Any]:
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _leaves(item)
     else:
-        yield str(value)
+        yield value
 
 
 def value_for_sweeper(summary: Mapping[str, Any] | None, sweeper: DictConfig) -> float | None:

@@ -5,11 +5,13 @@ import re
 import signal
 import statistics
 import subprocess
+from unittest import mock
 
 import pytest
 import yaml
 from omegaconf import OmegaConf
 
+from lightning_finetune import ConfigError
 from lightning_finetune.commands.sweep import value_for_sweeper
 from lightning_finetune.report.sweep import Job, comparison_lines, write_comparison
 from tests.run.hooks import DISTURB
@@ -161,3 +163,29 @@ def test_under_joblib_a_failed_job_sets_the_status(quick, tmp_path):
     assert done.returncode == 2 and sorted(ranking(done.stdout)) == [0, 4], done.stderr
     assert "job 2, trainer.max_steps=3, data.batch_size=32. Crash: as the test asked" in done.stdout
     assert done.stderr.count("Job ") == 6 and (tmp_path / "run" / "sweep.html").exists()
+
+
+@pytest.fixture
+def refused_sweep(command, quick, monkeypatch):
+    """Returns what its one job saw, and Hydra's record of it. The job fails, and repeats its secret."""
+
+    def call(*more):
+        seen = {}
+
+        def refuse(settings, folder):
+            seen.update(settings=settings, variables=dict(os.environ))
+            raise ConfigError(f"{settings.get('password')} opens nothing")
+
+        monkeypatch.setattr("lightning_finetune.commands.train._launch", refuse)
+        monkeypatch.setattr("lightning_finetune.commands.train.compare", lambda jobs: seen.update(jobs=jobs))
+        with mock.patch.dict(os.environ):
+            folder = command(*quick, *SHORT, "hydra.sweep.dir=run", *more, status=2).folder
+        return seen, (folder / "multirun.yaml").read_text()
+
+    return call
+
+
+def test_a_hidden_number_reaches_a_job_as_a_number(refused_sweep):
+    seen, stored = refused_sweep("+password=7654321", "+own={n_pass:2,token:'123456'}")
+    assert seen["settings"]["password"] == 7654321 and seen["settings"]["own"] == {"n_pass": 2, "token": "123456"}
+    assert "7654321" not in stored
