@@ -7,6 +7,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
+from itertools import count
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -116,12 +117,14 @@ def _prepare_database(config: DictConfig) -> None:
 def _take_credentials_out(config: DictConfig) -> None:
     """Hydra saves this config, and Optuna its overrides. Each job's config is composed anew from the overrides."""
     settings: Any = OmegaConf.to_container(config)
-    overrides = settings.pop("hydra")["overrides"]["task"]
-    credentials = Credentials(settings)
+    hydra = settings.pop("hydra")
+    overrides, credentials, numbers = hydra["overrides"], Credentials(settings), count()
     with read_write(config), read_write(config.hydra):
         config.merge_with(credentials.hidden_in(settings))
-        config.hydra.overrides.task = [_by_variables(each, credentials, at) for at, each in enumerate(overrides)]
-        config.hydra.job.override_dirname = ",".join(credentials.hidden_in(overrides))
+        for kind in ("task", "hydra"):
+            config.hydra.overrides[kind] = [_by_variables(each, credentials, next(numbers)) for each in overrides[kind]]
+        config.hydra.job.override_dirname = ",".join(credentials.hidden_in(overrides["task"]))
+        config.hydra.job.env_set = credentials.hidden_in(hydra["job"]["env_set"])
 
 
 def _by_variables(override: str, credentials: Credentials, number: int) -> str:

@@ -189,3 +189,8 @@ def test_a_hidden_number_reaches_a_job_as_a_number(refused_sweep):
     seen, stored = refused_sweep("+password=7654321", "+own={n_pass:2,token:'123456'}")
     assert seen["settings"]["password"] == 7654321 and seen["settings"]["own"] == {"n_pass": 2, "token": "123456"}
     assert "7654321" not in stored
+
+
+def test_a_token_that_hydra_sets_for_the_jobs_is_not_stored(refused_sweep):
+    seen, stored = refused_sweep("+hydra.job.env_set.SERVICE_TOKEN=madeupsecret")
+    assert seen["variables"]["SERVICE_TOKEN"] == "madeupsecret" and "madeupsecret" not in stored
