@@ -97,6 +97,7 @@ class _Command:
             if speaks_for_the_job():
                 console.say(f"\nJob {job.number}: {' '.join(job.overrides)}")
             settings = self._settings(config)
+            censor = Credentials(settings).hidden_in  # Only these have the values that come from the environment.
             # The jobs get numbered folders, unless output_dir differs between them by itself.
             folder = settings["output_dir"]
             if not (self.sweeps_folder or OmegaConf.is_interpolation(config, "output_dir")):

@@ -194,3 +194,8 @@ def test_a_hidden_number_reaches_a_job_as_a_number(refused_sweep):
 def test_a_token_that_hydra_sets_for_the_jobs_is_not_stored(refused_sweep):
     seen, stored = refused_sweep("+hydra.job.env_set.SERVICE_TOKEN=madeupsecret")
     assert seen["variables"]["SERVICE_TOKEN"] == "madeupsecret" and "madeupsecret" not in stored
+
+
+def test_the_error_of_a_job_is_recorded_without_its_secret(refused_sweep):
+    [failed] = refused_sweep("+password=madeupsecret")[0]["jobs"]
+    assert failed.message.endswith("[hidden] opens nothing")
