@@ -18,6 +18,8 @@ _BYTE_ORDER_MARKS = {
 _EVIDENCE_LINES = 500
 _EVIDENCE_CHUNKS = 32
 _EVIDENCE_LINE_BYTES = 1_000_000
+# In Windows Western, a word that ends in É or ß, and a sign such as an ellipsis after it.
+_UTF8_BY_CHANCE = re.compile(rb"[\xc9\xdf][\x80-\xbf]")
 # Hidden from chardet: control characters, and what it takes for foreign: a lone sign, a hard space, an apostrophe.
 _MISLEADING = re.compile(rb"[\0-\x1f]|(?<![0-\xff])[\x80-\xff](?![0-\xff])|(?<=[ -~])[\x92\xa0\xb4](?=[ -~])")
 # Long stretches of ASCII would drown the other letters, so only their ends are kept.
@@ -54,8 +56,9 @@ def guess_encoding(source: Source) -> str:
         return "utf-8"
     encoding = _likeliest_encoding([line for line in lines if line not in valid_lines])
     if encoding == _WESTERN:
-        if valid_lines and not old_run():
-            raise mixed_encodings(source, valid_lines[0][:70])
+        in_utf8 = [line for line in valid_lines if not _UTF8_BY_CHANCE.sub(b"", line).isascii()]
+        if in_utf8 and not old_run():
+            raise mixed_encodings(source, in_utf8[0][:70])
         return _WESTERN
     example = max((valid_lines or lines)[:5], key=len).decode(encoding, "replace")
     start = max(next(at for at, letter in enumerate(example + "é") if not letter.isascii()) - 20, 0)

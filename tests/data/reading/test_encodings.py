@@ -97,3 +97,8 @@ def test_utf8_that_is_appended_to_a_western_file_is_not_garbled(tmp_path, times,
 def test_a_wrong_encoding_is_named(tmp_path, encoding):
     with pytest.raises(DataError, match=rf"data\.encoding.*{encoding}|{encoding}.*data\.encoding"):
         read(save(tmp_path, as_csv(reviews())), encoding=encoding)
+
+
+def test_a_western_line_that_is_utf8_by_chance_is_read(tmp_path):
+    rows = reviews(texts=dict(enumerate([*WESTERN * 4, "Macht echt Spaß…", "BON CAFÉ…"])), count=100)
+    assert read(save(tmp_path, as_csv(rows).encode("cp1252"))) == (rows, [])
