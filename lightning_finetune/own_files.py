@@ -90,10 +90,17 @@ def _is_in_model_folder(path: Path) -> bool:
         return is_cut_off and path.name in ("tokenizer.json", "serving.properties", "features.json")
     listed, name = config.get("files"), path.relative_to(folder).as_posix()
     if name == "config.json" or not isinstance(listed, dict):  # The list is being made, or the first release had none.
-        return True
+        return path.suffix != ".pt" or (name == "model.pt" and _is_torchscript(path))
     # A file that has changed is damaged, unless it is the model card or a whole archive: those are the user's work.
     may_be_users = path.suffix == ".md" or zipfile.is_zipfile(path)
     return name in listed and (not may_be_users or checksum(path) == listed[name])
+
+
+def _is_torchscript(path: Path) -> bool:
+    """A state_dict is such an archive too, but has no constants."""
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return any(name.endswith("/constants.pkl") for name in archive.namelist())
+    return False
 
 
 def is_checkpoint(path: Path) -> bool:

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_finetune import ConfigError, Export, Predictor, export_model
-from lightning_finetune.atomic import atomic_path, remove, write_text
+from lightning_finetune.atomic import atomic_path, remove, require_replaceable, write_text
 from lightning_finetune.commands.arguments import for_hydra, with_home
 from lightning_finetune.model_folder import FILE_OF_FORMAT, complete_config
 from lightning_finetune.run.output import OutputFolder, refuse_used_folder
@@ -153,6 +153,16 @@ def test_an_export_replaces_an_export_and_not_the_weights_that_training_began_fr
         torch.nn.init.normal_(model.weight)
         export_model(model, path, torch.ones(2, 4))
     assert torch.equal(access.load(path).weight, model.weight)
+
+
+def test_a_model_folder_with_no_list_of_files_keeps_a_state_dict(tmp_path):
+    (tmp_path / "config.json").write_text('{"format_version": 1, "task": "classification"}')
+    model, path = torch.nn.Linear(4, 2), tmp_path / "model.pt"
+    access.save(access.script(model), path)
+    require_replaceable(path)
+    torch.save(model.state_dict(), path)
+    with pytest.raises(ConfigError, match="never replaced"):
+        require_replaceable(path)
 
 
 def test_a_tilde_is_the_home_folder_in_every_setting(tmp_path, monkeypatch):

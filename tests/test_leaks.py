@@ -164,6 +164,13 @@ def test_an_export_holds_only_what_forward_reads(build, name, route, tmp_path):
         assert not archive(torch.randn(64, 4)).all() and archive.get_submodule("layers.1").num_batches_tracked == 1
 
 
+def test_a_weak_password_in_the_environment_changes_no_tag_and_no_format(monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "password")
+    monkeypatch.setenv("HUB_PASSWORD", "huggingface")
+    settings = {"data": {"tag_names": ["O", "B-password"]}, "export": {"formats": ["huggingface"]}}
+    assert without_credentials(settings) == settings
+
+
 def test_settings_lose_their_secrets_and_nothing_else():
     secret = {
         "hubToken": "a",

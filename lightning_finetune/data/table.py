@@ -3,6 +3,7 @@
 import math
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -151,7 +152,9 @@ class TableData(TaskData):
         inputs = encoding_rules.locate(table, self._sparse_columns, "data.sparse_columns")
         inputs += encoding_rules.locate(table, self._dense_columns, "data.dense_columns")
         if any(map(str.isdecimal, [*self._label_columns, *self._sparse_columns, *self._dense_columns])):
-            self._layout = self._layout or Layout.of(table, inputs, labels)
+            layout = Layout.of(table, inputs, labels)
+            # The user has named these columns, so even the 0, 1 and 2 of pandas are names.
+            self._layout = self._layout or (replace(layout, names=list(table.columns)) if table.has_header else layout)
         return [*labels, *inputs]
 
     def _read_sample(self, sample: str, task: type[Task] | None, codes: Any, numbers: Any) -> LabelledRows:

@@ -31,6 +31,8 @@ _KNOWN_SHAPE = re.compile(
 )
 # A shorter secret is hidden under its own key only: it could be a part of any text.
 _SHORTEST_TO_SEARCH = 6
+# The stored values of these keys do work, so they stay whole where a weak password is one of their words.
+_READ_BACK = ("_target_", "formats", "tag_names")
 
 
 class Credentials:
@@ -43,12 +45,14 @@ class Credentials:
 
     def hidden_in(self, value: Any, name: str = "", is_secret: bool = False) -> Any:
         """A text, or a copy of nested settings, with none of them left."""
+        if name in _READ_BACK and not is_secret:
+            return value
         if isinstance(value, Mapping | list):
             items = {key: self.hidden_in(item, str(key), secret) for key, item, secret in _items(value, is_secret)}
             return items if isinstance(value, Mapping) else list(items.values())
         if is_secret and _could_be_secret(value):
             return HIDDEN
-        if not isinstance(value, str) or name == "_target_":
+        if not isinstance(value, str):
             return value
         for secret in self._known:
             value = value.replace(secret, HIDDEN)

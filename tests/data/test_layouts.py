@@ -120,6 +120,15 @@ def test_a_tables_positions_are_those_of_its_training_file(tmp_path, training):
         located(encoder, file(tmp_path, "-label,title,user,votes"))
 
 
+def test_a_table_whose_columns_are_named_by_numbers_goes_by_those_names(tmp_path):
+    records = [{"0": f"u{at % 3}", "1": f"p{at % 5}", "label": at % 2} for at in range(30)]
+    for name, keys in (("train.jsonl", ["0", "1", "label"]), ("test.jsonl", ["label", "1", "0"])):
+        (tmp_path / name).write_text("".join(json.dumps({key: row[key] for key in keys}) + "\n" for row in records))
+    paths = {"path": str(tmp_path / "train.jsonl"), "test_path": str(tmp_path / "test.jsonl")}
+    train, test = TableData(**paths, sparse_columns=["0", "1"]).read().values()
+    assert list(test.labels) == list(train.labels) and test.hashes.tolist() == train.hashes.tolist()
+
+
 @pytest.mark.parametrize(
     "path", ["images/cat/{:04}.jpg", "{:04}.PNG", "C:\\My Sounds\\take {}.wav", "https://example.org/{}.webp?w=9"]
 )
