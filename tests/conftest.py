@@ -89,6 +89,13 @@ def cheap_configs():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def cheap_files():
+    """No test cuts the power, so none has to wait for the disk."""
+    with mock.patch.object(os, "fsync", os.fstat):
+        yield
+
+
 @pytest.fixture
 def verifier():
     return SharedVerifier()

@@ -58,6 +58,7 @@ class Notifier(Callback):
         warnings.warn(f"A new message with {trainer.datamodule.describe(0)!r}", FineTuneWarning, stacklevel=1)
 
 
+@pytest.mark.slow
 def test_no_output_of_a_sweep_a_resume_or_an_evaluation_holds_what_was_planted(command, bert, tmp_path, monkeypatch):
     rows = [(f"{text} {ROW}", label) for text, label in tiny.review_rows(60)]
     path = tiny.write_csv(tmp_path / "rows.csv", [*rows, (rows[0][0], "good"), (rows[1][0], "good", "more")])
