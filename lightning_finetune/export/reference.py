@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from lightning_finetune.errors import ExportError
 from lightning_finetune.export.copies import Copies
@@ -72,12 +73,22 @@ def gaps(got: Tensor, wanted: Tensor, usual_peak: float) -> Iterator[Tensor]:
         yield found.masked_fill((ours == theirs) | (ours.isnan() & theirs.isnan()), 0)
 
 
+class _PackedWidthCheck(TorchFunctionMode):
+    """torch does not check the width of an LSTM's packed input, and oneDNN then reads beyond the weights."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.lstm and isinstance(args[1], Tensor) and args[0].size(-1) != args[3][0].size(-1):
+            raise RuntimeError(f"The LSTM takes {args[3][0].size(-1)} features, not {args[0].size(-1)}.")
+        return func(*args, **(kwargs or {}))
+
+
 class Reference:
     """Runs a fresh copy of the model on each input, since a call may change a model for good, as it does Swin."""
 
     def __init__(self, copies: Copies, signature: Signature, example: Inputs, label: str = "the example") -> None:
         self.copies, self.signature = copies, signature
         self.slowest_call = 0.0
+        self._has_lstm = any(isinstance(module, nn.LSTM) for module in copies.untouched.modules())
         self.example = self.given(label, example)
         if not self.example.expected:
             raise ExportError("The model returns no tensor. Return a tensor, or a tuple, dict or dataclass of them.")
@@ -85,7 +96,7 @@ class Reference:
     def call(self, model: nn.Module, inputs: Inputs) -> Any:
         """The model's output, as it returns it."""
         started = time.perf_counter()
-        with torch.no_grad():
+        with torch.no_grad(), _PackedWidthCheck() if self._has_lstm else nullcontext():
             output = self.signature.call(model, [tensor.clone() for tensor in inputs])
         self.slowest_call = max(self.slowest_call, time.perf_counter() - started)
         return output

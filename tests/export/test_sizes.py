@@ -135,3 +135,17 @@ def test_outputs_that_follow_the_batch_are_named_with_the_users_line(path):
         export_model(OnePerRow(), path, series())
     assert 'return [{"scores": self.out(row)} for row in x]' in str(caught.value)
     assert "lightning_finetune/" not in str(caught.value)
+
+
+def test_the_width_of_a_packed_lstms_input_is_no_axis(tmp_path):
+    class Packs(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm = nn.LSTM(2, 4, batch_first=True)
+
+        def forward(self, x, lengths):
+            packed = nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
+            return self.lstm(packed)[1][0][-1]
+
+    report = export_model(Packs(), tmp_path / "model.pt", (torch.randn(3, 6, 2), torch.tensor([6, 6, 6])))
+    assert "x dim 2: the model took no size but 2" in report.not_varied

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 CAUSES = {
     "pytorch_forecasting-TemporalFusionTransformer": "if max_length == 0:",
-    "pytorch_forecasting-DeepAR": "Called twice on the same input",
+    "pytorch_forecasting-DeepAR": "if min_length == 0:",
 }
 
 
