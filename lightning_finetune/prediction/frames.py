@@ -19,9 +19,7 @@ def column_names(rows: Any) -> list[Any]:
 def as_table(frame: Any) -> Table | None:
     """None if it has no rows. A row's `line` is its place, counted from 0."""
     names = column_names(frame)
-    if len(set(names)) < len(names):
-        raise DataError(f"The {type(frame).__name__} has two columns of one name. Rename one of them.")
-    columns = [plain(frame[name]) for name in names]
+    columns = _columns(frame, names)
 
     def read_rows() -> Iterator[Row]:
         for at, values in enumerate(zip(*columns, strict=True)):
@@ -32,6 +30,17 @@ def as_table(frame: Any) -> Table | None:
     has_header = names != list(range(len(names)))
     titles = [str(name if has_header else name + 1) for name in names]
     return Table(Path(f"the {type(frame).__name__}"), titles, read_rows, has_header=has_header)
+
+
+def records(frame: Any, names: list[str]) -> list[dict[str, Any]]:
+    """These columns of each row."""
+    return [dict(zip(names, map(plain, row), strict=True)) for row in zip(*_columns(frame, names), strict=True)]
+
+
+def _columns(frame: Any, names: list[Any]) -> list[Any]:
+    if len(set(every := column_names(frame))) < len(every):
+        raise DataError(f"The {type(frame).__name__} has two columns of one name. Rename one of them.")
+    return [plain(frame[name]) for name in names]
 
 
 def plain(value: Any) -> Any:

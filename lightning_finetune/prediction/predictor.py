@@ -11,6 +11,7 @@ import numpy as np
 
 from lightning_finetune.atomic import user_path
 from lightning_finetune.console import progress_bar
+from lightning_finetune.data.encoders import TableEncoder
 from lightning_finetune.data.reading import Row, Table, open_table
 from lightning_finetune.data.reading.columns import Columns
 from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
@@ -118,6 +119,8 @@ class Predictor:
     def _parse(self, rows: Iterable[Any]) -> list[Any]:
         if isinstance(rows, str | Mapping):
             raise DataError("A Predictor takes several rows. Put a single one in a list: predict([row]).")
+        if isinstance(self._encoder, TableEncoder) and set(self._encoder.columns) <= set(frames.column_names(rows)):
+            rows = frames.records(rows, self._encoder.columns)  # Values keep their types, so a bool finds its spelling.
         is_table, parsed = bool(frames.column_names(rows)), []
         for index, row in enumerate(self._cells_of_table(rows) if is_table else frames.plain(rows)):
             try:

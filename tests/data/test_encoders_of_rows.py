@@ -98,8 +98,3 @@ def test_a_value_of_a_record_is_the_cell_of_the_training_file(spellings, values,
 def test_a_folder_of_the_last_release_keeps_its_ids():
     encoder = TableEncoder(Features({"c": ["True", "NULL", "nan"]}, {}))
     assert [inputs(encoder, {"c": value})[0] for value in (True, "true", None, float("nan"))] == [[1], [0], [0], [3]]
-
-
-def test_a_folder_of_format_1_knows_a_bool_in_any_case():
-    encoder = TableEncoder(Features({"member": ["False", "True"]}, {}))
-    assert [encoder.parse([cell])[0] for cell in ("true", "FALSE", "1")] == [[2], [1], [0]]

@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -241,3 +242,13 @@ def test_a_table_in_memory_is_answered_as_its_file_is(name, rows):
     assert model.predict(frame[:0]) == []
     with pytest.raises(DataError, match="Name its columns as in training"):
         model.predict(pd.DataFrame({"a": [1, 2], "b": [3, 4]}))
+
+
+def test_a_frames_bools_are_those_of_an_old_folder_that_read_them_as_pandas_writes_them():
+    predictor = Predictor(RELEASE / "table/finished/model")
+    features = replace(predictor._encoder.features, sparse={"customer": ["False", "True"]})
+    predictor._encoder = TableEncoder(features)
+    frame = pd.DataFrame({"price": [1.0, 1.0], "customer": [True, False]})
+    written = [{"customer": cell, "price": "1"} for cell in ("True", "False")]
+    assert predictor.predict(frame) == predictor.predict(written)
+    assert len({answer.confidence for answer in predictor.predict(frame)}) == 2

@@ -18,10 +18,9 @@ FEATURES_FILE = "features.json"
 _FORMAT_VERSION = 2
 _MOST_DEVIATIONS = 10
 # How programs write the same value.
-_CASES = ("true", "True", "TRUE"), ("false", "False", "FALSE")
 _SPELLINGS = (
-    (*_CASES[0], "1"),
-    (*_CASES[1], "0"),
+    ("true", "True", "TRUE", "1"),
+    ("false", "False", "FALSE", "0"),
     ("", "nan", "NaN", "null", "NULL", "None", "<NA>", "NaT", "NA", "\\N"),
 )
 
@@ -68,7 +67,7 @@ class Features:
     # A value's id is its place in the list plus 1. Id 0 stands for every rare or unseen value.
     sparse: dict[str, list[str]]
     dense: dict[str, tuple[float, float]]
-    # Whether a value that the vocabulary has in another spelling gets that one's id. In format 1 only a bool does.
+    # Whether a value that the vocabulary has in another spelling gets that one's id. Not so in format 1.
     any_spelling: bool = False
 
     @property
@@ -77,7 +76,7 @@ class Features:
 
     def id_maps(self) -> list[dict[str, int]]:
         maps = [{value: place + 1 for place, value in enumerate(values)} for values in self.sparse.values()]
-        for ids, spellings in product(maps, _SPELLINGS if self.any_spelling else _CASES):
+        for ids, spellings in product(maps, _SPELLINGS if self.any_spelling else ()):
             if known := [ids[each] for each in spellings if each in ids]:
                 ids |= {each: known[0] for each in spellings if each not in ids}
         return maps

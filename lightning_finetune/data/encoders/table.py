@@ -39,7 +39,7 @@ class TableEncoder(Encoder):
         """Columns that training was given by their positions are found by the `layout` of its file."""
         self.features, self.layout = features, layout
         self._id_maps = features.id_maps()
-        self._columns = [*features.sparse, *features.dense]
+        self.columns = [*features.sparse, *features.dense]
 
     @classmethod
     def open(cls, folder: Path, config: Mapping[str, Any]) -> "TableEncoder":
@@ -52,16 +52,16 @@ class TableEncoder(Encoder):
 
     def locate(self, table: Table, text_column: Columns) -> tuple[Table, list[int]]:
         if text_column is not None:
-            raise ConfigError(f"This model takes no text, but the columns {', '.join(self._columns)}.")
+            raise ConfigError(f"This model takes no text, but the columns {', '.join(self.columns)}.")
         if self.layout:
             return table, self.layout.numbered(table, self.layout.inputs)
-        table = Layout.by_names(self._columns).with_header(table)
-        return table, locate(table, self._columns, "the model's column")
+        table = Layout.by_names(self.columns).with_header(table)
+        return table, locate(table, self.columns, "the model's column")
 
     def cells(self, row: Any) -> list[str]:
-        if not isinstance(row, Mapping) or not all(column in row for column in self._columns):
-            raise ValueError(f"this model takes mappings with the keys {', '.join(self._columns)}")
-        return [_cell(row[name], known) for name, known in zip_longest(self._columns, self._id_maps, fillvalue=())]
+        if not isinstance(row, Mapping) or not all(column in row for column in self.columns):
+            raise ValueError(f"this model takes mappings with the keys {', '.join(self.columns)}")
+        return [_cell(row[name], known) for name, known in zip_longest(self.columns, self._id_maps, fillvalue=())]
 
     def parse(self, cells: Sequence[str]) -> tuple[list[int], list[float]]:
         ids = [known.get(category(cell), 0) for known, cell in zip(self._id_maps, cells, strict=False)]
