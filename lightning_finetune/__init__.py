@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from lightning_finetune.callbacks.unfreeze import Unfreeze
     from lightning_finetune.export.exporter import export_model
     from lightning_finetune.models.saved import load_model
-    from lightning_finetune.module import FineTuneModule
+    from lightning_finetune.module.finetune_module import FineTuneModule
     from lightning_finetune.prediction.predictor import Predictor
     from lightning_finetune.torchscript.loading import load_torchscript
     from lightning_finetune.unpadding import unpad
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _HOME_OF_NAME = {
     "CloneInferenceTensors": "callbacks.clone_inference_tensors",
     "Export": "callbacks.export",
-    "FineTuneModule": "module",
+    "FineTuneModule": "module.finetune_module",
     "GradientCollector": "callbacks.gradient_collector",
     "Penalty": "autograd.penalty",
     "Predictor": "prediction.predictor",

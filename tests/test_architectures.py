@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from lightning_finetune import FineTuneModule
-from tests.test_own_loss import DECODER, SMALL, TEXT, WORDS, classes, next_words, padded, text, translations
+from tests.module.test_own_loss import DECODER, SMALL, TEXT, WORDS, classes, next_words, padded, text, translations
 from tests.training import MOMENTUM, assert_same, fit, no_warning
 
 pytestmark = pytest.mark.slow

@@ -13,14 +13,17 @@ LAYERS = [
     "report",
     "models",
     "data",
+    "reading",
     "tasks",
     "model_folder",
     "module",
     "callbacks",
+    "audit",
     "export",
     "unpadding",
     "torchscript",
     "autograd",
+    "introspect",
 ]
 FILE_OF_MODULE = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): path

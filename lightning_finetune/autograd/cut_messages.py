@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_finetune.autograd.cuts import CACHE, CHECKPOINT, INFERENCE_MODE, NO_GRAD, SCRIPT, Cut
 from lightning_finetune.autograd.grad_switches import enclosing_switch
 from lightning_finetune.autograd.parameters import some_of
-from lightning_finetune.autograd.sites import Site
+from lightning_finetune.introspect.sites import Site
 
 _SWITCHES = {NO_GRAD: "no_grad", INFERENCE_MODE: "inference_mode"}
 

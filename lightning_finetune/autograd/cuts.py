@@ -21,9 +21,7 @@ from lightning_finetune.autograd.data_flow import DataFlow
 from lightning_finetune.autograd.grad_switches import running_switch
 from lightning_finetune.autograd.graphs import cut_inside, graph_ends, leaves
 from lightning_finetune.autograd.kept import CACHE_SOURCES, KeptTensor, memory_of, view_fault
-from lightning_finetune.autograd.nested import tensors_in
 from lightning_finetune.autograd.parameters import plain_name
-from lightning_finetune.autograd.sites import Line, Site, frames, module_of, project_lines
 from lightning_finetune.autograd.watching import (
     Call,
     Watcher,
@@ -32,6 +30,8 @@ from lightning_finetune.autograd.watching import (
     is_scripted,
     writes_first_argument,
 )
+from lightning_finetune.introspect.nested import tensors_in
+from lightning_finetune.introspect.sites import Line, Site, frames, module_of, project_lines
 
 NO_GRAD, INFERENCE_MODE, CHECKPOINT, CACHE = "torch.no_grad()", "torch.inference_mode()", "checkpoint", "cache"
 SCRIPT = "TorchScript"

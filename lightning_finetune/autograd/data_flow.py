@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_finetune.autograd.nested import map_batch
+from lightning_finetune.introspect.nested import map_batch
 
 _SUMS = frozenset({"add", "add_", "__radd__", "sub", "sub_", "__rsub__", "stack"})
 

@@ -3,7 +3,7 @@
 import ast
 from itertools import takewhile
 
-from lightning_finetune.autograd.sites import FRAMEWORKS, Line, definition, frames, module_of, project_lines, words_in
+from lightning_finetune.introspect.sites import FRAMEWORKS, Line, definition, frames, module_of, project_lines, words_in
 
 
 def running_switch() -> Line | None:

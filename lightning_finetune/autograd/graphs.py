@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from lightning_finetune.autograd.nested import map_batch, tensors_in
 from lightning_finetune.autograd.snapshots import leaving_no_trace
 from lightning_finetune.autograd.watching import WholeCall
+from lightning_finetune.introspect.nested import map_batch, tensors_in
 
 
 def graph_ends(tensors: Iterable[Tensor]) -> list[Tensor | Node]:

@@ -11,9 +11,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_finetune.autograd.kept import CACHE_SOURCES, memory_of, trainable_memory
-from lightning_finetune.autograd.nested import map_attributes, map_batch, tensors_in
 from lightning_finetune.autograd.parameters import plain_name
-from lightning_finetune.autograd.sites import frames, module_of
 from lightning_finetune.autograd.versions import changes_of
 from lightning_finetune.autograd.watching import (
     Watcher,
@@ -24,6 +22,8 @@ from lightning_finetune.autograd.watching import (
     writes_first_argument,
 )
 from lightning_finetune.errors import GradientError
+from lightning_finetune.introspect.nested import map_attributes, map_batch, tensors_in
+from lightning_finetune.introspect.sites import frames, module_of
 
 Value = TypeVar("Value")
 

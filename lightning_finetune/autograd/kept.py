@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_finetune.autograd.nested import map_attributes
 from lightning_finetune.autograd.parameters import plain_name
+from lightning_finetune.introspect.nested import map_attributes
 
 # Tensors that outlived a call without gradients, each with the names of the weights it came from (empty if unknown).
 CACHE_SOURCES = WeakIdKeyDictionary()

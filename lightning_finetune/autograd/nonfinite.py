@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from lightning_finetune.autograd.nested import map_batch, tensors_in
 from lightning_finetune.autograd.norms import local_values
 from lightning_finetune.autograd.parameters import some_of
 from lightning_finetune.autograd.snapshots import leaving_no_trace
 from lightning_finetune.autograd.watching import Watcher, function_name
+from lightning_finetune.introspect.nested import map_batch, tensors_in
 
 
 def is_finite(tensor: Tensor) -> bool:

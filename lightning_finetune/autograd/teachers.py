@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lightning_finetune.autograd.norms import local_values
-from lightning_finetune.autograd.sites import is_steady, methods_of
+from lightning_finetune.introspect.sites import is_steady, methods_of
 
 _SAMPLE_SIZE = 1024
 _NAMED_LIKE_ONE = re.compile(r"teach|target|momentum|shadow|slow|avg|average|(^|_)ema($|_)")

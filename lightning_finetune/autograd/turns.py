@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 from enum import IntEnum
 from types import CodeType
 
-from lightning_finetune.autograd.sites import Line, definition, is_steady, methods_of, words_in
+from lightning_finetune.introspect.sites import Line, definition, is_steady, methods_of, words_in
 
 _CLOCKS = frozenset({"current_epoch", "global_step", "batch_idx", "batch_index", "batch_nb"})
 _SET_UP = ("__init__", "setup", "configure_")

@@ -9,7 +9,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 from lightning_finetune.autograd.parameters import plain_name
-from lightning_finetune.autograd.sites import Site, frames, line_to_cite, project_lines
+from lightning_finetune.introspect.sites import Site, frames, line_to_cite, project_lines
 
 # In eval mode these take a fused kernel with other rounding, but not while they are watched.
 _FAST_PATH_MODULES = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)

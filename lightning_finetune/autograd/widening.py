@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_finetune.autograd.nested import map_batch
+from lightning_finetune.introspect.nested import map_batch
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from lightning_finetune.autograd.nested import map_batch, tensors_in
+from lightning_finetune.introspect.nested import map_batch, tensors_in
 
 
 def with_dropout_in_attention(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from lightning_finetune.autograd.groups import optimized_parameters
-from lightning_finetune.autograd.sites import frames, module_of
 from lightning_finetune.callbacks.precision import active_scaler
+from lightning_finetune.introspect.sites import frames, module_of
 
 _LIGHTNING_OPTIMIZER = ("lightning.pytorch.core.optimizer", "pytorch_lightning.core.optimizer")
 

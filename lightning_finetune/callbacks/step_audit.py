@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 
 from lightning_finetune.autograd.audit import GradientAudit
 from lightning_finetune.autograd.groups import optimized_parameters
-from lightning_finetune.autograd.nested import tensors_in
 from lightning_finetune.autograd.parameters import matching_names, parameters_by_name, some_of
 from lightning_finetune.autograd.penalty import MADE_BY_PENALTY
 from lightning_finetune.autograd.watching import Call
@@ -20,6 +19,7 @@ from lightning_finetune.callbacks.replicas import first_of_ranks
 from lightning_finetune.callbacks.suspects import Suspects, Verdict
 from lightning_finetune.callbacks.target import name_prefix, target_model
 from lightning_finetune.errors import FineTuneWarning, GradientError
+from lightning_finetune.introspect.nested import tensors_in
 
 # A gradient that is missing only now and then may take several steps to be missing again.
 _STEPS_TO_FIND_CAUSE = 10

@@ -13,8 +13,8 @@ from lightning_finetune.autograd.audit import GradientAudit
 from lightning_finetune.autograd.cut_messages import explain, parts_apart_from
 from lightning_finetune.autograd.cuts import CACHE, Cut
 from lightning_finetune.autograd.parameters import plain_name
-from lightning_finetune.autograd.sites import frames, methods_of, project_lines
 from lightning_finetune.autograd.turns import Turns, count_their_turns, goes_on, turns_in
+from lightning_finetune.introspect.sites import frames, methods_of, project_lines
 
 # A teacher is updated after the step, and in the first one it may equal its student.
 _STEPS_FOR_A_COPY = 3

@@ -11,11 +11,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from lightning_finetune.data.label_cells import LabelCells
-from lightning_finetune.data.reading import Row
 from lightning_finetune.data.strings import Labels
 from lightning_finetune.data.times import TimeColumns
 from lightning_finetune.errors import DataError
 from lightning_finetune.old_runs import old_run
+from lightning_finetune.reading import Row
 from lightning_finetune.tasks import Classification, Task
 from lightning_finetune.tasks.base import LabelColumn, Objection
 from lightning_finetune.tasks.finding import find_task

@@ -7,10 +7,10 @@ from itertools import compress
 
 from lightning_finetune.cells import is_missing, normalize_label
 from lightning_finetune.data.encoders.features import number
-from lightning_finetune.data.reading import Row, Table
-from lightning_finetune.data.reading.columns import profile
 from lightning_finetune.errors import ConfigError, DataError
 from lightning_finetune.old_runs import old_run
+from lightning_finetune.reading import Row, Table
+from lightning_finetune.reading.columns import profile
 from lightning_finetune.tasks import Classification, MultiLabel, Task
 from lightning_finetune.tasks.base import LabelColumn, Objection
 from lightning_finetune.tasks.finding import doubt

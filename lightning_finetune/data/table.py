@@ -18,16 +18,16 @@ from lightning_finetune.data.encoders import features as encoding_rules
 from lightning_finetune.data.encoders.features import Features
 from lightning_finetune.data.encoders.table import TableEncoder, TableRows, typed
 from lightning_finetune.data.label_cells import Threshold, label_cells
-from lightning_finetune.data.reading import Row, Table, open_table
-from lightning_finetune.data.reading.columns import Columns, as_list
-from lightning_finetune.data.reading.layouts import Layout
-from lightning_finetune.data.reading.table import SAMPLE_ROWS
 from lightning_finetune.data.samples import sample_columns
 from lightning_finetune.data.strings import Labels
 from lightning_finetune.data.task import Source, TaskData, given_paths
 from lightning_finetune.data.times import TimeColumns
 from lightning_finetune.errors import ConfigError, DataError
 from lightning_finetune.old_runs import old_run
+from lightning_finetune.reading import Row, Table, open_table
+from lightning_finetune.reading.columns import Columns, as_list
+from lightning_finetune.reading.layouts import Layout
+from lightning_finetune.reading.table import SAMPLE_ROWS
 from lightning_finetune.tasks import Classification, Regression, Task
 from lightning_finetune.tasks.base import LabelColumn
 from lightning_finetune.tasks.finding import find_task

@@ -16,7 +16,6 @@ from lightning_finetune.data.copies import exact_text_hashes, text_hashes
 from lightning_finetune.data.encoders import TextEncoder, WordsEncoder
 from lightning_finetune.data.encoders.word_patterns import cutter, find_pattern, spaced
 from lightning_finetune.data.loaders import EvaluationLoader
-from lightning_finetune.data.reading.columns import Columns
 from lightning_finetune.data.samples import sample_columns
 from lightning_finetune.data.strings import Strings
 from lightning_finetune.data.task import Source, TaskData, given_paths
@@ -24,6 +23,7 @@ from lightning_finetune.data.text_files import TextFile, TextReader, warn_of_tex
 from lightning_finetune.data.tokenizers import find_tokenizer, warn_of_foreign_texts, word_tokenizer
 from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.old_runs import old_run
+from lightning_finetune.reading.columns import Columns
 from lightning_finetune.tasks import Classification, Task
 from lightning_finetune.tasks.style import Style
 

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from lightning_finetune.data.label_cells import LabelCells, find_flags, label_cells
-from lightning_finetune.data.reading import Table, find_label_column, find_text_column, names
-from lightning_finetune.data.reading.columns import (
+from lightning_finetune.errors import ConfigError, DataError
+from lightning_finetune.reading import Table, find_label_column, find_text_column, names
+from lightning_finetune.reading.columns import (
     ROWS_LOOKED_AT,
     Column,
     Columns,
@@ -13,14 +14,13 @@ from lightning_finetune.data.reading.columns import (
     only_candidate,
     profile,
 )
-from lightning_finetune.data.reading.pairs import find_pair
-from lightning_finetune.data.reading.sentences import (
+from lightning_finetune.reading.pairs import find_pair
+from lightning_finetune.reading.sentences import (
     as_sentences,
     as_untagged_sentences,
     find_words_column,
     listed_words,
 )
-from lightning_finetune.errors import ConfigError, DataError
 from lightning_finetune.tasks import Classification, MultiLabel, Regression, Tagging, Task, lists, numbers
 from lightning_finetune.tasks.finding import doubt
 from lightning_finetune.tasks.spans import are_span_tags

@@ -10,18 +10,18 @@ from lightning_finetune.cells import is_number
 from lightning_finetune.data.collecting import LabelledRows
 from lightning_finetune.data.encoders import PairEncoder, TextEncoder, WordsEncoder
 from lightning_finetune.data.label_cells import LabelCells
-from lightning_finetune.data.reading import Table, open_table
-from lightning_finetune.data.reading.columns import Columns, as_list, find_columns
-from lightning_finetune.data.reading.headers import is_sentence
-from lightning_finetune.data.reading.layouts import Layout
-from lightning_finetune.data.reading.names import is_usual_class
-from lightning_finetune.data.reading.pairs import other_text_columns
-from lightning_finetune.data.reading.sentences import as_sentences, listed_words
 from lightning_finetune.data.strings import Strings
 from lightning_finetune.data.text_columns import TextColumns, find_text_columns
 from lightning_finetune.data.times import TimeColumns
 from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
 from lightning_finetune.old_runs import old_run
+from lightning_finetune.reading import Table, open_table
+from lightning_finetune.reading.columns import Columns, as_list, find_columns
+from lightning_finetune.reading.headers import is_sentence
+from lightning_finetune.reading.layouts import Layout
+from lightning_finetune.reading.names import is_usual_class
+from lightning_finetune.reading.pairs import other_text_columns
+from lightning_finetune.reading.sentences import as_sentences, listed_words
 from lightning_finetune.tasks import Classification, Task
 from lightning_finetune.tasks.style import Style
 from lightning_finetune.tasks.tagging import tags_in

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_finetune.data.reading import Row
-from lightning_finetune.data.reading.names import words_of
 from lightning_finetune.data.strings import Strings
 from lightning_finetune.errors import DataError
+from lightning_finetune.reading import Row
+from lightning_finetune.reading.names import words_of
 
 # A column with more gaps, such as the day on which an order came back, would split by what fills it.
 _LEAST_SHARE_OF_TIMES = 0.9

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from lightning_finetune.autograd.nested import tensors_in
 from lightning_finetune.export.copying import copy_as_it_is, widened
 from lightning_finetune.export.work import OperatorWatch
+from lightning_finetune.introspect.nested import tensors_in
 from lightning_finetune.unpadding import remove_unpadding
 
 Result = TypeVar("Result")

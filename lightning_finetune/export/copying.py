@@ -23,7 +23,10 @@ from lightning_finetune.export.kernels import use_torch_kernels
 from lightning_finetune.torchscript.capture import is_compiled, reloaded
 
 # Hooks and state from these packages serve training, and are no part of what the model computes.
-_TRAINING_PACKAGES = ("torch.distributed.", "lightning_finetune.callbacks.", "lightning_finetune.autograd.")
+_TRAINING_PACKAGES = (
+    "torch.distributed.",
+    *(f"lightning_finetune.{name}." for name in ("audit", "autograd", "callbacks", "module")),
+)
 _IMMUTABLE = {type(None), bool, int, float, str, torch.dtype}
 Shares = Callable[[Any], bool]
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from lightning_finetune.autograd.nested import tensors_in
+from lightning_finetune.introspect.nested import tensors_in
 
 _MOST_TERMS = 150
 

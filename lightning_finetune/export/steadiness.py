@@ -12,11 +12,11 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_finetune.autograd.nested import tensors_in
 from lightning_finetune.errors import ExportError
 from lightning_finetune.export.diagnosis import line_to_show
 from lightning_finetune.export.reference import TOLERANCE, Probe, Reference, difference
 from lightning_finetune.export.signature import Inputs
+from lightning_finetune.introspect.nested import tensors_in
 from lightning_finetune.torchscript.python_reads import running_lines
 from lightning_finetune.torchscript.source_lines import Line
 

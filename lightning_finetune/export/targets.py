@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_finetune.autograd.batches import TARGET_KEY
 from lightning_finetune.errors import ExportError
 from lightning_finetune.export.calls import Call, plain_call, with_items
 from lightning_finetune.export.copies import Copies
 from lightning_finetune.export.reference import Reference, difference
 from lightning_finetune.export.signature import Signature, forward_parameters, in_forward_order, positional_names
+from lightning_finetune.introspect.batches import TARGET_KEY
 
 _NAME_OF_A_TARGET = re.compile(r"y|(\w+_)?(label|target)s?(_ids)?|(start|end)_positions|num_items_in_batch")
 

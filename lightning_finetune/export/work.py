@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_finetune.autograd.nested import tensors_in
+from lightning_finetune.introspect.nested import tensors_in
 
 # Work is counted in multiply-adds of a matrix product. Calling an operator and writing an element cost about this many.
 _PER_OPERATOR, _PER_ELEMENT = 200_000, 20

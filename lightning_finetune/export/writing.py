@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_finetune.autograd.nested import tensors_in
+from lightning_finetune.introspect.nested import tensors_in
 from lightning_finetune.torchscript import access
 from lightning_finetune.torchscript.pruning import copy_pruned
 

@@ -14,12 +14,12 @@ from lightning_finetune.data.copies import table_hash, text_hashes
 from lightning_finetune.data.encoders import TableEncoder, TextEncoder
 from lightning_finetune.data.encoders.features import category, locate
 from lightning_finetune.data.label_cells import Flags, LabelCells, OneHot, Threshold, find_flags, label_cells
-from lightning_finetune.data.reading import Table, find_label_column, open_table
-from lightning_finetune.data.reading.columns import Columns, as_list, has_columns
 from lightning_finetune.data.text_columns import TextColumns, find_text_columns
 from lightning_finetune.data.text_files import TextFile, TextReader
 from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
 from lightning_finetune.prediction.served import ServedModel
+from lightning_finetune.reading import Table, find_label_column, open_table
+from lightning_finetune.reading.columns import Columns, as_list, has_columns
 from lightning_finetune.tasks import Task
 from lightning_finetune.tasks.style import Style
 from lightning_finetune.wording import listing

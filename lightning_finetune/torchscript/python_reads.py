@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_finetune.autograd.nested import tensors_in
+from lightning_finetune.introspect.nested import tensors_in
 from lightning_finetune.torchscript.access import is_tracing
 from lightning_finetune.torchscript.dependence import CONSTANT, COUNTING_OPERATORS, SIZES, VALUES, Dependence, strongest
 from lightning_finetune.torchscript.source_lines import Line

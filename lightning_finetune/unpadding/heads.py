@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_finetune.autograd.nested import map_batch
 from lightning_finetune.errors import FineTuneWarning, GradientError
+from lightning_finetune.introspect.nested import map_batch
 from lightning_finetune.unpadding.override import Override, remove_unpadding
 from lightning_finetune.unpadding.self_check import evaluating
 

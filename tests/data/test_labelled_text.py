@@ -6,7 +6,7 @@ import pytest
 
 from lightning_finetune import ConfigError, DataError, FineTuneWarning
 from lightning_finetune.data import read_labelled_text
-from tests.data.reading.files import as_csv, read, reviews, save, with_word_labels
+from tests.reading.files import as_csv, read, reviews, save, with_word_labels
 
 
 def test_labels_have_one_name_and_id_per_class(tmp_path):

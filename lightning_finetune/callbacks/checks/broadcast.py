@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_finetune.autograd.data_flow import DataFlow
-from lightning_finetune.autograd.nested import tensors_in
-from lightning_finetune.autograd.sites import frames, project_lines
 from lightning_finetune.autograd.watching import Call
 from lightning_finetune.callbacks.checks.check import LossCheck, are_plain
+from lightning_finetune.introspect.nested import tensors_in
+from lightning_finetune.introspect.sites import frames, project_lines
 
 _LOSSES = frozenset(
     {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss", "gaussian_nll_loss", "kl_div"}

@@ -13,10 +13,10 @@ from torch.optim import Optimizer
 from lightning_finetune.autograd.graphs import nodes_behind
 from lightning_finetune.autograd.kept import memory_of
 from lightning_finetune.autograd.parameters import plain_name
-from lightning_finetune.autograd.sites import Site
 from lightning_finetune.autograd.watching import Call, Watcher, unwatched
 from lightning_finetune.callbacks.target import name_prefix
 from lightning_finetune.errors import FineTuneError, FineTuneWarning
+from lightning_finetune.introspect.sites import Site
 
 
 class Check:

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_finetune.autograd.sites import Site, frames, module_of
 from lightning_finetune.autograd.watching import Call
 from lightning_finetune.callbacks.checks.check import LossCheck, are_plain
 from lightning_finetune.errors import DataError
+from lightning_finetune.introspect.sites import Site, frames, module_of
 
 _REFUSING = ("cross_entropy", "nll_loss", "binary_cross_entropy")
 _SLACK = 0.01  # for targets that were smoothed or interpolated

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from lightning_finetune.autograd.nested import tensors_in
 from lightning_finetune.autograd.watching import RNN_FUNCTIONS, Call
 from lightning_finetune.callbacks.checks.check import Check
+from lightning_finetune.introspect.nested import tensors_in
 
 
 class RnnInFp16(Check):

@@ -11,8 +11,8 @@ import numpy as np
 
 from lightning_finetune.atomic import write_text
 from lightning_finetune.cells import is_missing
-from lightning_finetune.data.reading import Table, find_column, normalize_label
 from lightning_finetune.errors import ConfigError
+from lightning_finetune.reading import Table, find_column, normalize_label
 
 FEATURES_FILE = "features.json"
 _FORMAT_VERSION = 2

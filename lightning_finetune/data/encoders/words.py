@@ -16,12 +16,12 @@ from lightning_finetune.data.encoders.base import Batch
 from lightning_finetune.data.encoders.text import COLUMN_OPTION, SEPARATOR, TextEncoder
 from lightning_finetune.data.encoders.tokens import TextTokenizer, TokenRows, Tokens, in_chunks, truncated
 from lightning_finetune.data.encoders.word_patterns import UNSPACED, Cutter, cutter, spaced
-from lightning_finetune.data.reading import Table
-from lightning_finetune.data.reading.layouts import Layout
-from lightning_finetune.data.reading.sentences import as_sentences, as_untagged_sentences, listed_words
 from lightning_finetune.data.strings import Strings
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.model_folder import COPY_AGAIN
+from lightning_finetune.reading import Table
+from lightning_finetune.reading.layouts import Layout
+from lightning_finetune.reading.sentences import as_sentences, as_untagged_sentences, listed_words
 from lightning_finetune.tasks import Task
 from lightning_finetune.tasks.base import ragged
 from lightning_finetune.tasks.tagging import IGNORED, continuing

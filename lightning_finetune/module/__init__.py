@@ -1,0 +1,1 @@
+"""FineTuneModule, the LightningModule for any model, and what only it needs."""

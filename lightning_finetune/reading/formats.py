@@ -1,0 +1,69 @@
+"""Opening a table with the reader that its content calls for, whatever its name."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from lightning_finetune.atomic import user_path
+from lightning_finetune.errors import DataError
+from lightning_finetune.reading.conll import read_conll
+from lightning_finetune.reading.dialects import read_delimited
+from lightning_finetune.reading.encodings import unicode_encoding
+from lightning_finetune.reading.fasttext import read_fasttext
+from lightning_finetune.reading.json_records import is_json, read_json
+from lightning_finetune.reading.parquet import read_parquet
+from lightning_finetune.reading.source import ZIP_MAGIC, Source
+from lightning_finetune.reading.table import Table
+from lightning_finetune.reading.text import Text
+from lightning_finetune.reading.workbooks import read_workbook
+
+_ADVICE = "Save the table as CSV, TSV, JSON, JSON Lines, Parquet or xlsx."
+_NOT_TABLES = {
+    rb"\xd0\xcf\x11\xe0": f"an old Excel file (.xls), or one with a password. {_ADVICE}",
+    rb"%PDF-": f"a PDF document. {_ADVICE}",
+    rb"SQLite format 3": f"an SQLite database. {_ADVICE}",
+    rb"ARROW1": f"an Arrow file. {_ADVICE}",
+    rb"(?s).{257}ustar(\x00|  \x00)": "a tar archive. Unpack it, and name the file to read.",
+    rb"\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!\x1a": "a Zstandard, 7z or RAR archive. Unpack it, and name the file to read.",
+    rb"(?i)\s*<(!doctype|html|\?xml)": f"a web page or XML, as a failed download can leave. {_ADVICE}",
+    rb"version https://git-lfs": "a Git LFS pointer. Fetch the data with: git lfs pull",
+}
+
+
+@contextmanager
+def open_table(
+    path: str | os.PathLike[str], *, encoding: str | None = None, search_keys_in: int | None = None
+) -> Iterator[Table]:
+    """Open a table in any format that `docs/data-files.md` lists. A file that has no rows is a DataError.
+
+    JSON is read through once to find every key, unless `search_keys_in` limits that to so many records.
+    """
+    with ExitStack() as cleanup:
+        source = Source(user_path(path), cleanup)
+        if source.head.startswith(ZIP_MAGIC):
+            table = read_workbook(source, cleanup)
+        elif source.head.startswith(b"PAR1\x15"):
+            table = read_parquet(source)
+        else:
+            _check_is_text(source, encoding)
+            text = Text(source, encoding)
+            table = _read_text(text, search_keys_in)
+        cleanup.callback(table.close)
+        yield table
+
+
+def _read_text(text: Text, search_keys_in: int | None) -> Table:
+    if is_json(text):
+        return read_json(text, search_keys_in)
+    return read_fasttext(text) or read_conll(text) or read_delimited(text)
+
+
+def _check_is_text(source: Source, encoding: str | None) -> None:
+    for magic, description in _NOT_TABLES.items():
+        if re.match(magic, source.head):
+            raise DataError(f"{source.path} is {description}")
+    start = source.head[:4096]
+    controls = len(re.findall(rb"[\x01-\x08\x0e-\x19]", start))
+    if not (encoding or unicode_encoding(start)) and (controls > max(len(start) / 50, 2) or start.startswith(b"\0")):
+        raise DataError(f"{source.path} is a binary file, and not a table. {_ADVICE}")
