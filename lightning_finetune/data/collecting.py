@@ -15,16 +15,15 @@ from lightning_finetune.data.strings import Labels
 from lightning_finetune.data.times import TimeColumns
 from lightning_finetune.errors import DataError
 from lightning_finetune.old_runs import old_run
-from lightning_finetune.reading import Row
+from lightning_finetune.reading.rows import Row
 from lightning_finetune.tasks import Classification, Task
-from lightning_finetune.tasks.base import LabelColumn, Objection
-from lightning_finetune.tasks.finding import find_task
-from lightning_finetune.tasks.marks import NO, unlabelled_marks
-from lightning_finetune.tasks.style import Style
+from lightning_finetune.tasks.base import Objection
+from lightning_finetune.tasks.detection import find_task
+from lightning_finetune.tasks.labels import NO, LabelColumn, LabelStyle, unlabelled_marks
 
 AnyFile = TypeVar("AnyFile", bound="LabelledRows")
 
-_STYLE_OF_OLD_RUNS = Style(unlabelled=[], has_codes=False, no_mark=NO, blank_is_no=True, may_be_thousands=False)
+_STYLE_OF_OLD_RUNS = LabelStyle(unlabelled=[], has_codes=False, no_mark=NO, blank_is_no=True, may_be_thousands=False)
 
 
 class DroppedRow(NamedTuple):
@@ -52,7 +51,7 @@ class LabelledRows:
         parse: Callable[[list[str]], Any],
         keep: Callable[[Any], None],
         max_rows: int | None,
-        style: Style,
+        style: LabelStyle,
     ) -> None:
         """`parse` takes a row's cells, and raises a ValueError if they are unusable. `keep` gets what it returns."""
         self._sample = self._sampled_cells(sample)
@@ -83,16 +82,16 @@ class LabelledRows:
                 break
         self.cells = Labels(verdicts.kept, np.array(label_ids, dtype=np.int64))
 
-    def column(self, style: Style, *, with_rejected: bool = False) -> LabelColumn:
+    def column(self, style: LabelStyle, *, with_rejected: bool = False) -> LabelColumn:
         counts = self.cells.counts() + self._rejected if with_rejected else self.cells.counts()
         return LabelColumn(counts, self.label_cells.name, self.file, style)
 
-    def has_the_rows_of(self, style: Style) -> bool:
+    def has_the_rows_of(self, style: LabelStyle) -> bool:
         """Whether reading the file in this style would keep the same rows."""
         objection = self._screen(style)
         return not any(map(objection, self.cells.names)) and all(map(objection, self._rejected))
 
-    def labels(self, task: type[Task], style: Style) -> Labels:
+    def labels(self, task: type[Task], style: LabelStyle) -> Labels:
         label_of_cell = {cell: self.label_cells.label(cell, style) for cell in self.cells.names}
         settled = task.settle(self.column(style).mapped(lambda cell: [label_of_cell[cell]]))
         return self.cells.renamed({cell: settled[label] for cell, label in label_of_cell.items()})
@@ -110,7 +109,7 @@ class LabelledRows:
         """How many rows were dropped for another reason than an empty cell."""
         return sum("blank" not in row.reason and "missing" not in row.reason for row in self.dropped)
 
-    def _screen(self, style: Style) -> Objection:
+    def _screen(self, style: LabelStyle) -> Objection:
         return self.label_cells.screen(self.task or Classification, self._sample, style)
 
     def _sampled_cells(self, sample: Sequence[Row]) -> list[str]:
@@ -143,7 +142,7 @@ class Settled(Generic[AnyFile]):
     files: Mapping[str, AnyFile]
     labels: dict[str, Labels]
     task: type[Task]
-    style: Style
+    style: LabelStyle
 
     def config(self) -> dict[str, Any]:
         """The keys of config.json by which evaluation reads labels as this run did."""
@@ -152,9 +151,9 @@ class Settled(Generic[AnyFile]):
 
 
 def read_and_settle(
-    read: Callable[[type[Task] | None, Style], Mapping[str, AnyFile]],
+    read: Callable[[type[Task] | None, LabelStyle], Mapping[str, AnyFile]],
     task: type[Task] | None,
-    style: Style,
+    style: LabelStyle,
     find: Callable[[LabelColumn], type[Task]] = find_task,
 ) -> Settled[AnyFile]:
     """`style` has what the settings or an earlier training have settled. The first file settles the rest.

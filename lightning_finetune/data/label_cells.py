@@ -5,19 +5,27 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
 
-from lightning_finetune.cells import is_missing, normalize_label
 from lightning_finetune.data.encoders.features import number
 from lightning_finetune.errors import ConfigError, DataError
 from lightning_finetune.old_runs import old_run
-from lightning_finetune.reading import Row, Table
+from lightning_finetune.reading.cells import is_missing, normalize_label
 from lightning_finetune.reading.columns import profile
+from lightning_finetune.reading.rows import Row, Table
 from lightning_finetune.tasks import Classification, MultiLabel, Task
-from lightning_finetune.tasks.base import LabelColumn, Objection
-from lightning_finetune.tasks.finding import doubt
-from lightning_finetune.tasks.marks import BLANK, NO, UNSURE, YES, flag_of, unlabelled_marks
+from lightning_finetune.tasks.base import Objection
+from lightning_finetune.tasks.detection import doubt
+from lightning_finetune.tasks.labels import (
+    BLANK,
+    NO,
+    UNSURE,
+    YES,
+    LabelColumn,
+    LabelStyle,
+    flag_of,
+    knows,
+    unlabelled_marks,
+)
 from lightning_finetune.tasks.multi_label import label_of
-from lightning_finetune.tasks.spelling import knows
-from lightning_finetune.tasks.style import Style
 from lightning_finetune.wording import listing
 
 # A column of 0 and 1 with one of these words describes the row, and is no label.
@@ -53,11 +61,11 @@ class LabelCells:
         """What the row has for its label, as one cell. A ValueError says why there is none."""
         return values[self.places[0]]
 
-    def style_of(self, task: type[Task], column: LabelColumn) -> Style:
+    def style_of(self, task: type[Task], column: LabelColumn) -> LabelStyle:
         """The style in which to read a file that has these cells."""
         return task.style_of(column)
 
-    def screen(self, task: type[Task], sample: Sequence[str], style: Style) -> Objection:
+    def screen(self, task: type[Task], sample: Sequence[str], style: LabelStyle) -> Objection:
         """Tells which cells are no labels, given the file's first ones."""
         objection_of_task, is_known = task.screen(sample), knows(style)
         marks = {normalize_label(mark) for mark in style.unlabelled or ()}
@@ -71,7 +79,7 @@ class LabelCells:
 
         return objection
 
-    def label(self, cell: str, style: Style) -> str:
+    def label(self, cell: str, style: LabelStyle) -> str:
         """A cell as the task settles it."""
         return cell
 
@@ -87,13 +95,13 @@ class Threshold(LabelCells):
             self._number(cell)
         return cell
 
-    def style_of(self, task: type[Task], column: LabelColumn) -> Style:
+    def style_of(self, task: type[Task], column: LabelColumn) -> LabelStyle:
         # The names are those of the two classes, and say nothing of the numbers.
         return column.style.filled(
             unlabelled=unlabelled_marks(column._replace(style=replace(column.style, names=None)))
         )
 
-    def label(self, cell: str, style: Style) -> str:
+    def label(self, cell: str, style: LabelStyle) -> str:
         return str(int(self._number(cell) >= self.positive_from))
 
     def _number(self, cell: str) -> float:
@@ -113,10 +121,10 @@ class OneHot(LabelCells):
             raise ValueError(f"{len(marked)} classes are marked, and not one")
         return marked[0]
 
-    def style_of(self, task: type[Task], column: LabelColumn) -> Style:
+    def style_of(self, task: type[Task], column: LabelColumn) -> LabelStyle:
         return column.style.filled(has_codes=True)
 
-    def screen(self, task: type[Task], sample: Sequence[str], style: Style) -> Objection:
+    def screen(self, task: type[Task], sample: Sequence[str], style: LabelStyle) -> Objection:
         return lambda cell: None
 
 
@@ -127,8 +135,8 @@ class Flags(LabelCells):
     def cell(self, values: list[str]) -> str:
         return ",".join(_flags(self, values))
 
-    def style_of(self, task: type[Task], column: LabelColumn) -> Style:
-        style, is_present = column.style, knows(Style(names=self.names))
+    def style_of(self, task: type[Task], column: LabelColumn) -> LabelStyle:
+        style, is_present = column.style, knows(LabelStyle(names=self.names))
         if missing := [name for name in style.names or () if not is_present(name)]:
             raise DataError(
                 f"{column.file} lacks the label columns {listing(missing)}, which the training file has.\n"
@@ -161,14 +169,14 @@ class Flags(LabelCells):
                     of_column[flag] += count
         return counts
 
-    def screen(self, task: type[Task], sample: Sequence[str], style: Style) -> Objection:
+    def screen(self, task: type[Task], sample: Sequence[str], style: LabelStyle) -> Objection:
         zeros = sum(cell.count(NO) for cell in sample) / max(1, len(sample) * len(self.places))
         skips_blank_rows = style.blank_is_no is False or zeros > (_SURE_SHARE_OF_ZEROS if style.no_mark == BLANK else 0)
         judged = {YES, NO, style.no_mark} - {BLANK} | (set() if skips_blank_rows else {BLANK})
         is_settled = style.no_mark is not None
         return lambda cell: "the labels are blank" if is_settled and judged.isdisjoint(cell.split(",")) else None
 
-    def label(self, cell: str, style: Style) -> str:
+    def label(self, cell: str, style: LabelStyle) -> str:
         flags = dict(zip(self.names, cell.split(","), strict=True))
         judged = {YES, NO, style.no_mark} - {BLANK} | ({BLANK} if style.blank_is_no else set())
         names = [name for name, flag in flags.items() if flag == YES]

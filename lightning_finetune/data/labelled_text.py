@@ -11,11 +11,12 @@ from lightning_finetune.data.strings import Labels, Strings
 from lightning_finetune.data.text_columns import TextColumns, require_different, require_two_columns
 from lightning_finetune.data.text_files import TextFile, TextReader, warn_of_text_left_out
 from lightning_finetune.errors import FineTuneWarning
-from lightning_finetune.reading import Table, find_column, find_label_column, find_text_column
+from lightning_finetune.reading.columns import find_column, find_label_column, find_text_column
+from lightning_finetune.reading.rows import Table
 from lightning_finetune.reading.sentences import as_sentences
 from lightning_finetune.tasks import Classification, Task
-from lightning_finetune.tasks.finding import examine
-from lightning_finetune.tasks.style import Style
+from lightning_finetune.tasks.detection import examine
+from lightning_finetune.tasks.labels import LabelStyle
 from lightning_finetune.wording import listing
 
 
@@ -46,11 +47,11 @@ def read_labelled_text(
     than one text and one class in a row gives a warning. `unlabelled` are the labels that stand for none, such as -1.
     """
 
-    def read(task: type[Task] | None, style: Style) -> dict[str, TextFile]:
+    def read(task: type[Task] | None, style: LabelStyle) -> dict[str, TextFile]:
         reader = TextReader(text_column, label_column, encoding, max_rows, style=style)
         return {"train": reader.read(path, task, find=_two_columns)}
 
-    settled = read_and_settle(read, Classification, Style.of_settings(unlabelled))
+    settled = read_and_settle(read, Classification, LabelStyle.of_settings(unlabelled))
     file, labels = settled.files["train"], settled.labels["train"]
     column = file.column(settled.style, with_rejected=True)
     tasks, reason = examine(column)

@@ -24,14 +24,13 @@ from lightning_finetune.data.task import Source, TaskData, given_paths
 from lightning_finetune.data.times import TimeColumns
 from lightning_finetune.errors import ConfigError, DataError
 from lightning_finetune.old_runs import old_run
-from lightning_finetune.reading import Row, Table, open_table
 from lightning_finetune.reading.columns import Columns, as_list
 from lightning_finetune.reading.layouts import Layout
-from lightning_finetune.reading.table import SAMPLE_ROWS
+from lightning_finetune.reading.opening import open_table
+from lightning_finetune.reading.rows import SAMPLE_ROWS, Row, Table
 from lightning_finetune.tasks import Classification, Regression, Task
-from lightning_finetune.tasks.base import LabelColumn
-from lightning_finetune.tasks.finding import find_task
-from lightning_finetune.tasks.style import Style
+from lightning_finetune.tasks.detection import find_task
+from lightning_finetune.tasks.labels import LabelColumn, LabelStyle
 from lightning_finetune.wording import listing
 
 _NAME_THE_COLUMNS = "data.label_column=NAME 'data.sparse_columns=[A,B]' 'data.dense_columns=[C,D]'"
@@ -82,7 +81,7 @@ class TableData(TaskData):
         self._label_columns = [str(name) for name in as_list(label_column)] or ["label"]
         self._sparse_columns = [str(name) for name in sparse_columns]
         self._dense_columns = [str(name) for name in dense_columns or []]
-        self._style = Style.of_settings(unlabelled, blank_is_no)
+        self._style = LabelStyle.of_settings(unlabelled, blank_is_no)
         self._sample, self._positive_from, self._min_count = sample, positive_from, min_count
         self._encoding, self._max_rows = encoding, max_rows
         self._time_column = None if time_column is None else str(time_column)
@@ -105,7 +104,7 @@ class TableData(TaskData):
             sources["train"].times = times.chosen()
         return sources
 
-    def _read_each_file(self, task: type[Task] | None, style: Style) -> dict[str, LabelledRows]:
+    def _read_each_file(self, task: type[Task] | None, style: LabelStyle) -> dict[str, LabelledRows]:
         self._style_of_reading = style
         # A value's code is the order in which its column first showed it.
         self._codes_of_column: list[dict[str, int]] = [{} for _ in self._sparse_columns]

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 
-from lightning_finetune.cells import to_cell
 from lightning_finetune.data.baselines import Baseline, Rows, constant_baseline
 from lightning_finetune.data.copies import Copies, rows_in_conflict
 from lightning_finetune.data.encoders.base import RowLayout
@@ -26,9 +25,11 @@ from lightning_finetune.data.trained_rows import NO_ROWS, UNKNOWN_ROWS, TrainedR
 from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
 from lightning_finetune.model_folder import write_model_config
 from lightning_finetune.old_runs import old_run
+from lightning_finetune.reading.cells import to_cell
 from lightning_finetune.tasks import Classification, Task
-from lightning_finetune.tasks.base import LabelColumn, task_named
+from lightning_finetune.tasks.base import task_named
 from lightning_finetune.tasks.classification import USUAL_SCORES
+from lightning_finetune.tasks.labels import LabelColumn
 from lightning_finetune.transfers import upload
 
 # On fewer validation rows the best score is mostly luck, and the last weights do better on new rows.

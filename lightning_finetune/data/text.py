@@ -25,7 +25,7 @@ from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.old_runs import old_run
 from lightning_finetune.reading.columns import Columns
 from lightning_finetune.tasks import Classification, Task
-from lightning_finetune.tasks.style import Style
+from lightning_finetune.tasks.labels import LabelStyle
 
 _USUAL_MAX_LENGTH = 256
 _TRUNCATED_SHARE_TO_WARN = 0.1
@@ -64,7 +64,7 @@ class TextData(TaskData):
         self._paths = given_paths(path, validation_path, test_path)
         self._reader = TextReader(text_column, label_column, encoding, max_rows, tag_names)
         self._time_column, self._max_length = time_column, max_length
-        self._style = Style.of_settings(unlabelled, blank_is_no)
+        self._style = LabelStyle.of_settings(unlabelled, blank_is_no)
         places = [tokenizer] if isinstance(tokenizer, str) else tokenizer or []
         self._tokenizer_places = [place for place in places if place]
         self._tokenizer_revision = tokenizer_revision
@@ -95,7 +95,7 @@ class TextData(TaskData):
         self.texts = first.texts
         return sources
 
-    def _read_each_file(self, task: type[Task] | None, style: Style) -> dict[str, TextFile]:
+    def _read_each_file(self, task: type[Task] | None, style: LabelStyle) -> dict[str, TextFile]:
         reader = replace(self._reader, style=style)
         by_time = self._times_wanted(self._time_column, by_default=False)
         first = replace(reader, by_time=by_time, time_column=self._time_column).read(self._paths["train"], task)

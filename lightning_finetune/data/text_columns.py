@@ -4,26 +4,30 @@ from dataclasses import dataclass
 
 from lightning_finetune.data.label_cells import LabelCells, find_flags, label_cells
 from lightning_finetune.errors import ConfigError, DataError
-from lightning_finetune.reading import Table, find_label_column, find_text_column, names
+from lightning_finetune.reading import lists, names
+from lightning_finetune.reading.cells import number_readings
 from lightning_finetune.reading.columns import (
     ROWS_LOOKED_AT,
     Column,
     Columns,
     as_list,
     find_columns,
+    find_label_column,
+    find_text_column,
     only_candidate,
     profile,
 )
 from lightning_finetune.reading.pairs import find_pair
+from lightning_finetune.reading.rows import Table
 from lightning_finetune.reading.sentences import (
     as_sentences,
     as_untagged_sentences,
     find_words_column,
     listed_words,
 )
-from lightning_finetune.tasks import Classification, MultiLabel, Regression, Tagging, Task, lists, numbers
-from lightning_finetune.tasks.finding import doubt
-from lightning_finetune.tasks.spans import are_span_tags
+from lightning_finetune.reading.spans import are_span_tags
+from lightning_finetune.tasks import Classification, MultiLabel, Regression, Tagging, Task
+from lightning_finetune.tasks.detection import doubt
 from lightning_finetune.tasks.tagging import tags_in
 from lightning_finetune.wording import listing
 
@@ -165,7 +169,7 @@ def _are_one_hot(table: Table, flags: list[int]) -> bool:
 
 def _holds_numbers(column: Column) -> bool:
     cells = column.filled[:ROWS_LOOKED_AT]
-    return sum(bool(numbers.readings(cell)) for cell in cells) > 0.8 * len(cells)
+    return sum(bool(number_readings(cell)) for cell in cells) > 0.8 * len(cells)
 
 
 def _tagged_words(table: Table, texts: list[int], labels: list[int], task: type[Task] | None) -> TextColumns | None:

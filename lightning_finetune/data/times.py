@@ -9,8 +9,8 @@ import numpy as np
 
 from lightning_finetune.data.strings import Strings
 from lightning_finetune.errors import DataError
-from lightning_finetune.reading import Row
 from lightning_finetune.reading.names import words_of
+from lightning_finetune.reading.rows import Row
 
 # A column with more gaps, such as the day on which an order came back, would split by what fills it.
 _LEAST_SHARE_OF_TIMES = 0.9

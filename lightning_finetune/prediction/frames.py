@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lightning_finetune.cells import to_cell
 from lightning_finetune.errors import DataError
-from lightning_finetune.reading import Row, Table
+from lightning_finetune.reading.cells import to_cell
+from lightning_finetune.reading.rows import Row, Table
 
 
 def column_names(rows: Any) -> list[Any]:

@@ -18,10 +18,11 @@ from lightning_finetune.data.text_columns import TextColumns, find_text_columns
 from lightning_finetune.data.text_files import TextFile, TextReader
 from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
 from lightning_finetune.prediction.served import ServedModel
-from lightning_finetune.reading import Table, find_label_column, open_table
-from lightning_finetune.reading.columns import Columns, as_list, has_columns
+from lightning_finetune.reading.columns import Columns, as_list, find_label_column, has_columns
+from lightning_finetune.reading.opening import open_table
+from lightning_finetune.reading.rows import Table
 from lightning_finetune.tasks import Task
-from lightning_finetune.tasks.style import Style
+from lightning_finetune.tasks.labels import LabelStyle
 from lightning_finetune.wording import listing
 
 # The readers name the keys of a run, where the evaluation has options.
@@ -155,7 +156,7 @@ def _with_other_flags(cells: LabelCells, table: Table, inputs: Sequence[int], fi
     return cells
 
 
-def _read_texts(model: ServedModel, file: LabelledFile, style: Style) -> TextFile:
+def _read_texts(model: ServedModel, file: LabelledFile, style: LabelStyle) -> TextFile:
     encoder, task = model.encoder, type(model.task)
     assert isinstance(encoder, TextEncoder)
     trained_on = LabelCells([], _trained_columns(model))
@@ -173,7 +174,7 @@ def _read_texts(model: ServedModel, file: LabelledFile, style: Style) -> TextFil
     return reader.read(file.path, task, like=like, find=find)
 
 
-def _read_table(model: ServedModel, file: LabelledFile, style: Style) -> _TableFile:
+def _read_table(model: ServedModel, file: LabelledFile, style: LabelStyle) -> _TableFile:
     encoder, task = model.encoder, type(model.task)
     assert isinstance(encoder, TableEncoder)
     with open_table(file.path, encoding=file.encoding) as opened:

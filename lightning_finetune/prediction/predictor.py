@@ -16,8 +16,9 @@ from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
 from lightning_finetune.prediction import frames
 from lightning_finetune.prediction.served import ROWS_PER_WINDOW, ServedModel
 from lightning_finetune.prediction.spreadsheet import csv_writer
-from lightning_finetune.reading import Row, Table, open_table
 from lightning_finetune.reading.columns import Columns
+from lightning_finetune.reading.opening import open_table
+from lightning_finetune.reading.rows import Row, Table
 from lightning_finetune.tasks import Regression
 from lightning_finetune.tasks.base import Prediction, ragged
 

@@ -1,8 +1,5 @@
-"""Tables as people save them: any usual format, compression, encoding and layout, read as rows of strings."""
+"""Files to rows: any usual format, compression, encoding and layout, read as strings. It knows of no task.
 
-from lightning_finetune.cells import normalize_label
-from lightning_finetune.reading.columns import find_column, find_label_column, find_text_column
-from lightning_finetune.reading.formats import open_table
-from lightning_finetune.reading.table import Row, Table
-
-__all__ = ["Row", "Table", "find_column", "find_label_column", "find_text_column", "normalize_label", "open_table"]
+`opening.open_table` takes a file through `unpacking`, `decoding` and one of `formats/`, and gives a `rows.Table`.
+The other modules tell what its cells and columns hold.
+"""

@@ -7,12 +7,11 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
 
-from lightning_finetune.cells import is_missing, is_number, normalize_label, tidy
 from lightning_finetune.errors import DataError
 from lightning_finetune.old_runs import old_run
-from lightning_finetune.reading import names
-from lightning_finetune.reading.table import Row, Table
-from lightning_finetune.tasks import lists
+from lightning_finetune.reading import lists, names
+from lightning_finetune.reading.cells import is_missing, is_number, normalize_label, tidy
+from lightning_finetune.reading.rows import Row, Table
 
 # A column is a title, and no rival for the text, if it is this short and the text is that many times as long.
 _TITLE_CHARACTERS = 60

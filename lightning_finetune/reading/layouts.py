@@ -7,8 +7,8 @@ from typing import Any
 from lightning_finetune.errors import ConfigError, DataError
 from lightning_finetune.reading.columns import find_columns, find_text_column, has_columns, profile
 from lightning_finetune.reading.pairs import find_pair
+from lightning_finetune.reading.rows import Table
 from lightning_finetune.reading.sentences import find_words_column
-from lightning_finetune.reading.table import Table
 from lightning_finetune.wording import listing
 
 _CONFIG_KEY = "training_columns"

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from lightning_finetune.reading import names
 from lightning_finetune.reading.columns import Column, has_letter, profile
-from lightning_finetune.reading.table import Table
+from lightning_finetune.reading.rows import Table
 
 # In the order in which a model usually gets them.
 _USUAL_PAIRS = (

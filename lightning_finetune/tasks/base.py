@@ -3,17 +3,16 @@
 import json
 import pkgutil
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
-from lightning_finetune.cells import is_missing
 from lightning_finetune.errors import ConfigError
+from lightning_finetune.reading.cells import is_missing
+from lightning_finetune.tasks.labels import LabelColumn, LabelStyle
 from lightning_finetune.tasks.scores import Score, Scores
-from lightning_finetune.tasks.style import Style
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,26 +29,6 @@ class Prediction(NamedTuple):
 
     label: Any
     confidence: float | None
-
-
-class LabelColumn(NamedTuple):
-    """The labels of a file, or of all files of a run, and how many rows have each."""
-
-    counts: Counter[str]
-    name: str
-    file: str
-    style: Style = Style()
-
-    def mapped(self, names_of: Callable[[str], Iterable[str]]) -> "LabelColumn":
-        """The column of what `names_of` finds in each cell."""
-        counts = Counter[str]()
-        for cell, count in self.counts.items():
-            for name in names_of(cell):
-                counts[name] += count
-        return self._replace(counts=counts)
-
-    def __str__(self) -> str:
-        return f"The column {self.name!r} of {self.file}"
 
 
 @dataclass(frozen=True)
@@ -78,12 +57,12 @@ class Task(ABC):
         return objection_to_missing
 
     @classmethod
-    def style_of(cls, column: LabelColumn) -> Style:
+    def style_of(cls, column: LabelColumn) -> LabelStyle:
         """The column's style, with what its cells settle of the rest."""
         return column.style
 
     @classmethod
-    def parts(cls, cell: str, style: Style) -> Iterable[str]:
+    def parts(cls, cell: str, style: LabelStyle) -> Iterable[str]:
         """What in a cell could mark its row as unlabelled."""
         return [cell]
 
@@ -101,9 +80,9 @@ class Task(ABC):
     @abstractmethod
     def from_labels(cls: type[AnyTask], column: LabelColumn) -> AnyTask: ...
 
-    def stored_style(self, config: Mapping[str, Any]) -> Style:
+    def stored_style(self, config: Mapping[str, Any]) -> LabelStyle:
         """How the run that wrote this config.json read its labels."""
-        return Style.from_config(config)
+        return LabelStyle.from_config(config)
 
     def with_names(self: AnyTask, names: Sequence[str]) -> AnyTask:
         """The task with more `labels`, for names that the model does not know. Their probability is 0."""

@@ -8,8 +8,9 @@ from itertools import compress
 
 import numpy as np
 
-from lightning_finetune.cells import is_number
 from lightning_finetune.errors import DataError, FineTuneWarning
+from lightning_finetune.reading.cells import is_number
+from lightning_finetune.reading.names import words_of
 from lightning_finetune.wording import listing
 
 # From 0 to 10, or from 0 to 5 in halves.
@@ -23,17 +24,13 @@ _SKEWED_RATIO = 3
 _FEWEST_ROWS_TO_SCORE = 5
 
 
-def words_in(name: str) -> set[str]:
-    return set(re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
-
-
 def scale_of(labels: Sequence[str], column: str) -> list[float] | None:
     """The number of each class, if they are steps on a scale. Numbers can also be mere ids, which have no order."""
     steps = [step for label in labels if (step := _STEP.fullmatch(str(label)))]
     if len(steps) < max(len(labels), 3):
         return None
     values = [step_of(str(label)) for label in labels]
-    is_named = bool(words_in(column) & SCALE_WORDS) or all(step[2] for step in steps)
+    is_named = bool(words_of(column) & SCALE_WORDS) or all(step[2] for step in steps)
     return values if is_named or sorted(values) in _USUAL_SCALES else None
 
 

@@ -7,14 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lightning_finetune.cells import is_missing, is_number, normalize_label
+from lightning_finetune.reading.cells import is_missing, is_number, normalize_label
 from lightning_finetune.tasks import classes
-from lightning_finetune.tasks.base import Estimator, LabelColumn, Objection, Prediction, Task
+from lightning_finetune.tasks.base import Estimator, Objection, Prediction, Task
+from lightning_finetune.tasks.labels import LabelColumn, LabelStyle, has_codes, in_order, one_spelling, unlabelled_marks
 from lightning_finetune.tasks.linear import classifiers
-from lightning_finetune.tasks.marks import unlabelled_marks
 from lightning_finetune.tasks.scores import Score, Tally, log_loss, softmax
-from lightning_finetune.tasks.spelling import has_codes, in_order, one_spelling
-from lightning_finetune.tasks.style import Style
 from lightning_finetune.wording import listing
 
 if TYPE_CHECKING:
@@ -55,7 +53,7 @@ class Classification(Task):
         return objection
 
     @classmethod
-    def style_of(cls, column: LabelColumn) -> Style:
+    def style_of(cls, column: LabelColumn) -> LabelStyle:
         return column.style.filled(unlabelled=unlabelled_marks(column, are_classes=True), has_codes=has_codes(column))
 
     @classmethod
@@ -73,7 +71,7 @@ class Classification(Task):
             return cls(labels, ("macro_f1", "accuracy", "mae", "loss"), scale)
         return cls(labels)
 
-    def stored_style(self, config: Mapping[str, Any]) -> Style:
+    def stored_style(self, config: Mapping[str, Any]) -> LabelStyle:
         return super().stored_style(config).filled(names=self.labels)
 
     def with_names(self, names: Sequence[str]) -> "Classification":

@@ -9,16 +9,26 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lightning_finetune.cells import is_missing, is_number, normalize_label
 from lightning_finetune.errors import DataError, FineTuneWarning
 from lightning_finetune.old_runs import old_run
-from lightning_finetune.tasks import classes, lists
-from lightning_finetune.tasks.base import Estimator, LabelColumn, Objection, Prediction, Task
+from lightning_finetune.reading import lists
+from lightning_finetune.reading.cells import is_missing, is_number, normalize_label
+from lightning_finetune.tasks import classes
+from lightning_finetune.tasks.base import Estimator, Objection, Prediction, Task
+from lightning_finetune.tasks.labels import (
+    NO,
+    YES,
+    LabelColumn,
+    LabelStyle,
+    flag_of,
+    has_codes,
+    in_order,
+    knows,
+    one_spelling,
+    unlabelled_marks,
+)
 from lightning_finetune.tasks.linear import classifiers_per_label
-from lightning_finetune.tasks.marks import NO, YES, flag_of, unlabelled_marks
 from lightning_finetune.tasks.scores import SMALLEST_PROBABILITY, Score, Tally
-from lightning_finetune.tasks.spelling import has_codes, in_order, knows, one_spelling
-from lightning_finetune.tasks.style import Style
 from lightning_finetune.wording import listing
 
 if TYPE_CHECKING:
@@ -62,7 +72,7 @@ class MultiLabel(Task):
         return objection
 
     @classmethod
-    def style_of(cls, column: LabelColumn) -> Style:
+    def style_of(cls, column: LabelColumn) -> LabelStyle:
         style = column.style
         if style.names is None:
             style = style.filled(separator=lists.separator_of(column.counts))
@@ -72,7 +82,7 @@ class MultiLabel(Task):
         return style.filled(unlabelled=unlabelled_marks(names), has_codes=has_codes(names))
 
     @classmethod
-    def parts(cls, cell: str, style: Style) -> list[str]:
+    def parts(cls, cell: str, style: LabelStyle) -> list[str]:
         items = _items(cell, style.separator)
         return [] if _are_vectors([items]) else items
 
@@ -91,7 +101,7 @@ class MultiLabel(Task):
         labels = cls.names_of(column.counts)
         return cls(labels, thresholds=[0.5] * len(labels))
 
-    def stored_style(self, config: Mapping[str, Any]) -> Style:
+    def stored_style(self, config: Mapping[str, Any]) -> LabelStyle:
         return super().stored_style(config).filled(names=self.labels)
 
     def with_names(self, names: Sequence[str]) -> "MultiLabel":

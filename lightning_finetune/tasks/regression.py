@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lightning_finetune.errors import DataError, FineTuneWarning
-from lightning_finetune.tasks import numbers
-from lightning_finetune.tasks.base import Estimator, LabelColumn, Objection, Prediction, Task, objection_to_missing
+from lightning_finetune.reading.cells import decimal_marks, number_readings, unit_of
+from lightning_finetune.tasks.base import Estimator, Objection, Prediction, Task, objection_to_missing
+from lightning_finetune.tasks.labels import LabelColumn, LabelStyle, unlabelled_marks
 from lightning_finetune.tasks.linear import strengths
-from lightning_finetune.tasks.marks import unlabelled_marks
 from lightning_finetune.tasks.scores import Score
-from lightning_finetune.tasks.style import Style
 from lightning_finetune.wording import listing
 
 if TYPE_CHECKING:
@@ -43,7 +42,7 @@ class Regression(Task):
     @classmethod
     def screen(cls, sample: Sequence[str]) -> Objection:
         def objection(cell: str) -> str | None:
-            if values := numbers.readings(cell):
+            if values := number_readings(cell):
                 too_large = max(map(abs, values.values())) > _LARGEST_VALUE
                 return f"the label {cell.strip()!r:.40} is too large for a model's output" if too_large else None
             return objection_to_missing(cell) or f"the label {cell.strip()!r:.40} is not a number"
@@ -51,12 +50,12 @@ class Regression(Task):
         return objection
 
     @classmethod
-    def style_of(cls, column: LabelColumn) -> Style:
-        if len(units := sorted({column.style.unit or "", *map(numbers.unit_of, column.counts)} - {""})) > 1:
+    def style_of(cls, column: LabelColumn) -> LabelStyle:
+        if len(units := sorted({column.style.unit or "", *map(unit_of, column.counts)} - {""})) > 1:
             raise DataError(
                 f"{column} and the other labels are in several units: {listing(units)}. Convert them to one."
             )
-        unit, marks = "".join(units), numbers.decimal_marks(column.counts)
+        unit, marks = "".join(units), decimal_marks(column.counts)
         # Beside a whole 576, or as an amount of money, 3.824 may well be in the thousands.
         may_be_thousands = unit not in ("", "%") or any(re.fullmatch(r"\D*\d{3,}\D*", cell) for cell in column.counts)
         return column.style.filled(
@@ -68,14 +67,14 @@ class Regression(Task):
 
     @classmethod
     def settle(cls, column: LabelColumn) -> Mapping[str, str]:
-        marks = numbers.decimal_marks(column.counts) | set(column.style.decimal_mark or "")
+        marks = decimal_marks(column.counts) | set(column.style.decimal_mark or "")
         return {cell: repr(_value(cell, marks, column)) for cell in column.counts}
 
     @classmethod
     def from_labels(cls, column: LabelColumn) -> "Regression":
         return cls([column.name])
 
-    def stored_style(self, config: Mapping[str, Any]) -> Style:
+    def stored_style(self, config: Mapping[str, Any]) -> LabelStyle:
         return super().stored_style(config).filled(may_be_thousands=abs(self.mean) + self.deviation >= 100)
 
     def targets(self, labels: Sequence[str]) -> np.ndarray:
@@ -154,14 +153,14 @@ class Regression(Task):
 def _far_off_nines(cells: Collection[str]) -> list[str]:
     """Such as 9999 among ages, by which statistics programs mark a missing value."""
     nines = {cell for cell in cells if re.fullmatch(r"-?9{3,}(\.0+)?", cell.strip())}
-    others = (abs(value) for cell in cells if cell not in nines for value in numbers.readings(cell).values())
+    others = (abs(value) for cell in cells if cell not in nines for value in number_readings(cell).values())
     largest = max(others, default=math.inf) if nines else math.inf
     return sorted(cell.strip() for cell in nines if abs(float(cell)) > 5 * largest)
 
 
 def _value(cell: str, marks: set[str], column: LabelColumn) -> float:
     """`marks` are the decimal marks that the training file and this one prove."""
-    values = numbers.readings(cell)
+    values = number_readings(cell)
     if len(set(values.values())) == 1:
         return next(iter(values.values()))
     if len(marks) == 1:

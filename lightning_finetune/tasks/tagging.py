@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lightning_finetune.cells import is_number, tidy
 from lightning_finetune.errors import DataError
-from lightning_finetune.tasks import classes, lists
-from lightning_finetune.tasks.base import Estimator, LabelColumn, Objection, Prediction, Task, ragged
+from lightning_finetune.reading import lists
+from lightning_finetune.reading.cells import is_number, tidy
+from lightning_finetune.reading.spans import OUTSIDE, Span, bio_tags, has_outside, scheme_of, spans_of
+from lightning_finetune.tasks import classes
+from lightning_finetune.tasks.base import Estimator, Objection, Prediction, Task, ragged
+from lightning_finetune.tasks.labels import LabelColumn, LabelStyle, in_order, one_spelling
 from lightning_finetune.tasks.linear import classifiers, strengths
 from lightning_finetune.tasks.scores import Score, Tally, log_loss, softmax
-from lightning_finetune.tasks.spans import OUTSIDE, Span, bio_tags, has_outside, scheme_of, spans_of
-from lightning_finetune.tasks.spelling import in_order, one_spelling
-from lightning_finetune.tasks.style import Style
 from lightning_finetune.wording import listing
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class Tagging(Task):
         return objection
 
     @classmethod
-    def style_of(cls, column: LabelColumn) -> Style:
+    def style_of(cls, column: LabelColumn) -> LabelStyle:
         tags = column.mapped(tags_in).counts
         style = column.style.filled(runs_join=has_outside(tags))
         # Beside other punctuation, as in a file that teaches where it belongs, "?" is a tag.
@@ -78,7 +78,7 @@ class Tagging(Task):
         return style.filled(unlabelled=[mark for mark in marks if style.runs_join and mark not in (style.names or ())])
 
     @classmethod
-    def parts(cls, cell: str, style: Style) -> set[str]:
+    def parts(cls, cell: str, style: LabelStyle) -> set[str]:
         return set(tags_in(cell))
 
     @classmethod
@@ -106,7 +106,7 @@ class Tagging(Task):
     def from_labels(cls, column: LabelColumn) -> "Tagging":
         return cls([OUTSIDE]).with_names(cls.names_of(column.counts))
 
-    def stored_style(self, config: Mapping[str, Any]) -> Style:
+    def stored_style(self, config: Mapping[str, Any]) -> LabelStyle:
         return super().stored_style(config).filled(names=self.kinds)
 
     def with_names(self, names: Sequence[str]) -> "Tagging":

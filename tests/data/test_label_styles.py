@@ -12,7 +12,7 @@ from lightning_finetune.data.encoders import TextEncoder
 from lightning_finetune.data.table import TableData
 from lightning_finetune.data.text import TextData
 from lightning_finetune.prediction.labelled import LabelledFile, read_labelled
-from lightning_finetune.tasks.base import LabelColumn
+from lightning_finetune.tasks.labels import LabelColumn
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_finetune.FineTuneWarning")

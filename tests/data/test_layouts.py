@@ -16,8 +16,8 @@ from lightning_finetune.data import read_labelled_text
 from lightning_finetune.data.encoders import TableEncoder, WordsEncoder
 from lightning_finetune.data.table import TableData
 from lightning_finetune.data.text_files import TextReader
-from lightning_finetune.reading import open_table
 from lightning_finetune.reading.layouts import Layout
+from lightning_finetune.reading.opening import open_table
 from tests.reading.files import as_csv, reviews, save
 
 RELEASE = Path(__file__).parents[1] / "releases" / "c256e4d"

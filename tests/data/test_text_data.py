@@ -5,7 +5,7 @@ import transformers
 from lightning_finetune import ConfigError, DataError, FineTuneWarning
 from lightning_finetune.data.text import TextData
 from lightning_finetune.tasks.classes import class_weights
-from lightning_finetune.tasks.spelling import in_order
+from lightning_finetune.tasks.labels import in_order
 from tests import tiny
 
 

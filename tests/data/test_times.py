@@ -6,7 +6,7 @@ import pytest
 
 from lightning_finetune import DataError
 from lightning_finetune.data.times import TimeColumns
-from lightning_finetune.reading import Row
+from lightning_finetune.reading.rows import Row
 
 START = datetime(2022, 11, 3, tzinfo=timezone.utc)
 MOMENTS = [START + timedelta(hours=7 * step) for step in random.Random(0).sample(range(2000), 100)]

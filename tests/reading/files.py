@@ -10,7 +10,7 @@ import openpyxl
 import pyarrow.parquet as pq
 
 from lightning_finetune.data import read_labelled_text
-from lightning_finetune.reading import open_table
+from lightning_finetune.reading.opening import open_table
 
 HEADER = ("text", "label")
 _REMARKS = ("fell apart, sadly", "leaks a little", "is fine; no more", "brews fast, and quietly", "never lets me down")

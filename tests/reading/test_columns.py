@@ -2,7 +2,9 @@ import pytest
 
 from lightning_finetune import DataError
 from lightning_finetune.data import read_labelled_text
-from lightning_finetune.reading import find_column, find_text_column, normalize_label, open_table
+from lightning_finetune.reading.cells import normalize_label
+from lightning_finetune.reading.columns import find_column, find_text_column
+from lightning_finetune.reading.opening import open_table
 from tests.reading.files import as_csv, reviews, save, with_word_labels
 
 COUNT = 60

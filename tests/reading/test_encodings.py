@@ -2,7 +2,7 @@ import pytest
 
 from lightning_finetune import DataError, FineTuneWarning
 from lightning_finetune.data import read_labelled_text
-from lightning_finetune.reading import source
+from lightning_finetune.reading import unpacking
 from tests.reading.files import as_csv, read, reviews, save
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -20,7 +20,7 @@ OTHERS = {
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"])
 def test_unicode_across_chunks(tmp_path, monkeypatch, encoding):
-    monkeypatch.setattr(source, "CHUNK_BYTES", 101)
+    monkeypatch.setattr(unpacking, "CHUNK_BYTES", 101)
     rows = reviews(200, texts={at: f"Çay 🍵 茶\n{at}" for at in range(3, 200, 3)})
     assert read(save(tmp_path, as_csv(rows).replace("\n", "\r\n").encode(encoding))) == (rows, [])
 

@@ -14,7 +14,8 @@ import pyarrow as pa
 import pytest
 
 from lightning_finetune import ConfigError, DataError
-from lightning_finetune.reading import limits, open_table
+from lightning_finetune.reading import limits
+from lightning_finetune.reading.opening import open_table
 from tests.reading.files import (
     HEADER,
     as_csv,

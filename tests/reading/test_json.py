@@ -5,8 +5,9 @@ import pytest
 
 from lightning_finetune import DataError
 from lightning_finetune.data import read_labelled_text
-from lightning_finetune.reading import json_scanner, source
-from lightning_finetune.reading.json_values import ValueEnd
+from lightning_finetune.reading import unpacking
+from lightning_finetune.reading.formats import json_documents as json_scanner
+from lightning_finetune.reading.formats.json_documents import ValueEnd
 from tests.reading.files import as_json_lines, as_records, read, read_grid, reviews, save
 
 ROWS = reviews(texts={3: 'Odd "},{" and\u2028more\nlines', 5: "null"})
@@ -46,7 +47,7 @@ def test_content_counts_and_not_the_name(tmp_path, layout):
 
 
 def test_an_array_is_streamed_and_its_lines_are_counted(tmp_path, monkeypatch):
-    monkeypatch.setattr(source, "CHUNK_BYTES", 53)
+    monkeypatch.setattr(unpacking, "CHUNK_BYTES", 53)
     monkeypatch.setattr(json_scanner, "_LOOK_AHEAD", 30)
     rows = reviews(300, texts={7: "long " * 99 + "text", 250: ""})
     path = save(tmp_path, json.dumps(as_records(rows), indent=1), "reviews.json")

@@ -13,7 +13,9 @@ import pytest
 
 from lightning_finetune import DataError
 from lightning_finetune.data import read_labelled_text
-from lightning_finetune.reading import limits, open_table, parquet
+from lightning_finetune.reading import limits
+from lightning_finetune.reading.formats import parquet
+from lightning_finetune.reading.opening import open_table
 from tests.reading.files import (
     HEADER,
     as_csv,

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from lightning_finetune.reading import Table
 from lightning_finetune.reading.columns import Columns
+from lightning_finetune.reading.rows import Table
 from lightning_finetune.tasks import Task
 
 # The numbers of a batch's examples, and the model's outputs for them.

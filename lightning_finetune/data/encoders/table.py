@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from lightning_finetune.cells import to_cell
 from lightning_finetune.data.encoders.base import Encoded, Encoder
 from lightning_finetune.data.encoders.features import Features, category, locate, number
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.model_folder import write_model_config
-from lightning_finetune.reading import Table
+from lightning_finetune.reading.cells import to_cell
 from lightning_finetune.reading.columns import Columns
 from lightning_finetune.reading.layouts import Layout
+from lightning_finetune.reading.rows import Table
 from lightning_finetune.tasks import Task
 
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from lightning_finetune.cells import to_cell
 from lightning_finetune.data.encoders.base import Encoder
 from lightning_finetune.data.encoders.tokens import TextTokenizer, TokenRows, Tokens, in_chunks, load_backend, truncated
 from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.model_folder import COPY_AGAIN, write_model_config, write_tokenizer_files
-from lightning_finetune.reading import Table
+from lightning_finetune.reading.cells import to_cell
 from lightning_finetune.reading.columns import Columns, as_list, find_columns
 from lightning_finetune.reading.layouts import Layout
+from lightning_finetune.reading.rows import Table
 from lightning_finetune.tasks import Task
 from lightning_finetune.wording import listing
 

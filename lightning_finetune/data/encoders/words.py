@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_finetune.cells import to_cell
 from lightning_finetune.data.encoders.base import Batch
 from lightning_finetune.data.encoders.text import COLUMN_OPTION, SEPARATOR, TextEncoder
 from lightning_finetune.data.encoders.tokens import TextTokenizer, TokenRows, Tokens, in_chunks, truncated
@@ -19,8 +18,9 @@ from lightning_finetune.data.encoders.word_patterns import UNSPACED, Cutter, cut
 from lightning_finetune.data.strings import Strings
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.model_folder import COPY_AGAIN
-from lightning_finetune.reading import Table
+from lightning_finetune.reading.cells import to_cell
 from lightning_finetune.reading.layouts import Layout
+from lightning_finetune.reading.rows import Table
 from lightning_finetune.reading.sentences import as_sentences, as_untagged_sentences, listed_words
 from lightning_finetune.tasks import Task
 from lightning_finetune.tasks.base import ragged

@@ -6,15 +6,17 @@ from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
-from lightning_finetune.cells import is_missing, normalize_label
 from lightning_finetune.errors import DataError
-from lightning_finetune.tasks import lists, numbers
-from lightning_finetune.tasks.base import LabelColumn, Task
-from lightning_finetune.tasks.classes import MOST_STEPS_OF_A_SCALE, SCALE_WORDS, words_in
+from lightning_finetune.reading import lists
+from lightning_finetune.reading.cells import is_missing, normalize_label, number_readings
+from lightning_finetune.reading.names import words_of
+from lightning_finetune.reading.spans import are_span_tags
+from lightning_finetune.tasks.base import Task
+from lightning_finetune.tasks.classes import MOST_STEPS_OF_A_SCALE, SCALE_WORDS
 from lightning_finetune.tasks.classification import Classification
+from lightning_finetune.tasks.labels import LabelColumn
 from lightning_finetune.tasks.multi_label import MultiLabel
 from lightning_finetune.tasks.regression import Regression
-from lightning_finetune.tasks.spans import are_span_tags
 from lightning_finetune.tasks.tagging import Tagging, tags_in
 from lightning_finetune.wording import listing
 
@@ -33,14 +35,14 @@ _MEANING = {
 }
 
 
-class Finding(NamedTuple):
+class Candidates(NamedTuple):
     """The tasks that a column could be for, if any, and what it holds, in words that follow its name."""
 
     tasks: tuple[type[Task], ...]
     reason: str = ""
 
 
-_CLASSES = Finding((Classification,))
+_CLASSES = Candidates((Classification,))
 
 
 def find_task(column: LabelColumn, *, most_numbered_classes: int = MOST_STEPS_OF_A_SCALE) -> type[Task]:
@@ -60,7 +62,7 @@ def doubt(finding: str, *tasks: type[Task]) -> DataError:
     return DataError(f"{finding}, so the task is in doubt. Name it:{choices}")
 
 
-def examine(column: LabelColumn, most_numbered_classes: int = MOST_STEPS_OF_A_SCALE) -> Finding:
+def examine(column: LabelColumn, most_numbered_classes: int = MOST_STEPS_OF_A_SCALE) -> Candidates:
     marks = set(map(normalize_label, column.style.unlabelled or ()))
     counts = column.mapped(
         lambda cell: [] if is_missing(cell) or normalize_label(cell) in marks else [cell.strip()]
@@ -69,31 +71,31 @@ def examine(column: LabelColumn, most_numbered_classes: int = MOST_STEPS_OF_A_SC
         return _CLASSES
     return (
         _examine_lists(counts, has_blanks=counts.total() < column.counts.total())
-        or _examine_numbers(counts, words_in(column.name), most_numbered_classes)
+        or _examine_numbers(counts, words_of(column.name), most_numbered_classes)
         or _examine_separated(counts)
         or _CLASSES
     )
 
 
-def _examine_lists(counts: Counter[str], has_blanks: bool) -> Finding | None:
+def _examine_lists(counts: Counter[str], has_blanks: bool) -> Candidates | None:
     enclosed = {cell: lists.items_of(cell) for cell in counts if lists.is_enclosed(cell)}
     nested = [cell for cell, items in enclosed.items() if items is None]
     if 2 * sum(counts[cell] for cell in nested) > counts.total() - counts["[]"]:
-        return Finding((), f"holds lists of records ({listing(nested, 1)}), and not of names")
+        return Candidates((), f"holds lists of records ({listing(nested, 1)}), and not of names")
     tags = [tag for cell in list(counts)[:1000] for tag in tags_in(cell)]
     if are_span_tags(tags):
-        return Finding((Tagging,), f"holds tags of words, such as {listing(sorted(set(tags)), 3)}")
+        return Candidates((Tagging,), f"holds tags of words, such as {listing(sorted(set(tags)), 3)}")
     several = [cell for cell, items in enclosed.items() if items is not None and len(items) != 1]
     is_whole_column = len(enclosed) == len(counts)
     # "[other]" and "[yes, mostly]" can be names of classes among others.
     if any(cell[1:2] in "\"']" or is_whole_column or 2 * len(enclosed) > len(counts) for cell in several):
-        return Finding((MultiLabel,), f"holds lists of labels, such as {listing(several, 2)}")
+        return Candidates((MultiLabel,), f"holds lists of labels, such as {listing(several, 2)}")
     if is_whole_column and has_blanks:
-        return Finding((Classification, MultiLabel), "holds lists of one label, and rows with none")
+        return Candidates((Classification, MultiLabel), "holds lists of one label, and rows with none")
     return None
 
 
-def _examine_separated(counts: Counter[str]) -> Finding | None:
+def _examine_separated(counts: Counter[str]) -> Candidates | None:
     for separator in (*lists.SEPARATORS, *lists.LOOSE_SEPARATORS):
         joined = [cell for cell in counts if len(lists.parts_of(cell, separator)) > 1]
         if joined and lists.joins_labels(counts, separator):
@@ -104,12 +106,12 @@ def _examine_separated(counts: Counter[str]) -> Finding | None:
             tasks = (Classification, MultiLabel)
         else:
             continue
-        return Finding(tasks, f"seems to hold several labels in a cell, such as {listing(joined, 2)}")
+        return Candidates(tasks, f"seems to hold several labels in a cell, such as {listing(joined, 2)}")
     return None
 
 
-def _examine_numbers(counts: Counter[str], words: set[str], most_classes: int) -> Finding | None:
-    readings = {cell: numbers.readings(cell) for cell in counts}
+def _examine_numbers(counts: Counter[str], words: set[str], most_classes: int) -> Candidates | None:
+    readings = {cell: number_readings(cell) for cell in counts}
     others = [cell for cell in counts if not readings[cell]]
     is_joined = any(mark in cell for cell in others for mark in lists.SEPARATORS)
     if sum(counts[cell] for cell in others) > 0.2 * counts.total() or (is_joined and _examine_separated(counts)):
@@ -119,7 +121,7 @@ def _examine_numbers(counts: Counter[str], words: set[str], most_classes: int) -
         values[next(iter(readings[cell].values()))] += counts[cell]
     what = f"has {len(values):,} distinct numbers from {min(values):,.10g} to {max(values):,.10g}"
     if with_comma := _numbers_that_may_be_lists(counts):
-        return Finding((MultiLabel, Regression), f"has cells such as {with_comma[0]!r}: two labels, or one number")
+        return Candidates((MultiLabel, Regression), f"has cells such as {with_comma[0]!r}: two labels, or one number")
     is_few, are_scores = len(values) <= most_classes, _are_steps_of_a_score(values)
     is_mostly_rare = not is_few and sum(count == 1 for count in values.values()) > len(values) / 2
     are_entries = all(map(_ENTRY.fullmatch, counts)) and (is_few or len(values) < len(counts))
@@ -131,13 +133,13 @@ def _examine_numbers(counts: Counter[str], words: set[str], most_classes: int) -
         is_sure = len(values) > _SURE_COUNT_OF_DECIMALS or (
             words & _MEASURE_WORDS and len(values) > MOST_STEPS_OF_A_SCALE
         )
-        return Finding((Regression,) if is_sure else (Classification, Regression), what)
+        return Candidates((Regression,) if is_sure else (Classification, Regression), what)
     is_dense = len(values) > (max(values) - min(values)) / 2
     are_class_ids = is_dense and min(values) in (-1, 0, 1) and most_classes == MOST_STEPS_OF_A_SCALE
     are_codes = not is_dense and min(values.values()) > 2 and len(values) < counts.total() / 10
     if (are_class_ids or are_codes) and not (are_scores or is_mostly_rare or words & _MEASURE_WORDS):
         return _CLASSES
-    return Finding((Classification, Regression), what)
+    return Candidates((Classification, Regression), what)
 
 
 def _are_steps_of_a_score(values: Collection[float]) -> bool:

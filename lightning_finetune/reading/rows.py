@@ -5,9 +5,9 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from lightning_finetune.cells import tidy
 from lightning_finetune.errors import DataError
 from lightning_finetune.reading import limits
+from lightning_finetune.reading.cells import tidy
 
 SAMPLE_ROWS = 1_000
 SAMPLE_CHARACTERS = 4_000_000

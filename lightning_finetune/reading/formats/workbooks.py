@@ -10,16 +10,21 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
-from lightning_finetune.cells import is_blank, is_number, tidy, to_cell
 from lightning_finetune.errors import DataError
 from lightning_finetune.extras import import_extra
 from lightning_finetune.old_runs import old_run
 from lightning_finetune.reading import limits
-from lightning_finetune.reading.grids import table_from_grid
-from lightning_finetune.reading.headers import MAX_ROWS_ABOVE_HEADER, Pattern, find_header, usual_width
+from lightning_finetune.reading.cells import is_blank, is_number, tidy, to_cell
+from lightning_finetune.reading.formats.grids import (
+    MAX_ROWS_ABOVE_HEADER,
+    Pattern,
+    find_header,
+    table_from_grid,
+    usual_width,
+)
 from lightning_finetune.reading.names import is_usual_header
-from lightning_finetune.reading.source import CHUNK_BYTES, Source
-from lightning_finetune.reading.table import Row, Table, take_sample
+from lightning_finetune.reading.rows import Row, Table, take_sample
+from lightning_finetune.reading.unpacking import CHUNK_BYTES, FileBytes
 
 _ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-Fa-f])_")
 _BATCH_CELLS = 1_000
@@ -28,7 +33,7 @@ _ROW_BYTES = 16
 _CELL_BYTES = 4
 
 
-def read_workbook(source: Source, cleanup: ExitStack) -> Table:
+def read_workbook(source: FileBytes, cleanup: ExitStack) -> Table:
     import_extra("defusedxml", "files", "Reading xlsx")  # With it, openpyxl refuses XML entities that expand.
     openpyxl = import_extra("openpyxl", "files", "Reading xlsx")
     stream = cleanup.enter_context(source.unpacked_file().open("rb"))
@@ -139,7 +144,7 @@ def _has_text_header(sample: list[Row]) -> bool:
     return any(is_usual_header(record.values) for record in sample[:-1][:MAX_ROWS_ABOVE_HEADER])
 
 
-def _records(source: Source, sheet: Any) -> Iterator[Row]:
+def _records(source: FileBytes, sheet: Any) -> Iterator[Row]:
     sheet.reset_dimensions()  # Some programs state a wrong size, and openpyxl would stop there.
     rows = sheet.iter_rows(values_only=True)
     line = unpacked = 0

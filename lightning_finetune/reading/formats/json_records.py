@@ -9,29 +9,35 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from lightning_finetune.cells import tidy, to_cell
 from lightning_finetune.errors import DataError
 from lightning_finetune.reading import limits
-from lightning_finetune.reading.grids import table_from_grid
-from lightning_finetune.reading.json_documents import Document
-from lightning_finetune.reading.json_scanner import FILLER
-from lightning_finetune.reading.json_values import DECODER, LAX_DECODER, RepeatedKeyError, Unreadable, object_of
-from lightning_finetune.reading.table import Row, Table
-from lightning_finetune.reading.text import Text
+from lightning_finetune.reading.cells import tidy, to_cell
+from lightning_finetune.reading.decoding import FileText
+from lightning_finetune.reading.formats.grids import table_from_grid
+from lightning_finetune.reading.formats.json_documents import (
+    DECODER,
+    FILLER,
+    LAX_DECODER,
+    Document,
+    RepeatedKeyError,
+    Unreadable,
+    object_of,
+)
+from lightning_finetune.reading.rows import Row, Table
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson")
 _START_OF_RECORDS = re.compile(r"""(\[\s*)?\{\s*("[^"\n]*"|'[^'\n]*')\s*:""")
 _NESTED = frozenset((dict, list))
 
 
-def is_json(text: Text) -> bool:
+def is_json(text: FileText) -> bool:
     start = _without_filler(text.head)
     if text.suffix in _SUFFIXES and (start.startswith(("[", "{", '"')) or "\n{" in start[:10_000]):
         return True
     return _START_OF_RECORDS.match(start) is not None
 
 
-def read_json(text: Text, search_keys_in: int | None) -> Table:
+def read_json(text: FileText, search_keys_in: int | None) -> Table:
     read = partial(_line_records, text) if _is_one_per_line(text) else Document(text).records
     first = [type(record) for _, record in islice(read(), 20) if not isinstance(record, Unreadable)]
     if first and dict not in first:
@@ -56,7 +62,7 @@ def read_json(text: Text, search_keys_in: int | None) -> Table:
     return Table(text.path, columns, read_rows, may_lack_columns=next(records, None) is not None)
 
 
-def _keys_of(text: Text, records: Iterator[tuple[int, Any]]) -> list[Any]:
+def _keys_of(text: FileText, records: Iterator[tuple[int, Any]]) -> list[Any]:
     keys: dict[Any, Any] = {}
     fault = ""
     for line, record in records:
@@ -76,7 +82,7 @@ def _without_filler(content: str) -> str:
     return content[FILLER.match(content).end() :]  # type: ignore[union-attr]
 
 
-def _is_one_per_line(text: Text) -> bool:
+def _is_one_per_line(text: FileText) -> bool:
     """Whether lines can be read each by itself, so that a broken one costs only its own row."""
     start = _without_filler(text.head)
     lines = [line for line in start.split("\n", 50)[:50] if _without_filler(line)]
@@ -99,7 +105,7 @@ def _is_whole(line: str) -> bool:
         return True
 
 
-def _line_records(text: Text) -> Iterator[tuple[int, Any]]:
+def _line_records(text: FileText) -> Iterator[tuple[int, Any]]:
     for number, line in enumerate(text.lines(), start=1):
         if line.startswith("{") or _without_filler(line):
             try:
@@ -140,7 +146,7 @@ def _problem_of(record: Any) -> str:
     return str(record) if isinstance(record, Unreadable) else "is not a JSON object, as the other rows are"
 
 
-def _rows_without_keys(text: Text, records: Iterator[tuple[int, Any]]) -> Iterator[Row]:
+def _rows_without_keys(text: FileText, records: Iterator[tuple[int, Any]]) -> Iterator[Row]:
     line = 0
     for line_in_file, record in records:
         line = max(line_in_file, line + 1)  # Rows that share a line with the header must still come after it.
@@ -149,7 +155,7 @@ def _rows_without_keys(text: Text, records: Iterator[tuple[int, Any]]) -> Iterat
         yield Row(line, values, str(record) if isinstance(record, Unreadable) else text.problem_in("".join(values)))
 
 
-def _flatten(text: Text, line: int, record: dict[str, Any], depth: int = 1) -> dict[str, Any]:
+def _flatten(text: FileText, line: int, record: dict[str, Any], depth: int = 1) -> dict[str, Any]:
     """The record with {"review": {"text": ...}} as {"review.text": ...}."""
     if _NESTED.isdisjoint(map(type, record.values())):
         return record
@@ -169,7 +175,7 @@ def _flatten(text: Text, line: int, record: dict[str, Any], depth: int = 1) -> d
     return flat
 
 
-def _check_nesting(text: Text, line: int, container: list[Any] | dict[str, Any], depth: int) -> None:
+def _check_nesting(text: FileText, line: int, container: list[Any] | dict[str, Any], depth: int) -> None:
     if depth > limits.MAX_NESTING:
         raise limits.nested_too_deeply(text.path, line)
     if len(container) > limits.MAX_FIELD_CHARACTERS:

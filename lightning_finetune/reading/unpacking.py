@@ -32,7 +32,7 @@ _BESIDE_THE_DATA = re.compile(r"(^|/)(__MACOSX/|\.|(readme|licen[cs]e|thumbs\.db
 _UNPACKING_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, NotImplementedError)
 
 
-class Source:
+class FileBytes:
     """A file's content inside any layers of compression, which are told by their bytes and not by their names.
 
     `head` is how the content starts, and `suffix` is that of its name: ".csv" for "reviews.CSV.gz".

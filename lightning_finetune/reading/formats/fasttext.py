@@ -4,8 +4,8 @@ import json
 import re
 from collections.abc import Iterator
 
-from lightning_finetune.reading.table import Row, Table
-from lightning_finetune.reading.text import Text
+from lightning_finetune.reading.decoding import FileText
+from lightning_finetune.reading.rows import Row, Table
 
 _PREFIX = "__label__"
 _LINE = re.compile(rf"((?:{_PREFIX}\S+(?:\s+|$))*)(?:,\s)?(.*)", re.DOTALL)
@@ -15,7 +15,7 @@ _TWO_LABELS = re.compile(rf"{_PREFIX}\S+\s+{_PREFIX}")
 _LABEL_AND_TAB_OR_SPACE = re.compile(rf"{_PREFIX}[^\s,;]+\s")
 
 
-def read_fasttext(text: Text) -> Table | None:
+def read_fasttext(text: FileText) -> Table | None:
     lines = [line for line in text.head.split("\n", 100)[:100] if line.strip()]
     start = _LABEL_AND_TAB_OR_SPACE if any(map(_TWO_LABELS.match, lines)) else _TYPICAL_START
     if sum(start.match(line) is not None for line in lines) <= 0.8 * len(lines):

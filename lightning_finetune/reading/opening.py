@@ -7,16 +7,14 @@ from contextlib import ExitStack, contextmanager
 
 from lightning_finetune.atomic import user_path
 from lightning_finetune.errors import DataError
-from lightning_finetune.reading.conll import read_conll
-from lightning_finetune.reading.dialects import read_delimited
-from lightning_finetune.reading.encodings import unicode_encoding
-from lightning_finetune.reading.fasttext import read_fasttext
-from lightning_finetune.reading.json_records import is_json, read_json
-from lightning_finetune.reading.parquet import read_parquet
-from lightning_finetune.reading.source import ZIP_MAGIC, Source
-from lightning_finetune.reading.table import Table
-from lightning_finetune.reading.text import Text
-from lightning_finetune.reading.workbooks import read_workbook
+from lightning_finetune.reading.decoding import FileText, unicode_encoding
+from lightning_finetune.reading.formats.conll import read_conll
+from lightning_finetune.reading.formats.delimited import read_delimited
+from lightning_finetune.reading.formats.fasttext import read_fasttext
+from lightning_finetune.reading.formats.json_records import is_json, read_json
+from lightning_finetune.reading.formats.workbooks import read_workbook
+from lightning_finetune.reading.rows import Table
+from lightning_finetune.reading.unpacking import ZIP_MAGIC, FileBytes
 
 _ADVICE = "Save the table as CSV, TSV, JSON, JSON Lines, Parquet or xlsx."
 _NOT_TABLES = {
@@ -40,26 +38,28 @@ def open_table(
     JSON is read through once to find every key, unless `search_keys_in` limits that to so many records.
     """
     with ExitStack() as cleanup:
-        source = Source(user_path(path), cleanup)
+        source = FileBytes(user_path(path), cleanup)
         if source.head.startswith(ZIP_MAGIC):
             table = read_workbook(source, cleanup)
         elif source.head.startswith(b"PAR1\x15"):
+            from lightning_finetune.reading.formats.parquet import read_parquet  # It needs an extra.
+
             table = read_parquet(source)
         else:
             _check_is_text(source, encoding)
-            text = Text(source, encoding)
+            text = FileText(source, encoding)
             table = _read_text(text, search_keys_in)
         cleanup.callback(table.close)
         yield table
 
 
-def _read_text(text: Text, search_keys_in: int | None) -> Table:
+def _read_text(text: FileText, search_keys_in: int | None) -> Table:
     if is_json(text):
         return read_json(text, search_keys_in)
     return read_fasttext(text) or read_conll(text) or read_delimited(text)
 
 
-def _check_is_text(source: Source, encoding: str | None) -> None:
+def _check_is_text(source: FileBytes, encoding: str | None) -> None:
     for magic, description in _NOT_TABLES.items():
         if re.match(magic, source.head):
             raise DataError(f"{source.path} is {description}")

@@ -7,9 +7,9 @@ from itertools import islice
 
 from lightning_finetune.old_runs import old_run
 from lightning_finetune.reading import names
+from lightning_finetune.reading.decoding import FileText
+from lightning_finetune.reading.rows import Row, Table, take_sample
 from lightning_finetune.reading.sentences import tag_places
-from lightning_finetune.reading.table import Row, Table, take_sample
-from lightning_finetune.reading.text import Text
 
 _CONLL_U = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 _HEADER_WORDS = {"word", "words", "token", "tokens", "form", "tag", "tags", "pos", "upos", "ner", "chunk", "lemma"}
@@ -21,7 +21,7 @@ _MOST_FIELDS = 20
 _NO_WORD_OF_ITS_OWN = re.compile(r"\d+[-.]\d+")
 
 
-def read_conll(text: Text) -> Table | None:
+def read_conll(text: FileText) -> Table | None:
     """A table with a row for each word, or None if the text is something else."""
     first_lines = [line for line in islice(text.head.split("\n"), _FIRST_LINES) if line.strip()]
     lines = [line for line in first_lines if not line.startswith("#")]
@@ -66,7 +66,7 @@ def _is_header(fields: list[str]) -> bool:
     return len(usual) > 1
 
 
-def _word_rows(text: Text, separator: str | None, width: int, is_conll_u: bool) -> Iterator[Row]:
+def _word_rows(text: FileText, separator: str | None, width: int, is_conll_u: bool) -> Iterator[Row]:
     """A row's `line` jumps where a sentence ends."""
     for number, line in enumerate(text.lines(), start=1):
         fields = _fields(line, separator)

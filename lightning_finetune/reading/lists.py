@@ -5,8 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Callable
 
-from lightning_finetune.cells import is_number, to_cell
 from lightning_finetune.old_runs import old_run
+from lightning_finetune.reading.cells import is_number, to_cell
 
 # The first of these that a column uses is its separator. The loose ones are also common within a class's name.
 SEPARATORS = ("|", ";", "\uff1b", "\n", "\t", ",", "\uff0c", "\u3001")

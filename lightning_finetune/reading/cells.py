@@ -1,9 +1,11 @@
-"""What a single cell holds."""
+"""What a single cell holds: a label, a number as people write it, or nothing."""
 
 import datetime
 import json
+import math
 import re
 import unicodedata
+from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
 
@@ -17,6 +19,15 @@ _SPREADSHEET_ERROR = re.compile(r"#(n/a|name\?|[a-z/0]+!)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ASCII_OF_SIGN = {ord("\N{MINUS SIGN}"): "-"} | {ord(sign) + 0xFEE0: sign for sign in "+-.0123456789"}  # Full width.
 _INVISIBLE = dict.fromkeys(map(ord, "\0\u200b\u200e\u200f\ufeff"))
+
+_SIGNS = {ord("\N{MINUS SIGN}"): "-"}
+_UNIT = re.compile(r"^([+-]?)[$€£¥₹₺₽]|[$€£¥₹₺₽%]$")
+_SPACE_IN_THOUSANDS = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))")
+# The point or the comma is the decimal mark, and the other one separates thousands.
+_WITH_MARK = {
+    ".": re.compile(r"[+-]?(([1-9]\d{0,2}(,\d{2,3})*,\d{3}|\d+)(\.\d*)?|\.\d+)([eE][+-]?\d+)?"),
+    ",": re.compile(r"[+-]?(([1-9]\d{0,2}(\.\d{3})+|\d+)(,\d*)?|,\d+)([eE][+-]?\d+)?"),
+}
 
 
 def tidy(cell: str) -> str:
@@ -72,3 +83,24 @@ def to_cell(value: Any) -> str:
     if isinstance(value, datetime.datetime):
         return str(value).removesuffix(" 00:00:00")
     return str(value)
+
+
+def number_readings(cell: str) -> dict[str, float]:
+    """The cell's value under each decimal mark that fits it. `1,250` has two, and a word none."""
+    text = unicodedata.normalize("NFKC", cell).strip().translate(_SIGNS)
+    text = _SPACE_IN_THOUSANDS.sub("", _UNIT.sub(r"\1", text).strip())
+    values = {
+        mark: float(text.replace("," if mark == "." else ".", "").replace(",", "."))
+        for mark, pattern in _WITH_MARK.items()
+        if pattern.fullmatch(text)
+    }
+    return {mark: value for mark, value in values.items() if math.isfinite(value)}
+
+
+def unit_of(cell: str) -> str:
+    return re.sub(r"[^$€£¥₹₺₽%]", "", cell)
+
+
+def decimal_marks(cells: Iterable[str]) -> set[str]:
+    """The marks that some cell proves, as `3,5` and `1,250.5` do."""
+    return {next(iter(values)) for values in map(number_readings, cells) if len(values) == 1}
