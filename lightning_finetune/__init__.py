@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from lightning_finetune.errors import ConfigError, DataError, ExportError, FineTuneError, FineTuneWarning, GradientError
 
 if TYPE_CHECKING:
-    from lightning_finetune.autograd.collection import collect_gradients
+    from lightning_finetune.audit.collection import collect_gradients
     from lightning_finetune.autograd.inference_tensors import clone_inference_tensors
     from lightning_finetune.autograd.parameters import gather_parameters
     from lightning_finetune.autograd.penalty import Penalty
@@ -35,7 +35,7 @@ _HOME_OF_NAME = {
     "Regularize": "callbacks.regularize",
     "Unfreeze": "callbacks.unfreeze",
     "clone_inference_tensors": "autograd.inference_tensors",
-    "collect_gradients": "autograd.collection",
+    "collect_gradients": "audit.collection",
     "export_model": "export.exporter",
     "gather_parameters": "autograd.parameters",
     "load_model": "models.saved",

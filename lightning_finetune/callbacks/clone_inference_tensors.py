@@ -12,9 +12,9 @@ from torch.optim import Optimizer
 from lightning_finetune.autograd.inference_tensors import InferenceGuard, repair_batch, repair_module
 from lightning_finetune.autograd.parameters import some_of
 from lightning_finetune.autograd.watching import Watcher
+from lightning_finetune.callbacks.distributed import first_of_ranks, on_any_rank
 from lightning_finetune.callbacks.gradient_collector import GradientCollector
 from lightning_finetune.callbacks.interception import InterceptingCallback
-from lightning_finetune.callbacks.replicas import first_of_ranks, on_any_rank
 from lightning_finetune.callbacks.step_audit import StepAudit
 from lightning_finetune.callbacks.target import name_prefix
 from lightning_finetune.errors import FineTuneWarning, GradientError

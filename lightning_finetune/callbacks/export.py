@@ -14,10 +14,9 @@ from torch import Tensor, nn
 
 from lightning_finetune.atomic import require_replaceable
 from lightning_finetune.autograd.norms import is_sharded
+from lightning_finetune.callbacks.distributed import mend_sharding, reshard, waiting_for_the_first
 from lightning_finetune.callbacks.interception import InterceptingCallback
 from lightning_finetune.callbacks.packages import is_a
-from lightning_finetune.callbacks.replicas import waiting_for_the_first
-from lightning_finetune.callbacks.shards import mend_sharding, reshard
 from lightning_finetune.callbacks.target import has_forward, name_prefix, target_model
 from lightning_finetune.errors import ConfigError, ExportError, FineTuneWarning
 from lightning_finetune.export.axes import checked_dynamic_axes

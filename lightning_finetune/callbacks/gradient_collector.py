@@ -9,22 +9,21 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_finetune.audit.checks import Checks
 from lightning_finetune.autograd.groups import optimized_parameters
 from lightning_finetune.autograd.kept import find_kept, refuse_spent
 from lightning_finetune.autograd.norms import local_values, total_norm
-from lightning_finetune.callbacks.checks import Checks
-from lightning_finetune.callbacks.frozen_statistics import FrozenStatistics
-from lightning_finetune.callbacks.host_read import on_host, read_step
-from lightning_finetune.callbacks.interception import InterceptingCallback
-from lightning_finetune.callbacks.precision import active_scaler, clip_gradients, unscale
-from lightning_finetune.callbacks.raw_steps import RawSteps
-from lightning_finetune.callbacks.replicas import (
+from lightning_finetune.callbacks.distributed import (
     UnusedParameters,
     first_of_ranks,
     follow_trainable_parameters,
+    mend_sharding,
     on_any_rank,
 )
-from lightning_finetune.callbacks.shards import mend_sharding
+from lightning_finetune.callbacks.frozen_parts import FrozenStatistics
+from lightning_finetune.callbacks.host_read import on_host, read_step
+from lightning_finetune.callbacks.interception import InterceptingCallback
+from lightning_finetune.callbacks.optimizer_steps import RawSteps, active_scaler, clip_gradients, unscale
 from lightning_finetune.callbacks.step_audit import StepAudit
 from lightning_finetune.callbacks.step_record import StepRecord
 from lightning_finetune.callbacks.target import name_prefix

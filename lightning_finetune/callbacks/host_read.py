@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_finetune.autograd.norms import local_values
-from lightning_finetune.callbacks.replicas import sum_over_ranks
+from lightning_finetune.callbacks.distributed import sum_over_ranks
 
 
 class StepValues(NamedTuple):

@@ -11,8 +11,7 @@ from lightning_finetune.autograd.groups import optimized_parameters
 from lightning_finetune.autograd.parameters import matching_names, parameters_by_name, require_patterns
 from lightning_finetune.autograd.penalty import Penalty, add_penalty_gradient
 from lightning_finetune.callbacks.interception import InterceptingCallback
-from lightning_finetune.callbacks.precision import active_scaler, unscale
-from lightning_finetune.callbacks.raw_steps import RawSteps
+from lightning_finetune.callbacks.optimizer_steps import RawSteps, active_scaler, unscale
 from lightning_finetune.callbacks.target import target_model
 from lightning_finetune.errors import ConfigError
 

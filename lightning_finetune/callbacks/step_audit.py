@@ -9,13 +9,13 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_finetune.autograd.audit import GradientAudit
+from lightning_finetune.audit.checks import Checks
+from lightning_finetune.audit.cuts.evidence import GradientAudit
 from lightning_finetune.autograd.groups import optimized_parameters
 from lightning_finetune.autograd.parameters import matching_names, parameters_by_name, some_of
 from lightning_finetune.autograd.penalty import MADE_BY_PENALTY
 from lightning_finetune.autograd.watching import Call
-from lightning_finetune.callbacks.checks import Checks
-from lightning_finetune.callbacks.replicas import first_of_ranks
+from lightning_finetune.callbacks.distributed import first_of_ranks
 from lightning_finetune.callbacks.suspects import Suspects, Verdict
 from lightning_finetune.callbacks.target import name_prefix, target_model
 from lightning_finetune.errors import FineTuneWarning, GradientError

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_finetune.autograd import nonfinite
+from lightning_finetune.audit import nonfinite
 from lightning_finetune.autograd.parameters import plain_name
 from lightning_finetune.autograd.snapshots import BufferSnapshot, RandomState
 from lightning_finetune.callbacks.target import name_prefix

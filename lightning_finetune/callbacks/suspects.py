@@ -8,10 +8,10 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightning_finetune.audit.cuts.evidence import GradientAudit
+from lightning_finetune.audit.cuts.messages import explain, parts_apart_from
+from lightning_finetune.audit.cuts.tracer import CACHE, Cut
 from lightning_finetune.autograd import teachers
-from lightning_finetune.autograd.audit import GradientAudit
-from lightning_finetune.autograd.cut_messages import explain, parts_apart_from
-from lightning_finetune.autograd.cuts import CACHE, Cut
 from lightning_finetune.autograd.parameters import plain_name
 from lightning_finetune.autograd.turns import Turns, count_their_turns, goes_on, turns_in
 from lightning_finetune.introspect.sites import frames, methods_of, project_lines

@@ -11,11 +11,14 @@ from lightning_finetune.autograd.groups import optimized_parameters
 from lightning_finetune.autograd.inference_tensors import is_inference
 from lightning_finetune.autograd.modes import frozen_parts
 from lightning_finetune.autograd.parameters import parameters_by_name, require_patterns, some_of, values_by_name
-from lightning_finetune.callbacks.frozen_statistics import FrozenStatistics
+from lightning_finetune.callbacks.distributed import (
+    follow_trainable_parameters,
+    follow_unfrozen_shards,
+    mend_sharding,
+    reshard,
+)
+from lightning_finetune.callbacks.frozen_parts import FrozenStatistics, with_dropout_in_attention
 from lightning_finetune.callbacks.interception import InterceptingCallback
-from lightning_finetune.callbacks.mps_dropout import with_dropout_in_attention
-from lightning_finetune.callbacks.replicas import follow_trainable_parameters
-from lightning_finetune.callbacks.shards import follow_unfrozen_shards, mend_sharding, reshard
 from lightning_finetune.callbacks.target import target_model
 from lightning_finetune.errors import ConfigError
 

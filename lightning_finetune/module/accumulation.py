@@ -6,7 +6,7 @@ from torch import Tensor
 
 from lightning_finetune.autograd.groups import optimized_parameters
 from lightning_finetune.autograd.norms import scale_gradients
-from lightning_finetune.callbacks.replicas import sum_over_ranks
+from lightning_finetune.callbacks.distributed import sum_over_ranks
 
 
 class RunningMean:

@@ -19,8 +19,8 @@ from lightning_finetune.autograd.parameters import (
 )
 from lightning_finetune.autograd.widening import widen_model
 from lightning_finetune.callbacks.clone_inference_tensors import CloneInferenceTensors
+from lightning_finetune.callbacks.distributed import reshard
 from lightning_finetune.callbacks.gradient_collector import GradientCollector
-from lightning_finetune.callbacks.shards import reshard
 from lightning_finetune.callbacks.target import ModelWrapper, attached_trainer
 from lightning_finetune.callbacks.widening import widen_for_fitting
 from lightning_finetune.errors import ConfigError, DataError

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from lightning_finetune.callbacks.replicas import waiting_for_the_first
+from lightning_finetune.callbacks.distributed import waiting_for_the_first
 from lightning_finetune.errors import FineTuneError
 from lightning_finetune.run.cluster import launched_as_rank, own_rank
 from lightning_finetune.run.devices import Hardware

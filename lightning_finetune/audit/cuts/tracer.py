@@ -17,7 +17,7 @@ from torch.autograd.graph import Node
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_finetune.autograd.data_flow import DataFlow
+from lightning_finetune.audit.data_flow import DataFlow
 from lightning_finetune.autograd.grad_switches import running_switch
 from lightning_finetune.autograd.graphs import cut_inside, graph_ends, leaves
 from lightning_finetune.autograd.kept import CACHE_SOURCES, KeptTensor, memory_of, view_fault

@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_finetune.callbacks.checks.check import Check
+from lightning_finetune.audit.checks.check import Check
 
 _NOTHING = 1e-6  # as a share of the highest rate
 # A sound schedule may start at 0 and end there, but does not stay.

@@ -8,11 +8,11 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_finetune.audit.checks.check import Check
 from lightning_finetune.autograd.graphs import nodes_behind
 from lightning_finetune.autograd.kept import memory_of
 from lightning_finetune.autograd.versions import changes_of, spoiled_tensors
 from lightning_finetune.autograd.watching import Call, writes_first_argument
-from lightning_finetune.callbacks.checks.check import Check
 from lightning_finetune.errors import GradientError
 from lightning_finetune.introspect.nested import tensors_in
 from lightning_finetune.introspect.sites import Site

@@ -8,20 +8,20 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_finetune.audit.checks.check import Check
+from lightning_finetune.audit.checks.loss.broadcast import Broadcast
+from lightning_finetune.audit.checks.loss.label_range import LabelRange
+from lightning_finetune.audit.checks.loss.language_model_targets import LanguageModelTargets
+from lightning_finetune.audit.checks.loss.probabilities_as_logits import ProbabilitiesAsLogits
+from lightning_finetune.audit.checks.model.in_place import InPlace
+from lightning_finetune.audit.checks.model.modes_in_validation import ModesInValidation
+from lightning_finetune.audit.checks.model.rnn_in_fp16 import RnnInFp16
+from lightning_finetune.audit.checks.updates.drifted_replicas import DriftedReplicas
+from lightning_finetune.audit.checks.updates.half_weights import HalfWeights
+from lightning_finetune.audit.checks.updates.idle_rate import IdleRate
+from lightning_finetune.audit.checks.updates.never_zeroed import NeverZeroed
+from lightning_finetune.audit.checks.updates.unapplied_gradients import UnappliedGradients
 from lightning_finetune.autograd.watching import Call, unwatched
-from lightning_finetune.callbacks.checks.broadcast import Broadcast
-from lightning_finetune.callbacks.checks.check import Check
-from lightning_finetune.callbacks.checks.drifted_replicas import DriftedReplicas
-from lightning_finetune.callbacks.checks.half_weights import HalfWeights
-from lightning_finetune.callbacks.checks.idle_rate import IdleRate
-from lightning_finetune.callbacks.checks.in_place import InPlace
-from lightning_finetune.callbacks.checks.label_range import LabelRange
-from lightning_finetune.callbacks.checks.language_model_targets import LanguageModelTargets
-from lightning_finetune.callbacks.checks.modes_in_validation import ModesInValidation
-from lightning_finetune.callbacks.checks.never_zeroed import NeverZeroed
-from lightning_finetune.callbacks.checks.probabilities_as_logits import ProbabilitiesAsLogits
-from lightning_finetune.callbacks.checks.rnn_in_fp16 import RnnInFp16
-from lightning_finetune.callbacks.checks.unapplied_gradients import UnappliedGradients
 
 ALL: list[type[Check]] = [
     Broadcast,

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+from lightning_finetune.audit.checks.check import Check
 from lightning_finetune.autograd.watching import RNN_FUNCTIONS, Call
-from lightning_finetune.callbacks.checks.check import Check
 
 _DROPOUTS = frozenset({"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"})
 _MODE_FIX = "Create the layer in __init__, so that eval() reaches it, and call no train() in validation."

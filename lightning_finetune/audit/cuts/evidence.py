@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
-from lightning_finetune.autograd.cut_messages import explain, headline, learners_among, no_gradient
-from lightning_finetune.autograd.cuts import Cut, CutTracer
+from lightning_finetune.audit.cuts.messages import explain, headline, learners_among, no_gradient
+from lightning_finetune.audit.cuts.tracer import Cut, CutTracer
 from lightning_finetune.autograd.graphs import leaves
 from lightning_finetune.autograd.kept import CACHE_SOURCES, KeptTensor, find_kept, is_spent, refuse_spent
 from lightning_finetune.autograd.kept_faults import fault_of_kept

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_finetune.audit.checks.check import Check
 from lightning_finetune.autograd.groups import optimized_parameters
 from lightning_finetune.autograd.norms import local_values
 from lightning_finetune.autograd.parameters import some_of
-from lightning_finetune.callbacks.checks.check import Check
 
 _STEPS_TO_CHECK = 2
 

@@ -6,9 +6,9 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
+from lightning_finetune.audit.checks.check import Check
 from lightning_finetune.autograd.norms import is_sharded
 from lightning_finetune.autograd.parameters import some_of
-from lightning_finetune.callbacks.checks.check import Check
 from lightning_finetune.callbacks.packages import is_a
 
 _FIRST_BATCH = 2

@@ -4,8 +4,8 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_finetune.audit.checks.check import Check
 from lightning_finetune.autograd.groups import optimized_parameters
-from lightning_finetune.callbacks.checks.check import Check
 from lightning_finetune.introspect.sites import frames, line_to_cite, project_lines
 
 # Fewer may be accumulation that has not reached its first step.

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_finetune.audit.checks.check import LossCheck, are_plain
 from lightning_finetune.autograd.watching import Call
-from lightning_finetune.callbacks.checks.check import LossCheck, are_plain
 from lightning_finetune.errors import DataError
 from lightning_finetune.introspect.sites import Site, frames, module_of
 

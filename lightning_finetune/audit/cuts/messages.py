@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from torch import Tensor
 
-from lightning_finetune.autograd.cuts import CACHE, CHECKPOINT, INFERENCE_MODE, NO_GRAD, SCRIPT, Cut
+from lightning_finetune.audit.cuts.tracer import CACHE, CHECKPOINT, INFERENCE_MODE, NO_GRAD, SCRIPT, Cut
 from lightning_finetune.autograd.grad_switches import enclosing_switch
 from lightning_finetune.autograd.parameters import some_of
 from lightning_finetune.introspect.sites import Site

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_finetune.autograd.data_flow import DataFlow
+from lightning_finetune.audit.checks.check import LossCheck, are_plain
+from lightning_finetune.audit.data_flow import DataFlow
 from lightning_finetune.autograd.watching import Call
-from lightning_finetune.callbacks.checks.check import LossCheck, are_plain
 from lightning_finetune.introspect.nested import tensors_in
 from lightning_finetune.introspect.sites import frames, project_lines
 

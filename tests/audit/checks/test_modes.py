@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn import functional
 
 from lightning_finetune import FineTuneWarning
+from lightning_finetune.audit.checks.model.rnn_in_fp16 import RnnInFp16
 from lightning_finetune.autograd.watching import Call
-from lightning_finetune.callbacks.checks.rnn_in_fp16 import RnnInFp16
 from lightning_finetune.introspect.sites import Site
 from tests.training import SIZE, Own, Through, assert_trains_as_without_us, examples, network, no_warning
 

@@ -7,8 +7,8 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from lightning_finetune.audit.checks.check import LossCheck, are_plain
 from lightning_finetune.autograd.watching import Call
-from lightning_finetune.callbacks.checks.check import LossCheck, are_plain
 from lightning_finetune.introspect.sites import Site
 
 _ACTIVATIONS = {"Softmax": "softmax", "Sigmoid": "sigmoid"}

@@ -8,8 +8,8 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor, nn
 
-from lightning_finetune.autograd.audit import GradientAudit
-from lightning_finetune.autograd.nonfinite import is_finite, origin_in_gradients, origin_in_weights
+from lightning_finetune.audit.cuts.evidence import GradientAudit
+from lightning_finetune.audit.nonfinite import is_finite, origin_in_gradients, origin_in_weights
 from lightning_finetune.autograd.norms import total_norm
 from lightning_finetune.errors import ConfigError, FineTuneWarning, GradientError
 

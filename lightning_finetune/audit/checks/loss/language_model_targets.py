@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_finetune.audit.checks.check import Check, are_plain
 from lightning_finetune.autograd.watching import is_compiled
-from lightning_finetune.callbacks.checks.check import Check, are_plain
 from lightning_finetune.introspect.batches import TARGET_KEY, primary_output, without_loss
 from lightning_finetune.introspect.signatures import argument_names, is_from_transformers
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+from lightning_finetune.audit.checks.check import Check
 from lightning_finetune.autograd.watching import RNN_FUNCTIONS, Call
-from lightning_finetune.callbacks.checks.check import Check
 from lightning_finetune.introspect.nested import tensors_in
 
 

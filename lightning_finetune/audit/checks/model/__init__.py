@@ -1,0 +1,1 @@
+"""Checks of the forward pass, and of the modes that it runs in."""

@@ -1,0 +1,1 @@
+"""Checks of gradients on their way into the weights."""

@@ -1,0 +1,1 @@
+"""Trainable weights that shape the loss but cannot learn from it."""
