@@ -6,9 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightning_finetune.atomic import write_text
 from lightning_finetune.errors import ConfigError
-from lightning_finetune.own_files import checksum, stored_json
+from lightning_finetune.own_files import checksum, stored_json, write_text
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

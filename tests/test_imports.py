@@ -64,7 +64,7 @@ def test_the_run_has_no_branch_on_the_task():
     found = [
         (module, word)
         for module, path in FILE_OF_MODULE.items()
-        if module.startswith("run.") and module != "run.huggingface"
+        if module.startswith("run.") and module != "run.formats.huggingface"
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
         for word in (getattr(node, field, None) for field in ("name", "id", "attr", "value"))
         if isinstance(word, str) and word in (kinds if module == "run.settings" else kinds | names)

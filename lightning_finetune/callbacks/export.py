@@ -12,7 +12,6 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
-from lightning_finetune.atomic import require_replaceable
 from lightning_finetune.autograd.norms import is_sharded
 from lightning_finetune.callbacks.distributed import mend_sharding, reshard, waiting_for_the_first
 from lightning_finetune.callbacks.interception import InterceptingCallback
@@ -36,6 +35,7 @@ from lightning_finetune.export.quiet import undisturbed
 from lightning_finetune.export.report import ExportReport
 from lightning_finetune.export.step_calls import StepCalls
 from lightning_finetune.export.step_settings import StepSettings
+from lightning_finetune.own_files import require_replaceable
 
 Result = TypeVar("Result")
 WholeTensors = dict[int, Tensor]

@@ -9,8 +9,8 @@ import traceback
 from pathlib import Path
 
 from lightning_finetune import console
-from lightning_finetune.atomic import write_text
 from lightning_finetune.errors import FineTuneError
+from lightning_finetune.own_files import write_text
 
 
 def _take_standard_input() -> int:
@@ -34,7 +34,7 @@ def main() -> int:
     console.print_any_letter()
     # Imported late, so that a launcher killed during these seconds is noticed too.
     from lightning_finetune.commands.launch import Outcome, run_here
-    from lightning_finetune.run.devices import Hardware
+    from lightning_finetune.run.machine.devices import Hardware
 
     folder = Path(sys.argv[1])
     try:

@@ -3,8 +3,8 @@
 import argparse
 
 from lightning_finetune import console
-from lightning_finetune.atomic import user_path
 from lightning_finetune.commands.serving import parser_for, run_command
+from lightning_finetune.own_files import user_path
 
 
 def _evaluate(options: argparse.Namespace) -> None:

@@ -24,11 +24,11 @@ import torch
 from lightning_finetune import console
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.run.busy_cores import sharing_busy_cores
-from lightning_finetune.run.cluster import ClusterTask, find_cluster_task, launched_as_rank
-from lightning_finetune.run.devices import Hardware, choose_hardware
-from lightning_finetune.run.meeting import agree, withdraw
+from lightning_finetune.run.machine.cluster import ClusterTask, find_cluster_task, launched_as_rank
+from lightning_finetune.run.machine.devices import Hardware, choose_hardware
+from lightning_finetune.run.machine.meeting import agree, withdraw
+from lightning_finetune.run.machine.signals import handling_stop_signals
 from lightning_finetune.run.settings import Settings
-from lightning_finetune.run.signals import handling_stop_signals
 
 # After one process has failed, the others get this long to end by themselves.
 _GRACE_SECONDS = 10
@@ -60,8 +60,8 @@ def launch(settings: Settings) -> Outcome:
 
 
 def run_here(settings: Settings, hardware: Hardware, job: int = 0) -> Outcome:
-    from lightning_finetune.run import ranks
     from lightning_finetune.run.job import run
+    from lightning_finetune.run.machine import ranks
 
     ranks.connect(hardware, job)
     with sharing_busy_cores():

@@ -8,7 +8,7 @@ from types import FrameType
 from lightning_finetune import console
 from lightning_finetune.errors import FineTuneError
 from lightning_finetune.model_folder import FILE_OF_FORMAT
-from lightning_finetune.run.signals import handling_stop_signals
+from lightning_finetune.run.machine.signals import handling_stop_signals
 
 
 def parser_for(command: str, description: str, *, file_help: str) -> argparse.ArgumentParser:

@@ -16,12 +16,12 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf, read_write
 
 from lightning_finetune import console
-from lightning_finetune.atomic import write_text
 from lightning_finetune.commands.arguments import key_of
 from lightning_finetune.errors import ConfigError
+from lightning_finetune.own_files import write_text
 from lightning_finetune.report.sweep import Job, comparison_lines, write_comparison
-from lightning_finetune.run.cluster import find_cluster_task
 from lightning_finetune.run.credentials import Credentials
+from lightning_finetune.run.machine.cluster import find_cluster_task
 from lightning_finetune.wording import cut_before_rows
 
 PAGE = "sweep.html"

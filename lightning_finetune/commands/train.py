@@ -18,13 +18,13 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from lightning_finetune import console
-from lightning_finetune.atomic import require_replaceable
 from lightning_finetune.commands.arguments import for_hydra, key_of, with_home
 from lightning_finetune.commands.sweep import PAGE, Sweep, compare, value_for_sweeper
 from lightning_finetune.errors import ConfigError, FineTuneError
+from lightning_finetune.own_files import require_replaceable
 from lightning_finetune.report.sweep import Job
-from lightning_finetune.run.cluster import find_cluster_task, speaks_for_the_job
 from lightning_finetune.run.credentials import Credentials
+from lightning_finetune.run.machine.cluster import find_cluster_task, speaks_for_the_job
 from lightning_finetune.run.settings import CONFIG_FOLDER, Settings, check_settings
 
 if TYPE_CHECKING:
@@ -168,7 +168,7 @@ def _tell_other_tasks(config: DictConfig, error: ConfigError) -> None:
     nodes = OmegaConf.select(config, "trainer.num_nodes", throw_on_resolution_failure=False)
     with suppress(ConfigError):
         if task := find_cluster_task(nodes if type(nodes) is int else 1):
-            from lightning_finetune.run.meeting import withdraw
+            from lightning_finetune.run.machine.meeting import withdraw
 
             withdraw(task, error)
 

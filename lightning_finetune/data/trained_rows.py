@@ -6,10 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_finetune.atomic import atomic_path
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.model_folder import COPY_AGAIN
-from lightning_finetune.own_files import TRAINED_ROWS_FILE
+from lightning_finetune.own_files import TRAINED_ROWS_FILE, atomic_path
 
 _FORMAT_VERSION = 1
 

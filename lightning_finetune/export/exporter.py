@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_finetune.atomic import require_replaceable, user_path
 from lightning_finetune.errors import ExportError, FineTuneWarning
 from lightning_finetune.export.axes import checked_dynamic_axes
 from lightning_finetune.export.calls import Call, as_call, plain_call
@@ -19,6 +18,7 @@ from lightning_finetune.export.report import ExportReport, cautions, report_of
 from lightning_finetune.export.search import ROUTES, Search
 from lightning_finetune.export.verification import Comparison, Verifier
 from lightning_finetune.extras import import_extra, import_onnxruntime
+from lightning_finetune.own_files import require_replaceable, user_path
 
 DynamicAxes = Mapping[str, Sequence[int] | Mapping[int, str]]
 

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from lightning_finetune.atomic import STAGING_PREFIX, atomic_path
 from lightning_finetune.errors import ExportError
 from lightning_finetune.export import evidence, graph_routes, onnx_routes, torchscript_routes
 from lightning_finetune.export.diagnosis import RouteError, line_of, summarize
@@ -14,7 +13,7 @@ from lightning_finetune.export.job import Job, NotApplicableError, Route, withou
 from lightning_finetune.export.quiet import Signals
 from lightning_finetune.export.reference import Probe
 from lightning_finetune.export.verification import Comparison
-from lightning_finetune.own_files import stamp
+from lightning_finetune.own_files import STAGING_PREFIX, atomic_path, stamp
 from lightning_finetune.torchscript.dependence import SIZES
 
 ROUTES = {".pt": torchscript_routes.ROUTES, ".onnx": onnx_routes.ROUTES, ".pt2": graph_routes.PT2_ROUTES}

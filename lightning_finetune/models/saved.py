@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from lightning_finetune.atomic import user_path
 from lightning_finetune.data.hub import from_config, load_pretrained
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.extras import import_extra
@@ -23,6 +22,7 @@ from lightning_finetune.models.mean import PairClassifier, TextClassifier
 from lightning_finetune.models.native import NativeClassifier, NativePairClassifier, auto_class
 from lightning_finetune.models.padding import seal
 from lightning_finetune.old_runs import OldRun
+from lightning_finetune.own_files import user_path
 from lightning_finetune.tasks import Task
 from lightning_finetune.torchscript.loading import load_torchscript
 

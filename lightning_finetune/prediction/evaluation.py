@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from lightning_finetune.atomic import require_replaceable, write_text
 from lightning_finetune.console import progress_bar
 from lightning_finetune.data.baselines import Baseline, Rows, constant_baseline, restored_constant
 from lightning_finetune.data.trained_rows import TrainedRows
 from lightning_finetune.errors import ConfigError, FineTuneError, FineTuneWarning
-from lightning_finetune.own_files import is_evaluation
+from lightning_finetune.own_files import is_evaluation, require_replaceable, write_text
 from lightning_finetune.prediction.labelled import Labelled, LabelledFile, read_labelled
 from lightning_finetune.prediction.served import ServedModel
 from lightning_finetune.report.figures import aligned, interval_lines, score_table

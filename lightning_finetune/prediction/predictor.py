@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from lightning_finetune.atomic import user_path
 from lightning_finetune.console import progress_bar
 from lightning_finetune.data.encoders import TableEncoder
 from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
+from lightning_finetune.own_files import user_path
 from lightning_finetune.prediction import frames
 from lightning_finetune.prediction.served import ROWS_PER_WINDOW, ServedModel
 from lightning_finetune.prediction.spreadsheet import csv_writer

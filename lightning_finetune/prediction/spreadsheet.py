@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from lightning_finetune.atomic import atomic_path
 from lightning_finetune.errors import ConfigError, FineTuneError
-from lightning_finetune.own_files import is_answers
+from lightning_finetune.own_files import atomic_path, is_answers
 
 _FORMULA_SIGN = r"[=+\-@\uff1d\uff0b\uff0d\uff20]"
 _FORMULA = re.compile(rf"[\t\r\n]|\s*{_FORMULA_SIGN}")

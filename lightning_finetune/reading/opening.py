@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from lightning_finetune.atomic import user_path
 from lightning_finetune.errors import DataError
+from lightning_finetune.own_files import user_path
 from lightning_finetune.reading.decoding import FileText, unicode_encoding
 from lightning_finetune.reading.formats.conll import read_conll
 from lightning_finetune.reading.formats.delimited import read_delimited

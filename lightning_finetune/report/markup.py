@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_finetune.atomic import write_text
+from lightning_finetune.own_files import write_text
 
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _EDGE = 460, 220, 48, 36, 10
 _MOST_POINTS = 200

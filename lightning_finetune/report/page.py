@@ -5,7 +5,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from lightning_finetune.dotted_keys import flatten
+from lightning_finetune.config_keys import flatten
 from lightning_finetune.report.classification import classification_sections
 from lightning_finetune.report.exports import exports_section
 from lightning_finetune.report.figures import interval_lines, score_table

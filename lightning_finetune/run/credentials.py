@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lightning_finetune.dotted_keys import flatten
+from lightning_finetune.config_keys import flatten
 from lightning_finetune.run.settings import RULES
 
 HIDDEN = "[hidden]"

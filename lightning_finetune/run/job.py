@@ -20,23 +20,29 @@ from lightning_finetune.errors import ConfigError, ExportError
 from lightning_finetune.report.model_card import model_name
 from lightning_finetune.report.page import write_report
 from lightning_finetune.report.sections import Tested
-from lightning_finetune.run import ranks, summary
-from lightning_finetune.run.baselines import Maker, baseline_scores, baselines_of_the_untrained
-from lightning_finetune.run.checkpoints import ending_on_signals
+from lightning_finetune.run import summary
+from lightning_finetune.run.checkpoints.resume import Past, check_resumable, read_past, record_of, require_new_test_rows
+from lightning_finetune.run.checkpoints.saving import ending_on_signals
 from lightning_finetune.run.credentials import Credentials
-from lightning_finetune.run.delivery import add_late_formats, check_files, class_weights, seal_model_folder
-from lightning_finetune.run.devices import Hardware
+from lightning_finetune.run.formats.folder import add_late_formats, check_files, class_weights, seal_model_folder
 from lightning_finetune.run.heads import head_remark, model_with_head
 from lightning_finetune.run.instantiate import factory, require_arguments
 from lightning_finetune.run.loggers import log_final_scores, logging_to
-from lightning_finetune.run.output import OutputFolder, claim_folder, refuse_used_folder, using_files, writing
+from lightning_finetune.run.machine import ranks
+from lightning_finetune.run.machine.devices import Hardware
+from lightning_finetune.run.output import (
+    OutputFolder,
+    claim_folder,
+    refuse_used_folder,
+    require_shared_files,
+    using_files,
+    writing,
+)
 from lightning_finetune.run.precision_choice import choose_precision, require_precision
+from lightning_finetune.run.quality import Maker, baseline_scores, baselines_of_the_untrained, warn_of_poor_model
 from lightning_finetune.run.result import full_result, summary_for_a_sweep, write_result
-from lightning_finetune.run.resume import Past, check_resumable, read_past, record_of, require_new_test_rows
 from lightning_finetune.run.settings import Settings
-from lightning_finetune.run.shared_files import require_shared_files
 from lightning_finetune.run.training import Training, assemble, require_extras
-from lightning_finetune.run.verdict import warn_of_poor_model
 from lightning_finetune.tasks.resampling import intervals
 from lightning_finetune.unpadding.hardware import keep_freed_memory
 

@@ -13,12 +13,12 @@ from typing import Any
 from lightning.pytorch.loggers import Logger, MLFlowLogger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.loggers.logger import DummyLogger
 
-from lightning_finetune.dotted_keys import flatten
+from lightning_finetune.config_keys import flatten
 from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.extras import import_extra
-from lightning_finetune.run import ranks
 from lightning_finetune.run.credentials import Credentials, without_credentials
 from lightning_finetune.run.instantiate import build, factory
+from lightning_finetune.run.machine import ranks
 from lightning_finetune.run.settings import Settings
 
 # Each is also the name of its extra, and of its choice for logger=.

@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -12,11 +13,18 @@ from pathlib import Path
 
 import filelock
 
-from lightning_finetune.atomic import STAGING_PREFIX, remove, require_replaceable
 from lightning_finetune.data.encoders.features import FEATURES_FILE
 from lightning_finetune.errors import ConfigError, FineTuneError
 from lightning_finetune.model_folder import FILE_OF_FORMAT, listed_files, places_of
-from lightning_finetune.own_files import TRAINED_ROWS_FILE, is_ours, stored_json
+from lightning_finetune.own_files import (
+    STAGING_PREFIX,
+    TRAINED_ROWS_FILE,
+    is_ours,
+    remove,
+    require_replaceable,
+    stored_json,
+)
+from lightning_finetune.run.machine import ranks
 from lightning_finetune.run.settings import Settings
 
 _ONLY_OF_WRITES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
@@ -168,3 +176,23 @@ def _lock(root: Path, until: ExitStack) -> None:
 def _remove_if_allowed(path: Path) -> None:
     with suppress(OSError):  # Windows keeps an open file, and there filelock removes it.
         path.unlink()
+
+
+def require_shared_files(data_fingerprint: str, root: Path) -> None:
+    """Every process must call this."""
+    fingerprints = ranks.gather(data_fingerprint)
+    if len(fingerprints) == 1:
+        return
+    if others := [rank for rank, each in enumerate(fingerprints) if each != fingerprints[0]]:
+        raise ConfigError(
+            f"Processes 0 and {others[0]} have read different training data.\n"
+            "Give all nodes the same files, best on a shared file system."
+        )
+    mark = ranks.on_first(lambda: root / Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=root)).name)
+    seen = ranks.gather(mark.exists())
+    ranks.alone(mark.rmdir)
+    if not all(seen):
+        raise ConfigError(
+            f"Process {seen.index(False)} does not see the first one's output_dir, {root}, but must read the "
+            "checkpoints in it.\nSet output_dir to an absolute path on a file system that all nodes share."
+        )

@@ -5,8 +5,8 @@ from torch import nn
 
 from lightning_finetune.autograd.modes import is_recurrent
 from lightning_finetune.errors import ConfigError
-from lightning_finetune.run import ranks
-from lightning_finetune.run.devices import Hardware
+from lightning_finetune.run.machine import ranks
+from lightning_finetune.run.machine.devices import Hardware
 from lightning_finetune.unpadding.hardware import bf16_is_faster_on_cpu, is_ampere_or_later
 
 # In narrower layers, the casts to bf16 cost a CPU more than its faster products save.

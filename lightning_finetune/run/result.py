@@ -5,11 +5,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from lightning_finetune.atomic import write_text
 from lightning_finetune.data.task import TaskData
+from lightning_finetune.own_files import write_text
 from lightning_finetune.report.markup import thinned
-from lightning_finetune.run.delivery import earlier_exports
-from lightning_finetune.run.exports import RunExport
+from lightning_finetune.run.formats.folder import earlier_exports
+from lightning_finetune.run.formats.traced import RunExport
 from lightning_finetune.run.output import OutputFolder
 from lightning_finetune.run.training import Training
 from lightning_finetune.wording import quoting_no_row

@@ -8,7 +8,7 @@ from typing import Any
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.model_folder import FILE_OF_FORMAT
 from lightning_finetune.report.figures import aligned, file_table, interval_lines, score_table
-from lightning_finetune.run.devices import Hardware
+from lightning_finetune.run.machine.devices import Hardware
 from lightning_finetune.run.output import OutputFolder
 from lightning_finetune.tasks import Task
 from lightning_finetune.wording import listing

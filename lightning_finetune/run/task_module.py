@@ -16,7 +16,7 @@ from lightning_finetune.data.task import Target, TaskData
 from lightning_finetune.models.lineage import TRAINED_ROWS_KEY, for_a_checkpoint
 from lightning_finetune.models.saved import BLUEPRINT_KEY, blueprint_of
 from lightning_finetune.module.finetune_module import FineTuneModule
-from lightning_finetune.run import ranks
+from lightning_finetune.run.machine import ranks
 from lightning_finetune.tasks import Task
 from lightning_finetune.tasks.base import are_finite
 from lightning_finetune.tasks.scores import Scores

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, ProgressBar
 from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
@@ -20,23 +21,24 @@ from lightning_finetune.autograd.penalty import Penalty
 from lightning_finetune.callbacks.clone_inference_tensors import CloneInferenceTensors
 from lightning_finetune.callbacks.gradient_collector import GradientCollector
 from lightning_finetune.callbacks.regularize import Regularize
+from lightning_finetune.callbacks.target import target_model
 from lightning_finetune.callbacks.unfreeze import Unfreeze
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.extras import import_extra
-from lightning_finetune.run import ranks
-from lightning_finetune.run.checkpoints import AtomicCheckpointIO, BestWeights, LastCheckpoint
-from lightning_finetune.run.compiling import CompileTraining
-from lightning_finetune.run.devices import Hardware
-from lightning_finetune.run.exports import RunExport, exports_of
+from lightning_finetune.run.checkpoints.saving import AtomicCheckpointIO, BestWeights, LastCheckpoint
+from lightning_finetune.run.formats.traced import RunExport, exports_of
 from lightning_finetune.run.instantiate import build
 from lightning_finetune.run.loggers import import_loggers_package, logger_of
+from lightning_finetune.run.machine import ranks
+from lightning_finetune.run.machine.devices import Hardware
 from lightning_finetune.run.output import OutputFolder
-from lightning_finetune.run.progress import History, Progress, SeedEachBatch
+from lightning_finetune.run.progress import History, Progress, SeedEachBatch, StopEarly, require_monitors
 from lightning_finetune.run.settings import Settings
-from lightning_finetune.run.stopping import StopEarly, require_monitors
 from lightning_finetune.run.task_module import TaskModule
 from lightning_finetune.unpadding import is_unpadded
+from lightning_finetune.unpadding.compilation import warn_of_eager_training
+from lightning_finetune.unpadding.installation import compiled_for_training
 
 # With no length given, a small file is gone through several times, since a few steps teach a model nothing.
 _MOST_EPOCHS = 10
@@ -220,3 +222,31 @@ def require_extras(settings: Settings) -> None:
     """What only the end of the run needs must be there before it trains."""
     import_extra("sklearn", "text", "Scoring a model")
     import_loggers_package(settings["logger"])
+
+
+class CompileTraining(Callback):
+    """The model is compiled only while it trains, so validation, checkpoints and the export see the plain one."""
+
+    def __init__(self) -> None:
+        self._compiled = ExitStack()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if isinstance(trainer.strategy, ModelParallelStrategy):
+            warn_of_eager_training("fsdp2 gathers each layer's weights in Python")
+            return
+        self._compiled.enter_context(compiled_for_training(target_model(pl_module), replay=_replays(trainer)))
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if _replays(trainer):
+            # This frees the outputs of all earlier calls, so it must not come between two calls of a step.
+            torch.compiler.cudagraph_mark_step_begin()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._compiled.close()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._compiled.close()
+
+
+def _replays(trainer: Trainer) -> bool:
+    return trainer.strategy.root_device.type == "cuda" and trainer.accumulate_grad_batches == 1

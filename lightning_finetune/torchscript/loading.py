@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from lightning_finetune.atomic import user_path
 from lightning_finetune.errors import ConfigError
+from lightning_finetune.own_files import user_path
 from lightning_finetune.torchscript import access
 from lightning_finetune.torchscript.archive import ArchiveModule, as_archive_module
 from lightning_finetune.torchscript.archive_files import why_not_an_archive

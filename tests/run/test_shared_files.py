@@ -1,8 +1,8 @@
 import pytest
 
 from lightning_finetune import ConfigError
-from lightning_finetune.run import ranks
-from lightning_finetune.run.shared_files import require_shared_files
+from lightning_finetune.run.machine import ranks
+from lightning_finetune.run.output import require_shared_files
 
 
 @pytest.mark.parametrize(

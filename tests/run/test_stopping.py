@@ -10,7 +10,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping
 
 from lightning_finetune import ConfigError
-from lightning_finetune.run.stopping import StopEarly, require_monitors
+from lightning_finetune.run.progress import StopEarly, require_monitors
 from lightning_finetune.tasks import Classification
 from tests.run.runs import assert_same_bits
 

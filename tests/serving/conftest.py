@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_finetune.run import huggingface, pipeline_worker
+from lightning_finetune.run.formats import huggingface, pipeline_worker
 from tests.run.runs import Run
 from tests.serving.files import KINDS, write_task
 

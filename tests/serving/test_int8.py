@@ -12,7 +12,7 @@ from lightning_finetune import ExportError, Predictor
 from lightning_finetune.data.text import TextData
 from lightning_finetune.export import fused_attention
 from lightning_finetune.export.int8 import write_int8
-from lightning_finetune.run import int8
+from lightning_finetune.run.formats import int8
 from tests import tiny
 from tests.run.runs import TRAIN, Run
 

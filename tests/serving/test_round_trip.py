@@ -11,7 +11,7 @@ import transformers
 
 from lightning_finetune import ConfigError, Predictor, load_model
 from lightning_finetune.data.encoders import TextEncoder
-from lightning_finetune.run import huggingface, pipeline_worker
+from lightning_finetune.run.formats import huggingface, pipeline_worker
 from tests import tiny
 from tests.run.runs import TRAIN
 from tests.serving.files import write_task

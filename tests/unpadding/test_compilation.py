@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_finetune import FineTuneModule, FineTuneWarning, GradientCollector, GradientError
-from lightning_finetune.run.compiling import CompileTraining
+from lightning_finetune.run.training import CompileTraining
 from lightning_finetune.unpadding import encoder
 from lightning_finetune.unpadding.attention_gpu import attend_flash, attend_padded
 from lightning_finetune.unpadding.installation import compiled_for_training
@@ -194,7 +194,7 @@ class TwoCalls(nn.Module):
 
 def test_a_replayed_step_begins_once_however_often_it_calls_the_encoder(monkeypatch):
     events = []
-    monkeypatch.setattr("lightning_finetune.run.compiling._replays", lambda trainer: True)
+    monkeypatch.setattr("lightning_finetune.run.training._replays", lambda trainer: True)
     monkeypatch.setattr(torch.compiler, "cudagraph_mark_step_begin", lambda: events.append("outputs are freed"))
     monkeypatch.setattr(torch, "compile", lambda code, **_: lambda *args: events.append("call") or code(*args))
     fit_compiled(TwoCalls(events))

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_finetune.atomic import write_text
 from lightning_finetune.errors import ConfigError
+from lightning_finetune.own_files import write_text
 from lightning_finetune.reading.cells import is_missing, normalize_label
 from lightning_finetune.reading.columns import find_column
 from lightning_finetune.reading.rows import Table

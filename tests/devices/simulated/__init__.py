@@ -18,7 +18,7 @@ from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
-from lightning_finetune.atomic import atomic_path
+from lightning_finetune.own_files import atomic_path
 
 
 def _build():

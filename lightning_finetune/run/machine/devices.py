@@ -10,7 +10,7 @@ import torch
 
 from lightning_finetune import console
 from lightning_finetune.errors import ConfigError
-from lightning_finetune.run.cluster import ClusterTask, launched_as_rank
+from lightning_finetune.run.machine.cluster import ClusterTask, launched_as_rank
 from lightning_finetune.run.settings import Settings
 
 _ALL_DEVICES = ("auto", -1)

@@ -8,9 +8,9 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_finetune import ConfigError, Export, Predictor, export_model
-from lightning_finetune.atomic import atomic_path, remove, require_replaceable, write_text
 from lightning_finetune.commands.arguments import for_hydra, with_home
 from lightning_finetune.model_folder import FILE_OF_FORMAT, complete_config
+from lightning_finetune.own_files import atomic_path, remove, require_replaceable, write_text
 from lightning_finetune.run.output import OutputFolder, refuse_used_folder
 from lightning_finetune.torchscript import access
 

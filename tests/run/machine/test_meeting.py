@@ -6,9 +6,9 @@ import pytest
 
 from lightning_finetune import ConfigError
 from lightning_finetune.commands.launch import _place
-from lightning_finetune.run import meeting
-from lightning_finetune.run.cluster import WAIT_VARIABLE, ClusterTask
-from lightning_finetune.run.devices import Hardware
+from lightning_finetune.run.machine import meeting
+from lightning_finetune.run.machine.cluster import WAIT_VARIABLE, ClusterTask
+from lightning_finetune.run.machine.devices import Hardware
 from tests.forks import free_port
 
 

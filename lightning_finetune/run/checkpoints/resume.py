@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from lightning_finetune.config_keys import flatten
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.data.trained_rows import NO_ROWS, UNKNOWN_ROWS, TrainedRows
-from lightning_finetune.dotted_keys import flatten
 from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.models import lineage
 from lightning_finetune.models import saved as saved_models
 from lightning_finetune.old_runs import OldRun, old_run
 from lightning_finetune.run.credentials import is_hidden, without_credentials
-from lightning_finetune.run.devices import Hardware
+from lightning_finetune.run.machine.devices import Hardware
 from lightning_finetune.run.output import OutputFolder
 from lightning_finetune.run.settings import PATH_KEYS, Settings, is_built_in
 

@@ -17,7 +17,7 @@ from lightning_finetune.export.signature import positional_names
 from lightning_finetune.model_folder import FILE_OF_FORMAT
 from lightning_finetune.models.adapters import has_adapters, merge_adapters
 from lightning_finetune.models.heads import as_served
-from lightning_finetune.run.huggingface import require_native
+from lightning_finetune.run.formats.huggingface import require_native
 from lightning_finetune.run.output import OutputFolder
 from lightning_finetune.torchscript.capture import is_compiled
 

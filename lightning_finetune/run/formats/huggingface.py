@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from lightning_finetune.atomic import STAGING_PREFIX, atomic_path, remove
 from lightning_finetune.data.encoders import Encoder, WordsEncoder
 from lightning_finetune.data.encoders.text import SEPARATOR
 from lightning_finetune.data.encoders.tokens import truncated
@@ -29,9 +28,10 @@ from lightning_finetune.models.native import NativeClassifier, problem_type
 from lightning_finetune.models.padding import leaks_unless_sealed, reads_last_column
 from lightning_finetune.models.saved import open_run
 from lightning_finetune.models.starts import Layer
+from lightning_finetune.own_files import STAGING_PREFIX, atomic_path, remove
 from lightning_finetune.report.card_code import FOLDER, card_code
 from lightning_finetune.report.model_card import model_card
-from lightning_finetune.run import pipeline_worker
+from lightning_finetune.run.formats import pipeline_worker
 from lightning_finetune.run.output import OutputFolder
 from lightning_finetune.tasks import MultiLabel, Tagging, Task
 from lightning_finetune.tasks.scores import softmax

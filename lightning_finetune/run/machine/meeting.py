@@ -16,10 +16,10 @@ from typing import Any
 import torch.distributed as dist
 
 from lightning_finetune import console
-from lightning_finetune.dotted_keys import flatten
+from lightning_finetune.config_keys import flatten
 from lightning_finetune.errors import ConfigError
-from lightning_finetune.run.cluster import WAIT_VARIABLE, ClusterTask, seconds_to_wait
-from lightning_finetune.run.devices import Hardware
+from lightning_finetune.run.machine.cluster import WAIT_VARIABLE, ClusterTask, seconds_to_wait
+from lightning_finetune.run.machine.devices import Hardware
 from lightning_finetune.run.settings import RULES, Settings
 
 _SECONDS_IN_SILENCE = 20

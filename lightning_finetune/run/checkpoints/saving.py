@@ -17,14 +17,13 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 
 from lightning_finetune import console
-from lightning_finetune.atomic import atomic_path
 from lightning_finetune.errors import ConfigError, FineTuneError, FineTuneWarning, GradientError
-from lightning_finetune.own_files import is_checkpoint
-from lightning_finetune.run import ranks
+from lightning_finetune.own_files import atomic_path, is_checkpoint
+from lightning_finetune.run.checkpoints.resume import RECORD_KEY, read_checkpoint
+from lightning_finetune.run.machine import ranks
+from lightning_finetune.run.machine.signals import handling_stop_signals
 from lightning_finetune.run.output import OutputFolder, writing
-from lightning_finetune.run.resume import RECORD_KEY, read_checkpoint
 from lightning_finetune.run.settings import Settings
-from lightning_finetune.run.signals import handling_stop_signals
 from lightning_finetune.run.task_module import TaskModule
 from lightning_finetune.tasks import Task
 from lightning_finetune.tasks.scores import Scores

@@ -1,23 +1,59 @@
-"""Warnings of a model that is not to be trusted, with the advice that fits its training."""
+"""Whether the model is any good: the baselines' scores, and warnings with the advice that fits its training."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
+import torch
+from torch import nn
 
+from lightning_finetune import console
+from lightning_finetune.data.baselines import Baseline
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import FineTuneWarning
+from lightning_finetune.models.frozen import frozen_encoder_baseline
 from lightning_finetune.report.figures import baseline_title, figure
+from lightning_finetune.run.heads import untouched_baseline
 from lightning_finetune.run.training import Training
 from lightning_finetune.tasks.base import are_finite
 from lightning_finetune.tasks.scores import Scores
 
+Maker = tuple[str, Callable[[], Baseline]]
 _TRAIN_MORE = "Train longer (trainer.max_epochs), add rows, or try another optimizer.lr."
 _LOWER_THE_RATE = "Lower optimizer.lr, first to a tenth."
 # How many times the loss of a guess shows divergence, and how many times an overfitted model can have on test rows.
 _RISE, _RISE_BY_OVERFITTING = 2, 10
 # Before this, a new model may still give every row the same answer.
 _STEPS_TO_TELL_ROWS_APART = 20
+
+
+def baselines_of_the_untrained(model: nn.Module, data: TaskData, device: torch.device) -> list[Maker]:
+    """Call this before training, since they take the model as it is now."""
+    preparations: dict[str, Callable[[], Callable[[], Baseline] | None]] = {
+        "frozen_encoder": lambda: frozen_encoder_baseline(model, data),
+        "untouched_model": lambda: untouched_baseline(model, data, device),
+    }
+    makers: list[Maker] = []
+    for name, prepare in preparations.items():
+        with console.warning_if_it_fails(f"The {baseline_title(name)} baseline is left out"):
+            if make := prepare():
+                makers.append((name, make))
+    return makers
+
+
+def baseline_scores(data: TaskData, more: Iterable[Maker]) -> dict[str, Scores]:
+    """Those of the data's own baselines, and of `more`. One that fails is left out, with a warning."""
+    makers: list[Maker] = []
+    with console.warning_if_it_fails("Some baselines are left out"):
+        makers.extend(data.baseline_makers())
+    targets, scores = data.row_targets[data.splits["test"]], {}
+    for name, make in (*makers, *more):
+        if name != data.learning_task.constant_baseline:
+            console.say(f"Scoring the {baseline_title(name)} baseline (baselines=false skips it).")
+        with console.warning_if_it_fails(f"The {baseline_title(name)} baseline is left out"):
+            task, estimates = make()
+            scores[name] = task.score(targets, estimates)
+    return scores
 
 
 def warn_of_poor_model(data: TaskData, training: Training, baselines: Mapping[str, Scores]) -> None:

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lightning_finetune.run.signals import handling_stop_signals
+from lightning_finetune.run.machine.signals import handling_stop_signals
 from tests import tiny
 from tests.run.hooks import DISTURB, Crash, Disturb
 from tests.run.runs import TRAIN, Run, assert_same_bits, names_in
@@ -154,7 +154,7 @@ def test_a_failed_read_is_not_called_a_failed_write(command, bare, monkeypatch):
 
 def test_by_default_it_saves_every_ten_minutes(command, bare, monkeypatch):
     now = [0]
-    monkeypatch.setattr("lightning_finetune.run.checkpoints.time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr("lightning_finetune.run.checkpoints.saving.time", SimpleNamespace(monotonic=lambda: now[0]))
     monkeypatch.setattr(Disturb, "on_after_backward", lambda *hook: now.append(now.pop() + 4 * 60))
     monkeypatch.setenv("DISTURB", "crash 7")
     with pytest.raises(Crash):

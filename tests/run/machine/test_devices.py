@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from lightning_finetune import ConfigError
-from lightning_finetune.run.cluster import find_cluster_task
-from lightning_finetune.run.devices import Hardware, choose_hardware
+from lightning_finetune.run.machine.cluster import find_cluster_task
+from lightning_finetune.run.machine.devices import Hardware, choose_hardware
 from lightning_finetune.run.precision_choice import choose_precision, require_precision
 from lightning_finetune.torchscript import access
 from lightning_finetune.unpadding.attention import kernels_for
@@ -85,7 +85,7 @@ def test_steps_of_one_job_meet_at_ports_of_their_own(machine):
 
 @pytest.mark.parametrize(("has_terminal", "nodes"), [(True, 1), (False, 2)], ids=["the shell", "a task of its srun"])
 def test_an_interactive_shell_is_alone_but_the_tasks_that_it_starts_are_not(machine, monkeypatch, has_terminal, nodes):
-    monkeypatch.setattr("lightning_finetune.run.cluster._has_terminal", lambda: has_terminal)
+    monkeypatch.setattr("lightning_finetune.run.machine.cluster._has_terminal", lambda: has_terminal)
     assert machine([], srun(2, 1, 0, 0) | {"SLURM_PTY_PORT": 1}).nodes == nodes
 
 

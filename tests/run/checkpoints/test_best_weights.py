@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lightning_finetune.run.checkpoints import BestWeights
+from lightning_finetune.run.checkpoints.saving import BestWeights
 from lightning_finetune.run.output import OutputFolder
 
 

@@ -5,16 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from lightning_finetune.atomic import atomic_path
 from lightning_finetune.console import progress_bar
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import ConfigError, ExportError
 from lightning_finetune.export.int8 import write_int8
 from lightning_finetune.model_folder import FILE_OF_FORMAT
-from lightning_finetune.own_files import stamp
+from lightning_finetune.own_files import atomic_path, stamp
 from lightning_finetune.prediction.runtime import Forward, open_file
 from lightning_finetune.report.figures import figure
-from lightning_finetune.run.exports import check_inputs
+from lightning_finetune.run.formats.traced import check_inputs
 from lightning_finetune.tasks.resampling import is_surely_worse
 
 # For a number, this counts in standard deviations of the labels.

@@ -9,9 +9,9 @@ import torch.distributed as dist
 
 from lightning_finetune.callbacks.distributed import waiting_for_the_first
 from lightning_finetune.errors import FineTuneError
-from lightning_finetune.run.cluster import launched_as_rank, own_rank
-from lightning_finetune.run.devices import Hardware
-from lightning_finetune.run.meeting import store_for_a_group
+from lightning_finetune.run.machine.cluster import launched_as_rank, own_rank
+from lightning_finetune.run.machine.devices import Hardware
+from lightning_finetune.run.machine.meeting import store_for_a_group
 
 T = TypeVar("T")
 
