@@ -22,7 +22,7 @@ def enclosing_switch(stack: list[Line], word: str) -> Line | None:
             switches = [item.context_expr for block in reversed(blocks) for item in block.items]
             for switch in switches + getattr(function, "decorator_list", []):
                 if word in words_in(switch):
-                    return line._replace(number=switch.lineno)
+                    return Line(line.file, switch.lineno)
     return None
 
 

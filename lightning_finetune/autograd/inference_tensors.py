@@ -17,12 +17,12 @@ from lightning_finetune.autograd.watching import (
     Watcher,
     WholeCall,
     function_name,
-    is_scripted,
     unwatched,
     writes_first_argument,
 )
 from lightning_finetune.errors import GradientError
 from lightning_finetune.introspect.nested import map_attributes, map_batch, tensors_in
+from lightning_finetune.introspect.signatures import is_scripted
 from lightning_finetune.introspect.sites import frames, module_of
 
 Value = TypeVar("Value")

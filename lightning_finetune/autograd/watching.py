@@ -9,6 +9,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 from lightning_finetune.autograd.parameters import plain_name
+from lightning_finetune.introspect.signatures import is_scripted
 from lightning_finetune.introspect.sites import Site, frames, line_to_cite, project_lines
 
 # In eval mode these take a fused kernel with other rounding, but not while they are watched.
@@ -40,7 +41,7 @@ class WholeCall:
 
     def __init__(self, module: nn.Module, call: Callable[..., Any]) -> None:
         self.module = module
-        self.call = call
+        self.call = self.__wrapped__ = call
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if has_torch_function(_PROBE):
@@ -105,10 +106,6 @@ def is_compiled(module: nn.Module) -> bool:
     """Whether torch.compile has taken over the module's call. torch has no public way to ask."""
     wraps_another = "_orig_mod" in dict(module.named_children())
     return wraps_another or vars(module).get("_compiled_call_impl") is not None or _steps_are_compiled(module)
-
-
-def is_scripted(module: nn.Module) -> bool:
-    return any(base.__name__ == "ScriptModule" for base in type(module).__mro__)
 
 
 def _steps_are_compiled(module: nn.Module) -> bool:

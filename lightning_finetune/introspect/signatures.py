@@ -1,4 +1,4 @@
-"""What a model's `forward` takes."""
+"""The one reader of signatures: what a model's `forward` takes, and who wrote it."""
 
 import inspect
 from inspect import Parameter
@@ -6,25 +6,47 @@ from typing import Any
 
 from torch import nn
 
-from lightning_finetune.autograd.watching import WholeCall, is_scripted
-
 
 def forward_parameters(model: Any) -> list[Parameter]:
     """Those of the module inside `torch.compile`, and also of TorchScript. A `forward` that does not tell takes all."""
     model = dict(model.named_children()).get("_orig_mod", model)
-    forward: Any = getattr(model, "forward", None)
-    forward = forward.call if isinstance(forward, WholeCall) else forward
+    forward: Any = inspect.unwrap(getattr(model, "forward", None), stop=lambda each: hasattr(each, "schema"))  # type: ignore[arg-type]
     if is_scripted(model) and hasattr(forward, "schema"):
-        return [_parameter(argument) for argument in forward.schema.arguments[1:]]
+        return script_parameters(forward)
     try:
-        return list(inspect.signature(forward).parameters.values())
-    except (TypeError, ValueError):
+        return list(inspect.signature(model.forward).parameters.values())
+    except (AttributeError, TypeError, ValueError):
         return [Parameter("args", Parameter.VAR_POSITIONAL), Parameter("kwargs", Parameter.VAR_KEYWORD)]
+
+
+def script_parameters(method: Any) -> list[Parameter]:
+    """Those of a TorchScript method, which `inspect` cannot read."""
+    return [
+        Parameter(
+            argument.name,
+            Parameter.KEYWORD_ONLY if argument.kwarg_only else Parameter.POSITIONAL_OR_KEYWORD,
+            default=argument.default_value if argument.has_default_value() else Parameter.empty,
+        )
+        for argument in method.schema.arguments[1:]
+    ]
 
 
 def argument_names(model: nn.Module) -> list[str]:
     variable = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
     return [parameter.name for parameter in forward_parameters(model) if parameter.kind not in variable]
+
+
+def positional_names(model: nn.Module) -> list[str]:
+    return [each.name for each in forward_parameters(model) if each.kind <= Parameter.POSITIONAL_OR_KEYWORD]
+
+
+def defaults_of(model: nn.Module) -> dict[str, Any]:
+    return {each.name: each.default for each in forward_parameters(model) if each.default is not Parameter.empty}
+
+
+def required_names(model: nn.Module) -> list[str]:
+    optional = defaults_of(model)
+    return [name for name in argument_names(model) if name not in optional]
 
 
 def takes_any_keyword(model: nn.Module) -> bool:
@@ -33,11 +55,14 @@ def takes_any_keyword(model: nn.Module) -> bool:
 
 def positional_range(model: nn.Module) -> tuple[int, float]:
     """The fewest and the most arguments that it takes by position."""
-    parameters = forward_parameters(model)
-    positional = [parameter for parameter in parameters if parameter.kind <= Parameter.POSITIONAL_OR_KEYWORD]
-    fewest = sum(parameter.default is Parameter.empty for parameter in positional)
-    is_open = any(parameter.kind == Parameter.VAR_POSITIONAL for parameter in parameters)
-    return fewest, float("inf") if is_open else len(positional)
+    names = set(positional_names(model))
+    is_open = any(parameter.kind == Parameter.VAR_POSITIONAL for parameter in forward_parameters(model))
+    return len(names - defaults_of(model).keys()), float("inf") if is_open else len(names)
+
+
+def is_scripted(module: nn.Module) -> bool:
+    """Whether the module is scripted, traced or loaded from an archive."""
+    return any(base.__name__ == "ScriptModule" for base in type(module).__mro__)
 
 
 def is_from_transformers(model: nn.Module) -> bool:
@@ -48,8 +73,3 @@ def is_from_transformers(model: nn.Module) -> bool:
 def transformers_model(model: nn.Module) -> Any:
     """The outermost model of transformers in it, or None."""
     return next(filter(is_from_transformers, model.modules()), None)
-
-
-def _parameter(argument: Any) -> Parameter:
-    default = argument.default_value if argument.has_default_value() else Parameter.empty
-    return Parameter(argument.name, Parameter.POSITIONAL_OR_KEYWORD, default=default)

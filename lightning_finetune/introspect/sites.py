@@ -1,38 +1,77 @@
-"""Where in a project's code something happened."""
+"""The one finder of the user's line: whose a line of Python is, and which one a message should show."""
 
 import ast
 import inspect
 import linecache
+import os
+import re
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-FRAMEWORKS = frozenset(
-    {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "lightning_finetune"}
-)
+_OURS = "lightning_finetune"
+FRAMEWORKS = frozenset({"torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", _OURS})
+_PYTHON = "python"
 _STEADY_PACKAGES = frozenset({"transformers", "peft", "torchmetrics"})
 _TRAINING_LOOPS = ("lightning.pytorch.loops.", "pytorch_lightning.loops.")
 _INSTALLED = ("site-packages", "dist-packages")
-_STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
+# The standard library, and code that torch.fx or an export has generated.
+_WRITTEN_BY_NO_PROJECT = (sysconfig.get_path("stdlib") + os.sep, "<frozen", "<eval_with_key", "<forward ")
 
 
-class Line(NamedTuple):
-    code: CodeType
+@dataclass(frozen=True)
+class Line:
+    file: str
     number: int
-    package: str
+    code: Any = field(default=None, compare=False, repr=False)
+    """That of its function, if the line was seen running."""
+
+    @property
+    def package(self) -> str:
+        """The package that holds the line, or "" in the user's project."""
+        return _package_of(self.file)
+
+    @property
+    def is_editable(self) -> bool:
+        return not self.package
+
+    @property
+    def is_ours(self) -> bool:
+        return self.package == _OURS
 
     @property
     def is_installed(self) -> bool:
-        return any(folder in self.code.co_filename for folder in _INSTALLED)
+        return self.package not in ("", _OURS, _PYTHON)
+
+    @property
+    def is_plumbing(self) -> bool:
+        """Whether it belongs to Python, torch, Lightning or this package, where no user's fault lies."""
+        return self.package in FRAMEWORKS or self.package == _PYTHON
 
     def __str__(self) -> str:
-        name = Path(self.code.co_filename).name
-        return f"{name}:{self.number} in {self.package}" if self.is_installed else f"{name}:{self.number}"
+        return f"{Path(self.file).name}:{self.number}" + (f" in {self.package}" if self.is_installed else "")
+
+    def quoted(self) -> str:
+        return f"{self.file}:{self.number}: {linecache.getline(self.file, self.number).strip()}"
+
+
+@cache
+def _package_of(file: str) -> str:
+    for folder, name in pairwise(Path(file).parts):
+        if folder in _INSTALLED:
+            return name.removesuffix(".py")
+    for name in FRAMEWORKS:  # One may run from a checkout.
+        spec = find_spec(name)
+        if spec and spec.origin and Path(file).is_relative_to(Path(spec.origin).parent):
+            return name
+    return _PYTHON if file.startswith(_WRITTEN_BY_NO_PROJECT) else ""
 
 
 class Site(NamedTuple):
@@ -67,20 +106,24 @@ def module_of(frame: FrameType) -> str:
 
 
 def project_lines(stack: Iterable[tuple[FrameType, int]]) -> list[Line]:
-    """The lines that belong neither to Python, nor to torch, nor to Lightning, nor to this package."""
-    lines = (Line(frame.f_code, number, module_of(frame).partition(".")[0]) for frame, number in stack)
-    return [
-        line
-        for line in lines
-        if line.package not in FRAMEWORKS
-        and (line.is_installed or not line.code.co_filename.startswith(_STANDARD_LIBRARY))
-    ]
+    """The lines of the user, and of the packages that their model comes from."""
+    lines = (Line(frame.f_code.co_filename, number, frame.f_code) for frame, number in stack)
+    return [line for line in lines if not line.is_plumbing]
 
 
-def line_to_cite(lines: list[Line]) -> str:
-    """The innermost line of the user's own code, or else that of an installed package."""
-    own = [line for line in lines if not line.is_installed]
-    return str((own or lines)[0]) if lines else ""
+def lines_in(text: str) -> list[Line]:
+    """The lines that a printed traceback names, innermost first."""
+    return [Line(file, int(number)) for file, number in reversed(re.findall(r'File "([^"]+)", line (\d+)', text))]
+
+
+def line_to_show(innermost_first: Iterable[Line]) -> Line | None:
+    """The user's own line, or else that of an installed package. Last comes one that has no source to show."""
+    lines = (line for line in innermost_first if not line.is_plumbing)
+    return min(lines, key=lambda line: (line.file == "<string>", line.is_installed), default=None)
+
+
+def line_to_cite(innermost_first: Iterable[Line]) -> str:
+    return str(line_to_show(innermost_first) or "")
 
 
 def definition(code: CodeType) -> ast.AST | None:
@@ -96,10 +139,7 @@ def words_in(node: ast.AST) -> set[str]:
 
 def is_steady(code: CodeType) -> bool:
     """Whether it belongs to a package that branches on its arguments only, and leaves training to its callers."""
-    return any(
-        folder in _INSTALLED and package in _STEADY_PACKAGES
-        for folder, package in pairwise(Path(code.co_filename).parts)
-    )
+    return _package_of(code.co_filename) in _STEADY_PACKAGES
 
 
 def methods_of(kind: type) -> list[CodeType]:

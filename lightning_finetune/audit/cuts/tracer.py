@@ -27,10 +27,10 @@ from lightning_finetune.autograd.watching import (
     Watcher,
     WholeCall,
     function_name,
-    is_scripted,
     writes_first_argument,
 )
 from lightning_finetune.introspect.nested import tensors_in
+from lightning_finetune.introspect.signatures import is_scripted
 from lightning_finetune.introspect.sites import Line, Site, frames, module_of, project_lines
 
 NO_GRAD, INFERENCE_MODE, CHECKPOINT, CACHE = "torch.no_grad()", "torch.inference_mode()", "checkpoint", "cache"
