@@ -26,8 +26,8 @@ from export_zoo_models import ZOO
 from torch import nn
 
 from lightning_finetune import ExportError, FineTuneWarning, export_model
-from lightning_finetune.export.signature import output_tensors
-from lightning_finetune.export.worker import load_forward
+from lightning_finetune.export.model.calls import output_tensors
+from lightning_finetune.export.routes.runtime import load_forward
 from lightning_finetune.extras import import_onnxruntime
 from lightning_finetune.torchscript import access
 

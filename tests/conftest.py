@@ -10,7 +10,8 @@ from unittest import mock
 import pytest
 import torch
 
-from lightning_finetune.export import exporter, verification
+from lightning_finetune.export import exporter
+from lightning_finetune.export.verify import comparison
 from tests import forks, tiny
 from tests.run.runs import Run
 
@@ -54,7 +55,7 @@ def as_without_nohup():
 
 
 @cache
-class SharedVerifier(verification.Verifier):
+class SharedVerifier(comparison.Verifier):
     """A really new process, with torch alone, which outlives each export."""
 
     def _start(self):
@@ -105,7 +106,7 @@ def verifier():
 def fresh_processes(monkeypatch):
     """Every process starts as it does for a user."""
     monkeypatch.setattr(subprocess, "Popen", forks.NewProcess)
-    monkeypatch.setattr(exporter, "Verifier", verification.Verifier)
+    monkeypatch.setattr(exporter, "Verifier", comparison.Verifier)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -25,6 +25,18 @@ LAYERS = [
     "autograd",
     "introspect",
 ]
+ROOMS_OF_EXPORT = [
+    "training",
+    "exporter",
+    "search",
+    "verify",
+    "routes",
+    "probes",
+    "model",
+    "failures",
+    "tracing",
+    "isolation",
+]
 FILE_OF_MODULE = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): path
     for path in PACKAGE.rglob("*.py")
@@ -50,6 +62,13 @@ def test_imports_point_down():
     assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} <= set(LAYERS)
     edges = [(module, other) for module in FILE_OF_MODULE for other in imports_of(module)]
     assert [(module, other) for module, other in edges if depth_of(other) < depth_of(module)] == []
+
+
+def test_the_rooms_of_export_import_downwards():
+    depths = {each: ROOMS_OF_EXPORT.index(each.split(".")[1]) for each in FILE_OF_MODULE if each.startswith("export.")}
+    edges = [(module, other) for module in depths for other in imports_of(module) if other in depths]
+    assert [(module, other) for module, other in edges if depths[other] < depths[module]] == []
+    assert list(imports_of("export.routes.runtime")) == []  # It is the program of the verifier's process.
 
 
 def test_there_is_no_circle():

@@ -14,9 +14,9 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 from lightning_finetune import FineTuneWarning, Predictor, export_model, load_torchscript
+from lightning_finetune.export.tracing.capture import script_afresh
 from lightning_finetune.run.credentials import without_credentials
 from lightning_finetune.torchscript import access
-from lightning_finetune.torchscript.capture import script_afresh
 from lightning_finetune.wording import cut_before_rows
 from tests import tiny
 

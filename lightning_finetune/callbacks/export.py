@@ -18,23 +18,22 @@ from lightning_finetune.callbacks.interception import InterceptingCallback
 from lightning_finetune.callbacks.packages import is_a
 from lightning_finetune.callbacks.target import has_forward, name_prefix, target_model
 from lightning_finetune.errors import ConfigError, ExportError, FineTuneWarning
-from lightning_finetune.export.axes import checked_dynamic_axes
-from lightning_finetune.export.best_weights import with_weights_of
-from lightning_finetune.export.copies import Copies
-from lightning_finetune.export.examples import Sources, find_example
 from lightning_finetune.export.exporter import (
     DynamicAxes,
+    ExportReport,
     as_checks,
     as_example,
     checked_path,
     export_gathered,
     try_export,
 )
-from lightning_finetune.export.planning import Request
-from lightning_finetune.export.quiet import undisturbed
-from lightning_finetune.export.report import ExportReport
-from lightning_finetune.export.step_calls import StepCalls
-from lightning_finetune.export.step_settings import StepSettings
+from lightning_finetune.export.isolation import undisturbed
+from lightning_finetune.export.model.copying import ModelCopies
+from lightning_finetune.export.probes.axes import checked_dynamic_axes
+from lightning_finetune.export.search import Request
+from lightning_finetune.export.training.best_weights import with_weights_of
+from lightning_finetune.export.training.examples import Sources, find_example
+from lightning_finetune.export.training.steps import StepCalls, StepSettings
 from lightning_finetune.own_files import require_replaceable
 
 Result = TypeVar("Result")
@@ -168,7 +167,7 @@ class Export(InterceptingCallback):
         if declared is None:
             declared = getattr(target_model(pl_module), "example_input_array", None)
         with undisturbed():
-            copies = Copies(model, whole_tensors)
+            copies = ModelCopies(model, whole_tensors)
             self._example, is_from_the_step = find_example(copies, Sources(declared, batch, self._calls))
         if is_from_the_step and StepSettings.are_in(self._example):
             self._settings = StepSettings(self._example)

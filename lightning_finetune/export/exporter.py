@@ -1,26 +1,101 @@
-"""`export_model`, and the trial that tells early whether it will work."""
+"""`export_model`, what it tells its caller, and the trial that shows early whether it will work."""
 
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
 from lightning_finetune.errors import ExportError, FineTuneWarning
-from lightning_finetune.export.axes import checked_dynamic_axes
-from lightning_finetune.export.calls import Call, as_call, plain_call
-from lightning_finetune.export.copies import Copies
-from lightning_finetune.export.planning import Request, find_file
-from lightning_finetune.export.quiet import undisturbed
-from lightning_finetune.export.report import ExportReport, cautions, report_of
-from lightning_finetune.export.search import ROUTES, Search
-from lightning_finetune.export.verification import Comparison, Verifier
+from lightning_finetune.export.isolation import undisturbed
+from lightning_finetune.export.model.calls import Arguments, as_call, plain_call
+from lightning_finetune.export.model.copying import ModelCopies
+from lightning_finetune.export.probes.axes import checked_dynamic_axes
+from lightning_finetune.export.routes.workbench import Workbench
+from lightning_finetune.export.search import ROUTES, FoundFile, Request, Search, find_file
+from lightning_finetune.export.verify.comparison import Comparison, Verifier
+from lightning_finetune.export.verify.evidence import idle_outputs
 from lightning_finetune.extras import import_extra, import_onnxruntime
 from lightning_finetune.own_files import require_replaceable, user_path
 
 DynamicAxes = Mapping[str, Sequence[int] | Mapping[int, str]]
+
+
+@dataclass(frozen=True)
+class ExportReport:
+    """How a file was made, how it is called, and on what it was compared with its model."""
+
+    route: str
+    max_difference: float
+    varied: tuple[str, ...]
+    not_varied: tuple[str, ...]
+    inputs: tuple[str, ...] = ()
+
+
+def report_of(file: FoundFile) -> ExportReport:
+    bench = file.bench
+    idle = [f"output {index}: {state} on every input" for index, state in idle_outputs(bench).items()]
+    constants = [f"{constant}: fixed in the file" for constant in bench.signature.constants]
+    lines = dict.fromkeys(read.line for read in bench.guards.guarded)
+    guards = [f"sizes at which {line} takes another course: the file rejects them" for line in lines]
+    not_varied = (*bench.probes.not_varied, *guards, *idle, *constants)
+    return ExportReport(
+        file.written.route, file.written.difference, tuple(bench.probes.varied), not_varied, _inputs(bench)
+    )
+
+
+def _inputs(bench: Workbench) -> tuple[str, ...]:
+    axis_names = {dimension: axis.name for axis in bench.probes.axes for dimension in axis.dimensions}
+    lines = []
+    for position, tensor in enumerate(bench.reference.example.inputs):
+        shape = ", ".join(str(axis_names.get((position, dim), size)) for dim, size in enumerate(tensor.shape))
+        name, place, kind = bench.signature.names[position], bench.signature.places[position], str(tensor.dtype)
+        lines.append(f"{name}: {kind.removeprefix('torch.')} [{shape}], passed to forward as {place}")
+    return tuple(lines)
+
+
+def cautions(file: FoundFile, request: Request) -> list[str]:
+    probes, name, found = file.bench.probes, request.path.name, []
+    if file.pinned:
+        found.append(
+            f"{name} takes only the example's size, {' and '.join(file.pinned)}, and rejects any other. "
+            f"No file was right at all sizes: {file.why_narrow}\n"
+            "Give an example of the size that you will serve. With dynamic_axes this warning goes."
+        )
+    if probes.bounds:
+        sizes = " and ".join(f"a {probes.describe(axis)} {probes.describe_bounds(axis)}" for axis in probes.bounds)
+        found.append(
+            f"{name} takes only {sizes}, and rejects any other. No file was right at all sizes: {file.why_narrow}\n"
+            "Pad or cut other inputs, or give an example of their size."
+        )
+    for package in file.bench.needed_packages:
+        found.append(
+            f"{name} calls operators of {package}. Before loading it, import {package}, or load its library in C++ "
+            "and Java."
+        )
+    if request.dynamic_axes is not None and (stuck := [each for each in probes.fixed if each in probes.allowed]):
+        found.append(
+            f"dynamic_axes lets {', '.join(map(probes.name_of, stuck))} vary, but the model took no other size there, "
+            f"so {name} is verified at the example's alone.\nList every input that has to change with it."
+        )
+    limits = [*file.bench.guards.limits, *filter(None, file.bench.untried_assumptions.values())]
+    if limit := min(limits, key=lambda limit: limit.number, default=None):
+        place = f" at {limit.line}" if limit.line else ""
+        found.append(
+            f"{name} takes only sizes within the model's limit of {limit.number}{place}, and rejects those beyond, "
+            "which were too large to try.\nIf you will serve such inputs, put one in check_inputs."
+        )
+    idle = idle_outputs(file.bench)
+    if "empty" in idle.values() or len(idle) == len(probes.typical.expected):
+        states = ", ".join(f"output {index} {state}" for index, state in idle.items())
+        found.append(
+            f"The model gave the same on every input tried ({states}), so comparing {name} with it proves little.\n"
+            "Put inputs that give real results in check_inputs."
+        )
+    return found
 
 
 def export_model(
@@ -58,11 +133,11 @@ def checked_path(path: str | os.PathLike[str]) -> Path:
     return target
 
 
-def as_example(value: Any, what: str) -> Call:
+def as_example(value: Any, what: str) -> Arguments:
     return plain_call(as_call(value), what)
 
 
-def as_checks(check_inputs: Iterable[Any]) -> list[Call]:
+def as_checks(check_inputs: Iterable[Any]) -> list[Arguments]:
     if isinstance(check_inputs, Mapping):
         raise ExportError("check_inputs is a list of inputs like the example: check_inputs=[first, second].")
     return [as_example(inputs, f"check_inputs[{index}]") for index, inputs in enumerate(check_inputs)]
@@ -75,14 +150,14 @@ def export_gathered(
     if not isinstance(model, nn.Module):
         raise ExportError(f"The model must be a torch.nn.Module, but is a {type(model).__name__}.")
     with undisturbed() as signals, Verifier() as verifier:
-        outcome = find_file(Copies(model, whole_tensors or {}), request, Search(request.path, verifier, signals))
-    for caution in cautions(outcome, request):
+        file = find_file(ModelCopies(model, whole_tensors or {}), request, Search(request.path, verifier, signals))
+    for caution in cautions(file, request):
         warnings.warn(caution, FineTuneWarning, stacklevel=3)
-    return report_of(outcome)
+    return report_of(file)
 
 
 def try_export(model: nn.Module, request: Request, whole_tensors: Mapping[int, Tensor]) -> None:
     """Raise what `export_gathered` would, as far as cheap probes in this process show. It leaves no file."""
     with undisturbed() as signals:
         search = Search(request.path, Comparison(), signals)
-        find_file(Copies(model, whole_tensors), request, search, is_trial=True)
+        find_file(ModelCopies(model, whole_tensors), request, search, is_trial=True)

@@ -58,7 +58,7 @@ def _row_by_row(forward: Forward) -> Forward:
 def _torch_forward(path: Path) -> Forward:
     import torch
 
-    from lightning_finetune.export.worker import load_forward
+    from lightning_finetune.export.routes.runtime import load_forward
 
     forward = _transformers_forward(path) if path.is_dir() else load_forward(str(path))
 

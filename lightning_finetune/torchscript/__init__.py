@@ -1,1 +1,1 @@
-"""The only code that touches torch.jit."""
+"""Access to torch.jit, and loading its archives for training."""

@@ -15,8 +15,8 @@ from torch.jit import RecursiveScriptModule
 
 from lightning_finetune.autograd.norms import is_sharded
 from lightning_finetune.torchscript import access
-from lightning_finetune.torchscript.archive_graphs import attribute_types, compiled_module
 from lightning_finetune.torchscript.archive_modes import rate_attributes
+from lightning_finetune.torchscript.graphs import attribute_types, compiled_module
 
 _TENSOR_TYPES = {"Tensor", "Optional[Tensor]", "List[Tensor]"}
 _MADE_BY_LOADING = {"_c", "_concrete_type", "_initializing", "_modules", "_parameters", "_buffers"}

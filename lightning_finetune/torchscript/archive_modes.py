@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from lightning_finetune.errors import ConfigError
-from lightning_finetune.torchscript.archive_graphs import (
+from lightning_finetune.torchscript.graphs import (
     all_nodes,
     arguments_of,
     attribute_types,

@@ -6,7 +6,7 @@ convolution ignores autocast on a CPU, and holds the cuDNN settings of its day, 
 
 from typing import Any
 
-from lightning_finetune.torchscript.archive_graphs import (
+from lightning_finetune.torchscript.graphs import (
     all_nodes,
     arguments_of,
     insert_code,

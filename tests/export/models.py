@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.utils import rnn
 
-from lightning_finetune.export.signature import output_tensors
+from lightning_finetune.export.model.calls import output_tensors
 from lightning_finetune.torchscript import access
 
 WORDS, SIZE = 30, 4

@@ -7,8 +7,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_finetune import Export, ExportError, FineTuneModule, Penalty, Regularize
-from lightning_finetune.export.copies import Copies
-from lightning_finetune.export.examples import Sources, find_example
+from lightning_finetune.export.model.copying import ModelCopies
+from lightning_finetune.export.training.examples import Sources, find_example
 from lightning_finetune.torchscript import access
 from tests.export import models
 from tests.export.models import assert_agrees, other_series, series, tokens
@@ -117,7 +117,7 @@ def test_mistakes_show_before_training(tmp_path):
 
 
 def example_in(batch, model):
-    return find_example(Copies(model, {}), Sources(None, batch, None)).example
+    return find_example(ModelCopies(model, {}), Sources(None, batch, None)).example
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 import pytest
 
-from lightning_finetune.export.copying import copy_model
+from lightning_finetune.export.model.copying import copy_model
 from tests.unpadding.tiny import FAMILIES, stock_and_unpadded
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from lightning_finetune import ExportError, export_model, own_files
-from lightning_finetune.export import torchscript_routes
+from lightning_finetune.export.routes import to_torchscript
 from lightning_finetune.torchscript import access
 from tests.export import models
 from tests.export.models import assert_agrees, other_series, series
@@ -88,7 +88,7 @@ def test_a_file_that_goes_wrong_on_a_later_call_is_refused(path, monkeypatch):
             self.calls += 1
             return x + 1 if self.calls == 3 else x
 
-    monkeypatch.setattr(torchscript_routes, "script_afresh", lambda model: access.script(Counting()))
+    monkeypatch.setattr(to_torchscript, "script_afresh", lambda model: access.script(Counting()))
     assert export_model(nn.Identity(), path, series()).route == "trace"
 
 

@@ -11,9 +11,9 @@ from torch import nn
 from torch.jit import _serialization
 
 from lightning_finetune import ExportError, export_model
-from lightning_finetune.export.copies import Copies
-from lightning_finetune.export.onnx_routes import require_onnx_size
-from lightning_finetune.export.worker import load_forward
+from lightning_finetune.export.model.copying import ModelCopies
+from lightning_finetune.export.routes.runtime import load_forward
+from lightning_finetune.export.routes.to_onnx import require_onnx_size
 from tests.export import models
 from tests.export.models import series
 
@@ -51,7 +51,7 @@ def test_weights_beyond_onnxs_limit_are_refused_unloaded():
 
 def test_copies_share_large_weights():
     model = nn.Linear(256, 256)
-    assert Copies(model, {}).fresh().weight.data_ptr() == model.weight.data_ptr()
+    assert ModelCopies(model, {}).fresh().weight.data_ptr() == model.weight.data_ptr()
 
 
 class Stops(models.Plain):

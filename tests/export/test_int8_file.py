@@ -4,7 +4,7 @@ import onnxruntime
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from lightning_finetune.export.int8 import write_int8
+from lightning_finetune.export.routes.int8 import write_int8
 
 
 def test_it_takes_one_row_and_leaves_convolutions_in_floats(tmp_path):

@@ -9,9 +9,11 @@ import torch
 from torch import nn
 
 from lightning_finetune import FineTuneWarning, export_model
-from lightning_finetune.export import onnx_routes, search, sizes
-from lightning_finetune.export.assumptions import _Assumption
-from lightning_finetune.export.diagnosis import RouteError
+from lightning_finetune.export import search
+from lightning_finetune.export.failures import RouteError
+from lightning_finetune.export.probes import sizes
+from lightning_finetune.export.routes import to_onnx
+from lightning_finetune.export.routes.to_pt2 import _Assumption
 from tests.export.models import assert_agrees, load
 
 pytestmark = pytest.mark.filterwarnings("ignore:model")
@@ -82,7 +84,7 @@ def test_a_pt2_file_checks_the_limit_by_itself(path):
 
 
 def test_an_onnx_file_from_a_trace_rejects_them_too(path, monkeypatch):
-    monkeypatch.setitem(search.ROUTES, ".onnx", onnx_routes.ROUTES[-1:])
+    monkeypatch.setitem(search.ROUTES, ".onnx", to_onnx.ROUTES[-1:])
     export_model(model := Halving("length"), path.with_suffix(".onnx"), torch.rand(2, 5))
     assert_rejects_only_beyond(path.with_suffix(".onnx"), model, [(1, FAR)], (1, FAR + 1), "out of data bounds")
 
@@ -121,7 +123,7 @@ def test_onnx_checks_a_rule_as_python_does(rule):
     import onnxruntime
     from onnx import TensorProto, helper
 
-    from lightning_finetune.export.onnx_edits import require_sizes
+    from lightning_finetune.export.routes.onnx_edits import require_sizes
 
     rule = rule.replace("A", "L['x'].size()[0]").replace("B", "L['x'].size()[1]")
     ends = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, ["a", "b"])] for name in "xy"]

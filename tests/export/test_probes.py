@@ -5,14 +5,13 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from lightning_finetune.export.calls import Call
-from lightning_finetune.export.copies import Copies
-from lightning_finetune.export.inputs import InputMaker, Padding
-from lightning_finetune.export.probes import Probes
-from lightning_finetune.export.reference import Reference, difference
-from lightning_finetune.export.signature import Signature
+from lightning_finetune.export.model.calls import Arguments, FileSignature
+from lightning_finetune.export.model.copying import ModelCopies
+from lightning_finetune.export.model.reference import Reference, difference
+from lightning_finetune.export.probes.inputs import InputMaker, Padding
+from lightning_finetune.export.probes.probe_set import Probes
+from lightning_finetune.export.tracing.reads import Limit
 from lightning_finetune.models.deepfm import DeepFM
-from lightning_finetune.torchscript.python_reads import Limit
 from tests.export import models
 from tests.export.models import tokens
 
@@ -27,7 +26,7 @@ class Calling(nn.Module):
 
 
 def probes_of(model, *example):
-    return Probes(Reference(Copies(model, {}), Signature.of(model, Call(example, {})), example))
+    return Probes(Reference(ModelCopies(model, {}), FileSignature.of(model, Arguments(example, {})), example))
 
 
 @pytest.mark.parametrize(
@@ -77,9 +76,9 @@ def test_a_limit_out_of_reach_is_reported():
 @given(st.integers(1, 6), st.integers(1, 9), st.sampled_from(Padding), st.booleans())
 def test_ids_masks_and_lengths_agree(rows, width, padding, cautious):
     ids, mask = tokens(5, 2)
-    maker = InputMaker((ids.masked_fill(mask == 0, 99), mask, mask == 0, mask.sum(1)), "abcd")
+    inputs = InputMaker((ids.masked_fill(mask == 0, 99), mask, mask == 0, mask.sum(1)), "abcd")
     sizes = {(position, 0): rows for position in range(4)} | {(position, 1): width for position in range(3)}
-    new_ids, new_mask, is_padding, lengths = maker.make(sizes, padding, cautious=cautious)
+    new_ids, new_mask, is_padding, lengths = inputs.make(sizes, padding, cautious=cautious)
     assert new_ids.shape == (rows, width)
     assert torch.equal(new_ids == 99, is_padding)
     assert torch.equal(new_mask == 0, is_padding)

@@ -2,13 +2,11 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_finetune.export.calls import Call
-from lightning_finetune.export.copies import Copies
-from lightning_finetune.export.diagnosis import RouteError
-from lightning_finetune.export.reference import TOLERANCE, Reference, difference
-from lightning_finetune.export.rounding import is_rounding
-from lightning_finetune.export.signature import Signature
-from lightning_finetune.export.verification import Comparison
+from lightning_finetune.export.failures import RouteError
+from lightning_finetune.export.model.calls import Arguments, FileSignature
+from lightning_finetune.export.model.copying import ModelCopies
+from lightning_finetune.export.model.reference import TOLERANCE, Reference, difference
+from lightning_finetune.export.verify.comparison import Comparison, is_rounding
 
 
 class Cancelling(nn.Module):
@@ -23,7 +21,7 @@ class Cancelling(nn.Module):
 
 
 def reference_of(model, *inputs):
-    return Reference(Copies(model, {}), Signature.of(model, Call(inputs, {})), inputs)
+    return Reference(ModelCopies(model, {}), FileSignature.of(model, Arguments(inputs, {})), inputs)
 
 
 def passes(file, *, offset=1e3, is_ours=True):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from lightning_finetune import ExportError, FineTuneWarning, export_model
-from lightning_finetune.export import reference
+from lightning_finetune.export.model import reference
 from tests.export import models
 from tests.export.models import assert_agrees, load, series
 from tests.export.test_probes import probes_of

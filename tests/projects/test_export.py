@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from lightning_finetune import Export, ExportError
-from lightning_finetune.export.signature import Signature, in_forward_order, output_tensors
-from lightning_finetune.export.step_calls import StepCalls
-from lightning_finetune.export.worker import load_forward
+from lightning_finetune.export.model.calls import FileSignature, in_forward_order, output_tensors
+from lightning_finetune.export.routes.runtime import load_forward
+from lightning_finetune.export.training.steps import StepCalls
 from tests.projects.builders import PROJECTS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -43,7 +43,7 @@ def test_the_file_is_right_on_a_later_batch(name, tmp_path):
     export = Watching(tmp_path / "model.pt")
     module = PROJECTS[name].fit([export]).eval()
     call = in_forward_order(module, export.calls.of_model)
-    signature = Signature.of(module, call)
+    signature = FileSignature.of(module, call)
     by_place = dict(zip(signature.places, signature.inputs_of(call), strict=True))
     inputs = [by_place[line.rpartition(" as ")[2]].clone() for line in export.report.inputs]
     assert not any("future_target" in line for line in export.report.inputs)

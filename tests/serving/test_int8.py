@@ -10,8 +10,7 @@ import pytest
 
 from lightning_finetune import ExportError, Predictor
 from lightning_finetune.data.text import TextData
-from lightning_finetune.export import fused_attention
-from lightning_finetune.export.int8 import write_int8
+from lightning_finetune.export.routes.int8 import _projection, write_int8
 from lightning_finetune.run.formats import int8
 from tests import tiny
 from tests.run.runs import TRAIN, Run
@@ -72,8 +71,10 @@ def onnx_needs_no_torch(run):
 
 
 def a_fusion_that_changes_the_outputs_is_left_out(run, monkeypatch):
-    found = fused_attention._projection
-    monkeypatch.setattr(fused_attention, "_projection", lambda value: found(value)._replace(bias=found(value).bias + 1))
+    monkeypatch.setattr(
+        "lightning_finetune.export.routes.int8._projection",
+        lambda value: _projection(value)._replace(bias=_projection(value).bias + 1),
+    )
     source = shutil.copy(run.folder / "model/model.onnx", run.folder)
     ids = np.arange(5, 15).reshape(1, -1)
     assert "fused" not in write_int8(source, run.folder / "other.onnx", [[ids, np.ones_like(ids)]])

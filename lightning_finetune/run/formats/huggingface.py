@@ -21,7 +21,7 @@ from lightning_finetune.data.encoders.tokens import truncated
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.data.text import TextData
 from lightning_finetune.errors import ConfigError, ExportError
-from lightning_finetune.export.reference import TOLERANCE
+from lightning_finetune.export.model.reference import TOLERANCE
 from lightning_finetune.model_folder import FILE_OF_FORMAT, files_in
 from lightning_finetune.models.lineage import FINE_TUNED_KEY
 from lightning_finetune.models.native import NativeClassifier, problem_type

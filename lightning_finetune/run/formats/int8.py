@@ -8,7 +8,7 @@ import numpy as np
 from lightning_finetune.console import progress_bar
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import ConfigError, ExportError
-from lightning_finetune.export.int8 import write_int8
+from lightning_finetune.export.routes.int8 import write_int8
 from lightning_finetune.model_folder import FILE_OF_FORMAT
 from lightning_finetune.own_files import atomic_path, stamp
 from lightning_finetune.prediction.runtime import Forward, open_file

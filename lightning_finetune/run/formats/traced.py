@@ -11,15 +11,15 @@ from torch import nn
 from lightning_finetune.callbacks.export import Export, WholeTensors
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import ConfigError, ExportError
-from lightning_finetune.export.copying import copy_model
-from lightning_finetune.export.onnx_routes import require_onnx_size
-from lightning_finetune.export.signature import positional_names
+from lightning_finetune.export.model.calls import positional_names
+from lightning_finetune.export.model.copying import copy_model
+from lightning_finetune.export.routes.to_onnx import require_onnx_size
+from lightning_finetune.export.tracing.capture import is_compiled
 from lightning_finetune.model_folder import FILE_OF_FORMAT
 from lightning_finetune.models.adapters import has_adapters, merge_adapters
 from lightning_finetune.models.heads import as_served
 from lightning_finetune.run.formats.huggingface import require_native
 from lightning_finetune.run.output import OutputFolder
-from lightning_finetune.torchscript.capture import is_compiled
 
 
 class RunExport(Export):

@@ -2,11 +2,11 @@
 
 from lightning_finetune import ExportError
 from lightning_finetune.callbacks import export as export_callback
-from lightning_finetune.export import onnx_routes
+from lightning_finetune.export.routes import to_onnx
 
 
 def test_weights_too_large_for_onnx(command, quick, monkeypatch):
-    monkeypatch.setattr(onnx_routes, "_LARGEST_BYTES", 1000)
+    monkeypatch.setattr(to_onnx, "_LARGEST_BYTES", 1000)
     run = command(*quick, "export.formats=[onnx]", status=2)
     assert "must stay below 2 GiB" in run.output
     assert not list(run.folder.rglob("*.ckpt"))

@@ -1,0 +1,127 @@
+"""Turns failed routes into one error that gives the input, the line and the fix."""
+
+import re
+import traceback
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_finetune.errors import ExportError
+from lightning_finetune.export.tracing.dependence import VALUES
+from lightning_finetune.export.tracing.reads import Line, Read
+
+_LONGEST_CAUSE = 240
+_TORCH = Path(torch.__file__).parent
+NOTHING_WRITTEN = "Nothing was written, and the model is unchanged."
+
+
+class RouteError(Exception):
+    """One route gave no file that can be trusted. It may know the probe that shows it, or the read or line at fault."""
+
+    def __init__(
+        self,
+        reason: str,
+        probe: Any = None,
+        *,
+        read: Read | None = None,
+        line: Line | None = None,
+        is_rejection: bool = False,
+    ) -> None:
+        super().__init__(reason)
+        self.probe, self.read, self.line = probe, read, line
+        self.is_rejection = is_rejection
+        """Whether the file raised an error on the probe, and so gave no wrong answer."""
+
+
+def last_cause(message: str) -> str:
+    """The line of an error's text that says what happened. TorchScript puts it after a traceback."""
+    lines = re.sub(r"\x1b\[[\d;]*m", "", re.split(r"\n(?:RuntimeError|builtins\.\w+): ", message)[-1]).splitlines()
+    return next((line.strip().rstrip(":") for line in lines if line.strip()), "")[:_LONGEST_CAUSE]
+
+
+def line_to_show(innermost_first: Sequence[Line]) -> Line | None:
+    """The user's own line, or else that of the package that the model comes from. Never one of ours or of torch."""
+    models = [line for line in innermost_first if line.is_installed and not Path(line.file).is_relative_to(_TORCH)]
+    own = [line for line in innermost_first if line.is_editable]
+    # Generated code, such as torch's checks of sizes, has no source to show.
+    lines = sorted((*own, *models), key=lambda line: line.file == "<string>")
+    return next((line for line in lines if not line.is_ours), None)
+
+
+def lines_in(text: str) -> list[Line]:
+    """The lines that a printed traceback names, innermost first."""
+    return [Line(file, int(number)) for file, number in reversed(re.findall(r'File "([^"]+)", line (\d+)', text))]
+
+
+def _root(error: BaseException) -> BaseException:
+    return error if error.__cause__ is None else _root(error.__cause__)
+
+
+def line_of(error: BaseException) -> Line | None:
+    """Where in the model an error arose."""
+    root = _root(error)
+    frames = [Line(frame.f_code.co_filename, number) for frame, number in traceback.walk_tb(root.__traceback__)]
+    in_model = [line for line in reversed(frames) if "onnxscript" not in line.file and "onnx_ir" not in line.file]
+    return line_to_show(in_model) or line_to_show(lines_in(str(root))[::-1])
+
+
+def summarize(error: BaseException) -> str:
+    """An error's root cause on one line, with its place in the model."""
+    root, line = _root(error), line_of(error)
+    return f"{type(root).__name__}: {last_cause(str(root))}{f' ({line})' if line else ''}"
+
+
+def first_changed_read(traced: Sequence[Read], failed: Sequence[Read]) -> Read | None:
+    """The first read that gives another value on the input that failed."""
+    values: dict[Any, tuple[list[Any], list[Any]]] = {}
+    for side, reads in enumerate((traced, failed)):
+        for read in reads:
+            values.setdefault(read.site, ([], []))[side].append(read.value)
+    # A line that the other input never reached is a consequence, or the trace ended before it.
+    changed = [site for site, (ours, theirs) in values.items() if theirs and ours[: len(theirs)] != theirs]
+    missed = [site for site, (_, theirs) in values.items() if not theirs]
+    return next((read for site in (*changed, *missed) for read in traced if read.site == site), None)
+
+
+def _fix(read: Read) -> str:
+    if read.conversion in ("numpy", "__array__"):
+        return "A file cannot hold NumPy code. Compute this with torch."
+    if read.is_branch:
+        return (
+            "The file keeps only one side of this branch. Use torch.where, or for a .pt file move the branch into a "
+            "small module or function that TorchScript can compile."
+        )
+    kind = "values" if read.depends_on == VALUES else "size"
+    return (
+        f"This turns a tensor's {kind} into Python, where the file keeps the example's for ever. Use tensor "
+        "operations, or for a .pt file move the code into a small module or function that TorchScript can compile."
+    )
+
+
+def quoted(read: Read) -> list[str]:
+    """A read's line, after the user's line that led to it."""
+    return [line.quoted() for line in dict.fromkeys([read.caller, read.line]) if line and not line.is_ours]
+
+
+def export_error(
+    model_name: str, path: Path, failures: Mapping[str, RouteError], read: Read | None, hint: str | None
+) -> ExportError:
+    """The error for an export in which every route failed. `read` is to blame, if one is known."""
+    lines = [f"{model_name} cannot be exported to {path.name}: no route gives a file that computes what it does."]
+    for reason in dict.fromkeys(map(str, failures.values())):
+        lines.append(f"  {'; '.join(route for route in failures if str(failures[route]) == reason)}: {reason}")
+    if read is not None:
+        lines += [*quoted(read), _fix(read)]
+    else:
+        # That the compiler stops at some line of Python is usual, and seldom why all else fails.
+        places = [
+            failure.line for route, failure in failures.items() if failure.line and not route.startswith("script")
+        ]
+        lines += [line.quoted() for line in places[:1]]
+        if path.suffix == ".pt":
+            lines.append("Write forward with tensor operations, or in the part of Python that TorchScript compiles.")
+        else:
+            lines.append("Use other tensor operations, or export to .pt, which holds all of them, branches and loops.")
+    return ExportError("\n".join([*lines, *filter(None, [hint]), NOTHING_WRITTEN]))

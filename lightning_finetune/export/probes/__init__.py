@@ -1,0 +1,1 @@
+"""The inputs on which a file is compared with its model."""

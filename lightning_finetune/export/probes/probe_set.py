@@ -1,0 +1,220 @@
+"""Chooses the inputs on which a file is compared with its model: other sizes, padding, values and missing values."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_finetune.export.model.calls import Inputs
+from lightning_finetune.export.model.copying import OperatorWatch
+from lightning_finetune.export.model.reference import UNLIMITED, Cost, Probe, Reference
+from lightning_finetune.export.probes.axes import Allowed, Axis, AxisSearch, all_dimensions
+from lightning_finetune.export.probes.inputs import FLOAT_CHANGES, Dimension, Padding, ProbeMaker, Role, is_integer
+from lightning_finetune.export.probes.sizes import BUDGET, SizeProbes
+from lightning_finetune.export.tracing.reads import Limit
+
+NO_BOUND = 2**31 - 1
+Changes = Mapping[str, Callable[[Tensor], Tensor]]
+_INTEGER_CHANGES: Changes = {"halved": lambda x: x // 2, "plus one": lambda x: x + 1, "doubled": lambda x: x * 2}
+_RARE_INTEGERS: Changes = {"all zero": torch.zeros_like, "all one": torch.ones_like}
+VALUE_OF = {"NaN": math.nan, "infinity": math.inf, "minus infinity": -math.inf}
+_LOOKED_FOR_BY = {
+    **{name: ["NaN"] for name in ("isnan", "nansum", "nanmedian", "fmax", "fmin")},
+    "isinf": ["infinity", "minus infinity"],
+    "isposinf": ["infinity"],
+    "isneginf": ["minus infinity"],
+}
+_SHARE_MISSING = 0.3
+
+
+def _with_a_nan(tensor: Tensor) -> Tensor:
+    return tensor.flatten().index_fill(0, torch.tensor(tensor.numel() // 2), torch.nan).view(tensor.shape)
+
+
+_RARE_FLOATS: Changes = {"all zero": torch.zeros_like, "with a NaN": _with_a_nan}
+
+
+class Probes:
+    """The probes of one export, with what they vary and what they do not."""
+
+    def __init__(
+        self,
+        reference: Reference,
+        given: Sequence[Probe] = (),
+        allowed: Allowed | None = None,
+        budget: Cost = BUDGET,
+    ) -> None:
+        self._reference, self._given = reference, given
+        self._names, self._maker = reference.signature.names, ProbeMaker(reference)
+        dimensions = all_dimensions(reference.example.inputs)
+        self.allowed = dict.fromkeys(dimensions) if allowed is None else allowed
+        self.axes = AxisSearch(self._maker, self.allowed).find(given)
+        varying = {dimension for axis in self.axes for dimension in axis.dimensions}
+        self.fixed = {each: reference.example.size(each) for each in dimensions if each not in varying}
+        # A padded input with no size of 1 makes the most general trace.
+        typical = self._maker.derive("a typical input", {}, budget=UNLIMITED) or self._unpadded() or reference.example
+        self.typical = self._maker.enliven(typical)
+        self.bounds: dict[Axis, tuple[int, int]] = {}
+        """The lowest and the highest size, for axes beyond which the file has to raise an error."""
+        self._others: list[Probe] = []
+        self._taken: dict[str, dict[str, bool]] = {}
+        self.untried: set[Limit] = set()
+        """The limits that were too large to try."""
+        self.sizes = SizeProbes(self._maker, self.axes, self.typical, budget)
+        self.sizes.vary()
+        self._vary_padding()
+        self._vary_values(FLOAT_CHANGES, _INTEGER_CHANGES)
+        self._leave_values_out()
+
+    @property
+    def all(self) -> list[Probe]:
+        found = dict.fromkeys([self.typical, self._reference.example, *self.sizes.all, *self._others, *self._given])
+        return [probe for probe in found if self._is_within_bounds(probe)]
+
+    @property
+    def out_of_bounds(self) -> list[Probe]:
+        return [probe for probe in self.sizes.all if not self._is_within_bounds(probe)]
+
+    @property
+    def bounds_of_dimensions(self) -> dict[Dimension, tuple[int, int]]:
+        return {dimension: bounds for axis, bounds in self.bounds.items() for dimension in axis.dimensions}
+
+    def describe_bounds(self, axis: Axis) -> str:
+        lowest, highest = self.bounds[axis]
+        if highest == NO_BOUND:
+            return f"from {lowest} on"
+        return f"up to {highest}" if lowest == 0 else f"from {lowest} to {highest}"
+
+    def sizes_given(self, axis: Axis) -> list[int]:
+        return [axis.size_in(probe) for probe in (self._reference.example, *self._given)]
+
+    @property
+    def varied(self) -> list[str]:
+        lines = []
+        for axis in self.axes:
+            sizes = sorted({axis.size_in(probe) for probe in self.all})
+            lines.append(f"{self.describe(axis)}: {', '.join(map(str, sizes))}")
+        for aspect, taken in self._taken.items():
+            if accepted := [words for words in taken if taken[words]]:
+                lines.append(f"{aspect}: {', '.join(accepted)}")
+        return [*lines, f"check_inputs: {len(self._given)}"] if self._given else lines
+
+    @property
+    def not_varied(self) -> list[str]:
+        lines = [
+            f"{self.name_of(dimension)}: the model took no size but {size}"
+            if dimension in self.allowed
+            else f"{self.name_of(dimension)}: the file takes no size but {size}"
+            for dimension, size in self.fixed.items()
+        ]
+        lines += [f"{self.describe(axis)}: the file takes sizes {self.describe_bounds(axis)}" for axis in self.bounds]
+        if "padding" not in self._taken:
+            lines.append("padding: no input looks like token ids, a mask or lengths")
+        for aspect, taken in self._taken.items():
+            if rejected := [words for words in taken if not taken[words]]:
+                lines.append(f"{aspect}: {', '.join(rejected)} (the model rejects this)")
+        limits = sorted({limit.number for limit in self.untried})
+        return lines + [f"sizes above {limit}, a number that the model's code uses with its sizes" for limit in limits]
+
+    def name_of(self, dimension: Dimension) -> str:
+        return f"{self._names[dimension[0]]} dim {dimension[1]}"
+
+    def describe(self, axis: Axis) -> str:
+        return f"{axis.name.replace('_', ' ')} ({', '.join(map(self.name_of, axis.dimensions))})"
+
+    def cross(self, limits: Iterable[Limit]) -> None:
+        """Add probes at and just above the numbers with which the model compares its sizes."""
+        for limit in sorted(limits, key=lambda limit: (limit.number, limit.size or 0, limit.is_divisor)):
+            if not self.sizes.cross(limit):
+                self.untried.add(limit)
+
+    def add_rare_values(self) -> None:
+        """Add the values for which models that branch on values often look."""
+        self._vary_values(_RARE_FLOATS, _RARE_INTEGERS)
+
+    def with_other_values(self) -> Inputs:
+        """Inputs like the typical ones, but larger in value if the model takes that."""
+        larger = (probe for probe in self._others if probe.label.endswith("10 times"))
+        return next(larger, next(iter(self._others), self.typical)).inputs
+
+    def _unpadded(self) -> Probe | None:
+        return self._maker.derive("a typical input", self._maker.typical, budget=UNLIMITED)
+
+    def _is_within_bounds(self, probe: Probe) -> bool:
+        return all(lowest <= axis.size_in(probe) <= highest for axis, (lowest, highest) in self.bounds.items())
+
+    def _add(self, aspect: str, words: str, probe: Probe | None) -> None:
+        self._taken.setdefault(aspect, {})[words] = probe is not None
+        if probe is not None:
+            self._others.append(probe)
+
+    def _vary_padding(self) -> None:
+        if self._maker.pads(self._maker.typical):
+            for style in Padding:
+                self._add("padding", style.value, self._maker.derive(style.value, {}, style))
+
+    def _data(self) -> dict[int, Tensor]:
+        roles = self._maker.roles
+        return {at: each for at, each in enumerate(self.typical.inputs) if roles[at] is Role.DATA and each.numel()}
+
+    def _vary_values(self, of_floats: Changes, of_integers: Changes) -> None:
+        for position, tensor in self._data().items():
+            aspect = f"values of {self._names[position]}"
+            for words, change in (of_integers if is_integer(tensor) else of_floats).items():
+                inputs = _with(self.typical.inputs, position, change(tensor).to(tensor.dtype))
+                self._add(aspect, words, self._reference.derived(f"{aspect} {words}", inputs))
+
+    def _leave_values_out(self) -> None:
+        floats = [position for position, tensor in self._data().items() if tensor.is_floating_point()]
+        for kind, position in product(looked_for(self._reference, self.typical) if floats else (), floats):
+            aspect = f"values of {self._names[position]}"
+            most_rows = max([self.typical, *self.sizes.all], key=lambda probe: probe.inputs[position].shape[:1]).inputs
+            for where, places in places_to_miss(most_rows[position]).items():
+                inputs = _with(most_rows, position, most_rows[position].masked_fill(places, VALUE_OF[kind]))
+                words = f"with {kind} {where}"
+                self._add(aspect, words, self._reference.with_missing_values(f"{aspect} {words}", inputs))
+
+
+def _with(inputs: Inputs, position: int, tensor: Tensor) -> Inputs:
+    return (*inputs[:position], tensor, *inputs[position + 1 :])
+
+
+class _Watch(OperatorWatch):
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: set[str] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func._schema.name.rpartition("::")[2].removesuffix("_")
+        self.found.update(_LOOKED_FOR_BY.get(name, ()))
+        if name == "nan_to_num":
+            # By default an infinity becomes the largest float, and overflows in the next layer.
+            self.found.update(["NaN"], (kind for kind, to in zip(VALUE_OF, args[1:], strict=False) if to is not None))
+        elif name in ("eq", "ne") and args[0] is args[1]:
+            self.found.add("NaN")
+        elif name in ("eq", "ne") and isinstance(args[1], float) and math.isinf(args[1]):  # As `isfinite` does.
+            self.found.update(_LOOKED_FOR_BY["isinf"])
+        return func(*args, **(kwargs or {}))
+
+
+def looked_for(reference: Reference, probe: Probe) -> list[str]:
+    """The keys of VALUE_OF that the model's operators test for.
+
+    It is not enough that a model answers such an input. An argmax does, and means nothing by it.
+    """
+    with _Watch() as watch:
+        reference.copies.run(lambda model: reference.call(model, probe.inputs))
+    return [kind for kind in VALUE_OF if kind in watch.found]
+
+
+def places_to_miss(tensor: Tensor) -> dict[str, Tensor]:
+    """Masks of the tensor's shape. A model may fill in only some columns, so one has a single place in each row."""
+    rows = len(tensor) if tensor.dim() else 1
+    width = tensor.numel() // rows
+    single = torch.arange(width) == torch.arange(rows)[:, None] % width
+    many = torch.rand(rows, width, generator=torch.Generator().manual_seed(0)) < _SHARE_MISSING
+    many[0] |= rows > 1
+    return {"once in each row": single.view(tensor.shape), "in many places": many.view(tensor.shape)}

@@ -1,0 +1,320 @@
+"""The ways to a .pt2 file, which holds a program of torch.export. The ways to ONNX start with the same programs.
+
+torch.export records what it has assumed of the sizes. Each assumption is tried, or else the file checks it.
+"""
+
+import io
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.export.graph_signature import InputKind
+from torch.overrides import TorchFunctionMode
+
+from lightning_finetune.export.failures import RouteError, line_of
+from lightning_finetune.export.model.calls import Inputs, with_signature
+from lightning_finetune.export.model.reference import Probe
+from lightning_finetune.export.probes.axes import Axis
+from lightning_finetune.export.probes.probe_set import NO_BOUND
+from lightning_finetune.export.routes.padded_rnns import packing_replaced
+from lightning_finetune.export.routes.workbench import NotApplicableError, Route, Workbench
+from lightning_finetune.export.tracing.dependence import SIZES
+from lightning_finetune.export.tracing.patches import builtins_following_tensors
+from lightning_finetune.export.tracing.reads import Limit, Read
+from lightning_finetune.introspect.nested import tensors_in
+
+_MOST_TERMS = 150
+_NEARBY = 700
+_ENOUGH_EXCEPTIONS = 3
+Save = Callable[[Workbench, Any, Path], None]
+
+
+class FormulaTooLongError(Exception):
+    """The same model would give the same on any route through torch.export."""
+
+
+class FormulaWatch(TorchFunctionMode):
+    """Stops a capture at the first tensor whose size takes too long a formula."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._terms: dict[Any, int] = {}
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for tensor in tensors_in(result):
+            sizes: Any = () if tensor.is_nested else tensor.shape
+            if sum(self._count(size.node._expr) for size in sizes if isinstance(size, torch.SymInt)) > _MOST_TERMS:
+                raise FormulaTooLongError("the sizes inside the model follow its input in too involved a way")
+        return result
+
+    def _count(self, formula: Any) -> int:
+        if formula not in self._terms:
+            self._terms[formula] = 1 + sum(map(self._count, formula.args))
+        return self._terms[formula]
+
+
+class _Dense(NamedTuple):
+    """Stands for a contiguous tensor in torch's guards."""
+
+    shape: Sequence[int]
+
+    def size(self) -> Sequence[int]:
+        return self.shape
+
+    def stride(self) -> list[int]:
+        return [math.prod(self.shape[dim + 1 :]) for dim in range(len(self.shape))]
+
+    def storage_offset(self) -> int:
+        return 0
+
+
+class _Assumption:
+    def __init__(self, source: str, names: Sequence[str]) -> None:
+        from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+
+        self._source, self._code, self._names = source, compile(source, "<guard>", "eval"), names
+        self._namespace = {**SYMPY_INTERP, "inf": math.inf}
+
+    def holds(self, shapes: Iterable[Sequence[int]]) -> bool:
+        try:
+            return bool(
+                eval(self._code, self._namespace, {"L": dict(zip(self._names, map(_Dense, shapes), strict=True))})
+            )
+        except (ArithmeticError, ValueError):  # Such as a division by a size of 0.
+            return False
+        except Exception as error:
+            raise RouteError(f"torch.export has assumed {self._source}, which cannot be checked: {error!r}") from error
+
+    def exceptions(self, probes: Iterable[Probe]) -> list[Probe]:
+        return [probe for probe in probes if not self.holds(tensor.shape for tensor in probe.inputs)]
+
+
+def probe_beyond_assumptions(bench: Workbench, program: Any, captured_on: Probe, *, file_checks_all: bool) -> None:
+    """Add a probe for each assumption that few break, and leave the bench those that none does.
+
+    Refuse a program that has made an axis a constant.
+    """
+    _require_open_axes(bench, program, captured_on)
+    for source in dict.fromkeys(program._guards_code):
+        assumption = _Assumption(source, bench.signature.names)
+        # The model's own limits show by their number, also in a test for one size, which no search would come upon.
+        limits: list[Limit | None] = [each for each in bench.probes.untried if re.search(rf"\b{each.number}\b", source)]
+        limits += [
+            limit for axis in bench.probes.sizes.axes for limit in _cross(bench, assumption, axis, file_checks_all)
+        ]
+        if limits and not assumption.exceptions(bench.probes.all):
+            bench.untried_assumptions[source] = next(filter(None, limits), None)
+
+
+def _cross(bench: Workbench, assumption: _Assumption, axis: Axis, file_checks_all: bool) -> list[Limit | None]:
+    """Try the sizes at which an assumption ends along an axis. Returns its limit if they are too large to try."""
+
+    def holds(size: int) -> bool:
+        return assumption.holds(bench.probes.sizes.shapes_at(axis, size))
+
+    if sum(not holds(size) for size in {axis.size_in(probe) for probe in bench.probes.all}) >= _ENOUGH_EXCEPTIONS:
+        return []
+    if (size := _nearest_exception(holds, axis.size_in(bench.probes.typical))) is None:
+        return []
+    is_reached = bench.probes.sizes.reach(axis, [size, size + 1])
+    # Operators set single sizes apart, such as the one at which a slice is its whole tensor, and work alike at them.
+    if holds(2 * size) and not file_checks_all:
+        return []
+    return [None if is_reached else Limit(size - 1)]
+
+
+def _require_open_axes(bench: Workbench, program: Any, captured_on: Probe) -> None:
+    """Converting and loading such a program would only show the same."""
+    values = {node.name: node.meta.get("val") for node in program.graph.nodes if node.op == "placeholder"}
+    inputs = [values[name] for name in program.graph_signature.user_inputs]
+    for axis in bench.probes.axes:
+        sizes = [inputs[position].shape[dim] for position, dim in axis.dimensions]
+        other = next((probe for probe in bench.probes.all if _differs_only_in(axis, probe, captured_on, bench)), None)
+        if other is not None and any(isinstance(size, int) or size.node.expr.is_number for size in sizes):
+            reason = f"the file takes no {bench.probes.describe(axis)} but {axis.size_in(captured_on)}"
+            raise RouteError(reason, other)
+
+
+def _differs_only_in(axis: Axis, probe: Probe, usual: Probe, bench: Workbench) -> bool:
+    changed = [each for each in bench.probes.axes if each.size_in(probe) != each.size_in(usual)]
+    return axis in changed and all(each == axis or each.is_batch for each in changed)
+
+
+def _nearest_exception(holds: Callable[[int], bool], start: int) -> int | None:
+    """A size above the usual one at which the assumption fails. Those below have probes enough."""
+    step, last = 1, start
+    while (size := last + step) < NO_BOUND:
+        if not holds(size):
+            return _first_exception(holds, last, size)
+        # Each size nearby, and then by steps that still meet each frame of a long input.
+        last, step = size, 1 if size < start + _NEARBY else max(1, size // 200)
+    return None
+
+
+def _first_exception(holds: Callable[[int], bool], good: int, bad: int) -> int:
+    while bad - good > 1:
+        middle = (good + bad) // 2
+        good, bad = (middle, bad) if holds(middle) else (good, middle)
+    return bad
+
+
+@contextmanager
+def recurrent_lengths_left_open() -> Iterator[None]:
+    """Keep torch.export from unrolling an LSTM or a GRU, which would fix its length."""
+    from torch.export import _patches
+
+    def forget_kernels() -> None:
+        # An operator remembers the decomposition of its first export, whatever is registered later.
+        for operator in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
+            operator._dispatch_cache.clear()
+
+    forget_kernels()
+    try:
+        with _patches.register_lstm_while_loop_decomposition(), _patches.register_gru_while_loop_decomposition():
+            yield
+    finally:
+        forget_kernels()
+
+
+def axis_names(bench: Workbench) -> list[dict[int, str]]:
+    """For each input, the names of the dimensions that vary."""
+    names: list[dict[int, str]] = [{} for _ in bench.signature.names]
+    for axis in bench.probes.axes:
+        for position, dim in axis.dimensions:
+            names[position][dim] = axis.name
+    return names
+
+
+def _has_something_to_rewrite(bench: Workbench) -> bool:
+    return bench.packs or any(read.conversion in ("__len__", "__int__", "__float__") for read in bench.reads)
+
+
+def _watched(bench: Workbench, inputs: Inputs) -> FormulaWatch:
+    """Declare the bounds, which a .pt2 file then checks."""
+    for (position, dim), (lowest, highest) in bench.probes.bounds_of_dimensions.items():
+        torch._check(inputs[position].size(dim) >= lowest)
+        if highest != NO_BOUND:
+            torch._check(inputs[position].size(dim) <= highest)
+    return FormulaWatch()
+
+
+@cache
+def _start_autograd() -> None:
+    """torch.export registers a made-up GPU where there is none.
+
+    If autograd first ran after that, it would start a thread for it, and no process forked later could train.
+    """
+    if not torch.accelerator.is_available():
+        with torch.inference_mode(False), torch.enable_grad(), suppress(RuntimeError):  # This may be such a fork.
+            number = torch.zeros((), device="cpu", requires_grad=True)
+            torch.autograd.grad(number + 1, number)
+
+
+def _program(bench: Workbench, probe: Probe, *, rewrite: bool) -> Any:
+    _start_autograd()
+    model = bench.fresh_model()
+    with ExitStack() as stack:
+        stack.enter_context(recurrent_lengths_left_open())
+        if rewrite:
+            stack.enter_context(packing_replaced(model))
+            stack.enter_context(builtins_following_tensors(bench.namespaces()))
+        shapes = tuple(dict.fromkeys(names, torch.export.Dim.AUTO) for names in axis_names(bench))
+        inputs = tuple(tensor.clone() for tensor in probe.inputs)
+        entry = with_signature(model, bench.signature, around=partial(_watched, bench))
+        try:
+            return torch.export.export(entry, inputs, dynamic_shapes=shapes, strict=False)
+        except FormulaTooLongError as error:
+            bench.obstacle_to_graphs = str(error)
+            raise RouteError(str(error), line=line_of(error)) from None
+
+
+def _write(save: Save, bench: Workbench, probe: Probe, path: Path, *, rewrite: bool) -> Sequence[Read]:
+    if rewrite and not _has_something_to_rewrite(bench):
+        raise NotApplicableError
+    program = _program(bench, probe, rewrite=rewrite)
+    probe_beyond_assumptions(bench, program, probe, file_checks_all=path.suffix == ".pt2")
+    save(bench, program, path)
+    # torch.export may have baked in a read of sizes. One of values it keeps open, or refuses.
+    return [read for read in bench.scout(probe, keep_numbers=rewrite).reads if read.depends_on == SIZES]
+
+
+def _write_from_size_one(save: Save, bench: Workbench, probe: Probe, path: Path) -> Sequence[Read]:
+    """Keep torch.export from assuming that each size is at least 2, and that no slice reaches its end."""
+    from torch.fx.experimental import _config
+
+    with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        return _write(save, bench, probe, path, rewrite=_has_something_to_rewrite(bench))
+
+
+def _unless_hopeless(
+    write: Callable[..., Sequence[Read]], bench: Workbench, probe: Probe, path: Path
+) -> Sequence[Read]:
+    if bench.holds_torchscript:
+        raise RouteError("it cannot take TorchScript code, such as an archive from load_torchscript")
+    if bench.obstacle_to_graphs:
+        raise RouteError(bench.obstacle_to_graphs)
+    return write(bench, probe, path)
+
+
+def routes_through_torch_export(save: Save) -> tuple[Route, ...]:
+    writers = {
+        "torch.export": partial(_write, save, rewrite=False),
+        "torch.export with rewrites": partial(_write, save, rewrite=True),
+        "torch.export from size 1": partial(_write_from_size_one, save),
+    }
+    return tuple(Route(name, partial(_unless_hopeless, write)) for name, write in writers.items())
+
+
+def _keep_only_the_model(program: Any) -> None:
+    """Take out the paths of this machine, the example's values, and the buffers that are never read."""
+    for part in program.graph_module.modules():
+        for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)
+    # With no example at all, the loaded file would not check the sizes of its inputs.
+    program.example_inputs = tuple(map(torch.zeros_like, program.example_inputs[0])), {}
+    specs = program.graph_signature.input_specs
+    for node, spec in list(zip(program.graph.find_nodes(op="placeholder"), specs, strict=True)):
+        if spec.kind in (InputKind.BUFFER, InputKind.CONSTANT_TENSOR) and not node.users:
+            program.graph.erase_node(node)
+            specs.remove(spec)
+            for stored in (program.state_dict, program.constants):
+                stored.pop(spec.target, None)
+    program.graph_module.recompile()
+
+
+class _PatientFile(io.FileIO):
+    """Keeps a failure to write until torch's writer has finished."""
+
+    failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data).cast("B")
+        length = len(rest)
+        try:
+            while rest and self.failure is None:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.failure = error
+        return length
+
+
+def save_program(program: Any, path: Path) -> None:
+    with _PatientFile(path, "w") as file:
+        torch.export.save(program, file)  # type: ignore[arg-type]
+    if file.failure is not None:
+        raise file.failure
+
+
+def _save_pt2(bench: Workbench, program: Any, path: Path) -> None:
+    _keep_only_the_model(program)
+    bench.note_operators(lambda: program.graph)
+    save_program(program, path)
+
+
+PT2_ROUTES = routes_through_torch_export(_save_pt2)

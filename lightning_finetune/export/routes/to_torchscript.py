@@ -1,0 +1,193 @@
+"""The ways to a TorchScript archive, the most faithful first."""
+
+import dataclasses
+from collections import namedtuple
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+import torch
+from torch import Tensor, nn
+
+from lightning_finetune.export.model.calls import (
+    Arguments,
+    FileSignature,
+    in_forward_order,
+    output_tensors,
+    with_signature,
+)
+from lightning_finetune.export.model.reference import Probe
+from lightning_finetune.export.routes.archive_writing import save_archive
+from lightning_finetune.export.routes.workbench import NotApplicableError, Route, Workbench, without_trace_aware
+from lightning_finetune.export.tracing.capture import (
+    can_be_saved,
+    is_compiled,
+    require_sizes,
+    script_afresh,
+    script_under_hooks,
+    script_with_forward,
+    trace_patched,
+)
+from lightning_finetune.export.tracing.dependence import SIZES
+from lightning_finetune.export.tracing.patches import names_replaced
+from lightning_finetune.export.tracing.reads import Read
+from lightning_finetune.torchscript import access
+from lightning_finetune.torchscript.graphs import follow_weights
+
+Captured = tuple[Any, Sequence[Read]]
+
+
+def _is_declared_a_pair(model: nn.Module) -> bool:
+    declared = getattr(model.forward, "__annotations__", {}).get("return")
+    return get_origin(declared) is tuple and len(get_args(declared)) == 2
+
+
+def _script_root(bench: Workbench, model: nn.Module, probe: Probe) -> Captured:
+    if not is_compiled(model) and (model._forward_hooks or model._forward_pre_hooks):
+        recorder = bench.recorder(model)
+        module = script_under_hooks(model, with_signature(model, bench.signature), probe.inputs, recorder)
+        return module, recorder.reads()
+    output = bench.reference.call(bench.fresh_model(), probe.inputs)
+    paths = list(output_tensors(output))
+    if isinstance(output, list) and _is_declared_a_pair(model):
+        paths = [f"[1]{path}" for path in paths]  # Compiled, torchvision's detectors return (losses, detections).
+    is_flat_tuple = type(output) is tuple and len(paths) > 1 and paths == [f"[{i}]" for i in range(len(output))]
+    if (paths == [""] or is_flat_tuple) and bench.signature.is_flat:
+        return script_afresh(model), ()
+    if is_compiled(model):
+        raise NotApplicableError
+    stand_ins = {}
+    if dataclasses.is_dataclass(output) and not isinstance(output, Mapping):
+        # The compiler cannot build a dataclass, but a named tuple is written in the same way.
+        kind = type(output).__name__
+        stand_ins[kind] = namedtuple(kind, [field.name for field in dataclasses.fields(output)])  # type: ignore[misc]
+    with names_replaced([(getattr(model.forward, "__globals__", {}), stand_ins)]):
+        return script_with_forward(model, bench.signature.names, bench.signature.call_source(), paths), ()
+
+
+def scripted(bench: Workbench, probe: Probe) -> Captured:
+    """Compile the source, with all of its branches and loops."""
+    return _script_root(bench, bench.fresh_model(), probe)
+
+
+def _trace(bench: Workbench, model: nn.Module, probe: Probe, *, keep_numbers: bool = False) -> Captured:
+    recorder = bench.recorder(model)
+    module = bench.trace(model, probe, recorder, keep_numbers=keep_numbers)
+    return module, [read for read in recorder.reads() if not (keep_numbers and read.conversion == "item")]
+
+
+def traced(bench: Workbench, probe: Probe) -> Captured:
+    """Record the operations of one call."""
+    return _trace(bench, bench.fresh_model(), probe)
+
+
+def _script_part(model: nn.Module, name: str) -> bool:
+    part = model.get_submodule(name)
+    try:
+        compiled = script_afresh(part)
+    except Exception:
+        return False
+    if not can_be_saved(compiled):
+        return False
+    for parent in list(model.modules()):
+        if not is_compiled(parent):
+            parent._modules.update({key: compiled for key, child in parent._modules.items() if child is part})
+    return True
+
+
+def _with_scripted_parts(bench: Workbench, probe: Probe, *, keep_numbers: bool) -> Captured:
+    model = bench.fresh_model()
+    functions, parts = [], dict[str, bool]()
+    reads = {(read.site, read.modules): read for read in without_trace_aware(bench.reads)}
+    for read in reads.values():
+        if read.function is not None:
+            with suppress(Exception):
+                functions.append((read.namespace, {read.function.__name__: access.script(read.function)}))
+                continue
+        for name in filter(None, read.modules):
+            if name not in parts:
+                parts[name] = _script_part(model, name)
+            if parts[name]:
+                break
+    if not (functions or any(parts.values())):
+        raise NotApplicableError
+    with names_replaced(functions):
+        return _trace(bench, model, probe, keep_numbers=keep_numbers)
+
+
+def traced_with_scripted_parts(bench: Workbench, probe: Probe) -> Captured:
+    """Compile the smallest modules and functions that read their tensors, and trace the rest."""
+    return _with_scripted_parts(bench, probe, keep_numbers=False)
+
+
+def traced_with_numbers(bench: Workbench, probe: Probe) -> Captured:
+    """The same, with `len`, `int`, `float`, `min`, `max` and `item` giving tensors in the code that is left."""
+    if not bench.namespaces():
+        raise NotApplicableError
+    with suppress(Exception):
+        return _with_scripted_parts(bench, probe, keep_numbers=True)
+    return _trace(bench, bench.fresh_model(), probe, keep_numbers=True)
+
+
+def scripted_with_traced_parts(bench: Workbench, probe: Probe) -> Captured:
+    """Trace the children that do not compile, and compile the root around them."""
+    model = bench.fresh_model()
+    if is_compiled(model) or not without_trace_aware(bench.reads):
+        raise NotApplicableError
+    calls, reads, replaced = _first_calls(bench, probe), list[Read](), False
+    for name, (args, kwargs) in calls.items():
+        if any(name.startswith(f"{outer}.") for outer in calls) or _script_part(model, name):
+            continue
+        part, inputs = model.get_submodule(name), (*args, *kwargs.values())
+        if not all(isinstance(value, Tensor) for value in inputs):
+            raise NotApplicableError
+        signature = FileSignature.of(part, call := Arguments(args, kwargs))
+        inputs = signature.inputs_of(in_forward_order(part, call))
+        recorder = bench.recorder(part)
+        entry = with_signature(part, signature, flatten=False)
+        model.set_submodule(name, trace_patched(entry, inputs, recorder, bench.modules_with_aliases))
+        reads, replaced = reads + recorder.reads(), True
+    if not replaced:
+        raise NotApplicableError
+    module, root_reads = _script_root(bench, model, probe)
+    return module, [*reads, *root_reads]
+
+
+def _first_calls(bench: Workbench, probe: Probe) -> dict[str, tuple[tuple[Any, ...], dict[str, Any]]]:
+    """The arguments with which each submodule is first called."""
+    model, calls = bench.fresh_model(), dict[str, Any]()
+
+    def record(name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        calls.setdefault(name, (args, kwargs))
+
+    for name, module in model.named_modules():
+        if name and not is_compiled(module):
+            module.register_forward_pre_hook(partial(record, name), with_kwargs=True)
+    with torch.no_grad():
+        bench.signature.call(model, [tensor.clone() for tensor in probe.inputs])
+    return calls
+
+
+def _write(capture: Any, bench: Workbench, probe: Probe, path: Path) -> Sequence[Read]:
+    module, reads = capture(bench, probe)
+    follow_weights(module)
+    # A size that was not varied may be baked in, so the file rejects any other.
+    is_doubtful = any(read.depends_on == SIZES for read in reads)
+    held = [each for each in bench.probes.fixed if is_doubtful or each not in bench.probes.allowed]
+    bounds = {each: (bench.probes.fixed[each],) * 2 for each in held} | bench.probes.bounds_of_dimensions
+    if bounds:
+        require_sizes(module, bench.signature.names, bounds)
+    bench.note_operators(lambda: module.inlined_graph)
+    save_archive(module, path, bench.reference.copies.untouched)
+    return reads
+
+
+ROUTES = (
+    Route("script", partial(_write, scripted)),
+    Route("trace with scripted parts", partial(_write, traced_with_scripted_parts), attempts=2),
+    Route("trace", partial(_write, traced), attempts=3),
+    Route("trace with dynamic numbers", partial(_write, traced_with_numbers), attempts=2),
+    Route("script with traced parts", partial(_write, scripted_with_traced_parts)),
+)

@@ -1,0 +1,1 @@
+"""Scripting and tracing, and what a trace shows of the model's Python."""

@@ -1,0 +1,164 @@
+"""Scripting and tracing that leave no mark on the process, for one attempt after another."""
+
+import inspect
+import io
+import linecache
+import types
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.jit import _recursive, _script
+
+from lightning_finetune.export.tracing.patches import Namespace, TracePatches, autograd_functions_inlined
+from lightning_finetune.export.tracing.reads import ReadRecorder
+from lightning_finetune.torchscript import access
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether the module is scripted, traced or loaded from an archive."""
+    return isinstance(module, torch.jit.ScriptModule)
+
+
+def reloaded(module: nn.Module) -> Any:
+    """A copy of a TorchScript module on the CPU, with graphs of its own and leaf parameters."""
+    buffer = io.BytesIO()
+    access.save(module, buffer)
+    buffer.seek(0)
+    return access.load(buffer, map_location="cpu")
+
+
+def argument_names(module: Any) -> list[str]:
+    """The names of the arguments of a TorchScript module's `forward`."""
+    return [argument.name for argument in module.forward.schema.arguments[1:]]
+
+
+def script_afresh(module: nn.Module) -> Any:
+    """Script a module. `torch.jit.script` would share its graphs, and any failure, with later modules of the class."""
+    module = _script.call_prepare_scriptable_func(module)
+    if is_compiled(module):
+        return module
+    return _recursive.create_script_module(module, _recursive.infer_methods_to_compile, share_types=False)
+
+
+def can_be_saved(module: nn.Module) -> bool:
+    """Whether a TorchScript module is free of calls into Python."""
+    try:
+        access.save(module, io.BytesIO())
+    except RuntimeError:
+        return False
+    return True
+
+
+def _move_forward_aside(module: nn.Module, forward: Any) -> Any:
+    """Give the module a subclass with a new `forward`, and its own as `inner_forward`, which is returned."""
+    original = type(module)
+    own: Any = original.forward
+    # The compiler names a method after its function, so it takes a renamed twin to get a second one.
+    twin = types.FunctionType(own.__code__, own.__globals__, "inner_forward", own.__defaults__, own.__closure__)
+    twin.__annotations__ = {name: kind for name, kind in own.__annotations__.items() if name != "return"}
+    members = {"forward": forward, twin.__name__: twin, "__module__": original.__module__}
+    module.__class__ = type(original.__name__, (original,), members)
+    return twin
+
+
+def script_with_forward(module: nn.Module, names: Sequence[str], arguments: str, results: Sequence[str]) -> Any:
+    """Script a module under a `forward(*names)` that calls its own with `arguments` and returns parts of the output.
+
+    Each of `results` leads from the output to a tensor, like `["scores"]`. The module is used up.
+    """
+    source = (
+        f"def forward(self, {', '.join(names)}):\n"
+        f"    output = self.inner_forward({arguments})\n"
+        f"    return {', '.join(f'output{result}' for result in results)}\n"
+    )
+    # The compiler reads source through linecache.
+    file = f"<forward {uuid.uuid4().hex}>"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    try:
+        namespace: dict[str, Any] = {"__name__": __name__}
+        exec(compile(source, file, "exec"), namespace)
+        _move_forward_aside(module, namespace["forward"])
+        return script_afresh(module)
+    finally:
+        linecache.cache.pop(file, None)
+
+
+def _require_unbroken_trace(*_: Any) -> None:
+    # An operator that raises switches the tracer off, and torch then crashes the process as it ends the trace.
+    if not access.is_tracing():
+        raise RuntimeError("forward catches the error of a tensor operation, and a trace cannot hold try and except")
+
+
+def script_under_hooks(module: nn.Module, caller: nn.Module, inputs: Sequence[Tensor], recorder: ReadRecorder) -> Any:
+    """Script a module's `forward`, and trace its hooks around it by way of `caller`. The module is used up."""
+    torch.jit.export(_move_forward_aside(module, nn.Module.forward))
+    with mock.patch.multiple(module, _forward_hooks={}, _forward_pre_hooks={}):
+        compiled = script_afresh(module)
+    vars(module)["forward"] = compiled.inner_forward
+    names = list(inspect.signature(caller.forward).parameters)
+
+    def call(*tensors: Tensor) -> Any:
+        with TracePatches(keep_numbers=False), recorder:
+            output = caller(*tensors)
+        _require_unbroken_trace()
+        recorder.note_outputs(output)
+        return output
+
+    with torch.no_grad():
+        copies = tuple(tensor.clone() for tensor in inputs)
+        compiled._c._create_method_from_trace("forward", call, copies, lambda _: "", False, False, names, False)
+    return compiled
+
+
+def trace_patched(
+    module: nn.Module,
+    inputs: Sequence[Tensor],
+    recorder: ReadRecorder,
+    with_aliases: Sequence[Namespace],
+    *,
+    keep_numbers: bool = False,
+) -> Any:
+    """Trace a module with the patches in force. The recorder learns what the trace has turned into constants."""
+
+    # The modes must cover the model alone, and not the tracer's own work on the weights.
+    def enter(*_: Any) -> None:
+        patches.__enter__()
+        recorder.__enter__()
+
+    def leave(*_: Any) -> None:
+        recorder.__exit__(None, None, None)
+        patches.__exit__(None, None, None)
+
+    patches = TracePatches(keep_numbers=keep_numbers)
+    with (
+        module.register_forward_pre_hook(enter),
+        module.register_forward_hook(leave, always_call=True),
+        module.register_forward_hook(_require_unbroken_trace),
+        module.register_forward_hook(lambda _, __, output: recorder.note_outputs(output)),
+        autograd_functions_inlined(recorder.model, with_aliases),
+        torch.no_grad(),
+    ):
+        copies = tuple(tensor.clone() for tensor in inputs)
+        return access.trace(module, copies, check_trace=False, strict=False, _store_inputs=False)
+
+
+def require_sizes(module: Any, names: Sequence[str], bounds: Mapping[tuple[int, int], tuple[int, int]]) -> None:
+    """Make `forward` raise unless its arguments have sizes within the bounds, given by position and dimension."""
+    lines = [f"def check({', '.join(f'input_{position}: Tensor' for position in range(len(names)))}) -> None:"]
+    for (position, dim), (lowest, highest) in bounds.items():
+        sizes = f"size {lowest}" if lowest == highest else f"sizes from {lowest} to {highest}"
+        rule = f"This file takes only {sizes} in dim {dim} of {names[position]}, but got "
+        actual = f"input_{position}.size({dim})"
+        lines += [
+            f"    if {actual} < {lowest} or {actual} > {highest}:",
+            f"        raise ValueError({rule!r} + str({actual}))",
+        ]
+    check = torch._C.CompilationUnit("\n".join([*lines, "    return None\n"])).check
+    graph = module.forward.graph
+    graph.setInsertPoint(next(iter(graph.nodes()), graph.return_node()))
+    graph.insertGraph(check.graph, list(graph.inputs())[1 : len(names) + 1])
+    graph.setInsertPoint(graph.return_node())

@@ -1,0 +1,1 @@
+"""What the Export callback takes from a fit: an example, and the best weights."""

@@ -1,0 +1,1 @@
+"""Whether a file is proven to compute what its model does."""

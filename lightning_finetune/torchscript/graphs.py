@@ -1,0 +1,170 @@
+"""Reading and editing compiled code, for which torch has no public interface.
+
+An edit counts only if it is made before the method's first call.
+"""
+
+import functools
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import torch
+
+
+def compiled_module(part: Any) -> Any:
+    """The C++ object behind a ScriptModule."""
+    return part._c
+
+
+def attribute_types(part: Any) -> dict[str, str]:
+    """The name and TorchScript type of each attribute of a ScriptModule, submodules aside."""
+    return attributes_of_class(compiled_module(part)._type())
+
+
+def attributes_of_class(script_class: Any) -> dict[str, str]:
+    """The same for the type of a value in a graph."""
+    attributes = torch._C.ConcreteModuleType.from_jit_type(script_class).get_attributes()  # type: ignore[attr-defined]
+    return {name: str(kind) for name, (kind, _) in attributes.items()}
+
+
+def method_graphs(part: Any) -> list[Any]:
+    """The graph of each method of one submodule. Submodules of one class share theirs."""
+    compiled = compiled_module(part)
+    return [compiled._get_method(name).graph for name in compiled._method_names()]
+
+
+def all_nodes(block: Any) -> Iterator[Any]:
+    """The nodes of a graph, those in branches and loops too. The graph may be edited on the way."""
+    for node in list(block.nodes()):
+        for inner in node.blocks():
+            yield from all_nodes(inner)
+        yield node
+
+
+def arguments_of(node: Any) -> dict[str, int]:
+    """The position of each argument of an operator, by name."""
+    return {argument.name: index for index, argument in enumerate(torch._C.parse_schema(node.schema()).arguments)}
+
+
+def is_constant(value: Any) -> bool:
+    """Whether a value is fixed in the code."""
+    return bool(value.node().kind() == "prim::Constant")
+
+
+def self_of(graph: Any) -> Any:
+    """The `self` of a method."""
+    return next(graph.inputs())
+
+
+def insert_attribute(graph: Any, owner: Any, name: str, kind: Any) -> Any:
+    """Insert `owner.name`, whose TorchScript type is `kind`."""
+    node = graph.insertNode(graph.create("prim::GetAttr", [owner]).s_("name", name))
+    return node.output().setType(kind)
+
+
+def insert_code(graph: Any, source: str, inputs: list[Any]) -> list[Any]:
+    """Insert the body of the last function in the TorchScript `source`, and return its results."""
+    return list(graph.insertGraph(_compile(source), inputs))
+
+
+@functools.cache
+def _compile(source: str) -> Any:
+    return torch.jit.CompilationUnit(source).get_functions()[-1].inlined_graph
+
+
+def follow_weights(module: Any) -> None:
+    """Replace each device that the module's graphs name, in place. They must be shared with no other module."""
+    for part, graph in _graphs(module):
+        # A part with no tensor to tell it the device has to become a piece of the root.
+        if part is not module and _fixed_devices(graph) and _first_weight(part) is None and not _inputs(graph):
+            torch._C._jit_pass_inline(module.graph)
+            break
+    for part, graph in _graphs(module):
+        _rewrite(part, graph)
+
+
+def _graphs(module: Any) -> Iterator[tuple[Any, Any]]:
+    for part in module.modules():
+        for name in part._c._method_names():
+            if not name.startswith("__"):
+                yield part, part._c._get_method(name).graph
+
+
+def _nodes(block: Any) -> Iterator[Any]:
+    for node in block.nodes():
+        yield node
+        for inner in node.blocks():
+            yield from _nodes(inner)
+
+
+def _fixed_devices(graph: Any) -> list[Any]:
+    """The stored devices, and the constant tensors, which `module.to()` leaves behind. Scalars mix with any device."""
+    values = [node.output() for node in _nodes(graph) if node.kind() in ("prim::Constant", "prim::GetAttr")]
+    return [
+        value
+        for value in values
+        if value.uses()
+        and (
+            value.type().kind() == "DeviceObjType"
+            or (isinstance(constant := value.toIValue(), torch.Tensor) and constant.dim() > 0)
+        )
+    ]
+
+
+def _first_weight(part: Any) -> str | None:
+    return next((name for name, _ in chain(part.named_parameters(), part.named_buffers())), None)
+
+
+def _inputs(graph: Any) -> list[Any]:
+    """The tensor arguments, less the traced sizes, which are always on the CPU."""
+    return [value for value in graph.inputs() if value.type().kind() == "TensorType" and value.type().dim() != 0]
+
+
+def _insert_device(part: Any, graph: Any) -> Any:
+    """Start the graph by looking up the device of a weight, or else of an argument."""
+    graph.setInsertPoint(next(iter(graph.nodes())))
+    if (weight := _first_weight(part)) is None:
+        return graph.insert("prim::device", _inputs(graph)[:1]) if _inputs(graph) else None
+    value, owner = next(iter(graph.inputs())), part
+    for name in weight.split("."):
+        owner = getattr(owner, name)
+        node = graph.insertNode(graph.create("prim::GetAttr", [value]).s_("name", name))
+        value = node.output().setType(torch._C.TensorType.get() if torch.is_tensor(owner) else owner._c._type())
+    return graph.insert("prim::device", [value])
+
+
+def _move(graph: Any, value: Any, device: Any) -> None:
+    uses = value.uses()
+    for use in uses:
+        graph.setInsertPoint(graph.return_node() if use.user.kind() == "prim::Return" else use.user)
+        use.user.replaceInput(use.offset, graph.insert("aten::to", [value, device]))
+
+
+def _is_meant(user: Any) -> bool:
+    """Whether scripted code asks about the device, or moves a tensor for a function, as packing needs."""
+    if user.kind() == "aten::to":
+        return any(use.user.kind() == "prim::CallFunction" for use in user.output().uses())
+    return user.kind() in ("aten::eq", "aten::ne")
+
+
+def _rewrite(part: Any, graph: Any) -> None:
+    fixed = _fixed_devices(graph)
+    if not fixed or (device := _insert_device(part, graph)) is None:
+        return
+    for value in fixed:
+        if value.type().kind() == "TensorType":
+            _move(graph, value, device)
+            continue
+        for use in value.uses():
+            if not _is_meant(use.user):
+                use.user.replaceInput(use.offset, device)
+    # A trace on the CPU cannot tell `.cpu()` from `.to(x.device)`, so all is now on one device. Packing alone
+    # takes and gives its lengths on the CPU.
+    for node in list(_nodes(graph)):
+        if node.kind() == "aten::_pack_padded_sequence":
+            graph.setInsertPoint(node)
+            node.replaceInput(1, graph.insert("aten::cpu", [node.inputsAt(1)]))
+        elif node.kind() == "aten::_pad_packed_sequence":
+            _move(graph, node.outputsAt(1), device)
+    graph.setInsertPoint(graph.return_node())
+    torch._C._jit_pass_dce(graph)
