@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_finetune.errors import ExportError
 from lightning_finetune.export.failures import summarize
-from lightning_finetune.export.model.calls import FileSignature, Inputs, output_tensors
+from lightning_finetune.export.model.calls import Arguments, FileSignature, Inputs, in_forward_order, output_tensors
 from lightning_finetune.export.model.copying import ModelCopies, OperatorWatch
 from lightning_finetune.introspect.nested import tensors_in
 
@@ -202,6 +202,13 @@ class Reference:
             return self.copies.run(probe)
         except Exception:
             return None
+
+
+def answer(copies: ModelCopies, call: Arguments, label: str) -> list[Tensor]:
+    """The model's output on a call. Raises ExportError if it fails."""
+    signature = FileSignature.of(copies.untouched, call)
+    inputs = signature.inputs_of(in_forward_order(copies.untouched, call))
+    return Reference(copies, signature, inputs, label).example.expected
 
 
 def _has_nan(tensors: Sequence[Tensor]) -> bool:

@@ -12,16 +12,14 @@ from torch import Tensor, nn
 from lightning_finetune.errors import ExportError
 from lightning_finetune.export.model.calls import (
     Arguments,
-    FileSignature,
     as_call,
     forward_parameters,
-    in_forward_order,
     plain_call,
     positional_names,
     with_items,
 )
 from lightning_finetune.export.model.copying import ModelCopies
-from lightning_finetune.export.model.reference import Reference, difference
+from lightning_finetune.export.model.reference import answer, difference
 from lightning_finetune.export.training.steps import StepCalls
 from lightning_finetune.introspect.batches import TARGET_KEY
 
@@ -136,13 +134,6 @@ def _call_from_batch(model: nn.Module, batch: Any) -> Arguments:
     if not any(each.kind is each.VAR_POSITIONAL for each in parameters):
         count = min(count, sum(each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters))
     return Arguments(tuple(batch[:count]), {})
-
-
-def answer(copies: ModelCopies, call: Arguments, label: str) -> list[Tensor]:
-    """The model's output on a call. Raises ExportError if it fails."""
-    signature = FileSignature.of(copies.untouched, call)
-    inputs = signature.inputs_of(in_forward_order(copies.untouched, call))
-    return Reference(copies, signature, inputs, label).example.expected
 
 
 def without_targets(

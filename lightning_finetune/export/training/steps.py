@@ -14,9 +14,8 @@ from lightning_finetune.errors import ExportError
 from lightning_finetune.export.isolation import undisturbed
 from lightning_finetune.export.model.calls import Arguments, FileSignature, SizeOf
 from lightning_finetune.export.model.copying import ModelCopies
-from lightning_finetune.export.model.reference import difference
+from lightning_finetune.export.model.reference import answer, difference
 from lightning_finetune.export.tracing.capture import is_compiled
-from lightning_finetune.export.training.examples import answer
 
 
 class StepCalls:
