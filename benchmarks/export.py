@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from lightning_finetune import export_model
-from lightning_finetune.models.encoder import TextClassifier
+from lightning_finetune.models.classifiers import TextClassifier
 from lightning_finetune.torchscript import access
 
 

@@ -23,7 +23,7 @@ from pathlib import Path
 
 from lightning_finetune import DataError
 from lightning_finetune.data import read_labelled_text
-from lightning_finetune.data.copies import text_hashes
+from lightning_finetune.data.duplicates import text_hashes
 from lightning_finetune.data.splits import split_rows
 
 FORMATS = ("csv", "tsv.gz", "jsonl", "parquet")

@@ -1,5 +1,6 @@
 """Pieces of messages. A message shows what a file holds only in quotes, by `!r` or `listing`."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -33,3 +34,12 @@ def quoting_no_row(result: Mapping[str, Any]) -> dict[str, Any]:
             for name, entry in stored["export"].items()
         }
     return stored
+
+
+def figure(value: float | None) -> str:
+    """Three decimals, or what suits a number in a large or a tiny unit."""
+    if value is None or math.isnan(value):
+        return "n/a"
+    if abs(value) >= 1000:
+        return f"{value:,.0f}"
+    return f"{value:.1e}" if 0 < abs(value) < 0.001 else f"{value:.3f}"

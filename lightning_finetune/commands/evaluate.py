@@ -10,7 +10,7 @@ from lightning_finetune.own_files import user_path
 def _evaluate(options: argparse.Namespace) -> None:
     # Imported late, so that --help answers at once.
     from lightning_finetune.prediction.evaluation import closing_lines, evaluate
-    from lightning_finetune.prediction.labelled import LabelledFile
+    from lightning_finetune.prediction.scored_file import LabelledFile
     from lightning_finetune.prediction.served import ServedModel
 
     model = ServedModel(user_path(options.model_folder), options.format)

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_finetune.data.encoders.features import Features
-from lightning_finetune.data.encoders.table import TableRows
-from lightning_finetune.data.encoders.text import SEPARATOR
+from lightning_finetune.data.table.encoder import Features, TableRows
+from lightning_finetune.data.text.encoder import SEPARATOR
 from lightning_finetune.tasks import Task
 from lightning_finetune.tasks.base import ragged
 

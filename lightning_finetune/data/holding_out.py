@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_finetune.data.copies import Copies
+from lightning_finetune.data.duplicates import Copies
 from lightning_finetune.data.splits import latest_rows, split_rows
 from lightning_finetune.data.times import Times
 from lightning_finetune.errors import ConfigError, DataError

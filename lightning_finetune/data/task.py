@@ -14,11 +14,10 @@ import torch
 from lightning.pytorch import LightningDataModule
 
 from lightning_finetune.data.baselines import Baseline, Rows, constant_baseline
-from lightning_finetune.data.copies import Copies, rows_in_conflict
-from lightning_finetune.data.encoders.base import RowLayout
+from lightning_finetune.data.batches import EvaluationLoader, Share, TrainingLoader, TrainingPlan
+from lightning_finetune.data.duplicates import Copies, rows_in_conflict
+from lightning_finetune.data.encoder import RowLayout
 from lightning_finetune.data.holding_out import SPLITS, HoldingOut
-from lightning_finetune.data.loaders import EvaluationLoader, TrainingLoader
-from lightning_finetune.data.plan import Share, TrainingPlan
 from lightning_finetune.data.strings import Labels
 from lightning_finetune.data.times import Times
 from lightning_finetune.data.trained_rows import NO_ROWS, UNKNOWN_ROWS, TrainedRows

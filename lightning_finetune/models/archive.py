@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_finetune.data.encoders import WordsEncoder
 from lightning_finetune.data.text import TextData
+from lightning_finetune.data.text.words import WordsEncoder
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.export.exporter import export_model
 from lightning_finetune.model_folder import read_model_config
-from lightning_finetune.models.encoder import HEAD_DROPOUT, load_encoder
+from lightning_finetune.models.classifiers import HEAD_DROPOUT, mean_of_tokens, real_tokens
+from lightning_finetune.models.encoder import load_encoder
 from lightning_finetune.models.heads import start_head
-from lightning_finetune.models.pooling import mean_of_tokens, real_tokens
 from lightning_finetune.old_runs import old_run
 from lightning_finetune.torchscript.archive_modes import set_dropout
 from lightning_finetune.torchscript.loading import load_torchscript

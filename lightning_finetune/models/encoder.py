@@ -11,10 +11,16 @@ from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.extras import import_extra
 from lightning_finetune.models import encoder_trial, padding
 from lightning_finetune.models.adapters import with_adapters
+from lightning_finetune.models.classifiers import (
+    HEAD_DROPOUT,
+    NativeClassifier,
+    NativePairClassifier,
+    PairClassifier,
+    TextClassifier,
+    auto_class,
+)
 from lightning_finetune.models.heads import start_head
-from lightning_finetune.models.mean import HEAD_DROPOUT, PairClassifier, TextClassifier
-from lightning_finetune.models.native import NativeClassifier, NativePairClassifier, auto_class
-from lightning_finetune.models.starts import Start, find_start
+from lightning_finetune.models.starting_points import Start, find_start
 from lightning_finetune.old_runs import old_run
 from lightning_finetune.unpadding.hardware import forget_old_shapes
 from lightning_finetune.wording import listing

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_finetune.data.hub import suggest_encoders
+from lightning_finetune.data.text.hub import suggest_encoders
 from lightning_finetune.errors import ConfigError
 
 _TOKENS_TO_PAD = 16

@@ -10,10 +10,9 @@ import torch
 from torch import nn
 
 from lightning_finetune.data.baselines import Baseline, linear_baseline
-from lightning_finetune.data.encoders import Encoded
+from lightning_finetune.data.encoder import Encoded
 from lightning_finetune.data.task import TaskData
-from lightning_finetune.models.mean import TextClassifier
-from lightning_finetune.models.native import NativeClassifier
+from lightning_finetune.models.classifiers import NativeClassifier, TextClassifier
 
 # With more rows, fine-tuning wins anyway.
 _MOST_TRAINING_ROWS = 2000

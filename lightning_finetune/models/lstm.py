@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from lightning_finetune.data.text import TextData
+from lightning_finetune.models.classifiers import mean_of_tokens
 from lightning_finetune.models.heads import start_head
-from lightning_finetune.models.pooling import mean_of_tokens
 
 
 class LSTMClassifier(nn.Module):

@@ -10,16 +10,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from lightning_finetune.data.hub import from_config, load_pretrained
+from lightning_finetune.data.text.hub import from_config, load_pretrained
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.extras import import_extra
 from lightning_finetune.model_folder import is_model_folder, read_model_config, require_intact
 from lightning_finetune.models.adapters import merge_adapters, with_adapters
+from lightning_finetune.models.classifiers import (
+    NativeClassifier,
+    NativePairClassifier,
+    PairClassifier,
+    TextClassifier,
+    auto_class,
+)
 from lightning_finetune.models.deepfm import DeepFM
 from lightning_finetune.models.heads import as_served, takes_no_padding
 from lightning_finetune.models.lstm import LSTMClassifier, PairLSTMClassifier
-from lightning_finetune.models.mean import PairClassifier, TextClassifier
-from lightning_finetune.models.native import NativeClassifier, NativePairClassifier, auto_class
 from lightning_finetune.models.padding import seal
 from lightning_finetune.old_runs import OldRun
 from lightning_finetune.own_files import user_path

@@ -14,14 +14,14 @@ from lightning_finetune.data.baselines import Baseline, Rows, constant_baseline,
 from lightning_finetune.data.trained_rows import TrainedRows
 from lightning_finetune.errors import ConfigError, FineTuneError, FineTuneWarning
 from lightning_finetune.own_files import is_evaluation, require_replaceable, write_text
-from lightning_finetune.prediction.labelled import Labelled, LabelledFile, read_labelled
+from lightning_finetune.prediction.scored_file import Labelled, LabelledFile, read_labelled
 from lightning_finetune.prediction.served import ServedModel
 from lightning_finetune.report.figures import aligned, interval_lines, score_table
 from lightning_finetune.report.page import write_report
-from lightning_finetune.report.sections import Tested
 from lightning_finetune.tasks import Task
 from lightning_finetune.tasks.base import ragged
 from lightning_finetune.tasks.resampling import intervals
+from lightning_finetune.tasks.sections import Tested
 from lightning_finetune.wording import quoting_no_row
 
 _FORMAT_VERSION = 1

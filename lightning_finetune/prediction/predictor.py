@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from lightning_finetune.console import progress_bar
-from lightning_finetune.data.encoders import TableEncoder
+from lightning_finetune.data import frames
+from lightning_finetune.data.table.encoder import TableEncoder
 from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
 from lightning_finetune.own_files import user_path
-from lightning_finetune.prediction import frames
 from lightning_finetune.prediction.served import ROWS_PER_WINDOW, ServedModel
 from lightning_finetune.prediction.spreadsheet import csv_writer
 from lightning_finetune.reading.columns import Columns
@@ -62,7 +62,7 @@ class Predictor:
         """Score the model on a labelled file. The folder `output` gets report.html, and the result as result.json."""
         # Imported late, so that a first answer does not wait for the report's code.
         from lightning_finetune.prediction.evaluation import evaluate
-        from lightning_finetune.prediction.labelled import LabelledFile
+        from lightning_finetune.prediction.scored_file import LabelledFile
 
         file = LabelledFile(user_path(path), text_column, label_column, encoding)
         return evaluate(self._model, file, None if output is None else user_path(output), progress=progress)

@@ -72,8 +72,8 @@ def _torch_forward(path: Path) -> Forward:
 
 
 def _transformers_forward(folder: Path) -> Callable[..., Any]:
-    from lightning_finetune.data.hub import load_pretrained
-    from lightning_finetune.models.native import auto_class, has_token_head
+    from lightning_finetune.data.text.hub import load_pretrained
+    from lightning_finetune.models.classifiers import auto_class, has_token_head
 
     kind = auto_class(has_token_head(load_pretrained("AutoConfig", str(folder))))
     network = load_pretrained(kind, str(folder), use_kernels=False)

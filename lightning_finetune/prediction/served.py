@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from lightning_finetune.data.encoders import ENCODERS, Encoded
-from lightning_finetune.data.encoders.features import FEATURES_FILE
+from lightning_finetune.data.encoder import Encoded
+from lightning_finetune.data.kinds import ENCODERS
+from lightning_finetune.data.table.encoder import FEATURES_FILE
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.model_folder import COPY_AGAIN, FILE_OF_FORMAT, formats_in, read_model_config, require_intact
 from lightning_finetune.prediction.runtime import Forward, open_file, wanted_threads

@@ -104,3 +104,16 @@ def unit_of(cell: str) -> str:
 def decimal_marks(cells: Iterable[str]) -> set[str]:
     """The marks that some cell proves, as `3,5` and `1,250.5` do."""
     return {next(iter(values)) for values in map(number_readings, cells) if len(values) == 1}
+
+
+def plain_number(cell: str, column: str) -> float:
+    """A number as a program writes it: NaN if it is missing, and a ValueError that says so if it is no number."""
+    try:
+        value = float(cell)
+    except ValueError:
+        if is_missing(cell):
+            return math.nan
+        raise ValueError(f"{column} is {cell[:40]!r}, which is not a number") from None
+    if math.isinf(value):
+        raise ValueError(f"{column} is infinite")
+    return value

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from lightning_finetune.report.figures import figure
-from lightning_finetune.report.markup import Markup, table, tag
-from lightning_finetune.report.sections import Sections, Tested, counts_by_split, mistakes, note, per_label
+from lightning_finetune.markup import Markup, table, tag
 from lightning_finetune.tasks import Classification
+from lightning_finetune.tasks.sections import Sections, Tested, counts_by_split, mistakes, note, per_label
+from lightning_finetune.wording import figure
 
 _MOST_CLASSES_IN_MATRIX = 25
 

@@ -1,23 +1,14 @@
 """Scores as text, for the terminal and the page alike."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning_finetune.model_folder import FILE_OF_FORMAT
 from lightning_finetune.tasks import Task
 from lightning_finetune.tasks.scores import Scores
+from lightning_finetune.wording import figure
 
 _TITLE_OF_BASELINE = {"tfidf": "TF-IDF"}
-
-
-def figure(value: float | None) -> str:
-    """Three decimals, or what suits a number in a large or a tiny unit."""
-    if value is None or math.isnan(value):
-        return "n/a"
-    if abs(value) >= 1000:
-        return f"{value:,.0f}"
-    return f"{value:.1e}" if 0 < abs(value) < 0.001 else f"{value:.3f}"
 
 
 def aligned(rows: Sequence[Sequence[str]], *, text_columns: int) -> str:

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from lightning_finetune.report.sections import Sections, Tested, counts_by_split, mistakes, note, per_label
 from lightning_finetune.tasks import MultiLabel
 from lightning_finetune.tasks.multi_label import UNJUDGED
+from lightning_finetune.tasks.sections import Sections, Tested, counts_by_split, mistakes, note, per_label
 
 
 def multi_label_sections(task: MultiLabel, tested: Tested) -> Sections:

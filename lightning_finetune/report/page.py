@@ -1,22 +1,24 @@
 """report.html: one file, with no script and nothing to fetch, that shows whether the model is any good."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from importlib.resources import files
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from lightning_finetune.config_keys import flatten
+from lightning_finetune.markup import Markup, chart, table, tag
+from lightning_finetune.model_folder import FILE_OF_FORMAT
+from lightning_finetune.own_files import write_text
 from lightning_finetune.report.classification import classification_sections
-from lightning_finetune.report.exports import exports_section
-from lightning_finetune.report.figures import interval_lines, score_table
-from lightning_finetune.report.markup import Markup, chart, table, tag, write_page
+from lightning_finetune.report.figures import file_table, interval_lines, score_table
 from lightning_finetune.report.multi_label import multi_label_sections
-from lightning_finetune.report.probabilities import probability_sections
 from lightning_finetune.report.regression import regression_sections
-from lightning_finetune.report.sections import Sections, Tested, note
 from lightning_finetune.report.tagging import tagging_sections
 from lightning_finetune.tasks import Classification, MultiLabel, Regression, Tagging, Task
 from lightning_finetune.tasks.base import are_finite
+from lightning_finetune.tasks.sections import Sections, Tested, note, probability_sections
+from lightning_finetune.wording import figure
 
 # A task of the user's own gets the sections of the one that it derives from, if any.
 _SECTIONS_OF_TASK: dict[type[Task], Callable[[Any, Tested], Sections]] = {
@@ -95,3 +97,58 @@ def _rows(facts: dict[str, Any], dropped: Iterable[tuple[str, int, str]]) -> lis
         heading = f"Dropped rows: {len(shown):,} of {facts['rows_dropped']:,}"
         parts += [tag("h3", heading), table(["file", "line", "reason"], shown, text_columns=3)]
     return parts
+
+
+def exports_section(entries: Mapping[str, Any], task: Task) -> list[Markup]:
+    if not entries:
+        return [tag("p", "No export was asked for.")]
+    header, *rows = file_table(entries, task)
+    remark = (
+        "The time is that of test rows, one at a time, on the CPU of the machine that trained. A file that is verified "
+        "against the model has the model's score, and the int8 file is scored by itself."
+    )
+    parts = [table(header, rows), note(remark)] if rows else []
+    for name, entry in entries.items():
+        parts.append(tag("h3", FILE_OF_FORMAT[name]))
+        if "error" in entry:
+            parts.append(tag("p", entry["error"], class_="warning"))
+        else:
+            lines = _judged(entry, task) if "agreement" in entry else _verified(entry)
+            parts.append(tag("ul", *(tag("li", line) for line in [*lines, f"Route: {entry['route']}."])))
+    return parts
+
+
+def _verified(entry: Mapping[str, Any]) -> list[str]:
+    return [
+        f"Reloaded in another process, it differs from the model by at most {entry['max_difference']:.1e}.",
+        f"Varied: {'; '.join(entry['varied']) or 'nothing'}.",
+        f"Not varied: {'; '.join(entry['not_varied']) or 'nothing'}.",
+    ]
+
+
+def _judged(entry: Mapping[str, Any], task: Task) -> list[str]:
+    name, judged = task.score_names[0], entry["judged"]
+    return [
+        f"On {judged['rows']:,} {judged['split']} rows its {task.scores[name].title} is {figure(judged['int8'])}, and "
+        f"that of model.onnx {figure(judged['fp32'])}.",
+        f"It gives the model's answer for {entry['agreement']:.1%} of the test rows.",
+        "It takes one row in each call.",
+    ]
+
+
+def write_page(path: Path, title: str, sections: Mapping[str, Sequence[Markup]]) -> None:
+    """One file, with no script and nothing to fetch. A section with no parts is left out."""
+    head = Markup(
+        '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
+    )
+    style = Markup((files(__package__) / "page.css").read_text(encoding="utf-8"))
+    body = (tag("section", tag("h2", heading), *parts) for heading, parts in sections.items() if parts)
+    page = tag(
+        "html",
+        tag("head", head, tag("title", title), tag("style", style)),
+        tag("body", tag("h1", title), *body),
+        lang="en",
+    )
+    # A file's name can hold bytes that are no text.
+    write_text(path, f"<!doctype html>\n{page}\n".encode(errors="replace").decode())

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from lightning_finetune.report.figures import figure
-from lightning_finetune.report.markup import Markup, scatter, table, tag
-from lightning_finetune.report.sections import Sections, Tested, mistakes, note
+from lightning_finetune.markup import Markup, scatter, table, tag
 from lightning_finetune.tasks import Regression
+from lightning_finetune.tasks.sections import Sections, Tested, mistakes, note
+from lightning_finetune.wording import figure
 
 _BANDS = 5
 

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from lightning_finetune.report.figures import aligned, figure
-from lightning_finetune.report.markup import Markup, curves, table, tag, write_page
+from lightning_finetune.markup import Markup, curves, table, tag
+from lightning_finetune.report.figures import aligned
+from lightning_finetune.report.page import write_page
+from lightning_finetune.wording import figure
 
 _MOST_CURVES = 6
 _RANKED_BY = "Jobs are ranked on their validation rows, so that the test scores stay unbiased."

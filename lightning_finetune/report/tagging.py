@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from lightning_finetune.markup import table
 from lightning_finetune.reading.spans import Span
-from lightning_finetune.report.markup import table
-from lightning_finetune.report.sections import Sections, Tested, counts_by_split, mistakes, note, per_label
 from lightning_finetune.tasks import Tagging
+from lightning_finetune.tasks.sections import Sections, Tested, counts_by_split, mistakes, note, per_label
 
 _MOST_SPANS_SHOWN = 8
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from lightning_finetune.data.baselines import Baseline
-from lightning_finetune.data.encoders import Encoded
+from lightning_finetune.data.encoder import Encoded
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.models.encoder import pretrained_classifier

@@ -19,7 +19,6 @@ from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import ConfigError, ExportError
 from lightning_finetune.report.model_card import model_name
 from lightning_finetune.report.page import write_report
-from lightning_finetune.report.sections import Tested
 from lightning_finetune.run import summary
 from lightning_finetune.run.checkpoints.resume import Past, check_resumable, read_past, record_of, require_new_test_rows
 from lightning_finetune.run.checkpoints.saving import ending_on_signals
@@ -44,6 +43,7 @@ from lightning_finetune.run.result import full_result, summary_for_a_sweep, writ
 from lightning_finetune.run.settings import Settings
 from lightning_finetune.run.training import Training, assemble, require_extras
 from lightning_finetune.tasks.resampling import intervals
+from lightning_finetune.tasks.sections import Tested
 from lightning_finetune.unpadding.hardware import keep_freed_memory
 
 _NOTHING_TO_ACT_ON = (

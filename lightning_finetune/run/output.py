@@ -13,7 +13,7 @@ from pathlib import Path
 
 import filelock
 
-from lightning_finetune.data.encoders.features import FEATURES_FILE
+from lightning_finetune.data.table.encoder import FEATURES_FILE
 from lightning_finetune.errors import ConfigError, FineTuneError
 from lightning_finetune.model_folder import FILE_OF_FORMAT, listed_files, places_of
 from lightning_finetune.own_files import (

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from lightning_finetune import console
 from lightning_finetune.callbacks.gradient_collector import GradientCollector
 from lightning_finetune.console import progress_bar, say
-from lightning_finetune.data.plan import TrainingPlan
+from lightning_finetune.data.batches import TrainingPlan
 from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.report.figures import scores_line
 from lightning_finetune.run.machine import ranks

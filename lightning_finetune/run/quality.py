@@ -12,11 +12,12 @@ from lightning_finetune.data.baselines import Baseline
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import FineTuneWarning
 from lightning_finetune.models.frozen import frozen_encoder_baseline
-from lightning_finetune.report.figures import baseline_title, figure
+from lightning_finetune.report.figures import baseline_title
 from lightning_finetune.run.heads import untouched_baseline
 from lightning_finetune.run.training import Training
 from lightning_finetune.tasks.base import are_finite
 from lightning_finetune.tasks.scores import Scores
+from lightning_finetune.wording import figure
 
 Maker = tuple[str, Callable[[], Baseline]]
 _TRAIN_MORE = "Train longer (trainer.max_epochs), add rows, or try another optimizer.lr."

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from lightning_finetune.data.task import TaskData
+from lightning_finetune.markup import thinned
 from lightning_finetune.own_files import write_text
-from lightning_finetune.report.markup import thinned
 from lightning_finetune.run.formats.folder import earlier_exports
 from lightning_finetune.run.formats.traced import RunExport
 from lightning_finetune.run.output import OutputFolder

@@ -11,7 +11,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
-from lightning_finetune.data.encoders.base import Batch
+from lightning_finetune.data.encoder import Batch
 from lightning_finetune.data.task import Target, TaskData
 from lightning_finetune.models.lineage import TRAINED_ROWS_KEY, for_a_checkpoint
 from lightning_finetune.models.saved import BLUEPRINT_KEY, blueprint_of

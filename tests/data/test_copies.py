@@ -4,7 +4,7 @@ import struct
 import numpy as np
 import pytest
 
-from lightning_finetune.data.copies import exact_text_hashes, repeat_by_chance, table_hash, text_hashes
+from lightning_finetune.data.duplicates import exact_text_hashes, repeat_by_chance, table_hash, text_hashes
 
 
 def digest(content):

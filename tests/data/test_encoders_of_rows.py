@@ -8,10 +8,10 @@ import pytest
 import tokenizers
 from tokenizers import processors
 
-from lightning_finetune.data.encoders import PairEncoder, TableEncoder, TextEncoder, WordsEncoder
-from lightning_finetune.data.encoders.features import Features
-from lightning_finetune.data.encoders.tokens import TextTokenizer
-from lightning_finetune.data.tokenizers import find_tokenizer
+from lightning_finetune.data.table.encoder import Features, TableEncoder
+from lightning_finetune.data.text.encoder import PairEncoder, TextEncoder, TextTokenizer
+from lightning_finetune.data.text.tokenizers import find_tokenizer
+from lightning_finetune.data.text.words import WordsEncoder
 from lightning_finetune.old_runs import OldRun, loading
 
 WORDS = ["!", "[UNK]", "[CLS]", "[SEP]", *"abcdefgh"]

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 from lightning_finetune import DataError, old_runs
-from lightning_finetune.data.encoders import TextEncoder
 from lightning_finetune.data.table import TableData
 from lightning_finetune.data.text import TextData
-from lightning_finetune.prediction.labelled import LabelledFile, read_labelled
+from lightning_finetune.data.text.encoder import TextEncoder
+from lightning_finetune.prediction.scored_file import LabelledFile, read_labelled
 from lightning_finetune.tasks.labels import LabelColumn
 from tests import tiny
 

@@ -13,10 +13,11 @@ import pytest
 
 from lightning_finetune import DataError, Predictor
 from lightning_finetune.data import read_labelled_text
-from lightning_finetune.data.encoders import TableEncoder, WordsEncoder
+from lightning_finetune.data.layouts import Layout
 from lightning_finetune.data.table import TableData
-from lightning_finetune.data.text_files import TextReader
-from lightning_finetune.reading.layouts import Layout
+from lightning_finetune.data.table.encoder import TableEncoder
+from lightning_finetune.data.text.files import TextReader
+from lightning_finetune.data.text.words import WordsEncoder
 from lightning_finetune.reading.opening import open_table
 from tests.reading.files import as_csv, reviews, save
 

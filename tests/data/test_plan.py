@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_finetune.data.plan import TrainingPlan
+from lightning_finetune.data.batches import TrainingPlan
 
 small = st.integers(1, 5)
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from lightning_finetune import ConfigError, DataError
-from lightning_finetune.data.encoders.features import Features, category
 from lightning_finetune.data.table import TableData
+from lightning_finetune.data.table.encoder import Features, category
 from tests import tiny
 
 COLUMNS = {"label_column": "Stars", "sparse_columns": ["user"], "dense_columns": ["price"], "positive_from": 4}

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import tokenizers
 
-from lightning_finetune.data.encoders import WordsEncoder
-from lightning_finetune.data.encoders.tokens import TextTokenizer
-from lightning_finetune.data.encoders.word_patterns import cutter, find_pattern, spaced
+from lightning_finetune.data.text.encoder import TextTokenizer
+from lightning_finetune.data.text.word_patterns import cutter, find_pattern, spaced
+from lightning_finetune.data.text.words import WordsEncoder
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.model_folder import read_model_config
 from lightning_finetune.tasks import Tagging

@@ -12,7 +12,7 @@ from transformers.models.auto import modeling_auto
 
 from lightning_finetune import ConfigError
 from lightning_finetune.data.text import TextData
-from lightning_finetune.data.tokenizers import find_tokenizer
+from lightning_finetune.data.text.tokenizers import find_tokenizer
 from lightning_finetune.models.encoder import pretrained_classifier
 from lightning_finetune.models.heads import as_served
 from tests import tiny

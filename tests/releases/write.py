@@ -15,7 +15,8 @@ import torch
 import transformers
 
 from lightning_finetune import Predictor, load_torchscript, unpad
-from lightning_finetune.model_folder import checksum, formats_in
+from lightning_finetune.model_folder import formats_in
+from lightning_finetune.own_files import checksum
 from tests import tiny
 from tests.releases.jobs import JOBS, ROWS_OF_MODEL_FOLDER, answers_file, fit_with_the_callbacks
 from tests.tasks.files import WRITERS

@@ -1,6 +1,6 @@
 from html.parser import HTMLParser
 
-from lightning_finetune.report.markup import chart
+from lightning_finetune.markup import chart
 from tests import tiny
 
 

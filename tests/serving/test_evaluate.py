@@ -11,10 +11,10 @@ from lightning_finetune import ConfigError, DataError, FineTuneWarning, Predicto
 from lightning_finetune.commands import evaluate, predict
 from lightning_finetune.data.text import TextData
 from lightning_finetune.reading.spans import scheme_of, spans_of
-from lightning_finetune.report.probabilities import probability_sections
-from lightning_finetune.report.sections import Tested as Rows
 from lightning_finetune.tasks import Classification
 from lightning_finetune.tasks.resampling import intervals, is_surely_worse
+from lightning_finetune.tasks.sections import Tested as Rows
+from lightning_finetune.tasks.sections import probability_sections
 from tests import tiny
 
 RELEASE = Path(__file__).parents[1] / "releases" / "004faee"

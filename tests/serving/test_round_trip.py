@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from lightning_finetune import ConfigError, Predictor, load_model
-from lightning_finetune.data.encoders import TextEncoder
+from lightning_finetune.data.text.encoder import TextEncoder
 from lightning_finetune.run.formats import huggingface, pipeline_worker
 from tests import tiny
 from tests.run.runs import TRAIN

@@ -11,9 +11,9 @@ from sklearn.linear_model import LogisticRegression
 from transformers import AutoModel, AutoTokenizer
 
 from lightning_finetune import FineTuneWarning
-from lightning_finetune.data.encoders.tokens import TextTokenizer
 from lightning_finetune.data.text import TextData
-from lightning_finetune.data.tokenizers import warn_of_foreign_texts
+from lightning_finetune.data.text.encoder import TextTokenizer
+from lightning_finetune.data.text.tokenizers import warn_of_foreign_texts
 from lightning_finetune.models.encoder import pretrained_classifier
 from lightning_finetune.models.frozen import frozen_encoder_baseline
 from tests import tiny

@@ -12,11 +12,11 @@ from sklearn import metrics
 from lightning_finetune.reading.lists import items_of
 from lightning_finetune.reading.spans import Span, bio_tags, scheme_of, spans_of
 from lightning_finetune.report.multi_label import multi_label_sections
-from lightning_finetune.report.probabilities import probability_sections
-from lightning_finetune.report.sections import Tested as Rows
 from lightning_finetune.tasks import Classification, MultiLabel, Tagging
 from lightning_finetune.tasks.base import ragged
 from lightning_finetune.tasks.multi_label import UNJUDGED
+from lightning_finetune.tasks.sections import Tested as Rows
+from lightning_finetune.tasks.sections import probability_sections
 from lightning_finetune.tasks.tagging import IGNORED
 
 TAGGING = Tagging(["O", "B-a", "I-a", "B-b", "I-b"])

@@ -15,22 +15,21 @@ import numpy as np
 import torch
 from torch import nn
 
-from lightning_finetune.data.encoders import Encoder, WordsEncoder
-from lightning_finetune.data.encoders.text import SEPARATOR
-from lightning_finetune.data.encoders.tokens import truncated
+from lightning_finetune.data.encoder import Encoder
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.data.text import TextData
+from lightning_finetune.data.text.encoder import SEPARATOR, truncated
+from lightning_finetune.data.text.words import WordsEncoder
 from lightning_finetune.errors import ConfigError, ExportError
 from lightning_finetune.export.model.reference import TOLERANCE
 from lightning_finetune.model_folder import FILE_OF_FORMAT, files_in
+from lightning_finetune.models.classifiers import NativeClassifier, problem_type
 from lightning_finetune.models.lineage import FINE_TUNED_KEY
-from lightning_finetune.models.native import NativeClassifier, problem_type
 from lightning_finetune.models.padding import leaks_unless_sealed, reads_last_column
 from lightning_finetune.models.saved import open_run
-from lightning_finetune.models.starts import Layer
+from lightning_finetune.models.starting_points import Layer
 from lightning_finetune.own_files import STAGING_PREFIX, atomic_path, remove
-from lightning_finetune.report.card_code import FOLDER, card_code
-from lightning_finetune.report.model_card import model_card
+from lightning_finetune.report.model_card import FOLDER, card_code, model_card
 from lightning_finetune.run.formats import pipeline_worker
 from lightning_finetune.run.output import OutputFolder
 from lightning_finetune.tasks import MultiLabel, Tagging, Task

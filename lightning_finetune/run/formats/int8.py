@@ -12,9 +12,9 @@ from lightning_finetune.export.routes.int8 import write_int8
 from lightning_finetune.model_folder import FILE_OF_FORMAT
 from lightning_finetune.own_files import atomic_path, stamp
 from lightning_finetune.prediction.runtime import Forward, open_file
-from lightning_finetune.report.figures import figure
 from lightning_finetune.run.formats.traced import check_inputs
 from lightning_finetune.tasks.resampling import is_surely_worse
+from lightning_finetune.wording import figure
 
 # For a number, this counts in standard deviations of the labels.
 _POINT = 0.01

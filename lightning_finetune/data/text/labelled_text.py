@@ -5,17 +5,17 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lightning_finetune.data.collecting import DroppedRow, read_and_settle
-from lightning_finetune.data.label_cells import LabelCells, find_flags
+from lightning_finetune.data.labelled_rows import DroppedRow, read_and_settle
 from lightning_finetune.data.strings import Labels, Strings
-from lightning_finetune.data.text_columns import TextColumns, require_different, require_two_columns
-from lightning_finetune.data.text_files import TextFile, TextReader, warn_of_text_left_out
+from lightning_finetune.data.text.columns import TextColumns, require_different, require_two_columns
+from lightning_finetune.data.text.files import TextFile, TextReader, warn_of_text_left_out
 from lightning_finetune.errors import FineTuneWarning
 from lightning_finetune.reading.columns import find_column, find_label_column, find_text_column
 from lightning_finetune.reading.rows import Table
 from lightning_finetune.reading.sentences import as_sentences
 from lightning_finetune.tasks import Classification, Task
 from lightning_finetune.tasks.detection import examine
+from lightning_finetune.tasks.label_cells import LabelCells, find_flags
 from lightning_finetune.tasks.labels import LabelStyle
 from lightning_finetune.wording import listing
 

@@ -1,4 +1,4 @@
-"""An encoder under the head that transformers gives its architecture, so that `pipeline` can load the result."""
+"""An encoder under a head: a linear one on the mean of its token vectors, or the one that transformers gives it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,8 +8,50 @@ from torch import nn
 
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.models.padding import padded_on_the_left, reads_last_column
-from lightning_finetune.models.pooling import real_tokens
 from lightning_finetune.tasks import Classification, MultiLabel, Regression, Task
+
+HEAD_DROPOUT = 0.1
+
+
+def mean_of_tokens(hidden: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+    """The mean over real tokens. It learns faster than the first token's vector, and padding has no say in it."""
+    mask = attention_mask.unsqueeze(-1).to(hidden.dtype)
+    return (hidden * mask).sum(dim=1) / mask.sum(dim=1).clamp(min=1)
+
+
+def real_tokens(hidden: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+    """Zeros at the padding, so that the outputs there are the same however the encoder treats it."""
+    return hidden * attention_mask.unsqueeze(-1).to(hidden.dtype)
+
+
+class TextClassifier(nn.Module):
+    """An encoder, and a linear head on the mean of its token vectors or, with `per_token`, on each of them."""
+
+    def __init__(self, encoder: Any, vector_size: int, classes: int, dropout: float, per_token: bool = False) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.dropout = nn.Dropout(dropout)
+        self.head = nn.Linear(vector_size, classes)
+        self.per_token = per_token
+
+    def vectors(
+        self, input_ids: torch.Tensor, attention_mask: torch.Tensor, token_type_ids: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """What the head gets."""
+        segments = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
+        hidden = self.encoder(input_ids=input_ids, attention_mask=attention_mask, **segments).last_hidden_state
+        return real_tokens(hidden, attention_mask) if self.per_token else mean_of_tokens(hidden, attention_mask)
+
+    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+        return self.head(self.dropout(self.vectors(input_ids, attention_mask)))
+
+
+class PairClassifier(TextClassifier):
+    def forward(  # type: ignore[override]
+        self, input_ids: torch.Tensor, attention_mask: torch.Tensor, token_type_ids: torch.Tensor
+    ) -> torch.Tensor:
+        return self.head(self.dropout(self.vectors(input_ids, attention_mask, token_type_ids)))
+
 
 _PROBLEM_OF_TASK: Mapping[type[Task], str] = {
     Classification: "single_label_classification",

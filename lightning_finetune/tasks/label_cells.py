@@ -5,10 +5,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
 
-from lightning_finetune.data.encoders.features import number
 from lightning_finetune.errors import ConfigError, DataError
 from lightning_finetune.old_runs import old_run
-from lightning_finetune.reading.cells import is_missing, normalize_label
+from lightning_finetune.reading.cells import is_missing, normalize_label, plain_number
 from lightning_finetune.reading.columns import profile
 from lightning_finetune.reading.rows import Row, Table
 from lightning_finetune.tasks import Classification, MultiLabel, Task
@@ -105,7 +104,7 @@ class Threshold(LabelCells):
         return str(int(self._number(cell) >= self.positive_from))
 
     def _number(self, cell: str) -> float:
-        return number(normalize_label(cell), self.name)
+        return plain_number(normalize_label(cell), self.name)
 
 
 @dataclass

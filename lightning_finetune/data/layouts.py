@@ -4,9 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from lightning_finetune.data.text.columns import find_pair
 from lightning_finetune.errors import ConfigError, DataError
 from lightning_finetune.reading.columns import find_columns, find_text_column, has_columns, profile
-from lightning_finetune.reading.pairs import find_pair
 from lightning_finetune.reading.rows import Table
 from lightning_finetune.reading.sentences import find_words_column
 from lightning_finetune.wording import listing

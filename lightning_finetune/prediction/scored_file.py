@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from lightning_finetune.data.collecting import DroppedRow, LabelledRows, read_and_settle
-from lightning_finetune.data.copies import table_hash, text_hashes
-from lightning_finetune.data.encoders import TableEncoder, TextEncoder
-from lightning_finetune.data.encoders.features import category, locate
-from lightning_finetune.data.label_cells import Flags, LabelCells, OneHot, Threshold, find_flags, label_cells
-from lightning_finetune.data.text_columns import TextColumns, find_text_columns
-from lightning_finetune.data.text_files import TextFile, TextReader
+from lightning_finetune.data.duplicates import table_hash, text_hashes
+from lightning_finetune.data.labelled_rows import DroppedRow, LabelledRows, read_and_settle
+from lightning_finetune.data.table.encoder import TableEncoder, category, locate
+from lightning_finetune.data.text.columns import TextColumns, find_text_columns
+from lightning_finetune.data.text.encoder import TextEncoder
+from lightning_finetune.data.text.files import TextFile, TextReader
 from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
 from lightning_finetune.prediction.served import ServedModel
 from lightning_finetune.reading.columns import Columns, as_list, find_label_column, has_columns
 from lightning_finetune.reading.opening import open_table
 from lightning_finetune.reading.rows import Table
 from lightning_finetune.tasks import Task
+from lightning_finetune.tasks.label_cells import Flags, LabelCells, OneHot, Threshold, find_flags, label_cells
 from lightning_finetune.tasks.labels import LabelStyle
 from lightning_finetune.wording import listing
 

@@ -6,24 +6,24 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from lightning_finetune.data.collecting import LabelledRows
-from lightning_finetune.data.encoders import PairEncoder, TextEncoder, WordsEncoder
-from lightning_finetune.data.label_cells import LabelCells
+from lightning_finetune.data.labelled_rows import LabelledRows
+from lightning_finetune.data.layouts import Layout
 from lightning_finetune.data.strings import Strings
-from lightning_finetune.data.text_columns import TextColumns, find_text_columns
+from lightning_finetune.data.text.columns import TextColumns, find_text_columns, other_text_columns
+from lightning_finetune.data.text.encoder import PairEncoder, TextEncoder
+from lightning_finetune.data.text.words import WordsEncoder
 from lightning_finetune.data.times import TimeColumns
 from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
 from lightning_finetune.old_runs import old_run
 from lightning_finetune.reading.cells import is_number
 from lightning_finetune.reading.columns import Columns, as_list, find_columns
 from lightning_finetune.reading.formats.grids import is_sentence
-from lightning_finetune.reading.layouts import Layout
 from lightning_finetune.reading.names import is_usual_class
 from lightning_finetune.reading.opening import open_table
-from lightning_finetune.reading.pairs import other_text_columns
 from lightning_finetune.reading.rows import Table
 from lightning_finetune.reading.sentences import as_sentences, listed_words
 from lightning_finetune.tasks import Classification, Task
+from lightning_finetune.tasks.label_cells import LabelCells
 from lightning_finetune.tasks.labels import LabelStyle
 from lightning_finetune.tasks.tagging import tags_in
 from lightning_finetune.wording import listing

@@ -11,15 +11,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_finetune.data.encoders.base import Batch
-from lightning_finetune.data.encoders.text import COLUMN_OPTION, SEPARATOR, TextEncoder
-from lightning_finetune.data.encoders.tokens import TextTokenizer, TokenRows, Tokens, in_chunks, truncated
-from lightning_finetune.data.encoders.word_patterns import UNSPACED, Cutter, cutter, spaced
+from lightning_finetune.data.encoder import Batch
+from lightning_finetune.data.layouts import Layout
 from lightning_finetune.data.strings import Strings
+from lightning_finetune.data.text.encoder import (
+    COLUMN_OPTION,
+    SEPARATOR,
+    TextEncoder,
+    TextTokenizer,
+    TokenRows,
+    Tokens,
+    in_chunks,
+    truncated,
+)
+from lightning_finetune.data.text.word_patterns import UNSPACED, Cutter, cutter, spaced
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.model_folder import COPY_AGAIN
 from lightning_finetune.reading.cells import to_cell
-from lightning_finetune.reading.layouts import Layout
 from lightning_finetune.reading.rows import Table
 from lightning_finetune.reading.sentences import as_sentences, as_untagged_sentences, listed_words
 from lightning_finetune.tasks import Task

@@ -3,12 +3,8 @@
 import html
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from importlib.resources import files
-from pathlib import Path
 
 import numpy as np
-
-from lightning_finetune.own_files import write_text
 
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _EDGE = 460, 220, 48, 36, 10
 _MOST_POINTS = 200
@@ -25,24 +21,6 @@ def tag(name: str, *children: object, **attributes: object) -> Markup:
     pairs = "".join(f' {key.rstrip("_").replace("_", "-")}="{html.escape(str(v))}"' for key, v in attributes.items())
     inside = "".join(child if isinstance(child, Markup) else html.escape(str(child)) for child in children)
     return Markup(f"<{name}{pairs}>{inside}</{name}>")
-
-
-def write_page(path: Path, title: str, sections: Mapping[str, Sequence[Markup]]) -> None:
-    """One file, with no script and nothing to fetch. A section with no parts is left out."""
-    head = Markup(
-        '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
-        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
-    )
-    style = Markup((files(__package__) / "page.css").read_text(encoding="utf-8"))
-    body = (tag("section", tag("h2", heading), *parts) for heading, parts in sections.items() if parts)
-    page = tag(
-        "html",
-        tag("head", head, tag("title", title), tag("style", style)),
-        tag("body", tag("h1", title), *body),
-        lang="en",
-    )
-    # A file's name can hold bytes that are no text.
-    write_text(path, f"<!doctype html>\n{page}\n".encode(errors="replace").decode())
 
 
 def table(header: Sequence[object], rows: Iterable[Sequence[object]], *, text_columns: int = 1) -> Markup:

@@ -8,11 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from lightning_finetune.data.hub import from_config, load_pretrained
+from lightning_finetune.data.text.hub import from_config, load_pretrained
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.model_folder import FILE_OF_FORMAT, is_model_folder
-from lightning_finetune.models.mean import TextClassifier
-from lightning_finetune.models.native import NativeClassifier, has_sequence_head, has_token_head, problem_type
+from lightning_finetune.models.classifiers import (
+    NativeClassifier,
+    TextClassifier,
+    has_sequence_head,
+    has_token_head,
+    problem_type,
+)
 from lightning_finetune.models.saved import find_run, open_run
 from lightning_finetune.reading.cells import normalize_label
 from lightning_finetune.tasks import Task

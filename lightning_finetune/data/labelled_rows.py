@@ -10,7 +10,6 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from lightning_finetune.data.label_cells import LabelCells
 from lightning_finetune.data.strings import Labels
 from lightning_finetune.data.times import TimeColumns
 from lightning_finetune.errors import DataError
@@ -19,6 +18,7 @@ from lightning_finetune.reading.rows import Row
 from lightning_finetune.tasks import Classification, Task
 from lightning_finetune.tasks.base import Objection
 from lightning_finetune.tasks.detection import find_task
+from lightning_finetune.tasks.label_cells import LabelCells
 from lightning_finetune.tasks.labels import NO, LabelColumn, LabelStyle, unlabelled_marks
 
 AnyFile = TypeVar("AnyFile", bound="LabelledRows")

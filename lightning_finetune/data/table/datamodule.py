@@ -12,24 +12,24 @@ import numpy as np
 import torch
 
 from lightning_finetune.data import baselines
-from lightning_finetune.data.collecting import LabelledRows, read_and_settle
-from lightning_finetune.data.copies import repeat_by_chance, table_hash
-from lightning_finetune.data.encoders import features as encoding_rules
-from lightning_finetune.data.encoders.features import Features
-from lightning_finetune.data.encoders.table import TableEncoder, TableRows, typed
-from lightning_finetune.data.label_cells import Threshold, label_cells
+from lightning_finetune.data.duplicates import repeat_by_chance, table_hash
+from lightning_finetune.data.labelled_rows import LabelledRows, read_and_settle
+from lightning_finetune.data.layouts import Layout
 from lightning_finetune.data.samples import sample_columns
 from lightning_finetune.data.strings import Labels
+from lightning_finetune.data.table import encoder as encoding_rules
+from lightning_finetune.data.table.encoder import Features, TableEncoder, TableRows, typed
 from lightning_finetune.data.task import Source, TaskData, given_paths
 from lightning_finetune.data.times import TimeColumns
 from lightning_finetune.errors import ConfigError, DataError
 from lightning_finetune.old_runs import old_run
+from lightning_finetune.reading.cells import plain_number
 from lightning_finetune.reading.columns import Columns, as_list
-from lightning_finetune.reading.layouts import Layout
 from lightning_finetune.reading.opening import open_table
 from lightning_finetune.reading.rows import SAMPLE_ROWS, Row, Table
 from lightning_finetune.tasks import Classification, Regression, Task
 from lightning_finetune.tasks.detection import find_task
+from lightning_finetune.tasks.label_cells import Threshold, label_cells
 from lightning_finetune.tasks.labels import LabelColumn, LabelStyle
 from lightning_finetune.wording import listing
 
@@ -204,7 +204,7 @@ class TableData(TaskData):
         dense = list(zip(places[first_dense:], self._dense_columns, strict=True))
 
         def parse(values: list[str]) -> tuple[list[str], list[float]]:
-            return values, [encoding_rules.number(values[place], column) for place, column in dense]
+            return values, [plain_number(values[place], column) for place, column in dense]
 
         def keep(row: tuple[list[str], list[float]]) -> None:
             categories = [encoding_rules.category(row[0][at]) for at in places[first_sparse:first_dense]]

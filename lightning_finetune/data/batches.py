@@ -1,8 +1,15 @@
-"""Which rows make up each batch. The answer depends on the seed and the position, never on the number of devices."""
+"""Which rows make up each batch, and the loaders that hand them to Lightning.
 
+A batch depends on the seed and the position, never on the number of devices. It is a slice of flat arrays, which needs
+no worker processes.
+"""
+
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+from lightning.pytorch import Trainer
 
 # Rows are sorted by length within this many steps: enough to cut most padding, and the order stays random.
 _STEPS_PER_WINDOW = 50
@@ -67,3 +74,52 @@ def _grouped_by_length(
     window = np.arange(in_whole_steps) // (step_size * _STEPS_PER_WINDOW)
     steps = whole[np.lexsort((lengths[whole], window))].reshape(-1, step_size)
     return np.concatenate([random.permutation(steps).ravel(), rest])
+
+
+def batches_begun(trainer: Trainer) -> int:
+    """How many batches of this epoch Lightning has begun. No public property has it right after a resume."""
+    return trainer.fit_loop.epoch_loop.batch_progress.current.ready
+
+
+@dataclass
+class TrainingLoader:
+    """Asks the Trainer where it stands before each batch, so a resumed run goes on with the right rows."""
+
+    plan: TrainingPlan
+    make_batch: Callable[[Share], Any]
+    trainer: Trainer
+
+    def __len__(self) -> int:
+        return len(self.plan)
+
+    def __iter__(self) -> Iterator[Any]:
+        trainer = self.trainer
+        while (index := batches_begun(trainer)) < len(self.plan):
+            yield self.make_batch(
+                self.plan.share(trainer.current_epoch, index, trainer.global_rank, trainer.world_size)
+            )
+
+    # Lightning takes these two as the sign that a loader can resume within an epoch.
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+@dataclass
+class EvaluationLoader:
+    """Every row once over all processes. DistributedSampler would repeat some to even out the shares."""
+
+    rows: np.ndarray
+    batch_size: int
+    make_batch: Callable[[Share], Any]
+    trainer: Trainer
+
+    def __len__(self) -> int:
+        return -(-len(self.rows) // self.batch_size)
+
+    def __iter__(self) -> Iterator[Any]:
+        for start in range(0, len(self.rows), self.batch_size):
+            rows = self.rows[start : start + self.batch_size]
+            yield self.make_batch(share_of(rows, np.ones(len(rows)), self.trainer.global_rank, self.trainer.world_size))

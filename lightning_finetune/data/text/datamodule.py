@@ -11,16 +11,17 @@ import numpy as np
 import torch
 
 from lightning_finetune.data import baselines
-from lightning_finetune.data.collecting import read_and_settle
-from lightning_finetune.data.copies import exact_text_hashes, text_hashes
-from lightning_finetune.data.encoders import TextEncoder, WordsEncoder
-from lightning_finetune.data.encoders.word_patterns import cutter, find_pattern, spaced
-from lightning_finetune.data.loaders import EvaluationLoader
+from lightning_finetune.data.batches import EvaluationLoader
+from lightning_finetune.data.duplicates import exact_text_hashes, text_hashes
+from lightning_finetune.data.labelled_rows import read_and_settle
 from lightning_finetune.data.samples import sample_columns
 from lightning_finetune.data.strings import Strings
 from lightning_finetune.data.task import Source, TaskData, given_paths
-from lightning_finetune.data.text_files import TextFile, TextReader, warn_of_text_left_out
-from lightning_finetune.data.tokenizers import find_tokenizer, warn_of_foreign_texts, word_tokenizer
+from lightning_finetune.data.text.encoder import TextEncoder
+from lightning_finetune.data.text.files import TextFile, TextReader, warn_of_text_left_out
+from lightning_finetune.data.text.tokenizers import find_tokenizer, warn_of_foreign_texts, word_tokenizer
+from lightning_finetune.data.text.word_patterns import cutter, find_pattern, spaced
+from lightning_finetune.data.text.words import WordsEncoder
 from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.old_runs import old_run
 from lightning_finetune.reading.columns import Columns

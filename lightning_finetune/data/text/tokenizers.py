@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from lightning_finetune.data.copies import text_hashes
-from lightning_finetune.data.encoders.tokens import TextTokenizer, load_backend
-from lightning_finetune.data.hub import load_pretrained, suggest_encoders, usable_positions
+from lightning_finetune.data.duplicates import text_hashes
+from lightning_finetune.data.text.encoder import TextTokenizer, load_backend
+from lightning_finetune.data.text.hub import load_pretrained, suggest_encoders, usable_positions
 from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.extras import import_extra
 from lightning_finetune.model_folder import is_model_folder, read_model_config
