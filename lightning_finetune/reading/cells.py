@@ -74,8 +74,6 @@ def to_cell(value: Any) -> str:
         return ""
     if isinstance(value, bool):
         return "true" if value else "false"
-    if isinstance(value, float):
-        return str(value)
     if isinstance(value, list | tuple | dict):
         return to_cell(json.dumps(value, ensure_ascii=False, default=to_cell, skipkeys=True))
     if isinstance(value, bytes):

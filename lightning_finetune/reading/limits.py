@@ -9,7 +9,7 @@ MAX_ROW_CHARACTERS = 10_000_000
 MAX_COLUMNS = 20_000
 MAX_NESTING = 50
 # JSON that is laid out by column cannot be streamed.
-MAX_JSON_VALUE_CHARACTERS = 100_000_000
+MAX_JSON_TABLE_CHARACTERS = 100_000_000
 # Reviews unpack to 3 to 10 times their size. The allowance is for small files that repeat themselves.
 MAX_EXPANSION = 200
 EXPANSION_ALLOWANCE_BYTES = 64_000_000
@@ -32,12 +32,10 @@ def row_too_long(path: Path, line: int) -> DataError:
     )
 
 
-def json_value_too_long(path: Path, line: int, limit: int) -> DataError:
-    if limit == MAX_ROW_CHARACTERS:
-        return row_too_long(path, line)
+def json_table_too_long(path: Path, line: int) -> DataError:
     return DataError(
-        f"{path}, line {line}: a JSON value is longer than the limit of {limit:,} characters.\n"
-        "Save the table as JSON Lines, or as an array of records."
+        f"{path}, line {line}: a table in one JSON object is longer than the limit of {MAX_JSON_TABLE_CHARACTERS:,} "
+        "characters.\nSave it as JSON Lines, or as an array of records."
     )
 
 

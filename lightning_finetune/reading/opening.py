@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 from lightning_finetune.errors import DataError
 from lightning_finetune.own_files import user_path
-from lightning_finetune.reading.decoding import FileText, unicode_encoding
+from lightning_finetune.reading.decoding import FileText
 from lightning_finetune.reading.formats.conll import read_conll
 from lightning_finetune.reading.formats.delimited import read_delimited
 from lightning_finetune.reading.formats.fasttext import read_fasttext
@@ -46,9 +46,8 @@ def open_table(
 
             table = read_parquet(source)
         else:
-            _check_is_text(source, encoding)
-            text = FileText(source, encoding)
-            table = _read_text(text, search_keys_in)
+            _check_is_text(source)
+            table = _read_text(FileText(source, encoding), search_keys_in)
         cleanup.callback(table.close)
         yield table
 
@@ -59,11 +58,7 @@ def _read_text(text: FileText, search_keys_in: int | None) -> Table:
     return read_fasttext(text) or read_conll(text) or read_delimited(text)
 
 
-def _check_is_text(source: FileBytes, encoding: str | None) -> None:
+def _check_is_text(source: FileBytes) -> None:
     for magic, description in _NOT_TABLES.items():
         if re.match(magic, source.head):
             raise DataError(f"{source.path} is {description}")
-    start = source.head[:4096]
-    controls = len(re.findall(rb"[\x01-\x08\x0e-\x19]", start))
-    if not (encoding or unicode_encoding(start)) and (controls > max(len(start) / 50, 2) or start.startswith(b"\0")):
-        raise DataError(f"{source.path} is a binary file, and not a table. {_ADVICE}")

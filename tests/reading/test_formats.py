@@ -148,6 +148,7 @@ def test_typed_parquet_columns(tmp_path):
 @pytest.mark.parametrize(("kind", "package"), [("parquet", "pyarrow"), ("xlsx", "openpyxl")])
 def test_a_missing_extra_gives_the_install_command(tmp_path, monkeypatch, kind, package):
     monkeypatch.setitem(sys.modules, package, None)
+    monkeypatch.delitem(sys.modules, "lightning_finetune.reading.formats.parquet", raising=False)
     with pytest.raises(ConfigError, match=f"pip install {package}"):
         read(save(tmp_path, CONTENTS[kind]))
 

@@ -1,13 +1,10 @@
 import json
-import random
 
 import pytest
 
 from lightning_finetune import DataError
 from lightning_finetune.data import read_labelled_text
-from lightning_finetune.reading import unpacking
-from lightning_finetune.reading.formats import json_documents as json_scanner
-from lightning_finetune.reading.formats.json_documents import ValueEnd
+from lightning_finetune.reading import limits, unpacking
 from tests.reading.files import as_json_lines, as_records, read, read_grid, reviews, save
 
 ROWS = reviews(texts={3: 'Odd "},{" and\u2028more\nlines', 5: "null"})
@@ -48,7 +45,7 @@ def test_content_counts_and_not_the_name(tmp_path, layout):
 
 def test_an_array_is_streamed_and_its_lines_are_counted(tmp_path, monkeypatch):
     monkeypatch.setattr(unpacking, "CHUNK_BYTES", 53)
-    monkeypatch.setattr(json_scanner, "_LOOK_AHEAD", 30)
+    monkeypatch.setattr(limits, "MAX_ROW_CHARACTERS", 600)
     rows = reviews(300, texts={7: "long " * 99 + "text", 250: ""})
     path = save(tmp_path, json.dumps(as_records(rows), indent=1), "reviews.json")
     assert read(path) == (rows[:250] + rows[251:], [2 + 4 * 250])
@@ -89,20 +86,11 @@ def test_columns_with_gaps_keep_their_order(tmp_path):
     assert read_grid(path) == (["a", "b", "c"], [["1", "", "4"], ["2", "3", ""], ["", "", "5"]])
 
 
-def test_the_end_of_a_value_is_found_where_the_json_module_finds_it():
-    rng = random.Random(0)
-
-    def draw(depth):
-        if depth == 0 or rng.random() < 0.3:
-            return "".join(rng.choices('a"\\[]{}é', k=rng.randrange(6)))
-        items = [draw(depth - 1) for _ in range(rng.randrange(4))]
-        return rng.choice([items, {draw(0): item for item in items}])
-
-    for _ in range(300):
-        value = json.dumps(draw(3), ensure_ascii=False).encode()
-        content, size, end = value + b', "next": [1]}', rng.randint(1, 9), ValueEnd()
-        start = next(at for at in range(0, len(content), size) if end.is_in(content[at : at + size]))
-        assert start < len(value) <= start + size
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts_that_are_longer_than_the_limit_on_a_record(tmp_path, monkeypatch, layout):
+    monkeypatch.setattr(limits, "MAX_ROW_CHARACTERS", 200)
+    monkeypatch.setattr(unpacking, "CHUNK_BYTES", 997)
+    assert read(save(tmp_path, LAYOUTS[layout], "reviews.json")) == (ROWS, [])
 
 
 def test_a_list_of_texts(tmp_path):
@@ -121,11 +109,14 @@ def test_half_an_emoji_is_replaced(tmp_path):
         (LAYOUTS["indented array"][:-1], "line 162: not valid JSON.*cut short"),
         (LAYOUTS["indented array"].replace('"label"', "label", 1), "line 4: not valid JSON"),
         (json.dumps({"train": RECORDS, "test": RECORDS}), "'train' and 'test'"),
-        ('{"r1": {"text": "Good", "label": 1},\n"r1": {"text": "Bad", "label": 0}}', "line 2: the key 'r1' is there"),
+        (
+            '{"r1": {"text": "Good", "label": 1},\n"r1": {"text": "Bad", "label": 0}}',
+            "line 2: an object has two .* 'r1'",
+        ),
         (json.dumps({"data": {"reviews": RECORDS}}), "Save the records in 'reviews' as one JSON array"),
-        ('{"text": {"0": "Good", "0": "Bad"}, "label": {"0": 1}}', "the key '0' is there twice"),
-        ('{"columns": ["text", "text"], "data": [["Good", "Bad"]]}', "the key 'text' is there twice"),
-        ('{"text": "Good", "text": "Bad", "label": 1}', "the key 'text' is there twice"),
+        ('{"text": {"0": "Good", "0": "Bad"}, "label": {"0": 1}}', "two different values for the key '0'"),
+        ('{"columns": ["text", "text"], "data": [["Good", "Bad"]]}', "an object has two .* 'text'"),
+        ('{"text": "Good", "text": "Bad", "label": 1}', "an object has two .* 'text'"),
         ('{"text": "Good", "text": "Bad", "label": 1}\n' * 3, "line 1 has two different values for the key 'text'"),
         ("[]", "no records"),
         ("{}", "no records"),

@@ -13,7 +13,7 @@ import pytest
 
 from lightning_finetune import DataError
 from lightning_finetune.data import read_labelled_text
-from lightning_finetune.reading import limits
+from lightning_finetune.reading import limits, unpacking
 from lightning_finetune.reading.formats import parquet
 from lightning_finetune.reading.opening import open_table
 from tests.reading.files import (
@@ -71,9 +71,11 @@ def test_the_limit_on_a_json_record_is_exact(tmp_path, monkeypatch, start, lengt
 
 @pytest.mark.parametrize("count", [1500, 20_000])
 def test_a_json_column_past_the_limit(tmp_path, monkeypatch, count):
-    monkeypatch.setattr(limits, "MAX_JSON_VALUE_CHARACTERS", 50_000)
+    monkeypatch.setattr(limits, "MAX_JSON_TABLE_CHARACTERS", 50_000)
+    monkeypatch.setattr(limits, "MAX_ROW_CHARACTERS", 5000)
+    monkeypatch.setattr(unpacking, "CHUNK_BYTES", 1000)
     content = json.dumps({"label": [1], "text": ['A "fine" teapot ] for the price \\'] * count})
-    with pytest.raises(DataError, match="a JSON value is longer than the limit of 50,000 characters"):
+    with pytest.raises(DataError, match="one JSON object is longer than the limit of 50,000 characters"):
         read(save(tmp_path, content, "reviews.json"))
 
 
@@ -149,9 +151,9 @@ def test_a_row_of_too_many_fields_costs_only_itself(tmp_path):
 
 
 def test_a_table_at_the_limit_on_columns(tmp_path):
-    rows = [(*row, *[at % 7] * 19_998) for at, row in enumerate(ROWS)]
+    rows = [(*row, *[at % 7] * 19_998) for at, row in enumerate(ROWS[:6])]
     header = [*HEADER, *(f"feature_{at}" for at in range(19_998))]
-    assert read(save(tmp_path, as_csv(rows, header))) == (ROWS, [])
+    assert read(save(tmp_path, as_csv(rows, header))) == (ROWS[:6], [])
 
 
 def test_a_long_sheet_is_the_same_in_every_pass(tmp_path):

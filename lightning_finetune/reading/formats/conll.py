@@ -72,7 +72,7 @@ def _word_rows(text: FileText, separator: str | None, width: int, is_conll_u: bo
         fields = _fields(line, separator)
         if not line.strip() or fields[0] == "-DOCSTART-" or _is_comment(line, fields, separator == "\t", width):
             continue
-        problem = text.problem_in(line)
+        problem = None
         if len(fields) != width:
             problem = f"has {len(fields)} field{'s' * (len(fields) > 1)}, not {width}"
         if is_conll_u and _NO_WORD_OF_ITS_OWN.fullmatch(fields[0]):

@@ -217,9 +217,7 @@ def read_delimited(text: FileText) -> Table:
 
     def read_records() -> Iterator[Row]:
         source = text.lines() if dialect.separator != " " else (" ".join(line.split()) for line in text.lines())
-        for record in islice(Splitter(text.path, source, dialect), bool(declared), None):
-            problem = text.problem_in("".join(record.values)) if text.has_bad_bytes else None
-            yield record._replace(problem=problem) if problem else record
+        return islice(Splitter(text.path, source, dialect), bool(declared), None)
 
     return table_from_grid(
         text.path, read_records, expects_header=text.suffix in _CSV_SUFFIXES, separator=dialect.separator

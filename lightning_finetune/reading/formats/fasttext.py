@@ -26,6 +26,6 @@ def read_fasttext(text: FileText) -> Table | None:
             if line.strip() and (parts := _LINE.fullmatch(line.strip())):
                 labels = [label.removeprefix(_PREFIX) for label in parts[1].split()]
                 cell = json.dumps(labels, ensure_ascii=False) if len(labels) > 1 else "".join(labels)
-                yield Row(number, [parts[2], cell], text.problem_in(line))
+                yield Row(number, [parts[2], cell])
 
     return Table(text.path, ["text", "label"], read_rows)

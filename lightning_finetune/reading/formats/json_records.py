@@ -15,12 +15,11 @@ from lightning_finetune.reading.cells import tidy, to_cell
 from lightning_finetune.reading.decoding import FileText
 from lightning_finetune.reading.formats.grids import table_from_grid
 from lightning_finetune.reading.formats.json_documents import (
-    DECODER,
     FILLER,
-    LAX_DECODER,
     Document,
-    RepeatedKeyError,
+    RepeatedKey,
     Unreadable,
+    decode,
     object_of,
 )
 from lightning_finetune.reading.rows import Row, Table
@@ -54,7 +53,7 @@ def read_json(text: FileText, search_keys_in: int | None) -> Table:
                 for key, value in _flatten(text, line, record).items():
                     if key in column_of_key:
                         values[column_of_key[key]] = to_cell(value)
-                yield Row(line, values, text.problem_in("".join(values)) if text.has_bad_bytes else None)
+                yield Row(line, values)
             else:
                 yield Row(line, [""] * len(keys), _problem_of(record))
 
@@ -91,18 +90,11 @@ def _is_one_per_line(text: FileText) -> bool:
             len(start) > 100_000 and text.suffix in _SUFFIXES[1:] and start[0] == "{"
         )
     try:
-        is_whole = [_is_whole(line) for line in lines]
+        is_whole = [type(_parse_line(line)) is not Unreadable for line in lines]
     except RecursionError:
         return True
     opens_a_document = not is_whole[0] and (lines[0][0] == "[" or lines[0].rstrip().endswith(("{", "[", "},")))
     return not opens_a_document and 2 * sum(is_whole) >= len(lines)
-
-
-def _is_whole(line: str) -> bool:
-    try:
-        return not isinstance(_parse_line(line, LAX_DECODER), Unreadable)
-    except RepeatedKeyError:  # In a Python dict, which was parsed to its end.
-        return True
 
 
 def _line_records(text: FileText) -> Iterator[tuple[int, Any]]:
@@ -110,16 +102,14 @@ def _line_records(text: FileText) -> Iterator[tuple[int, Any]]:
         if line.startswith("{") or _without_filler(line):
             try:
                 yield number, _parse_line(line)
-            except RepeatedKeyError as error:
-                yield number, Unreadable(error)
             except RecursionError:
                 raise limits.nested_too_deeply(text.path, number) from None
 
 
-def _parse_line(line: str, decoder: json.JSONDecoder = DECODER) -> Any:
+def _parse_line(line: str) -> Any:
     line = line.strip("\ufeff\0 \t\r,")
     try:
-        return decoder.decode(line)
+        return _whole_value(line)
     except ValueError as error:
         reason = getattr(error, "msg", "A number has too many digits").removesuffix(" at")
     # The older Amazon review files hold Python dicts, and hand-written lines can end in ",}".
@@ -127,10 +117,19 @@ def _parse_line(line: str, decoder: json.JSONDecoder = DECODER) -> Any:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                return decoder.decode(re.sub(r",\s*\}$", "}", line)) if line[1:2] == '"' else _python_record(line)
+                return _whole_value(re.sub(r",\s*\}$", "}", line)) if line[1:2] == '"' else _python_record(line)
+        except RepeatedKey as repeat:
+            return repeat
         except (ValueError, SyntaxError, TypeError, MemoryError):
             pass
     return Unreadable(f"is not valid JSON ({reason})")
+
+
+def _whole_value(line: str) -> Any:
+    value, end = decode(line)
+    if end < len(line):
+        raise json.JSONDecodeError("Extra data", line, end)
+    return value
 
 
 def _python_record(line: str) -> Any:
@@ -152,7 +151,7 @@ def _rows_without_keys(text: FileText, records: Iterator[tuple[int, Any]]) -> It
         line = max(line_in_file, line + 1)  # Rows that share a line with the header must still come after it.
         _check_nesting(text, line, [record], 0)
         values = [to_cell(value) for value in (record if isinstance(record, list) else [record])]
-        yield Row(line, values, str(record) if isinstance(record, Unreadable) else text.problem_in("".join(values)))
+        yield Row(line, values, str(record) if isinstance(record, Unreadable) else None)
 
 
 def _flatten(text: FileText, line: int, record: dict[str, Any], depth: int = 1) -> dict[str, Any]:
