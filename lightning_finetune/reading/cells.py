@@ -20,7 +20,6 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _ASCII_OF_SIGN = {ord("\N{MINUS SIGN}"): "-"} | {ord(sign) + 0xFEE0: sign for sign in "+-.0123456789"}  # Full width.
 _INVISIBLE = dict.fromkeys(map(ord, "\0\u200b\u200e\u200f\ufeff"))
 
-_SIGNS = {ord("\N{MINUS SIGN}"): "-"}
 _UNIT = re.compile(r"^([+-]?)[$€£¥₹₺₽]|[$€£¥₹₺₽%]$")
 _SPACE_IN_THOUSANDS = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))")
 # The point or the comma is the decimal mark, and the other one separates thousands.
@@ -85,7 +84,7 @@ def to_cell(value: Any) -> str:
 
 def number_readings(cell: str) -> dict[str, float]:
     """The cell's value under each decimal mark that fits it. `1,250` has two, and a word none."""
-    text = unicodedata.normalize("NFKC", cell).strip().translate(_SIGNS)
+    text = unicodedata.normalize("NFKC", cell).strip().translate(_ASCII_OF_SIGN)
     text = _SPACE_IN_THOUSANDS.sub("", _UNIT.sub(r"\1", text).strip())
     values = {
         mark: float(text.replace("," if mark == "." else ".", "").replace(",", "."))

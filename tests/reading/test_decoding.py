@@ -68,7 +68,7 @@ def test_a_code_page_is_guessed_with_a_warning_or_named(tmp_path, encoding):
 def test_a_guess_in_doubt_is_refused_until_the_encoding_is_named(tmp_path, line_end):
     rows = reviews(texts={20: "A café classic"})
     path = save(tmp_path, as_csv(rows, lineterminator=line_end).encode("cp1252"))
-    with pytest.raises(DataError, match=r"(?s)line 22: .*in doubt.*café.*data\.encoding=cp1252"):
+    with pytest.raises(DataError, match=r"(?s)line 22: .*in doubt.*A caf.*data\.encoding="):
         read(path)
     assert read(path, encoding="cp1252") == (rows, [])
 

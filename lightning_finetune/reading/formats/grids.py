@@ -302,12 +302,8 @@ def _is_header_again(row: Row, headings: list[str], pattern: Pattern) -> bool:
     if sorted(_folded(row.values)) == sorted(_folded(headings)):
         return True
     has_label = not (names.LABEL_WORDS - names.TEXT_WORDS).isdisjoint(names.words_of(" ".join(row.values)))
-    return (
-        has_label
-        and names.is_usual_header(row.values)
-        and names.header_score(row.values) >= 4
-        and not pattern.fits(row.values)
-    )
+    is_usual = has_label and names.is_usual_header(row.values) and names.header_score(row.values) >= 4
+    return is_usual and not pattern.fits(row.values)
 
 
 def _check_same_order(path: Path, row: Row, headings: list[str]) -> None:

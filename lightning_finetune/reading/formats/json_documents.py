@@ -81,11 +81,11 @@ class Document:
         repeat = streamed = None
         for key in cursor.keys():  # noqa: SIM118
             if not cursor.is_at(_ARRAY_OF_OBJECTS):
-                value = cursor.value(may_be_column=True)
+                its_line, value = cursor.line, cursor.value(may_be_column=True)
                 if isinstance(value, RepeatedKey):
-                    raise self._would_lose(cursor.line, value)
+                    raise self._would_lose(its_line, value)
                 if (earlier := members.setdefault(key, value)) is not value and earlier != value:
-                    repeat = repeat or self._would_lose(cursor.line, RepeatedKey(key))
+                    repeat = repeat or self._would_lose(its_line, RepeatedKey(key))
                 # Only objects can be rows, so other members are columns.
                 if not isinstance(value, dict) and not isinstance(next(iter(members.values())), dict):
                     limits.check_width(path, len(members))

@@ -32,7 +32,6 @@ _BATCH_BYTES_PER_PACKED_BYTE = 100
 
 
 def read_parquet(source: FileBytes) -> Table:
-
     @contextmanager
     def open_file(**options: Any) -> Iterator[Any]:
         try:
