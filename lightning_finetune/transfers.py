@@ -4,9 +4,11 @@ import functools
 from typing import Any
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
+
+from lightning_finetune.autograd.versions import changes_of
+from lightning_finetune.introspect.nested import declared_parts, leaves_of, map_batch
 
 _ALIGNMENT = 64  # bytes
 
@@ -15,9 +17,7 @@ _originals = WeakTensorKeyDictionary()
 
 def upload(batch: Any, device: torch.device) -> Any:
     """`batch` with its dense CPU tensors on `device`. They travel in one buffer, pinned where the device has that."""
-    tensors: list[Tensor] = []
-    apply_to_collection(batch, Tensor, tensors.append)
-    tensors = [each for each in tensors if _can_travel_as_bytes(each)]
+    tensors = list(filter(_can_travel_as_bytes, leaves_of(batch, declared_parts).values()))
     if device.type == "cpu" or not tensors:
         return batch
     starts = [0]
@@ -37,24 +37,19 @@ def upload(batch: Any, device: torch.device) -> Any:
             place.copy_(tensor)
         arrived = places_in(staged.to(device, non_blocking=staged.is_pinned()))
     for copy, tensor in zip(arrived, tensors, strict=True):
-        _originals[copy] = tensor, _changes(copy)
+        _originals[copy] = tensor, changes_of(copy)
     copy_of = dict(zip(map(id, tensors), arrived, strict=True))
-    return apply_to_collection(batch, Tensor, lambda tensor: copy_of.get(id(tensor), tensor))
+    return map_batch(batch, lambda _, tensor: copy_of.get(id(tensor), tensor))
 
 
 def on_host(tensor: Tensor) -> Tensor:
     """`tensor.cpu()`, with no wait for the device if `upload` brought it there and nothing has changed it since."""
     original, changes = _originals.get(tensor, (None, None))
-    return tensor.cpu() if original is None or _changes(tensor) != changes else original
+    return tensor.cpu() if original is None or changes_of(tensor) != changes else original
 
 
-def _changes(tensor: Tensor) -> int:
-    """torch has no public count of a tensor's in-place changes."""
-    return tensor._version
-
-
-def _can_travel_as_bytes(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and tensor.is_cpu and tensor.layout == torch.strided and not tensor.requires_grad
+def _can_travel_as_bytes(value: Any) -> bool:
+    return type(value) is Tensor and value.is_cpu and value.layout == torch.strided and not value.requires_grad
 
 
 @functools.cache

@@ -21,6 +21,7 @@ LAYERS = [
     "audit",
     "export",
     "unpadding",
+    "transfers",
     "torchscript",
     "autograd",
     "introspect",

@@ -118,3 +118,13 @@ def require_patterns(by_pattern: object, setting: str, example: str) -> None:
     """Refuse anything but a mapping whose keys are text."""
     if not isinstance(by_pattern, Mapping) or not all(isinstance(pattern, str) for pattern in by_pattern):
         raise ConfigError(f"{setting} takes a mapping from name patterns, such as {example}, not {by_pattern!r:.80}.")
+
+
+def frozen_parts(module: nn.Module) -> Iterator[nn.Module]:
+    """The largest parts that have parameters, none of them trainable."""
+    trainable = [parameter.requires_grad for parameter in module.parameters()]
+    if any(trainable):
+        for child in module.children():
+            yield from frozen_parts(child)
+    elif trainable:
+        yield module

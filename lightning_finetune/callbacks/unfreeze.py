@@ -9,8 +9,13 @@ from torch import nn
 
 from lightning_finetune.autograd.groups import optimized_parameters
 from lightning_finetune.autograd.inference_tensors import is_inference
-from lightning_finetune.autograd.modes import frozen_parts
-from lightning_finetune.autograd.parameters import parameters_by_name, require_patterns, some_of, values_by_name
+from lightning_finetune.autograd.parameters import (
+    frozen_parts,
+    parameters_by_name,
+    require_patterns,
+    some_of,
+    values_by_name,
+)
 from lightning_finetune.callbacks.distributed import (
     follow_trainable_parameters,
     follow_unfrozen_shards,

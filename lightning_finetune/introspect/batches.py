@@ -9,6 +9,11 @@ from lightning_finetune.errors import DataError
 from lightning_finetune.introspect.nested import tensors_in
 
 TARGET_KEY = "labels"
+IGNORED_LABEL = -100
+
+
+def is_sequence(batch: Any) -> bool:
+    return isinstance(batch, Sequence) and not isinstance(batch, str | bytes)
 
 
 def split_batch(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
@@ -17,7 +22,7 @@ def split_batch(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
         if TARGET_KEY in batch:
             return (), {key: batch[key] for key in batch if key != TARGET_KEY}, batch[TARGET_KEY]
         found = f"a mapping with the keys {list(batch)}"
-    elif isinstance(batch, Sequence) and not isinstance(batch, str | bytes):
+    elif is_sequence(batch):
         if len(batch) >= 2:
             return tuple(batch[:-1]), {}, batch[-1]
         found = f"a {type(batch).__name__} of length {len(batch)}"

@@ -1,7 +1,9 @@
 """The LightningModule that fine-tunes any model."""
 
+import math
 import warnings
 from collections.abc import Callable, Mapping
+from numbers import Real
 from typing import Any, TypeVar
 
 from lightning.pytorch import Callback, Trainer
@@ -10,32 +12,32 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torchmetrics import Metric, MetricCollection
 
-from lightning_finetune.autograd.groups import biases_and_norms, regroup, set_rate
-from lightning_finetune.autograd.modes import resume_dropout, set_training_modes
 from lightning_finetune.autograd.parameters import (
     gather_parameters,
     parameters_by_name,
+    require_patterns,
     values_by_name,
 )
-from lightning_finetune.autograd.widening import widen_model
 from lightning_finetune.callbacks.clone_inference_tensors import CloneInferenceTensors
 from lightning_finetune.callbacks.distributed import reshard
 from lightning_finetune.callbacks.gradient_collector import GradientCollector
 from lightning_finetune.callbacks.target import ModelWrapper, attached_trainer
-from lightning_finetune.callbacks.widening import widen_for_fitting
 from lightning_finetune.errors import ConfigError, DataError
 from lightning_finetune.introspect.batches import TARGET_KEY, primary_output, rows_of, target_of, without_loss
-from lightning_finetune.module.accumulation import RunningMean
-from lightning_finetune.module.arguments import HOW_TO_LOAD, check_arguments
-from lightning_finetune.module.default_optimizer import default_optimizer as _default_optimizer  # named in pickles
-from lightning_finetune.module.default_optimizer import make_gradients_dense
 from lightning_finetune.module.model_calls import ModelCalls
-from lightning_finetune.module.own_loss import require_loss
+from lightning_finetune.module.modes import resume_dropout, set_training_modes
+from lightning_finetune.module.optimizer import biases_and_norms, default_optimizer, make_gradients_dense, regroup
+from lightning_finetune.module.own_loss import RunningMean, require_loss
+from lightning_finetune.module.widening import widen_for_fitting, widen_model
 
 Kind = TypeVar("Kind", bound=Callback)
 
 _NOT_GIVEN: Any = None  # a default lets `load_from_checkpoint` get as far as the message that says what to pass
 _CHECKPOINT_KEY = "FineTuneModule"
+_HOW_TO_LOAD = (
+    "A checkpoint holds the weights but no code, so pass load_from_checkpoint what you passed at first, as in "
+    "FineTuneModule.load_from_checkpoint(path, model=model, loss=loss)."
+)
 
 
 class FineTuneModule(ModelWrapper):
@@ -74,10 +76,10 @@ class FineTuneModule(ModelWrapper):
         manage_modes: bool = True,
     ) -> None:
         super().__init__()
-        check_arguments(model, loss, optimizer, scheduler, metrics or {}, learning_rates or {})
+        _check_arguments(model, loss, optimizer, scheduler, metrics or {}, learning_rates or {})
         self.model = model
         self.loss = loss
-        self.make_optimizer = optimizer or _default_optimizer
+        self.make_optimizer = optimizer or default_optimizer
         self.make_scheduler = scheduler
         self.learning_rates = dict(learning_rates or {})
         self.decay_biases_and_norms = decay_biases_and_norms
@@ -86,17 +88,10 @@ class FineTuneModule(ModelWrapper):
         self.test_metrics = _collection(metrics or {}, "test/")
         self._metrics_of_other_loaders: dict[tuple[str, int], MetricCollection] = {}
         self._trainable_when_modes_were_set: list[bool] | None = None
-        self._start_afresh()
-
-    def _start_afresh(self) -> None:
         self._calls = ModelCalls()
         self._mean = RunningMean()
         self._count: Tensor | None = None
         self._is_weighed = self._lacks_its_loss = False
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self._start_afresh()  # an older pickle lacks these
-        super().__setstate__(state)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)
@@ -139,7 +134,7 @@ class FineTuneModule(ModelWrapper):
 
     def _require_the_first_loss(self) -> None:
         if self._lacks_its_loss:
-            raise ConfigError(f"FineTuneModule was trained with a loss, but was loaded with none.\n{HOW_TO_LOAD}")
+            raise ConfigError(f"FineTuneModule was trained with a loss, but was loaded with none.\n{_HOW_TO_LOAD}")
 
     def _log_training_loss(self, loss: Tensor) -> None:
         """The progress bar and each logger would wait for an accelerator to read the loss, so they get a host copy."""
@@ -204,7 +199,8 @@ class FineTuneModule(ModelWrapper):
             raise ConfigError("The model has no trainable parameter.\nSet requires_grad on those that should learn.")
         optimizer = self.make_optimizer(parameters)
         if self.learning_rate is not None:
-            set_rate(optimizer, self.learning_rate)
+            for group in (optimizer.defaults, *optimizer.param_groups):
+                group["lr"] = self.learning_rate
         undecayed = set() if self.decay_biases_and_norms else biases_and_norms(self)
         regroup(optimizer, {id(by_name[name]): rate for name, rate in rates.items()}, undecayed)
         if self.make_scheduler is None:
@@ -216,7 +212,7 @@ class FineTuneModule(ModelWrapper):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, **timing}}
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        if self.make_optimizer is _default_optimizer:
+        if self.make_optimizer is default_optimizer:
             make_gradients_dense(optimizer)
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
@@ -282,3 +278,26 @@ def _one_number(loss: Tensor) -> Tensor:
 def _collection(metrics: Mapping[str, Metric], prefix: str) -> MetricCollection:
     copies: dict[str, Any] = {name: metric.clone() for name, metric in metrics.items()}
     return MetricCollection(copies, prefix=prefix, compute_groups=False)
+
+
+def _check_arguments(model: Any, loss: Any, optimizer: Any, scheduler: Any, metrics: Any, rates: Any) -> None:
+    """Names all mistakes at once."""
+    problems = []
+    if model is None:
+        problems.append(f"model is missing.\n{_HOW_TO_LOAD}")
+    elif not isinstance(model, nn.Module):
+        problems.append(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
+    if loss is not None and (not callable(loss) or isinstance(loss, type)):
+        problems.append(f"loss must be a function or an instance, such as torch.nn.CrossEntropyLoss(), not {loss!r}.")
+    if optimizer is not None and not callable(optimizer):
+        problems.append("optimizer must be a callable that makes one, such as partial(torch.optim.AdamW, lr=1e-4).")
+    if scheduler is not None and not callable(scheduler):
+        problems.append("scheduler must be a callable that makes one, such as partial(LinearLR, total_iters=100).")
+    if not hasattr(metrics, "items") or not all(isinstance(metric, Metric) for _, metric in metrics.items()):
+        problems.append('metrics must map names to torchmetrics metrics, such as {"accuracy": BinaryAccuracy()}.')
+    require_patterns(rates, "learning_rates", '{"head.*": 1e-3}')
+    for pattern, rate in rates.items():
+        if not isinstance(rate, Real) or not math.isfinite(rate) or rate < 0:
+            problems.append(f"learning_rates: '{pattern}' needs a finite number of at least 0, not {rate!r}.")
+    if problems:
+        raise ConfigError("\n".join(f"FineTuneModule: {problem}" for problem in problems))

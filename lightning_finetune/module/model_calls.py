@@ -4,13 +4,27 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from lightning_finetune.autograd.widening import HALF_TYPES, widen_batch
-from lightning_finetune.introspect.batches import TARGET_KEY, primary_output, split_batch, without_loss
-from lightning_finetune.module.labels_as_input import needs_labels
+from lightning_finetune.autograd.snapshots import leaving_no_trace
+from lightning_finetune.autograd.widening import HALF_TYPES
+from lightning_finetune.errors import DataError
+from lightning_finetune.introspect.batches import TARGET_KEY, is_sequence, primary_output, split_batch, without_loss
+from lightning_finetune.introspect.nested import cloned, tensors_in
+from lightning_finetune.introspect.signatures import (
+    argument_names,
+    is_from_transformers,
+    positional_range,
+    takes_any_keyword,
+    transformers_model,
+)
 from lightning_finetune.module.own_loss import COUNT_KEY, count_of_labels, depends_on, require_loss
-from lightning_finetune.module.prediction_inputs import ends_in_target, layout_of
+from lightning_finetune.module.widening import widen_batch
+
+_DECODER_INPUT = "decoder_input"  # _ids, _values and s_embeds
 
 
 @dataclass
@@ -26,7 +40,7 @@ class ModelCalls:
         """The output and the target, for a loss of the user's."""
         args, kwargs, target = split_batch(self._prepared(model, batch))
         if args:
-            self.layout = layout_of(batch)
+            self.layout = _layout_of(batch)
         return primary_output(self._output(model, args, kwargs, target)), target
 
     def whole(self, model: nn.Module, batch: Any, **more: Any) -> Any:
@@ -34,9 +48,9 @@ class ModelCalls:
         batch = self._prepared(model, batch)
         if isinstance(batch, Mapping):
             return model(**batch, **more)
-        if not _is_sequence(batch):
+        if not is_sequence(batch):
             return model(batch)
-        self.layout = layout_of(batch)
+        self.layout = _layout_of(batch)
         return model(*batch)
 
     def counted_loss(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor | None]:
@@ -64,15 +78,15 @@ class ModelCalls:
         if isinstance(batch, Mapping):
             inputs = {key: batch[key] for key in batch if key != TARGET_KEY}
             return self._output(model, (), inputs, batch.get(TARGET_KEY))
-        items = tuple(batch) if _is_sequence(batch) else (batch,)
-        if ends_in_target(model, items, self.layout):
+        items = tuple(batch) if is_sequence(batch) else (batch,)
+        if _ends_in_target(model, items, self.layout):
             return self._output(model, items[:-1], {}, items[-1])
         return self._output(model, items, {}, None)
 
     def _output(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], target: Any) -> Any:
         call = (model.training, len(args), *kwargs, isinstance(target, Tensor))
         if call not in self._needs_labels:
-            self._needs_labels[call] = needs_labels(model, args, kwargs, target)
+            self._needs_labels[call] = _takes_labels_as_input(model, args, kwargs, target)
         if self._needs_labels[call]:
             return without_loss(model(*args, **kwargs, **{TARGET_KEY: target}))
         return model(*args, **kwargs)
@@ -81,5 +95,76 @@ class ModelCalls:
         return widen_batch(batch) if self.widens_for(model) else batch
 
 
-def _is_sequence(batch: Any) -> bool:
-    return isinstance(batch, Sequence) and not isinstance(batch, str | bytes)
+def _takes_labels_as_input(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], labels: Any) -> bool:
+    """As one does that builds its decoder's input from them.
+
+    Any other model is better off without them, since its own loss may refuse labels that suit the user's.
+    """
+    names = argument_names(model)
+    if TARGET_KEY in names[: len(args)] or not isinstance(labels, Tensor):
+        return False
+    inner = transformers_model(model)
+    only_passes_on = type(model).__module__.startswith("peft.") or (
+        TARGET_KEY not in names and takes_any_keyword(model)
+    )
+    if inner is not None and (is_from_transformers(model) or only_passes_on):
+        return _lacks_decoder_input(inner, [*argument_names(inner)[: len(args)], *kwargs])
+    if TARGET_KEY not in names or any(map(is_lazy, model.parameters())):
+        return False
+    return _labels_change_the_output(model, args, kwargs, labels)
+
+
+def _lacks_decoder_input(model: Any, given: list[str]) -> bool:
+    takes_one = any(name.startswith(_DECODER_INPUT) for name in argument_names(model))
+    return takes_one and hasattr(model, "generate") and not any(name.startswith(_DECODER_INPUT) for name in given)
+
+
+def _labels_change_the_output(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], labels: Tensor) -> bool:
+    given = _try_call(model, args, kwargs | {TARGET_KEY: labels})
+    if not given or not given[0].dim():  # it refuses these labels, or answers them with a loss alone
+        return False
+    plain = _try_call(model, args, kwargs)
+    if not plain or plain[0].shape != given[0].shape:
+        return True
+    return not torch.allclose(plain[0], given[0].to(plain[0].dtype), rtol=1e-4, atol=1e-6, equal_nan=True)
+
+
+def _try_call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors of the output, or none if the model refuses the call. The real call will raise what matters."""
+    args, kwargs = cloned((args, kwargs))
+    # Teacher forcing often asks Python's generator, or numpy's.
+    with leaving_no_trace(model), isolate_rng(include_cuda=False), torch.no_grad():
+        try:
+            return tensors_in(primary_output(without_loss(model(*args, **kwargs))))
+        except Exception:
+            return []
+
+
+def _layout_of(batch: Sequence[Any]) -> list[str]:
+    """The kind of each item, which stays the same from batch to batch."""
+    return [_kind(item) for item in batch]
+
+
+def _ends_in_target(model: nn.Module, batch: Sequence[Any], known_layout: list[str] | None) -> bool:
+    """Whether a batch to predict on does. `known_layout` is that of the batches with a target seen so far."""
+    fewest, most = positional_range(model)
+    if len(batch) <= max(fewest, 1) or len(batch) > most:
+        return len(batch) > max(most, 1)
+    if known_layout:
+        *inputs, target = known_layout
+        last = _kind(batch[-1])
+        if len(batch) <= len(inputs) and last == inputs[len(batch) - 1]:
+            return False
+        if last == target:
+            return True
+    raise DataError(
+        f"The last of the {len(batch)} items in a batch to predict on may be a target or an optional input of the "
+        "model, and no training batch has shown which.\n"
+        "Make each batch a mapping from the names of the model's arguments."
+    )
+
+
+def _kind(item: Any) -> str:
+    if not isinstance(item, Tensor):
+        return "other"
+    return f"{'float' if item.is_floating_point() else 'whole'} with {item.dim()} axes"

@@ -3,15 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 from lightning_finetune.autograd.graphs import graph_ends, leaves
+from lightning_finetune.autograd.groups import optimized_parameters
+from lightning_finetune.autograd.norms import scale_gradients
+from lightning_finetune.callbacks.distributed import sum_over_ranks
 from lightning_finetune.errors import ConfigError
-from lightning_finetune.introspect.batches import TARGET_KEY, own_loss
+from lightning_finetune.introspect.batches import IGNORED_LABEL, TARGET_KEY, own_loss
 from lightning_finetune.introspect.signatures import argument_names, takes_any_keyword, transformers_model
 
 COUNT_KEY = "num_items_in_batch"
-_IGNORED_LABEL = -100
 
 
 def require_loss(model: nn.Module, batch: Any, output: Any) -> Tensor:
@@ -42,7 +46,7 @@ def count_of_labels(model: nn.Module, batch: Any) -> Tensor | None:
     labels = batch.get("shift_labels")
     if labels is None:
         labels = batch[TARGET_KEY][..., 1:] if _shifts_labels(inner) else batch[TARGET_KEY]
-    return (labels != _IGNORED_LABEL).sum().float()
+    return (labels != IGNORED_LABEL).sum().float()
 
 
 def depends_on(loss: Tensor, leaf: Tensor) -> bool:
@@ -60,3 +64,32 @@ def _shifts_labels(model: Any) -> bool:
     from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
     return LOSS_MAPPING.get(getattr(model, "loss_type", ""), ForCausalLMLoss) is ForCausalLMLoss
+
+
+class RunningMean:
+    """The mean of a step's losses, where its batches count unequally and their total is not known beforehand.
+
+    It keeps the gradient that of the mean over the batches so far, by scaling down what the earlier ones left.
+    """
+
+    def __init__(self) -> None:
+        self._step: int | None = None
+        self._total = torch.zeros(())
+
+    def weigh(self, trainer: Trainer, loss: Tensor, count: Tensor | None) -> Tensor:
+        """The loss to call `backward` on. It is a mean of `count` items; with None, each batch counts the same."""
+        processes = trainer.world_size
+        if count is None:
+            count = torch.ones((), device=loss.device)
+            added = count * processes
+        else:
+            added = sum_over_ranks(trainer, count.clone())
+        is_first = self._step != trainer.global_step
+        total = added if is_first else self._total + added
+        if not is_first:
+            # Between forward and backward, FSDP shows whole copies in the module. The gradients are on its shards.
+            weights = [weight for optimizer in trainer.optimizers for weight in optimized_parameters(optimizer)]
+            scale_gradients(weights, self._total / total.clamp(min=1))
+        self._step, self._total = trainer.global_step, total
+        # Lightning has divided the loss by the number of batches, and the gradient will be divided by the processes.
+        return loss * (count * (trainer.accumulate_grad_batches * processes) / total.clamp(min=1))

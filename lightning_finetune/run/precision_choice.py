@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
-from lightning_finetune.autograd.modes import is_recurrent
 from lightning_finetune.errors import ConfigError
+from lightning_finetune.module.modes import is_recurrent
 from lightning_finetune.run.machine import ranks
 from lightning_finetune.run.machine.devices import Hardware
 from lightning_finetune.unpadding.hardware import bf16_is_faster_on_cpu, is_ampere_or_later

@@ -18,7 +18,7 @@ from lightning_finetune.unpadding.packing import Packing
 def attend_row_by_row(
     query: Tensor, key: Tensor, value: Tensor, packing: Packing, scale: float, dropout: float, reach: int | None
 ) -> Tensor:
-    """Takes and returns `[tokens, heads, head size]`. Pickles name this function."""
+    """A `Kernel`. Pickles name this function."""
     arguments = query, key, value, packing.real, draw_seed() if dropout else None, scale, dropout, reach
     if torch.compiler.is_compiling():
         from lightning_finetune.unpadding import operators

@@ -78,9 +78,6 @@ class CompiledForward(Override):
 
     compiled: CheckedCompilation | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "compiled": None}
-
     def run(self, *args: Any, **kwargs: Any) -> Any:
         return (self.compiled or self.stock)(*args, **kwargs)
 

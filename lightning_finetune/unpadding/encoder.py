@@ -24,6 +24,7 @@ from lightning_finetune.unpadding.self_check import computing_dtype, find_fault
 
 
 class PackedEncoder(Override):
+    stored = (*Override.stored, "trusted")
     # Stands for `call_packed` while the encoder is compiled.
     compiled: CheckedCompilation | None = None
     # On an accelerator each is a wait in the backward pass. A loss that reads the padding does so from the start.
@@ -37,10 +38,10 @@ class PackedEncoder(Override):
     def __getstate__(self) -> dict[str, Any]:
         # A pickle may be loaded beside another GPU.
         trusted = {key: kernel for key, kernel in self.trusted.items() if key == "cpu"}
-        return {**vars(self), "trusted": trusted, "compiled": None}
+        return super().__getstate__() | {"trusted": trusted}
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        inputs = self._by_name(args, kwargs)
+        inputs = self.by_name(args, kwargs)
         tokens = tokens_of(inputs)
         if not isinstance(tokens, Tensor) or tokens.is_meta:
             return self.stock(*args, **kwargs)
@@ -88,12 +89,6 @@ class PackedEncoder(Override):
                 outcome = "computes on padding" if chosen is None else "does without flash attention"
                 self._warn_once(f"{outcome} on {setting}, because it failed its self-check: {fault}")
         return self.trusted[setting]
-
-    def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        if args:
-            bound = self.__signature__.bind(*args, **kwargs).arguments
-            kwargs = {**bound.pop("kwargs", {}), **bound}
-        return {name: value for name, value in kwargs.items() if value is not None}
 
     def _warn_once(self, what: str) -> None:
         if what not in self._warned:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from lightning_finetune.errors import FineTuneWarning, GradientError
-from lightning_finetune.introspect.nested import map_batch
+from lightning_finetune.introspect.batches import TARGET_KEY
+from lightning_finetune.introspect.nested import cloned, map_batch
 from lightning_finetune.unpadding.override import Override, remove_unpadding
 from lightning_finetune.unpadding.self_check import evaluating
 
@@ -66,21 +67,21 @@ class TokenHead(Override):
     """The `forward` of a model of transformers whose loss has a label for each token."""
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        given = self.__signature__.bind(*args, **kwargs).arguments if args else kwargs
-        with _during(HeadCall(labels=given.get("labels"))):
+        with _during(HeadCall(labels=self.by_name(args, kwargs).get(TARGET_KEY))):
             return self.stock(*args, **kwargs)
 
 
 class UnknownHead(Override):
     """The `forward` of any other module around an encoder. Its first batch with padding shows whether it reads that."""
 
+    stored = (*Override.stored, "is_tried")
     is_tried = False
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         # One rank may meet padding before the others, and its extra calls would then wait for them in vain.
         if self.is_tried or (torch.distributed.is_available() and torch.distributed.is_initialized()):
             return self.stock(*args, **kwargs)
-        arguments = _copied((args, kwargs))
+        arguments = cloned((args, kwargs))
         with _during(HeadCall()) as call:
             output = self.stock(*args, **kwargs)
         if not call.computed:
@@ -111,16 +112,11 @@ class UnknownHead(Override):
             results.append(tensor[torch.stack(masks).all(0).to(tensor.device)] if masks else tensor)
             return tensor
 
-        args, kwargs = _copied(arguments)
+        args, kwargs = cloned(arguments)
         call = HeadCall(fills_padding=fills_padding)
         with torch.no_grad(), evaluating(self.module), torch.random.fork_rng(devices=[]), _during(call):
             map_batch(self.stock(*args, **kwargs), note)
         return results
-
-
-def _copied(arguments: Any) -> Any:
-    """A `forward` may change its arguments."""
-    return map_batch(arguments, lambda path, tensor: tensor.clone())
 
 
 def warn_of_padding(model: Any, reason: str) -> None:

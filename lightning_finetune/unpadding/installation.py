@@ -1,4 +1,4 @@
-"""Puts the padding-free path on a model, and takes it off."""
+"""Puts the padding-free path on a model."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

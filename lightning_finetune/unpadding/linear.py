@@ -76,7 +76,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class OneDnnLinear(Override):
-    """The `forward` of an `nn.Linear`. Pickles name this class."""
+    """The `forward` of an `nn.Linear`."""
 
     def run(self, input: Tensor) -> Tensor:
         weight, bias = self.module.weight, self.module.bias

@@ -22,13 +22,22 @@ class Override:
     """Set as a module's `forward`. Copies and pickles of the module get one of their own; deleting it undoes it.
 
     Hooks could not do this job: peft calls `model.forward`, which runs none.
+    Users' pickles name each subclass and its module, and hold the attributes in `stored`. All else may change.
     """
 
     __name__ = "forward"
+    stored: tuple[str, ...] = ("module", "removed")
     removed = False
 
     def __init__(self, module: nn.Module) -> None:
         self.module: Any = module
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.stored}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        type(self).__init__(self, state["module"])
+        vars(self).update({name: state[name] for name in self.stored if name in state})
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Our paths depend on the values of the mask, which a recorded graph would keep for ever.
@@ -41,6 +50,13 @@ class Override:
 
     def stock(self, *args: Any, **kwargs: Any) -> Any:
         return type(self.module).forward(self.module, *args, **kwargs)
+
+    def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The arguments of a call, less those that are None."""
+        if args:
+            bound = self.__signature__.bind(*args, **kwargs).arguments
+            kwargs = {**bound.pop("kwargs", {}), **bound}
+        return {name: value for name, value in kwargs.items() if value is not None}
 
     @property
     def __wrapped__(self) -> Any:

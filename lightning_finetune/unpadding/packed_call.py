@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules import module as all_modules
 
+from lightning_finetune.introspect.batches import IGNORED_LABEL
 from lightning_finetune.transfers import on_host
 from lightning_finetune.unpadding.attention import Kernel, reach_of, stock_implementation
 from lightning_finetune.unpadding.packing import Packing, with_first_positions
@@ -20,7 +21,6 @@ _HARMLESS_HOOKS = (
     *("lightning.", "pytorch_lightning.", "lightning_finetune."),
 )
 _KINDS_OF_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_IGNORED_LABEL = -100
 
 
 class CannotPack(Exception):
@@ -58,8 +58,8 @@ def plan_packing(encoder: Any, inputs: dict[str, Any], labels: Any = None) -> Pa
         raise CannotPack("the first position of a row has no real token to attend to")
     if isinstance(labels, Tensor) and labels.numel() == real.numel():
         at_padding = on_host(labels).reshape(real.shape)[~with_first_positions(real_on_host)]
-        if (at_padding != _IGNORED_LABEL).any():
-            raise CannotPack(f"the labels at padding are not {_IGNORED_LABEL}, so they count in the loss")
+        if (at_padding != IGNORED_LABEL).any():
+            raise CannotPack(f"the labels at padding are not {IGNORED_LABEL}, so they count in the loss")
     return Packing.of(real, real_on_host)
 
 

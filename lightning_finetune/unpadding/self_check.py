@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_finetune.unpadding.attention import Kernel
-from lightning_finetune.unpadding.attention_gpu import attend_flash, attend_padded
+from lightning_finetune.unpadding.attention import Kernel, attend_flash, attend_padded
 from lightning_finetune.unpadding.packed_call import call_packed, shortest_reach
 from lightning_finetune.unpadding.packing import Packing
 

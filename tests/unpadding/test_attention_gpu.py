@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightning_finetune.unpadding import attention, self_check, unpad
-from lightning_finetune.unpadding.attention_gpu import attend_flash, attend_padded
+from lightning_finetune.unpadding.attention import attend_flash, attend_padded
 from tests.unpadding.tiny import (
     FAMILIES,
     MASKS,

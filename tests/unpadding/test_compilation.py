@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from lightning_finetune import FineTuneModule, FineTuneWarning, GradientCollector, GradientError
 from lightning_finetune.run.training import CompileTraining
 from lightning_finetune.unpadding import encoder
-from lightning_finetune.unpadding.attention_gpu import attend_flash, attend_padded
+from lightning_finetune.unpadding.attention import attend_flash, attend_padded
 from lightning_finetune.unpadding.installation import compiled_for_training
 from lightning_finetune.unpadding.packed_call import call_packed, expect_other_sizes
 from tests.unpadding.tiny import (

@@ -8,8 +8,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_finetune.unpadding import encoder, is_unpadded, row_groups, unpad
-from lightning_finetune.unpadding.attention_gpu import attend_padded
+from lightning_finetune.unpadding import encoder, grouped_attention, is_unpadded, unpad
+from lightning_finetune.unpadding.attention import attend_padded
 from tests.unpadding.tiny import (
     FAMILIES,
     MASKS,
@@ -173,7 +173,7 @@ def test_training_after_inference_mode():
 @pytest.mark.parametrize("family", ["roberta", "modernbert"])
 @pytest.mark.parametrize("padding_per_group", [30, 10**6])
 def test_any_mask(family, padding_per_group, monkeypatch):
-    monkeypatch.setattr(row_groups, "_PADDING_PER_GROUP", padding_per_group)
+    monkeypatch.setattr(grouped_attention, "_PADDING_PER_GROUP", padding_per_group)
     stock, unpadded = stock_and_unpadded(family)
     masks = st.integers(1, 14).flatmap(
         lambda n: st.lists(st.text("01", min_size=n, max_size=n), min_size=1, max_size=4)

@@ -17,7 +17,8 @@ from transformers.integrations.neftune import activate_neftune
 from lightning_finetune import ConfigError, FineTuneWarning
 from lightning_finetune.torchscript import access
 from lightning_finetune.unpadding import encoder, is_unpadded, packed_call, remove_unpadding, unpad
-from lightning_finetune.unpadding.attention_gpu import attend_flash, attend_padded
+from lightning_finetune.unpadding.attention import attend_flash, attend_padded
+from lightning_finetune.unpadding.override import override_of
 from tests.unpadding.tiny import (
     FAMILIES,
     MASKS,
@@ -365,3 +366,8 @@ def test_a_function_mode_sees_as_many_operations_for_many_rows_as_for_few():
             unpadded(**batch)
         counts.append(counter.count)
     assert counts[0] == counts[1] > 0
+
+
+def test_a_pickle_holds_none_of_the_internals():
+    states = [override_of(part).__getstate__() for part in stock_and_unpadded()[1].modules() if override_of(part)]
+    assert {name for state in states for name in state} == {"module", "removed", "trusted"}

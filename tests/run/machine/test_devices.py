@@ -11,8 +11,7 @@ from lightning_finetune.run.machine.cluster import find_cluster_task
 from lightning_finetune.run.machine.devices import Hardware, choose_hardware
 from lightning_finetune.run.precision_choice import choose_precision, require_precision
 from lightning_finetune.torchscript import access
-from lightning_finetune.unpadding.attention import kernels_for
-from lightning_finetune.unpadding.attention_gpu import attend_flash
+from lightning_finetune.unpadding.attention import attend_flash, kernels_for
 
 V100, T4, A100 = (7, 0), (7, 5), (8, 0)
 MEETING = {"MASTER_ADDR": "first", "MASTER_PORT": 1234}

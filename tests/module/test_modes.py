@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from lightning_finetune import load_torchscript
-from lightning_finetune.autograd.modes import resume_dropout, set_training_modes
+from lightning_finetune.module.modes import resume_dropout, set_training_modes
 from tests.torchscript.archives import WAYS, Recurrent, features, save
 
 

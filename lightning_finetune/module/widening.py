@@ -2,15 +2,19 @@
 
 import warnings
 from contextlib import suppress
+from itertools import chain
+from typing import Any
 
 from lightning.pytorch import Trainer
+from torch import Tensor, nn
 
 from lightning_finetune.autograd.parameters import plain_name, some_of
-from lightning_finetune.autograd.widening import can_widen, type_name, widen_model
+from lightning_finetune.autograd.widening import HALF_TYPES, type_name
 from lightning_finetune.callbacks.packages import is_a
 from lightning_finetune.callbacks.target import name_prefix, target_model
 from lightning_finetune.callbacks.unfreeze import Unfreeze
 from lightning_finetune.errors import ConfigError, FineTuneWarning
+from lightning_finetune.introspect.nested import map_batch
 
 _WITH_FP32_WEIGHTS = ("32-true", "16-mixed", "bf16-mixed")
 
@@ -20,7 +24,7 @@ def widen_for_fitting(trainer: Trainer) -> bool:
     module = trainer.lightning_module
     if trainer.precision not in _WITH_FP32_WEIGHTS or is_a(trainer.precision_plugin, "BitsandbytesPrecision"):
         return False
-    narrow = {name: weight for name, weight in module.named_parameters() if can_widen(weight)}
+    narrow = {name: weight for name, weight in module.named_parameters() if _can_widen(weight)}
     scheduled = _scheduled(trainer) if narrow else {}
     names = [name for name, weight in narrow.items() if scheduled.get(id(weight), weight.requires_grad)]
     if not names:
@@ -45,3 +49,19 @@ def _scheduled(trainer: Trainer) -> dict[int, bool]:
             with suppress(ConfigError):  # its patterns may be for parts that `setup` has yet to make
                 scheduled |= callback.ever_trainable(target_model(trainer.lightning_module))
     return scheduled
+
+
+def _can_widen(tensor: Tensor) -> bool:
+    """A subclass may hold shards or packed numbers."""
+    return tensor.dtype in HALF_TYPES and type(tensor) in (Tensor, nn.Parameter)
+
+
+def widen_model(model: nn.Module) -> None:
+    """Make all that is in half precision fp32, so that the parts still fit. Parameters stay the same objects."""
+    for tensor in filter(_can_widen, chain(model.parameters(), model.buffers())):
+        tensor.grad = None
+        tensor.data = tensor.data.float()
+
+
+def widen_batch(batch: Any) -> Any:
+    return map_batch(batch, lambda _, tensor: tensor.float() if tensor.dtype in HALF_TYPES else tensor)

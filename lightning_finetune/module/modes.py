@@ -1,22 +1,13 @@
-"""Which parts of a model are frozen, and the train and eval modes that follow from that."""
+"""Train mode for the parts of a model that learn, and eval mode for those that are frozen."""
 
-from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import nn
 
+from lightning_finetune.autograd.parameters import frozen_parts
+
 _paused_rates: WeakKeyDictionary[nn.Module, dict[str, float]] = WeakKeyDictionary()
-
-
-def frozen_parts(module: nn.Module) -> Iterator[nn.Module]:
-    """The largest parts that have parameters, none of them trainable."""
-    trainable = [parameter.requires_grad for parameter in module.parameters()]
-    if any(trainable):
-        for child in module.children():
-            yield from frozen_parts(child)
-    elif trainable:
-        yield module
 
 
 def is_recurrent(module: nn.Module) -> bool:
