@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from lightning_finetune.autograd.versions import changes_of
+from lightning_finetune.autograd.memory import changes_of
 from lightning_finetune.introspect.nested import declared_parts, leaves_of, map_batch
 
 _ALIGNMENT = 64  # bytes

@@ -37,6 +37,11 @@ class Through(nn.Module):
         return self.function(self, x)
 
 
+def update_average(self, x):
+    self.average = 0.9 * getattr(self, "average", 0) + 0.1 * x.detach().mean(0)
+    return x - self.average
+
+
 def linear():
     return nn.Linear(SIZE, SIZE)
 

@@ -10,9 +10,8 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_finetune.autograd.kept import CACHE_SOURCES, memory_of, trainable_memory
+from lightning_finetune.autograd.memory import changes_of, memory_of, trainable_memory
 from lightning_finetune.autograd.parameters import plain_name
-from lightning_finetune.autograd.versions import changes_of
 from lightning_finetune.autograd.watching import (
     Watcher,
     WholeCall,
@@ -24,6 +23,9 @@ from lightning_finetune.errors import GradientError
 from lightning_finetune.introspect.nested import map_attributes, map_batch, tensors_in
 from lightning_finetune.introspect.signatures import is_scripted
 from lightning_finetune.introspect.sites import frames, module_of
+
+# Tensors that outlived a call without gradients, each with the names of the weights it came from (empty if unknown).
+CACHE_SOURCES = WeakIdKeyDictionary()
 
 Value = TypeVar("Value")
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from lightning_finetune.autograd.kept import memory_of
+from lightning_finetune.autograd.memory import memory_of
 
 # A larger tensor is taken for a constant table, which would be costly to copy at each step.
 _MAX_ELEMENTS = 2**22

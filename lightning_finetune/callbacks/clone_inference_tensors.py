@@ -9,13 +9,14 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_finetune.audit.session import Session
 from lightning_finetune.autograd.inference_tensors import InferenceGuard, repair_batch, repair_module
 from lightning_finetune.autograd.parameters import some_of
 from lightning_finetune.autograd.watching import Watcher
 from lightning_finetune.callbacks.distributed import first_of_ranks, on_any_rank
 from lightning_finetune.callbacks.gradient_collector import GradientCollector
 from lightning_finetune.callbacks.interception import InterceptingCallback
-from lightning_finetune.callbacks.step_audit import StepAudit
+from lightning_finetune.callbacks.lightning_loop import LightningLoop, checked_training_step
 from lightning_finetune.callbacks.target import name_prefix
 from lightning_finetune.errors import FineTuneWarning, GradientError
 
@@ -36,7 +37,7 @@ class CloneInferenceTensors(InterceptingCallback):
         repaired: The names of what was repaired.
     """
 
-    _audit: StepAudit | None
+    _session: Session | None
     _inference_loops: list[Any]
 
     def __init__(self, *, every_step: bool = False) -> None:
@@ -73,8 +74,8 @@ class CloneInferenceTensors(InterceptingCallback):
         self._intercept(trainer.strategy, "training_step", partial(self._training_step, trainer))
         # A clone can turn a crash into a weight that silently never learns, so somebody has to look for that.
         if not any(isinstance(callback, GradientCollector) for callback in trainer.callbacks):  # type: ignore[attr-defined]
-            self._audit = StepAudit(trainer)
-            self._intercept_while_listed(trainer, trainer.strategy, "training_step", self._audit_step)
+            self._session = Session(LightningLoop(trainer), checks=[])
+            self._intercept_while_listed(trainer, trainer.strategy, "training_step", self._checked_step)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._repair_model(trainer)  # the module's own setup and configure_model have run since
@@ -87,26 +88,30 @@ class CloneInferenceTensors(InterceptingCallback):
         self._model_is_due = True
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        if self._audit and self.repaired:
-            self._audit.before_backward(loss)
+        if self._session and self.repaired:
+            self._session.before_backward(loss)
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._audit:
-            self._audit.after_backward()
+        if self._session:
+            self._session.after_backward()
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        if self._audit:
-            fault = self._audit.fault(optimizer) if self.repaired else None
+        if self._session:
+            fault = self._session.cuts.fault(optimizer) if self.repaired else None
             if on_any_rank(trainer, fault is not None)[0]:
                 raise GradientError(first_of_ranks(trainer, fault))
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._audit:
-            self._audit.end()
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *batch: Any) -> None:
+        if self._session:
+            self._session.cuts.after_update()
 
-    def _audit_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._audit and (self.repaired or self._steps_to_guard):
-            return self._audit.training_step(step, *args, **kwargs)
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._session and (fault := first_of_ranks(trainer, self._session.cuts.last_fault())):
+            raise GradientError(fault)
+
+    def _checked_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._session and (self.repaired or self._steps_to_guard):
+            return checked_training_step(self._session, step, *args, **kwargs)
         return step(*args, **kwargs)
 
     def _repair_model(self, trainer: Trainer) -> None:
@@ -167,7 +172,7 @@ class CloneInferenceTensors(InterceptingCallback):
             )
 
     def _state_between_runs(self) -> dict[str, Any]:
-        return super()._state_between_runs() | {"_audit": None, "_inference_loops": []}
+        return super()._state_between_runs() | {"_session": None, "_inference_loops": []}
 
     def _release(self) -> None:
         for loop in self._inference_loops:

@@ -1,17 +1,19 @@
-"""The callback that checks every optimizer step's gradients."""
+"""The callback that puts a Trainer's run under the checks, and repairs its steps where that is possible."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_finetune.audit.checks import Checks
+from lightning_finetune.audit.cuts.kept import find_kept, refuse_spent
+from lightning_finetune.audit.nonfinite import StepRecord
+from lightning_finetune.audit.session import Session
 from lightning_finetune.autograd.groups import optimized_parameters
-from lightning_finetune.autograd.kept import find_kept, refuse_spent
 from lightning_finetune.autograd.norms import local_values, total_norm
 from lightning_finetune.callbacks.distributed import (
     UnusedParameters,
@@ -19,14 +21,12 @@ from lightning_finetune.callbacks.distributed import (
     follow_trainable_parameters,
     mend_sharding,
     on_any_rank,
+    sum_over_ranks,
 )
 from lightning_finetune.callbacks.frozen_parts import FrozenStatistics
-from lightning_finetune.callbacks.host_read import on_host, read_step
 from lightning_finetune.callbacks.interception import InterceptingCallback
+from lightning_finetune.callbacks.lightning_loop import LightningLoop, checked_evaluation_step, checked_training_step
 from lightning_finetune.callbacks.optimizer_steps import RawSteps, active_scaler, clip_gradients, unscale
-from lightning_finetune.callbacks.step_audit import StepAudit
-from lightning_finetune.callbacks.step_record import StepRecord
-from lightning_finetune.callbacks.target import name_prefix
 from lightning_finetune.errors import ConfigError, FineTuneWarning, GradientError
 
 
@@ -52,8 +52,7 @@ class GradientCollector(InterceptingCallback):
     on_fault = "raise"
     last_loss = 0.0  # the sum of the latest step's losses in this process, also if the step was skipped
 
-    _audit: StepAudit
-    _checks: Checks
+    _session: Session
     _record: StepRecord | None
     _loss: Tensor | float
     _to_log: dict[str, Tensor]
@@ -100,49 +99,48 @@ class GradientCollector(InterceptingCallback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._release()
-        self._checks = Checks(trainer)
-        self._audit = StepAudit(trainer, self._checks, self.ignore, only_warns=self.on_fault == "warn")
+        loop = LightningLoop(trainer)
+        self._session = session = Session(loop, ignore=self.ignore, only_warns=self.on_fault == "warn")
         strategy, intercept = trainer.strategy, partial(self._intercept_while_listed, trainer)
         for name in ("validation", "test", "predict"):
-            intercept(strategy, f"{name}_step", partial(self._audit.evaluation_step, name))
-            intercept(strategy, f"{name}_step", self._checks.explaining)
+            intercept(strategy, f"{name}_step", partial(checked_evaluation_step, session, name))
         mend_sharding(trainer, self._intercept)
         if stage != "fit":
             return
-        refuse_spent(find_kept(pl_module, name_prefix(pl_module)).generators, self._audit.report)
-        intercept(strategy, "training_step", self._audit.training_step)
+        refuse_spent(find_kept(pl_module, loop.prefix).generators, session.cuts.report)
         intercept(strategy, "training_step", partial(self._training_step, trainer))
         intercept(strategy, "backward", self._backward)
         intercept(strategy, "optimizer_step", self._optimizer_step)
         if not pl_module.automatic_optimization:
             before = partial(self._before_raw_step, trainer)
-            raw_steps = RawSteps(trainer, partial(_warn_of_unchecked, trainer), before, self._checks.after_update)
+            raw_steps = RawSteps(trainer, partial(_warn_of_unchecked, trainer), before, session.after_update)
             intercept(strategy, "training_step", raw_steps.training_step)
         self._intercept(trainer.precision_plugin, "backward", partial(self._reach_unused, trainer))
         self._intercept(trainer.precision_plugin, "clip_gradients", partial(clip_gradients, trainer))
         FrozenStatistics(trainer).protect(self._intercept)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._audit.ignored()  # a pattern that matches nothing is refused before any work is done
+        self._session.cuts.ignored()  # a pattern that matches nothing is refused before any work is done
         follow_trainable_parameters(trainer)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         self._stepped = True
         if self._record is None or (pl_module.automatic_optimization and not self._record.has_loss()):
             return
-        self._checks.before_update(optimizer)
+        cuts = self._session.cuts
+        self._session.tell("before_update", optimizer)
         gradients = [weight.grad for weight in optimized_parameters(optimizer) if weight.grad is not None]
-        if not (gradients or self._record.has_loss() or self._audit.has_seen_backward):
+        if not (gradients or self._record.has_loss() or cuts.has_seen_backward):
             return
-        self._audit.only_warns |= not self._record.has_loss()
-        fault = self._audit.fault(optimizer)
+        cuts.only_warns |= not self._record.has_loss()
+        fault = cuts.fault(optimizer)
         if gradients:
             unscale(trainer, optimizer)
-        values = read_step(trainer, total_norm(gradients), self._loss, fault is not None, self._to_log)
+        values = _read_step(trainer, total_norm(gradients), self._loss, fault is not None, self._to_log)
         self._loss, self._to_log = 0.0, {}
         self.last_loss = values.loss
         for name, value in values.others.items():
-            pl_module.log(name, on_host(value), prog_bar=True, on_step=True, on_epoch=False, batch_size=1)
+            pl_module.log(name, _loggable(value), prog_bar=True, on_step=True, on_epoch=False, batch_size=1)
         if values.has_fault:
             raise GradientError(first_of_ranks(trainer, fault))
         index = next((index for index, other in enumerate(trainer.optimizers) if other is optimizer), 0)
@@ -153,17 +151,18 @@ class GradientCollector(InterceptingCallback):
         self.last_norm = values.norm
         if not trainer.barebones:
             name = "train/grad_norm" + (f"_{index}" if index else "")
-            pl_module.log(name, on_host(values.norm), on_step=True, on_epoch=False, batch_size=1)
+            pl_module.log(name, _loggable(values.norm), on_step=True, on_epoch=False, batch_size=1)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *batch: Any) -> None:
-        self._checks.after_batch()
+        self._session.tell("after_batch")
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._checks.after_epoch()
+        self._session.tell("after_epoch")
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._checks.after_training()
-        self._audit.end()
+        self._session.tell("after_training")
+        if fault := first_of_ranks(trainer, self._session.cuts.last_fault()):
+            raise GradientError(fault)
 
     def log_after_read(self, name: str, value: Tensor) -> None:
         """Send a number to the loggers and the progress bar with the step's one read, so that they need none."""
@@ -171,18 +170,22 @@ class GradientCollector(InterceptingCallback):
 
     def _training_step(self, trainer: Trainer, step: Callable[..., Any], *args: Any) -> Any:
         follow_trainable_parameters(trainer)
+        loop = self._session.loop
         if self._record is None or self._stepped:
-            self._record = StepRecord(trainer)
+            self._record = StepRecord(loop.model, loop.prefix, trainer.strategy.root_device)
         self._stepped = self._skipped = False
-        self._record.add_batch(args)
-        output = self._checks.explaining(step, *args)
+        # A repeated step would wait for the other processes, or step the optimizer itself.
+        can_repeat = loop.world_size == 1 and not loop.is_manual
+        self._record.add_batch(args[0], partial(_repeat_step, trainer, args) if can_repeat else None)
+        with self._session.explaining():
+            output = checked_training_step(self._session, step, *args)
         if self._skipped:  # in manual optimization, where a later backward pass may have needed the buffers
             self._record.buffers.restore()
         return output
 
     def _before_raw_step(self, trainer: Trainer, optimizer: Optimizer) -> None:
         """Code that goes around Lightning may make updates that no hook shows, so a cut in it is only a warning."""
-        self._audit.only_warns = True
+        self._session.cuts.only_warns = True
         self.on_before_optimizer_step(trainer, trainer.lightning_module, optimizer)
 
     def _backward(self, backward: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -190,16 +193,17 @@ class GradientCollector(InterceptingCallback):
         if self._record:
             self._record.add_loss(loss)
             self._loss = self._loss + local_values(loss.detach()).sum().float()
-        self._audit.before_backward(loss)
-        return self._checks.explaining(backward, loss, *args, **kwargs)
+        self._session.before_backward(loss)
+        with self._session.explaining():
+            return backward(loss, *args, **kwargs)
 
     def _reach_unused(self, trainer: Trainer, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         self._unused.backward(trainer, partial(backward, *args, **kwargs))
-        self._audit.after_backward(self._unused.borrowed)
+        self._session.after_backward(self._unused.borrowed)
 
     def _optimizer_step(self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         result = step(optimizer, *args, **kwargs)
-        self._checks.after_update(optimizer)
+        self._session.after_update(optimizer)
         return result
 
     def _leave_out(self, trainer: Trainer, optimizer: Optimizer, index: int, record: StepRecord) -> None:
@@ -228,12 +232,50 @@ class GradientCollector(InterceptingCallback):
 
     def _state_between_runs(self) -> dict[str, Any]:
         return super()._state_between_runs() | {
-            "_audit": None,
-            "_checks": None,
+            "_session": None,
             "_record": None,
             "_loss": 0.0,
             "_to_log": {},
         }
+
+
+class _StepValues(NamedTuple):
+    norm: float
+    loss: float
+    """The sum of this process's losses."""
+    has_fault: bool
+    """On any process."""
+    is_broken: bool
+    """Whether the norm is NaN or infinite on any process."""
+    others: dict[str, float]
+
+
+@torch.no_grad()
+def _read_step(
+    trainer: Trainer, norm: Tensor, loss: Tensor | float, has_fault: bool, others: Mapping[str, Tensor]
+) -> _StepValues:
+    """The one read by the host in an ordinary step, since each waits for the device. Every process must call this."""
+    device = trainer.strategy.root_device
+    norm = norm.to(device)
+    loss = loss if isinstance(loss, Tensor) else torch.full_like(norm, loss)
+    numbers = [local_values(tensor).to(norm).sum() for tensor in (loss, *others.values())]
+    flags = torch.stack([torch.full_like(norm, has_fault), norm.isfinite().logical_not().to(norm)])
+    if trainer.world_size > 1:
+        flags = sum_over_ranks(trainer, flags.float()).to(norm)
+    faults, broken, norm_value, loss_value, *values = torch.cat([flags, torch.stack([norm, *numbers])]).tolist()
+    return _StepValues(norm_value, loss_value, faults > 0, broken > 0, dict(zip(others, values, strict=True)))
+
+
+def _loggable(value: float) -> Tensor:
+    """For `log`, which would upload a float to the model's device, and read it back for each logger."""
+    return torch.tensor(value, device="cpu")
+
+
+def _repeat_step(trainer: Trainer, args: tuple[Any, ...]) -> None:
+    module = trainer.lightning_module
+    vars(module)["log"] = lambda *args, **kwargs: None  # the search for a NaN puts all attributes back
+    with torch.enable_grad(), trainer.precision_plugin.train_step_context():
+        module.training_step(*args)
 
 
 def _as_patterns(ignore: Any) -> tuple[str, ...]:

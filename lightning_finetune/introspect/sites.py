@@ -1,6 +1,5 @@
 """The one finder of the user's line: whose a line of Python is, and which one a message should show."""
 
-import ast
 import inspect
 import linecache
 import os
@@ -9,17 +8,16 @@ import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import cache
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, NamedTuple
 
 _OURS = "lightning_finetune"
 FRAMEWORKS = frozenset({"torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", _OURS})
 _PYTHON = "python"
-_STEADY_PACKAGES = frozenset({"transformers", "peft", "torchmetrics"})
 _TRAINING_LOOPS = ("lightning.pytorch.loops.", "pytorch_lightning.loops.")
 _INSTALLED = ("site-packages", "dist-packages")
 # The standard library, and code that torch.fx or an export has generated.
@@ -124,42 +122,3 @@ def line_to_show(innermost_first: Iterable[Line]) -> Line | None:
 
 def line_to_cite(innermost_first: Iterable[Line]) -> str:
     return str(line_to_show(innermost_first) or "")
-
-
-def definition(code: CodeType) -> ast.AST | None:
-    """The syntax tree of a function or a lambda, if its source can be found."""
-    return _definitions("".join(linecache.getlines(code.co_filename))).get((code.co_name, code.co_firstlineno))
-
-
-def words_in(node: ast.AST) -> set[str]:
-    """The names of the variables and attributes in a piece of code."""
-    names = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
-    return names | {each.attr for each in ast.walk(node) if isinstance(each, ast.Attribute)}
-
-
-def is_steady(code: CodeType) -> bool:
-    """Whether it belongs to a package that branches on its arguments only, and leaves training to its callers."""
-    return _package_of(code.co_filename) in _STEADY_PACKAGES
-
-
-def methods_of(kind: type) -> list[CodeType]:
-    """The code of a class's methods, but for those that it inherits from torch or Lightning."""
-    own_classes = [base for base in kind.__mro__ if str(base.__module__).partition(".")[0] not in FRAMEWORKS]
-    functions = [member for base in own_classes for member in vars(base).values() if inspect.isfunction(member)]
-    return [inspect.unwrap(function).__code__ for function in functions if inspect.isfunction(inspect.unwrap(function))]
-
-
-@lru_cache(maxsize=16)
-def _definitions(source: str) -> dict[tuple[str, int], ast.AST]:
-    try:
-        tree = ast.parse(source)
-    except SyntaxError:  # a notebook's cell, or a file that has changed since it was imported
-        return {}
-    found: dict[tuple[str, int], ast.AST] = {}
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Lambda):
-            found["<lambda>", node.lineno] = node
-        elif isinstance(node, ast.FunctionDef):
-            first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
-            found[node.name, first_line] = node
-    return found

@@ -5,16 +5,15 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.autograd.graph import Node
 from torch.optim import Optimizer
 
+from lightning_finetune.audit.loop import Loop
 from lightning_finetune.autograd.graphs import nodes_behind
-from lightning_finetune.autograd.kept import memory_of
+from lightning_finetune.autograd.memory import memory_of
 from lightning_finetune.autograd.parameters import plain_name
 from lightning_finetune.autograd.watching import Call, Watcher, unwatched
-from lightning_finetune.callbacks.target import name_prefix
 from lightning_finetune.errors import FineTuneError, FineTuneWarning
 from lightning_finetune.introspect.sites import Site
 
@@ -28,9 +27,8 @@ class Check:
     stages: tuple[str, ...] = ("training",)
     """The watched steps that it sees: of "training", "validation", "test" and "predict"."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self.trainer = trainer
-        self.module = trainer.lightning_module
+    def __init__(self, loop: Loop) -> None:
+        self.loop, self.model = loop, loop.model
         self.has_warned = False
 
     def watching(self, batch: Any) -> AbstractContextManager[Any]:
@@ -60,23 +58,22 @@ class Check:
 
     def warn(self, message: str) -> None:
         is_first, self.has_warned = not self.has_warned, True
-        if is_first and self.trainer.is_global_zero:
+        if is_first and self.loop.rank == 0:
             warnings.warn(message, FineTuneWarning, stacklevel=2)
 
     def names_of(self, weights: Sequence[Tensor]) -> list[str]:
-        prefix = name_prefix(self.module)
-        names = {id(weight): plain_name(name, prefix) for name, weight in self.module.named_parameters()}
+        names = {id(weight): plain_name(name, self.loop.prefix) for name, weight in self.model.named_parameters()}
         return [names.get(id(weight), f"a tensor of shape {list(weight.shape)}") for weight in weights]
 
     def site_of(self, error: Exception) -> Site:
-        return Watcher(self.module, name_prefix(self.module)).site(error)
+        return Watcher(self.model, self.loop.prefix).site(error)
 
 
 class LossCheck(Check):
     """A check of calls that are wrong only if they go into the loss, and not if they are only logged."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        super().__init__(trainer)
+    def __init__(self, loop: Loop) -> None:
+        super().__init__(loop)
         self._suspects: dict[Node, str] = {}
 
     def suspect(self, result: Tensor, message: str) -> None:

@@ -1,34 +1,34 @@
-"""Deciding whether the gradients that did not arrive are a fault, and saying which."""
+"""What the watched batches of one step show about the gradients that did not arrive."""
 
-import re
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from types import CodeType
 from typing import Any
 
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
+from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_finetune.audit.cuts.messages import explain, headline, learners_among, no_gradient
+from lightning_finetune.audit.cuts.kept import KeptTensor, fault_of_kept, find_kept, is_spent, refuse_spent
+from lightning_finetune.audit.cuts.messages import explain, headline, no_gradient
 from lightning_finetune.audit.cuts.tracer import Cut, CutTracer
 from lightning_finetune.autograd.graphs import leaves
-from lightning_finetune.autograd.kept import CACHE_SOURCES, KeptTensor, find_kept, is_spent, refuse_spent
-from lightning_finetune.autograd.kept_faults import fault_of_kept
+from lightning_finetune.autograd.inference_tensors import CACHE_SOURCES
 from lightning_finetune.autograd.parameters import plain_name
-from lightning_finetune.autograd.provenance import computed_from
 from lightning_finetune.autograd.watching import Call, is_compiled
 from lightning_finetune.errors import FineTuneWarning, GradientError
 
 _ZERO_GRADIENT_NODES = ("RoundBackward", "FloorBackward", "CeilBackward", "TruncBackward", "SignBackward")
+# For each model, the weights behind what a watched call left in an attribute, by its path. It outlasts a run.
+_MADE_FROM = WeakIdKeyDictionary()
 
 
 def refuse(message: str) -> None:
     raise GradientError(message)
 
 
-class GradientAudit:
+class Evidence:
     """Watch a step, call `note_loss` with each loss, then ask about the parameters that got no gradient.
 
     Names are those of `model`, without the leading `prefix`. `report` gets each fault that needs no such question.
@@ -36,7 +36,6 @@ class GradientAudit:
     Attributes:
         cuts: For each parameter, the first cut through which it shaped a loss.
         followers: The parameters into which the step wrote values that come from others.
-        loss_code: The functions that computed the losses.
     """
 
     def __init__(self, model: nn.Module, prefix: str = "", report: Callable[[str], None] = refuse) -> None:
@@ -45,13 +44,12 @@ class GradientAudit:
         self._report = report
         self._tracer: CutTracer | None = None
         self._warned: set[str] = set()
-        self._made_from: dict[str, set[str]] = {}  # the weights behind what a step left in an attribute, by its path
+        self._made_from: dict[str, set[str]] = _MADE_FROM.setdefault(model, {})
         self.forget()
 
     def forget(self) -> None:
         """Drop what earlier losses showed."""
         self.cuts: dict[str, Cut] = {}
-        self.loss_code: set[CodeType] = set()
         self.followers: set[str] = set()
         self._caches: list[KeptTensor] = []
         self._flat: dict[str, str] = {}
@@ -76,7 +74,6 @@ class GradientAudit:
         refuse_spent(unread, self._report)
         if not training:
             tracer.note_caches()
-            return
         for key, item in find_kept(self.model, self.prefix).tensors.items():
             if key not in kept.tensors:
                 self._made_from.setdefault(item.path, set()).update(tracer.weights_cut_from(item.tensor))
@@ -143,15 +140,16 @@ class GradientAudit:
         self._check_compiled(unexplained)
         return None
 
-    def message(self, names: list[str], cause: str, fix: str, idle: Collection[str] = ()) -> str:
+    def message(self, names: list[str], cause: str, fix: str, idle: Collection[str] = (), steps: int = 1) -> str:
         """Its advice to freeze the named parameters may cover the `idle` ones too, and no other that is trainable."""
         parameters = self.parameters()
-        every_name = {
-            plain_name(name, self.prefix): weight
+        spared = {id(parameters[name]) for name in (*names, *idle) if name in parameters}
+        learners = [
+            plain_name(name, self.prefix)
             for name, weight in self.model.named_parameters(remove_duplicate=False)
-        }
-        spared = [parameters[name] for name in (*names, *idle) if name in parameters]
-        return no_gradient(names, cause, fix, learners_among(every_name, spared))
+            if weight.requires_grad and id(weight) not in spared
+        ]
+        return no_gradient(names, cause, fix, learners, steps)
 
     def _read_cuts(self, tracer: CutTracer, cuts: list[Cut]) -> None:
         seen: set[Node] = set()
@@ -160,7 +158,6 @@ class GradientAudit:
         for cut in sorted(cuts, key=lambda cut: id(cut) in updates):
             for name in tracer.names_behind(cut, seen):
                 self.cuts.setdefault(name, cut)
-        self.loss_code |= tracer.loss_code
         self.followers |= tracer.followers()
 
     def _read_graph(self, tracer: CutTracer, loss: Tensor, reached: list[Tensor], all_nodes: set[Node]) -> None:
@@ -185,28 +182,25 @@ class GradientAudit:
     def _cache_fault(self, missing: list[str]) -> str | None:
         """A cache that was filled unwatched shows only as an unused weight beside a tensor that the loss needs."""
         for cache in self._caches:
-            below = [name for name in missing if not cache.holder or name.startswith(f"{cache.holder}.")]
-            was_made_by_a_call = cache.tensor in CACHE_SOURCES or not cache.path
-            if not below or (cache.is_saved and not was_made_by_a_call):
-                continue
-            sources = self._sources_of(cache)
-            if sources is not None:
-                certain = [name for name in below if _attribute(name, cache.holder) in sources]
-            elif cache.path in self._made_from and not was_made_by_a_call:
-                sources = self._made_from[cache.path]
-                certain = [name for name in below if name in sources]
-            else:
-                certain = [name for name in below if was_made_by_a_call or name.rpartition(".")[0] == cache.holder]
-            if certain:
+            if names := self._replaced_by(cache, missing):
                 cause = f"The loss uses {cache.label} instead, which an earlier call left and which has no gradient."
-                return self.message(certain, cause, "Compute that at each training step")
-            if not cache.is_saved and (sources is None or was_made_by_a_call):
-                self._warn(below, f"If '{cache.path}' was computed from it, compute that at each training step.")
+                return self.message(names, cause, "Compute that at each training step")
         return None
 
-    def _sources_of(self, cache: KeptTensor) -> set[str] | None:
-        holders = {plain_name(name, self.prefix): module for name, module in self.model.named_modules()}
-        return computed_from(holders[cache.holder], _attribute(cache.path, cache.holder)) if cache.path else None
+    def _replaced_by(self, cache: KeptTensor, missing: list[str]) -> list[str]:
+        """Those of the unused weights that the kept tensor stands in for."""
+        below = [name for name in missing if not cache.holder or name.startswith(f"{cache.holder}.")]
+        if cache.tensor in CACHE_SOURCES or not cache.path:  # a call without gradients has left it
+            return below
+        if cache.path in self._made_from and not cache.is_saved:
+            return [name for name in below if name in self._made_from[cache.path]]
+        if cache.is_buffer:
+            return []
+        # Nothing has seen it made. Far from the unused weights it is a constant, such as class weights beside a pooler.
+        depths = {name: name.removeprefix(f"{cache.holder}.").count(".") for name in below}
+        if near := [name for name in below if depths[name] == 1]:
+            self._warn(near, f"If '{cache.path}' was computed from it, compute that at each training step.")
+        return [name for name in below if depths[name] == 0]
 
     def _check_compiled(self, missing: list[str]) -> None:
         compiled = [module for module in self.model.modules() if is_compiled(module)]
@@ -220,8 +214,3 @@ class GradientAudit:
             self._warned.update(names)
             message = f"{headline(names)}\n{advice} If it is unused, freeze it."
             warnings.warn(message, FineTuneWarning, stacklevel=2)
-
-
-def _attribute(path: str, holder: str) -> str:
-    """The attribute of the module `holder` through which the path leads."""
-    return re.split(r"[.\[]", path.removeprefix(holder).lstrip("."))[0]

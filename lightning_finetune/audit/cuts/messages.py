@@ -1,13 +1,10 @@
 """What to say about parameters that are cut off from the loss."""
 
 import glob
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from itertools import takewhile
 
-from torch import Tensor
-
 from lightning_finetune.audit.cuts.tracer import CACHE, CHECKPOINT, INFERENCE_MODE, NO_GRAD, SCRIPT, Cut
-from lightning_finetune.autograd.grad_switches import enclosing_switch
 from lightning_finetune.autograd.parameters import some_of
 from lightning_finetune.introspect.sites import Site
 
@@ -18,12 +15,16 @@ def headline(names: list[str]) -> str:
     return f"{some_of(names)} {'is' if len(names) == 1 else 'are'} trainable but got no gradient."
 
 
-def no_gradient(names: list[str], cause: str, fix: str, learners: Collection[str]) -> str:
+def no_gradient(names: list[str], cause: str, fix: str, learners: Collection[str], steps: int) -> str:
     """`learners` are all names of the parameters that the suggested patterns must leave alone."""
-    if not learners:
-        return f"{headline(names)}\n{cause}\n{fix} to train it."
-    schedule = ", ".join(f'"{pattern}": None' for pattern in patterns_for(names, learners))
-    return f"{headline(names)}\n{cause}\n{fix} to train it, or freeze it: Unfreeze({{{schedule}}})."
+    patterns = [f'"{pattern}"' for pattern in _patterns_for(names, learners)]
+    schedule = ", ".join(f"{pattern}: None" for pattern in patterns)
+    freeze = f", or freeze it: Unfreeze({{{schedule}}})" if learners else ""
+    waited = f"Nothing has changed it in {steps} steps. " if steps > 1 else ""
+    return (
+        f"{headline(names)}\n{cause}\n{fix} to train it{freeze}.\n"
+        f"{waited}If that is meant, allow it: GradientCollector(ignore=[{', '.join(patterns)}])."
+    )
 
 
 def parts_apart_from(names: Collection[str], others: Collection[str]) -> dict[str, list[str]]:
@@ -36,25 +37,20 @@ def parts_apart_from(names: Collection[str], others: Collection[str]) -> dict[st
     return parts
 
 
-def patterns_for(names: Collection[str], learners: Collection[str]) -> list[str]:
+def _patterns_for(names: Collection[str], learners: Collection[str]) -> list[str]:
     """Few patterns that match all the names and none of the learners."""
     groups = parts_apart_from(names, learners).values()
     return [glob.escape(group[0]) if len(group) == 1 else f"{glob.escape(_common_part(group))}.*" for group in groups]
-
-
-def learners_among(parameters: Mapping[str, Tensor], idle: Collection[Tensor]) -> list[str]:
-    idle_ids = set(map(id, idle))
-    return [name for name, weight in parameters.items() if weight.requires_grad and id(weight) not in idle_ids]
 
 
 def explain(cuts: list[Cut]) -> tuple[str, str]:
     """The cause and the fix of the first cut."""
     kind, site = cuts[0].kind, cuts[0].site
     if kind in (NO_GRAD, INFERENCE_MODE, CHECKPOINT):
-        switch = _switch_of(cuts[0])
-        same = [cut for cut in cuts if cut.kind == kind and _switch_of(cut) == switch]
+        switch = cuts[0].switch
+        same = [cut for cut in cuts if cut.kind == kind and cut.switch == switch]
         modules = list(dict.fromkeys(cut.site.module for cut in same))
-        site = Site(_common_part(modules) or site.module, switch or site.line)
+        site = Site(_common_part(modules) or site.module, str(switch or site.line))
     if kind in _SWITCHES:
         return f"{site.part} ran under {kind}{site.at}.", f"Remove {_SWITCHES[kind]}"
     if kind == CHECKPOINT:
@@ -67,13 +63,6 @@ def explain(cuts: list[Cut]) -> tuple[str, str]:
         return f"{site.part} is TorchScript code that detaches it or uses no_grad.", "Script it without that"
     name = kind.strip("_")
     return f"{site.part} passed the value through `{name}`{site.at}, which drops the gradient.", f"Do without `{name}`"
-
-
-def _switch_of(cut: Cut) -> str:
-    if cut.kind not in _SWITCHES:
-        return ""
-    seen = cut.switch if cut.kind == NO_GRAD else None
-    return str(seen or enclosing_switch(cut.stack, _SWITCHES[cut.kind]) or "")
 
 
 def _prefixes(name: str) -> list[str]:

@@ -7,8 +7,8 @@ value came through. The marks on the loss then say which weights shaped it witho
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
+from itertools import pairwise, takewhile
 from operator import or_
-from types import CodeType
 from typing import Any
 
 import torch
@@ -17,10 +17,11 @@ from torch.autograd.graph import Node
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_finetune.audit.cuts.kept import KeptTensor, view_fault
 from lightning_finetune.audit.data_flow import DataFlow
-from lightning_finetune.autograd.grad_switches import running_switch
 from lightning_finetune.autograd.graphs import cut_inside, graph_ends, leaves
-from lightning_finetune.autograd.kept import CACHE_SOURCES, KeptTensor, memory_of, view_fault
+from lightning_finetune.autograd.inference_tensors import CACHE_SOURCES
+from lightning_finetune.autograd.memory import memory_of
 from lightning_finetune.autograd.parameters import plain_name
 from lightning_finetune.autograd.watching import (
     Call,
@@ -31,10 +32,12 @@ from lightning_finetune.autograd.watching import (
 )
 from lightning_finetune.introspect.nested import tensors_in
 from lightning_finetune.introspect.signatures import is_scripted
-from lightning_finetune.introspect.sites import Line, Site, frames, module_of, project_lines
+from lightning_finetune.introspect.sites import FRAMEWORKS, Line, Site, frames, module_of, project_lines
 
 NO_GRAD, INFERENCE_MODE, CHECKPOINT, CACHE = "torch.no_grad()", "torch.inference_mode()", "checkpoint", "cache"
 SCRIPT = "TorchScript"
+
+_DECORATORS = "torch.utils._contextlib"
 
 # Their results leave torch, so no mark can follow them.
 _ESCAPES = frozenset({"item", "tolist", "numpy", "__float__", "__int__", "__array__"})
@@ -48,7 +51,6 @@ class Cut:
     """One of the constants above, or the name of the function."""
     site: Site
     sources: list[Tensor | Node]
-    stack: list[Line]
     names: tuple[str, ...] = ()
     """Weights that are known by name alone, because an earlier call used them."""
     switch: Line | None = None
@@ -74,8 +76,6 @@ class CutTracer(Watcher):
     def restart(self, kept: dict[int, KeptTensor], batch: Any = None) -> None:
         self.kept = kept
         self.data = DataFlow(batch, self._may_be_data)
-        self.loss_code: set[CodeType] = set()
-        """The functions that were running when a single number with a gradient was computed."""
         self._writes: list[tuple[str, int, list[Tensor | Node]]] = []  # a parameter, and a value's mark and graph
         self._names_by_memory: dict[int | None, str] = {}
         self._events: list[Cut | KeptTensor] = []
@@ -140,7 +140,7 @@ class CutTracer(Watcher):
         attached = [tensor for tensor in inputs if tensor.requires_grad]
         sources = graph_ends(attached) if name == "detach_" else None
         if name == "_set_grad_enabled" and args[0] != torch.is_grad_enabled():
-            self._switch = None if args[0] else running_switch()
+            self._switch = None if args[0] else _running_switch()
         if (name == "data=" or writes_first_argument(name)) and args:
             self._note_write(tensors_in(args[0]), tensors_in((args[1:], kwargs)))
         result = self._run(Call(function, name, args, kwargs, self.site))
@@ -158,8 +158,6 @@ class CutTracer(Watcher):
         if not outputs and not escapes:
             return result
         self.data.follow(name, inputs, outputs)
-        if any(tensor.requires_grad and tensor.numel() == 1 for tensor in outputs):
-            self.loss_code.update(line.code for line in project_lines(frames()))
         if attached and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in outputs)):
             mark |= self._cut(name, sources or graph_ends(attached))
         is_script = isinstance(function, WholeCall) and is_scripted(function.module) and torch.is_grad_enabled()
@@ -190,7 +188,7 @@ class CutTracer(Watcher):
                 )
             mark |= self._bit(id(tensor), lambda: kept)
         if names := CACHE_SOURCES.get(tensor):
-            mark |= self._bit((CACHE, names), lambda: Cut(CACHE, self.site(), [], [], names))
+            mark |= self._bit((CACHE, names), lambda: Cut(CACHE, self.site(), [], names))
         return mark
 
     def _mark_of_newcomer(self, tensor: Tensor) -> int:
@@ -202,7 +200,7 @@ class CutTracer(Watcher):
         is_old = tensor.is_inference() and not torch.is_inference_mode_enabled() and tensor.is_floating_point()
         if is_old and id(tensor) not in self.kept and (holder := self.site().module):
             # No attribute shows it, so it is a cache in a closure or a global.
-            return self._bit(id(tensor), lambda: KeptTensor(holder, "", tensor, is_saved=False))
+            return self._bit(id(tensor), lambda: KeptTensor(holder, "", tensor))
         return 0
 
     def _may_be_data(self, tensor: Tensor) -> bool:
@@ -232,7 +230,8 @@ class CutTracer(Watcher):
             kind = CHECKPOINT if is_in_function and _is_inside("torch.utils.checkpoint") else NO_GRAD
 
         def make() -> Cut:
-            return Cut(kind, self.site(), sources, project_lines(frames()), (), self._switch, is_in_function)
+            switch = (self._switch or _running_decorator()) if kind in (NO_GRAD, INFERENCE_MODE) else None
+            return Cut(kind, self.site(), sources, (), switch, is_in_function)
 
         return self._bit((kind, *map(id, sources)), make)
 
@@ -250,6 +249,20 @@ class CutTracer(Watcher):
             self._parameters[id(parameter)] = (plain_name(name, self.prefix), parameter)
             if memory := memory_of(parameter):
                 self._names_by_memory[memory] = plain_name(name, self.prefix)
+
+
+def _running_switch() -> Line | None:
+    """The line that is calling `no_grad` or `set_grad_enabled` now. None for a decorator, whose function runs later."""
+    inside = takewhile(lambda place: module_of(place[0]).partition(".")[0] in FRAMEWORKS, frames())
+    if any(module_of(frame) == _DECORATORS for frame, _ in inside):
+        return None
+    return next(iter(project_lines(frames())), None)
+
+
+def _running_decorator() -> Line | None:
+    """The first line of the innermost function that runs under `@torch.no_grad()` or its like."""
+    decorated = (frame for (frame, _), (caller, _) in pairwise(frames()) if module_of(caller) == _DECORATORS)
+    return next(iter(project_lines((frame, frame.f_code.co_firstlineno) for frame in decorated)), None)
 
 
 def _is_inside(module: str) -> bool:

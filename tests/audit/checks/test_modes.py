@@ -47,7 +47,7 @@ def test_training_behaviour_in_validation(name):
 
 def test_an_rnn_that_answers_in_fp16_under_bf16():
     """Only cuDNN does that, so the check is handed such an answer."""
-    check = RnnInFp16(SimpleNamespace(lightning_module=None, is_global_zero=True))
+    check = RnnInFp16(SimpleNamespace(model=None, rank=0))
     call = Call(torch.lstm, "lstm", (), {}, lambda: Site("lstm", "model.py:7"))
     half, full = (torch.ones(2, dtype=dtype, requires_grad=True) for dtype in (torch.float16, torch.float32))
     with no_warning():

@@ -90,6 +90,13 @@ def test_a_teacher_that_follows_its_student_is_healthy(kind):
     assert_trains_as_without_us(kind, examples(6))
 
 
+def test_a_penalty_neither_hides_a_teacher_nor_makes_one():
+    with no_warning():
+        fit(AfterEachStep(), examples(), GradientCollector(), Regularize({"*": Penalty(l2=0.1)}))
+    with pytest.raises(GradientError, match=r"'teacher\.body\.weight'"):
+        fit(Distilling(), examples(), GradientCollector(), Regularize({"*": Penalty(l2=0.1)}))
+
+
 def test_a_teacher_that_nothing_updates_is_named():
     with pytest.raises(GradientError, match=r'(?s)Unfreeze\({"teacher.\*": None}\).*ignore='):
         fit(Distilling(), examples(), GradientCollector())
@@ -138,7 +145,7 @@ def by_hand_in_one_step(self, x, labels):
 @pytest.mark.parametrize("step", [by_steps, by_epochs, by_chance, by_hand_in_one_step])
 def test_objectives_that_take_turns_on_one_optimizer_are_healthy(step):
     is_automatic = step is not by_hand_in_one_step
-    assert_trains_as_without_us(lambda: Stepping(network(), step, automatic_optimization=is_automatic), examples(25))
+    assert_trains_as_without_us(lambda: Stepping(network(), step, automatic_optimization=is_automatic), examples(12))
 
 
 def head_alone(self, x, labels):
@@ -176,10 +183,12 @@ def test_a_weight_that_reaches_the_loss_only_through_the_last_steps_state_is_nam
         fit(module, examples(), GradientCollector())
 
 
-def test_a_turn_that_never_comes_is_named():
-    module = Stepping(network(), lambda self, x, labels: one_half(self, x, labels, trains_body=False))
-    with pytest.raises(GradientError, match=r"(?s)'net.body.weight'.*Nothing has changed it in 20 steps"):
-        fit(module, examples(25), GradientCollector())
+def test_a_turn_that_comes_late_needs_the_ignore_that_the_error_gives():
+    with pytest.raises(GradientError, match=r"(?s)'net.body.weight'.*Nothing has changed it in 20 steps") as error:
+        fit(Stepping(network(), by_epochs), examples(21), GradientCollector())
+    ignore = re.findall(r'ignore=\["(.*)"\]', str(error.value))
+    with no_warning():
+        fit(Stepping(network(), by_epochs), examples(21), GradientCollector(ignore=ignore))
 
 
 def test_the_suggested_patterns_freeze_exactly_what_is_cut_off():

@@ -21,7 +21,7 @@ class LanguageModelTargets(Check):
     @contextmanager
     def watching(self, batch: Any) -> Iterator[None]:
         with ExitStack() as hooks:
-            for model in [] if self.has_warned else _language_models(self.module):
+            for model in [] if self.has_warned else _language_models(self.model):
                 hooks.enter_context(model.register_forward_hook(self._after_forward, with_kwargs=True))
             yield
 

@@ -3,11 +3,11 @@
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.autograd.graph import Node
 
 from lightning_finetune.audit.checks.check import LossCheck, are_plain
+from lightning_finetune.audit.loop import Loop
 from lightning_finetune.autograd.watching import Call
 from lightning_finetune.introspect.sites import Site
 
@@ -27,8 +27,8 @@ _KEEPING_VALUES = frozenset(
 
 
 class ProbabilitiesAsLogits(LossCheck):
-    def __init__(self, trainer: Trainer) -> None:
-        super().__init__(trainer)
+    def __init__(self, loop: Loop) -> None:
+        super().__init__(loop)
         self._sites: dict[Node, Site] = {}
 
     def after_call(self, call: Call, result: Any) -> None:

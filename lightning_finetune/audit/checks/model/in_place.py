@@ -4,14 +4,13 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_finetune.audit.checks.check import Check
+from lightning_finetune.audit.loop import Loop
 from lightning_finetune.autograd.graphs import nodes_behind
-from lightning_finetune.autograd.kept import memory_of
-from lightning_finetune.autograd.versions import changes_of, spoiled_tensors
+from lightning_finetune.autograd.memory import changes_of, memory_of, spoiled_tensors
 from lightning_finetune.autograd.watching import Call, writes_first_argument
 from lightning_finetune.errors import GradientError
 from lightning_finetune.introspect.nested import tensors_in
@@ -28,8 +27,8 @@ class _Change(NamedTuple):
 
 
 class InPlace(Check):
-    def __init__(self, trainer: Trainer) -> None:
-        super().__init__(trainer)
+    def __init__(self, loop: Loop) -> None:
+        super().__init__(loop)
         self._changes = WeakIdKeyDictionary()  # storage -> its changes in a watched step
         self._loss: Tensor | None = None
 
@@ -60,7 +59,7 @@ class InPlace(Check):
             return GradientError(_describe(shape, None))
         changes = [change for change in self._changes.get(tensor.untyped_storage(), []) if change.count > expected]
         change = changes[0] if changes else None
-        weights = [weight for weight in self.module.parameters() if memory_of(weight) == memory_of(tensor)]
+        weights = [weight for weight in self.model.parameters() if memory_of(weight) == memory_of(tensor)]
         if not weights:
             return GradientError(_describe(shape, change))
         return GradientError(

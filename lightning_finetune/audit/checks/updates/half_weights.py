@@ -5,12 +5,12 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_finetune.audit.checks.check import Check
 from lightning_finetune.audit.checks.updates.idle_rate import highest_rate
+from lightning_finetune.audit.loop import Loop
 from lightning_finetune.autograd.groups import optimized_parameters
 from lightning_finetune.autograd.norms import local_values
 from lightning_finetune.autograd.parameters import some_of
@@ -32,8 +32,8 @@ class _Sample(NamedTuple):
 class HalfWeights(Check):
     """Looks at the steps 1, 2, 4, 8 and so on, since a warm-up can hide both faults at first."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        super().__init__(trainer)
+    def __init__(self, loop: Loop) -> None:
+        super().__init__(loop)
         self._steps: Counter[int] = Counter()
         self._rates: dict[int, float] = {}
         self._samples: list[_Sample] = []

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_finetune.audit.checks.check import Check
+from lightning_finetune.audit.loop import Loop
 
 _NOTHING = 1e-6  # as a share of the highest rate
 # A sound schedule may start at 0 and end there, but does not stay.
@@ -28,8 +28,8 @@ class _Course:
 
 
 class IdleRate(Check):
-    def __init__(self, trainer: Trainer) -> None:
-        super().__init__(trainer)
+    def __init__(self, loop: Loop) -> None:
+        super().__init__(loop)
         self._courses: WeakKeyDictionary[Optimizer, _Course] = WeakKeyDictionary()
 
     def before_update(self, optimizer: Optimizer) -> None:
@@ -38,7 +38,7 @@ class IdleRate(Check):
             return
         if optimizer not in self._courses:
             start = highest_rate(optimizer, "initial_lr") or 0.0
-            self._courses[optimizer] = _Course(highest=start, steps=self.trainer.global_step)
+            self._courses[optimizer] = _Course(highest=start, steps=self.loop.step)
         course = self._courses[optimizer]
         course.highest = max(course.highest, rate)
         is_useful = rate > _NOTHING * course.highest
@@ -62,19 +62,19 @@ class IdleRate(Check):
             problem = f"has fallen from {course.highest:.2g} to {course.rate:.2g}, and has been next to nothing"
         self.warn(
             f"The learning rate of {type(optimizer).__name__} {problem} for {course.idle_steps} steps (epoch "
-            f"{self.trainer.current_epoch}), so these steps change nothing.\n{self._likely_cause(optimizer)}"
+            f"{self.loop.epoch}), so these steps change nothing.\n{self._likely_cause(optimizer)}"
         )
 
     def _likely_cause(self, optimizer: Optimizer) -> str:
-        configs = [config for config in self.trainer.lr_scheduler_configs if config.scheduler.optimizer is optimizer]
-        if not configs:
+        schedule = self.loop.schedule_of(optimizer)
+        if schedule is None:
             return "Give the optimizer a rate above 0. If a scheduler of your own sets it, check how often that steps."
-        name = type(configs[0].scheduler).__name__
-        if not self.module.automatic_optimization:
+        name = type(schedule.scheduler).__name__
+        if self.loop.is_manual:
             return f"In manual optimization only your code steps the scheduler, {name}. Check how often it does."
-        if configs[0].reduce_on_plateau:
-            return f"The scheduler, {name}, sees no progress in '{configs[0].monitor}'. Check its mode, or stop early."
-        if configs[0].interval == "epoch":
+        if schedule.monitor:
+            return f"The scheduler, {name}, sees no progress in '{schedule.monitor}'. Check its mode, or stop early."
+        if schedule.interval == "epoch":
             return (
                 f'The scheduler, {name}, steps once per epoch (interval "epoch", the default). If it counts optimizer '
                 'steps, return {"scheduler": scheduler, "interval": "step"} from configure_optimizers.'

@@ -3,12 +3,12 @@
 from collections import Counter
 
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_finetune.audit.checks.check import Check
+from lightning_finetune.audit.loop import Loop
 from lightning_finetune.autograd.groups import optimized_parameters
 from lightning_finetune.autograd.norms import local_values
 from lightning_finetune.autograd.parameters import some_of
@@ -17,8 +17,8 @@ _STEPS_TO_CHECK = 2
 
 
 class NeverZeroed(Check):
-    def __init__(self, trainer: Trainer) -> None:
-        super().__init__(trainer)
+    def __init__(self, loop: Loop) -> None:
+        super().__init__(loop)
         self._steps: Counter[int] = Counter()
         self._applied = WeakIdKeyDictionary()  # gradient -> whether a backward pass has begun with it still there
 
@@ -28,7 +28,7 @@ class NeverZeroed(Check):
             self._applied.update(dict.fromkeys(_gradients(optimizer), False))
 
     def before_backward(self, loss: Tensor) -> None:
-        held = {id(weight.grad) for weight in self.module.parameters()} if self._applied else set()
+        held = {id(weight.grad) for weight in self.model.parameters()} if self._applied else set()
         for gradient in list(self._applied):
             if id(gradient) in held and local_values(gradient).any():
                 self._applied[gradient] = True
@@ -42,7 +42,7 @@ class NeverZeroed(Check):
         stale = [weight for weight in weights if self._applied.pop(weight.grad, False)]
         if stale := [weight for weight in stale if local_values(weight.grad).any()]:
             fix = "Call optimizer.zero_grad() before each backward pass, or after each step."
-            if self.module.automatic_optimization:
+            if not self.loop.is_manual:
                 fix = "Let optimizer_zero_grad call optimizer.zero_grad(). To accumulate, set accumulate_grad_batches."
             self.warn(
                 f"The gradients of {some_of(self.names_of(stale))} were not zeroed between two steps of "

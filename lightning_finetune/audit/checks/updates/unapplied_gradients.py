@@ -1,10 +1,10 @@
 """Manual optimization that computes gradients, and then drops them or never steps."""
 
-from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_finetune.audit.checks.check import Check
+from lightning_finetune.audit.loop import Loop
 from lightning_finetune.autograd.groups import optimized_parameters
 from lightning_finetune.introspect.sites import frames, line_to_cite, project_lines
 
@@ -14,8 +14,8 @@ _BATCHES_IN_EPOCHS = 100
 
 
 class UnappliedGradients(Check):
-    def __init__(self, trainer: Trainer) -> None:
-        super().__init__(trainer)
+    def __init__(self, loop: Loop) -> None:
+        super().__init__(loop)
         self._batches = 0
         self._has_backward = self._has_stepped = self._has_applied = False
         self._arrived: set[int] = set()
@@ -25,8 +25,8 @@ class UnappliedGradients(Check):
         self._has_backward = True
 
     def after_backward(self) -> None:
-        if not (self._has_applied or self.module.automatic_optimization):
-            self._arrived = {id(weight) for weight in self.module.parameters() if weight.grad is not None}
+        if self.loop.is_manual and not self._has_applied:
+            self._arrived = {id(weight) for weight in self.model.parameters() if weight.grad is not None}
 
     def before_update(self, optimizer: Optimizer) -> None:
         weights = optimized_parameters(optimizer) if self._arrived else []
@@ -54,8 +54,7 @@ class UnappliedGradients(Check):
         self._require_a_step(_BATCHES_IN_A_RUN)
 
     def _require_a_step(self, batches: int) -> None:
-        is_manual = not self.module.automatic_optimization
-        if is_manual and self._has_backward and not self._has_stepped and self._batches >= batches:
+        if self.loop.is_manual and self._has_backward and not self._has_stepped and self._batches >= batches:
             self.warn(
                 f"training_step has computed gradients for {self._batches} batches, but has stepped no optimizer, so "
                 "they were not checked.\nCall self.optimizers().step(), unless you update the weights by hand."

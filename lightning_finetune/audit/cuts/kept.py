@@ -2,21 +2,19 @@
 
 import gc
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import FrameType, GeneratorType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 from torch.nn.parameter import is_lazy
-from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_finetune.autograd.inference_tensors import CACHE_SOURCES
+from lightning_finetune.autograd.memory import memory_of, trainable_memory
 from lightning_finetune.autograd.parameters import plain_name
 from lightning_finetune.introspect.nested import map_attributes
-
-# Tensors that outlived a call without gradients, each with the names of the weights it came from (empty if unknown).
-CACHE_SOURCES = WeakIdKeyDictionary()
 
 _MULTIPLE_VIEWS = ("Unbind", "Split", "Chunk")
 
@@ -28,7 +26,8 @@ class KeptTensor:
     holder: str
     path: str
     tensor: Tensor
-    is_saved: bool
+    is_buffer: bool = False
+    is_saved: bool = False
     """It is a buffer in the state_dict, so it is state of its own rather than a cache."""
 
     @property
@@ -46,6 +45,7 @@ class Kept:
 def find_kept(model: nn.Module, prefix: str = "") -> Kept:
     kept = Kept()
     parameters = {id(parameter) for parameter in model.parameters()}
+    buffers = set(map(id, model.buffers()))
     saved = {
         id(buffer)
         for module in model.modules()
@@ -59,7 +59,9 @@ def find_kept(model: nn.Module, prefix: str = "") -> Kept:
             if generator := _parameter_generator(value):
                 kept.generators[path] = generator
         elif id(value) not in parameters and not is_lazy(value):
-            kept.tensors.setdefault(id(value), KeptTensor(holder, path, value, id(value) in saved))
+            kept.tensors.setdefault(
+                id(value), KeptTensor(holder, path, value, id(value) in buffers, id(value) in saved)
+            )
         return value
 
     map_attributes(model, visit)
@@ -77,21 +79,6 @@ def refuse_spent(generators: dict[str, GeneratorType], report: Callable[[str], N
                 f"'{path}' keeps a generator of parameters, which is empty once it has been read.\n"
                 "Keep the module instead and call parameters() at each use, or use Regularize for a penalty."
             )
-
-
-def memory_of(tensor: Tensor) -> int | None:
-    """The address of a plain tensor's storage; None for other kinds and for empty ones."""
-    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_quantized:
-        return None
-    try:
-        return None if tensor.is_nested else tensor.untyped_storage().data_ptr() or None
-    except RuntimeError:  # inside torch.vmap and the like
-        return None
-
-
-def trainable_memory(model: nn.Module) -> set[int]:
-    addresses = (memory_of(parameter) for parameter in model.parameters() if parameter.requires_grad)
-    return set(filter(None, addresses))
 
 
 def viewed_weight(tensor: Tensor) -> Tensor | None:
@@ -126,3 +113,40 @@ def _parameter_generator(value: Any, depth: int = 4) -> GeneratorType | None:
         if isinstance(inner, Iterator | FrameType | tuple) and (found := _parameter_generator(inner, depth - 1)):
             return found
     return None
+
+
+def fault_of_kept(
+    model: nn.Module, parameters: Mapping[str, Tensor], kept: list[KeptTensor], outsiders: set[int], nodes: set[Node]
+) -> str | None:
+    """`nodes` is the graph of the loss, and `outsiders` holds the ids of its leaves that nothing updates."""
+    weights = trainable_memory(model)
+    for item in kept:
+        weight = viewed_weight(item.tensor)
+        if id(item.tensor if weight is None else weight) in outsiders:
+            return (
+                f"'{item.path}' gets a gradient, but it is not a parameter of the model, so nothing updates it.\n"
+                "Register it (nn.Parameter, nn.ParameterList, nn.ModuleList), look it up inside forward if the "
+                "model's own has been replaced, or set requires_grad=False."
+            )
+        if weight is None and (item.tensor.grad_fn in nodes or _is_outdated(model, parameters, item)):
+            return (
+                f"'{item.path}' was computed from trainable weights before this step, and the loss still uses "
+                "it, so it does not follow the weights as they change.\n"
+                "Compute it inside forward at each training step, or detach() it if it is meant as a constant."
+            )
+        if not item.tensor.requires_grad and memory_of(item.tensor) in weights:
+            return (
+                f"The loss uses {item.label}, a detached view of a trainable weight, which passes no gradient.\n"
+                "Keep the parameter itself. If no gradient is meant to pass, call detach() inside forward."
+            )
+    return None
+
+
+def _is_outdated(model: nn.Module, parameters: Mapping[str, Tensor], item: KeptTensor) -> bool:
+    """Whether validation computed it from weights that still train, and this step has not replaced it."""
+    # Saved state, and a single number such as the validation loss, are taken to be meant as constants.
+    if item.is_saved or not item.tensor.is_floating_point() or not item.tensor.dim():
+        return False
+    sources = CACHE_SOURCES.get(item.tensor, ())
+    still_train = any(name in parameters and parameters[name].requires_grad for name in sources)
+    return still_train and id(item.tensor) in find_kept(model).tensors

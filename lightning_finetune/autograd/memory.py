@@ -1,12 +1,28 @@
-"""Autograd's count of in-place changes, and the tensors that it has saved. torch has no public way to either."""
+"""Where a tensor's values lie, and whether they were changed in place. torch has no public way to the second."""
 
 from collections.abc import Iterable
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 _RAW = "_raw_saved_"
+
+
+def memory_of(tensor: Tensor) -> int | None:
+    """The address of a plain tensor's storage; None for other kinds and for empty ones."""
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_quantized:
+        return None
+    try:
+        return None if tensor.is_nested else tensor.untyped_storage().data_ptr() or None
+    except RuntimeError:  # inside torch.vmap and the like
+        return None
+
+
+def trainable_memory(model: nn.Module) -> set[int]:
+    addresses = (memory_of(parameter) for parameter in model.parameters() if parameter.requires_grad)
+    return set(filter(None, addresses))
 
 
 def changes_of(tensor: Tensor) -> int:
