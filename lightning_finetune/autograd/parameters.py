@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lightning_finetune.errors import ConfigError, GradientError
 
-Value = TypeVar("Value")
+Setting = TypeVar("Setting")
 
 
 def gather_parameters(*sources: Any) -> list[Tensor]:
@@ -102,7 +102,7 @@ def matching_names(model: nn.Module, pattern: str, setting: str) -> list[str]:
     raise ConfigError(message)
 
 
-def values_by_name(model: nn.Module, by_pattern: Mapping[str, Value], setting: str) -> dict[str, Value]:
+def values_by_name(model: nn.Module, by_pattern: Mapping[str, Setting], setting: str) -> dict[str, Setting]:
     """The value for each matched parameter. Where patterns overlap, the one with the fewest matches wins."""
     parameters = parameters_by_name(model)
     matches = {pattern: matching_names(model, pattern, setting) for pattern in by_pattern}

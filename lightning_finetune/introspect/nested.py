@@ -137,7 +137,7 @@ def _walk(
 
 
 def _batch_parts(value: Any) -> Parts:
-    is_open = isinstance(value, (Mapping, *_SEQUENCES, Optimizer)) or not _is_foreign(type(value))  # type: ignore[arg-type]
+    is_open = isinstance(value, (Mapping, *_SEQUENCES)) or not _is_foreign(type(value))  # type: ignore[arg-type]
     return all_parts(value) if is_open else {}
 
 
@@ -151,9 +151,10 @@ def _kept_parts(value: Any) -> Parts:
         )
     if isinstance(value, (dict, UserDict, *_SEQUENCES)):
         return declared_parts(value) if len(value) <= _MAX_KEPT_ITEMS else {}
-    if isinstance(value, Mapping) and not _is_foreign(type(value)):  # type: ignore[arg-type]
-        return _by_attribute(getattr(value, "__dict__", {}))  # It may load each item as it is asked for.
-    return {} if isinstance(value, Mapping | Iterator) else _batch_parts(value)
+    if isinstance(value, Iterator) or _is_foreign(type(value)):  # type: ignore[arg-type]
+        return {}
+    # Any other mapping may load each item as it is asked for.
+    return _by_attribute(getattr(value, "__dict__", {})) if isinstance(value, Mapping) else all_parts(value)
 
 
 def _by_attribute(attributes: Mapping[str, Any]) -> Parts:
@@ -162,7 +163,8 @@ def _by_attribute(attributes: Mapping[str, Any]) -> Parts:
 
 @cache
 def _is_foreign(kind: type) -> bool:
-    return any(str(base.__module__).partition(".")[0] in _FOREIGN_PACKAGES for base in kind.__mro__)
+    packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
+    return not issubclass(kind, Optimizer) and not packages.isdisjoint(_FOREIGN_PACKAGES)
 
 
 def _copy_with(value: Any, changes: Parts) -> Any:

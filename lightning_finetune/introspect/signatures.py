@@ -10,12 +10,13 @@ from torch import nn
 def forward_parameters(model: Any) -> list[Parameter]:
     """Those of the module inside `torch.compile`, and also of TorchScript. A `forward` that does not tell takes all."""
     model = dict(model.named_children()).get("_orig_mod", model)
-    forward: Any = inspect.unwrap(getattr(model, "forward", None), stop=lambda each: hasattr(each, "schema"))  # type: ignore[arg-type]
-    if is_scripted(model) and hasattr(forward, "schema"):
-        return script_parameters(forward)
+    forward: Any = getattr(model, "forward", None)
+    method = inspect.unwrap(forward, stop=lambda each: hasattr(each, "schema"))  # A watcher may have wrapped it.
+    if is_scripted(model) and hasattr(method, "schema"):
+        return script_parameters(method)
     try:
-        return list(inspect.signature(model.forward).parameters.values())
-    except (AttributeError, TypeError, ValueError):
+        return list(inspect.signature(forward).parameters.values())
+    except (TypeError, ValueError):
         return [Parameter("args", Parameter.VAR_POSITIONAL), Parameter("kwargs", Parameter.VAR_KEYWORD)]
 
 

@@ -20,7 +20,7 @@ _SCORES_PER_GROUP = 2**21  # They should fit the cache.
 
 
 @dataclass(frozen=True)
-class Group:
+class RowGroup:
     rows: int
     length: int
     # Added to the last columns of the scores: minus infinity where a query must not see a key.
@@ -34,7 +34,7 @@ class RowGroups:
     """In grouped order, a token's vector for each head lies by group, row, head and column."""
 
     heads: int
-    groups: list[Group]
+    groups: list[RowGroup]
     _sources: Tensor
     _padding: Tensor
     _destinations: Tensor
@@ -52,7 +52,7 @@ class RowGroups:
         torch.index_select(grouped, 0, self._destinations, out=packed.flatten(0, 1))
         return packed.index_fill_(0, self._filler, 0).to(dtype)
 
-    def split(self, *grouped: Tensor) -> Iterator[tuple[Group, list[Tensor]]]:
+    def split(self, *grouped: Tensor) -> Iterator[tuple[RowGroup, list[Tensor]]]:
         """Each group, with its part of each tensor as `[rows * heads, length, size]`."""
         start = 0
         for group in self.groups:
@@ -60,7 +60,7 @@ class RowGroups:
             yield group, [tensor[start:end].unflatten(0, (-1, group.length)) for tensor in grouped]
             start = end
 
-    def scores_in(self, group: Group) -> int:
+    def scores_in(self, group: RowGroup) -> int:
         return group.rows * self.heads * group.length**2
 
 
@@ -110,7 +110,7 @@ def _similar_rows(lengths: list[int], heads: int) -> Iterator[list[int]]:
     yield rows
 
 
-def _group_hiding(hidden: np.ndarray) -> Group:
+def _group_hiding(hidden: np.ndarray) -> RowGroup:
     """`hidden` is `[rows, queries or 1, keys]`."""
     rows, _, length = hidden.shape
     blind_rows = np.flatnonzero(hidden[:, 0].all(1))
@@ -120,7 +120,7 @@ def _group_hiding(hidden: np.ndarray) -> Group:
     bias = None
     if len(affected):
         bias = torch.from_numpy(np.where(hidden[:, None, :, affected[0] :], np.float32("-inf"), np.float32(0)))
-    return Group(rows, length, bias, torch.from_numpy(blind_rows) if len(blind_rows) else None)
+    return RowGroup(rows, length, bias, torch.from_numpy(blind_rows) if len(blind_rows) else None)
 
 
 @dataclass(frozen=True)
@@ -170,7 +170,7 @@ class GroupedAttention:
         """All groups share it. Tensors of their own, each of another size, would leave gaps in the heap."""
         return like.new_empty(max(map(self.rows.scores_in, self.rows.groups)))
 
-    def _weights(self, group: Group, queries: Tensor, keys: Tensor, memory: Tensor) -> Tensor:
+    def _weights(self, group: RowGroup, queries: Tensor, keys: Tensor, memory: Tensor) -> Tensor:
         scores = memory[: self.rows.scores_in(group)].view(-1, group.length, group.length)
         scores.baddbmm_(queries, keys.mT, beta=0, alpha=self.scale)
         by_row = scores.unflatten(0, (group.rows, -1))

@@ -109,24 +109,20 @@ def test_the_flash_kernel_is_one_graph_with_a_derivative():
     assert model.encoder.layer[0].attention.self.key.weight.grad is not None
 
 
-def wrong_output(graph, example):
-    return lambda *inputs: [each * 1.01 for each in graph(*inputs)]
-
-
-def wrong_gradients(graph, example):
-    return lambda *inputs: [2 * each - each.detach() for each in graph(*inputs)]
-
-
-def no_compiler(graph, example):
+def no_compiler(hidden):
     raise FileNotFoundError("g++")
 
 
 @pytest.mark.parametrize(
     ("fault", "cause"),
-    [(wrong_output, "output differs"), (wrong_gradients, "gradients differ"), (no_compiler, "raised")],
+    [
+        (lambda hidden: hidden * 1.01, "output differs"),
+        (lambda hidden: 2 * hidden - hidden.detach(), "gradients differ"),
+        (no_compiler, "FileNotFoundError: g"),
+    ],
 )
-def test_a_fault_gives_one_warning_and_the_eager_step(backend, fault, cause):
-    backend(fault)
+def test_a_fault_gives_one_warning_and_the_eager_step(fault, cause, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda code, **_: lambda *args: fault(code(*args)[0]))
     stock, model = stock_and_unpadded(num_hidden_layers=1)
     with pytest.warns(FineTuneWarning, match=cause) as caught, compiled_for_training(model, replay=False):
         for rows in OTHER_SIZES:

@@ -171,9 +171,8 @@ def test_training_after_inference_mode():
 
 
 @pytest.mark.parametrize("family", ["roberta", "modernbert"])
-@pytest.mark.parametrize("padding_per_group", [30, 10**6])
-def test_any_mask(family, padding_per_group, monkeypatch):
-    monkeypatch.setattr(grouped_attention, "_PADDING_PER_GROUP", padding_per_group)
+def test_any_mask(family, monkeypatch):
+    monkeypatch.setattr(grouped_attention, "_group_rows", grouped_attention._group_rows.__wrapped__)
     stock, unpadded = stock_and_unpadded(family)
     masks = st.integers(1, 14).flatmap(
         lambda n: st.lists(st.text("01", min_size=n, max_size=n), min_size=1, max_size=4)
@@ -182,7 +181,10 @@ def test_any_mask(family, padding_per_group, monkeypatch):
     @settings(max_examples=60, derandomize=True, deadline=None, database=None)
     @given(masks)
     def check(rows):
-        assert_same(unpadded, stock, batch_of(rows))
+        expected = outputs_and_gradients(stock, batch_of(rows))
+        for padding_per_group in (30, 10**6):
+            monkeypatch.setattr(grouped_attention, "_PADDING_PER_GROUP", padding_per_group)
+            torch.testing.assert_close(outputs_and_gradients(unpadded, batch_of(rows)), expected, atol=1e-4, rtol=1e-4)
 
     check()
 
