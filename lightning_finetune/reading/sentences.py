@@ -27,7 +27,7 @@ _NOT_ID_WORDS = {"tag", "tags", "label", "labels", "ner", "pos", "head", "chunk"
 _LONGEST_SENTENCE = 100
 
 
-class Ends(NamedTuple):
+class SentenceEnds(NamedTuple):
     """A sentence ends where one of its `ids` changes or its `counter` starts anew, and perhaps at more places."""
 
     ids: list[int]
@@ -160,16 +160,16 @@ def _names_words(columns: Sequence[str]) -> bool:
     return any(names.words_of(name) & _WORDS_NAMES for name in columns)
 
 
-def _ends(columns: Sequence[str], sample: Sequence[Row], *, has_tags: bool) -> Ends:
+def _ends(columns: Sequence[str], sample: Sequence[Row], *, has_tags: bool) -> SentenceEnds:
     """Until the tags are sure, the table can be one of one-word texts that is sorted by some column."""
     return find_ends(columns, sample, by_any_id=has_tags or _names_words(columns), by_any_column=has_tags)
 
 
-def _joined(table: Table, ends: Ends) -> Table:
+def _joined(table: Table, ends: SentenceEnds) -> Table:
     return Table(table.path, table.columns, partial(_sentence_rows, table, ends), has_header=table.has_header)
 
 
-def _sentence_rows(table: Table, ends: Ends) -> Iterator[Row]:
+def _sentence_rows(table: Table, ends: SentenceEnds) -> Iterator[Row]:
     keeps_spaces = old_run() is not None
     for sentence in ends.sentences(row for row in table if len(row.values) > 1 or not _REMARK.match(row.values[0])):
         faulty = next((row for row in sentence if row.problem), None)
@@ -182,7 +182,7 @@ def _sentence_rows(table: Table, ends: Ends) -> Iterator[Row]:
         yield Row(sentence[0].line, cells, faulty and f"its line {faulty.line} {faulty.problem}")
 
 
-def find_ends(columns: Sequence[str], sample: Sequence[Row], *, by_any_id: bool, by_any_column: bool) -> Ends:
+def find_ends(columns: Sequence[str], sample: Sequence[Row], *, by_any_id: bool, by_any_column: bool) -> SentenceEnds:
     """Beside a column named for sentences, `by_any_id` admits one such as `tweet_id`, and `by_any_column` any name."""
     rows = [row for row in sample if not row.problem] or sample
     runs = [_runs(row.values[at] for row in rows) for at in range(len(columns))]
@@ -190,7 +190,7 @@ def find_ends(columns: Sequence[str], sample: Sequence[Row], *, by_any_id: bool,
     named = [at for at in named if len({row.values[at] for row in sample}) <= len(sample) / 2 + 1][:1]
     gaps = sum(later.line > row.line + 1 for row, later in pairwise(sample))
     if old_run():
-        return Ends(named, None, at_gaps=not named and gaps > 0, at_full_stops=not named and not gaps)
+        return SentenceEnds(named, None, at_gaps=not named and gaps > 0, at_full_stops=not named and not gaps)
 
     def is_id(at: int) -> bool:
         words, count, distinct = names.words_of(columns[at]), len(runs[at]), len(set(runs[at]))
@@ -205,13 +205,13 @@ def find_ends(columns: Sequence[str], sample: Sequence[Row], *, by_any_id: bool,
     is_enough = any(1 < len(runs[at]) == len(set(runs[at])) for at in named)
     ids = named if is_enough else [at for at in range(len(columns)) if at in named or is_id(at)]
     if named:
-        return Ends(ids, None, at_gaps=False, at_full_stops=False)
+        return SentenceEnds(ids, None, at_gaps=False, at_full_stops=False)
     # Far fewer gaps than ids are stray empty rows, and with one after each row the lines are double-spaced.
     if max((len(runs[at]) // 2 for at in ids), default=1) <= gaps < 0.9 * len(sample):
-        return Ends(ids, None, at_gaps=True, at_full_stops=False)
+        return SentenceEnds(ids, None, at_gaps=True, at_full_stops=False)
     counter = next((at for at in range(len(columns)) if by_any_id and _counts_words(rows, at)), None)
     are_sentences = counter is not None or any(len(rows) <= _LONGEST_SENTENCE * len(runs[at]) for at in ids)
-    return Ends(ids, counter, at_gaps=False, at_full_stops=not are_sentences)
+    return SentenceEnds(ids, counter, at_gaps=False, at_full_stops=not are_sentences)
 
 
 def _runs(cells: Iterable[str]) -> list[str]:

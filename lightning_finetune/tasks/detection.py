@@ -110,7 +110,7 @@ def _examine_separated(counts: Counter[str]) -> Candidates | None:
     return None
 
 
-def _examine_numbers(counts: Counter[str], words: set[str], most_classes: int) -> Candidates | None:
+def _examine_numbers(counts: Counter[str], words: frozenset[str], most_classes: int) -> Candidates | None:
     readings = {cell: number_readings(cell) for cell in counts}
     others = [cell for cell in counts if not readings[cell]]
     is_joined = any(mark in cell for cell in others for mark in lists.SEPARATORS)

@@ -14,7 +14,7 @@ from pathlib import Path
 from lightning_finetune.reading import limits
 from lightning_finetune.reading.cells import is_blank, is_number
 from lightning_finetune.reading.decoding import FileText
-from lightning_finetune.reading.formats.grids import MAX_ROWS_ABOVE_HEADER, Pattern, table_from_grid, usual_width
+from lightning_finetune.reading.formats.grids import MAX_ROWS_ABOVE_HEADER, RowPattern, table_from_grid, usual_width
 from lightning_finetune.reading.limits import MAX_COLUMNS
 from lightning_finetune.reading.names import is_text_name, is_usual_header
 from lightning_finetune.reading.rows import Row, Table, take_sample
@@ -42,7 +42,7 @@ class Dialect:
     quotes: Quotes = Quotes.ENCLOSE
     quote: str = '"'
     backslash_escapes: bool = False
-    pattern: Pattern | None = None
+    pattern: RowPattern | None = None
 
 
 class Splitter:
@@ -237,7 +237,7 @@ def _find_dialect(text: FileText, lines: list[str], declared: str | None) -> Dia
         return _dialect_of_one_column(text, lines)
     best = max(tables, key=lambda trial: (trial.has_names, round(trial.agreement, 1), not _is_punctuation(trial)))
     limits.check_width(text.path, best.width)
-    return replace(best.dialect, quotes=_meaning_of_quotes(best, lines), pattern=Pattern(best.records, best.width))
+    return replace(best.dialect, quotes=_meaning_of_quotes(best, lines), pattern=RowPattern(best.records, best.width))
 
 
 def _meaning_of_quotes(trial: _Trial, lines: list[str]) -> Quotes:

@@ -26,7 +26,7 @@ def usual_width(records: Sequence[Row]) -> int:
     return max(counts, key=lambda width: (counts[width], width))
 
 
-class Pattern:
+class RowPattern:
     """Which columns hold numbers and which a few recurring values, to tell a data row from anything else."""
 
     def __init__(self, records: Sequence[Row], width: int) -> None:
@@ -166,7 +166,7 @@ def is_sentence(cell: str) -> bool:
     )
 
 
-def find_header(records: list[Row], pattern: Pattern, *, expects_header: bool) -> Row | None:
+def find_header(records: list[Row], pattern: RowPattern, *, expects_header: bool) -> Row | None:
     """The header of a table that starts with these records. `expects_header` is false for plain lists of texts."""
     top = records[:MAX_ROWS_ABOVE_HEADER]
     header = _best_header(records, pattern) if pattern.width > 1 else None
@@ -183,7 +183,7 @@ def find_header(records: list[Row], pattern: Pattern, *, expects_header: bool) -
     return Row(header.line, cells[:width])
 
 
-def _best_header(records: list[Row], pattern: Pattern) -> Row | None:
+def _best_header(records: list[Row], pattern: RowPattern) -> Row | None:
     best, best_rank, data_above = None, (0, 0), False
     for at, record in enumerate(records[:MAX_ROWS_ABOVE_HEADER]):
         cells = _aligned(record.values, records[at + 1 :], pattern.width)
@@ -240,7 +240,7 @@ def table_from_grid(
     if not sample:
         raise DataError(f"{path} is empty. Save or export it again.")
     limits.check_width(path, usual_width(sample))
-    pattern = Pattern(sample, usual_width(sample))
+    pattern = RowPattern(sample, usual_width(sample))
     header = find_header(sample, pattern, expects_header=expects_header)
     cells = header.values if header else [""] * pattern.width
     columns = [tidy(name) or str(at + 1) for at, name in enumerate(cells)]
@@ -268,7 +268,7 @@ def table_from_grid(
     )
 
 
-def _rows(path: Path, records: Iterator[Row], header: Row | None, pattern: Pattern, separator: str) -> Iterator[Row]:
+def _rows(path: Path, records: Iterator[Row], header: Row | None, pattern: RowPattern, separator: str) -> Iterator[Row]:
     header_line, headings = (header.line, header.values) if header else (0, [])
     width = len(headings) or pattern.width
     ends = _header_ends(headings) if width > 1 else set()
@@ -295,7 +295,7 @@ def _header_ends(headings: list[str]) -> set[str]:
     return spellings | {f" {word}" for word in spellings} | set(headings[-1:])
 
 
-def _is_header_again(row: Row, headings: list[str], pattern: Pattern) -> bool:
+def _is_header_again(row: Row, headings: list[str], pattern: RowPattern) -> bool:
     """Whether the row is the header of a file that was appended, in any case or order, or with other usual names."""
     if max(map(len, row.values)) > max([40, *map(len, headings)]) + 10:
         return False
@@ -331,7 +331,7 @@ def _with_totals_marked(rows: Iterator[Row], sample: list[Row]) -> Iterator[Row]
     yield last._replace(problem="is a row of totals") if _is_totals(last, sample) else last
 
 
-def _fitted(row: Row, width: int, pattern: Pattern, separator: str) -> Row:
+def _fitted(row: Row, width: int, pattern: RowPattern, separator: str) -> Row:
     count = len(row.values)
     cells = row.values[:width] + [""] * (width - count)
     if count > width and is_blank(row.values[width:]) and not pattern.has_spilled(row.values):

@@ -17,7 +17,7 @@ from lightning_finetune.reading import limits
 from lightning_finetune.reading.cells import is_blank, is_number, tidy, to_cell
 from lightning_finetune.reading.formats.grids import (
     MAX_ROWS_ABOVE_HEADER,
-    Pattern,
+    RowPattern,
     find_header,
     table_from_grid,
     usual_width,
@@ -104,7 +104,7 @@ def _goes_on(chosen: list[Row], other: list[Row]) -> bool:
     """Whether a sheet has the header of the chosen one, or rows like its own. The chosen one can be a mere example."""
     chosen, other = _from_margin(chosen), _from_margin(other)
     width = usual_width(chosen)
-    pattern = Pattern(chosen, width)
+    pattern = RowPattern(chosen, width)
     header = find_header(chosen, pattern, expects_header=True)
     if header and any(_names(row) >= _names(header) for row in other[:-1][:MAX_ROWS_ABOVE_HEADER]):
         return True
