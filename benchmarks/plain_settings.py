@@ -4,26 +4,33 @@ from pathlib import Path
 
 import yaml
 
+from lightning_finetune.run.settings import Settings, check_config
+
 CONF = Path(__file__).resolve().parents[1] / "conf"
 
 
 def settings_of(experiment, overrides):
+    check_config(config := config_of(experiment, overrides))
+    return Settings.of(config)
+
+
+def config_of(experiment, overrides):
     """What `+experiment=NAME logger=none` composes. `overrides` go by dotted key, and must set what is interpolated."""
-    settings, chosen = _read("config"), _read(f"experiment/{experiment}")
-    del settings["defaults"], settings["hydra"]
+    config, chosen = _read("config"), _read(f"experiment/{experiment}")
+    del config["defaults"], config["hydra"]
     options = {"strategy": "auto", "precision": "auto", "logger": "none"}
     for entry in chosen.pop("defaults"):
         options |= {key.removeprefix("override /"): option for key, option in entry.items()}
     for group, option in options.items():
-        settings[group] = _option(group, option)
-    _merge(settings, chosen)
+        config[group] = _option(group, option)
+    _merge(config, chosen)
     for key, value in overrides.items():
         *sections, name = key.split(".")
-        section = settings
+        section = config
         for part in sections:
             section = section.setdefault(part, {})
         section[name] = value
-    return settings
+    return config
 
 
 def _read(name):

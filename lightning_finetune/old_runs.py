@@ -1,32 +1,26 @@
 """A run of the releases 004faee and c256e4d resumes on the rows that it began with, as those releases read them.
 
-Where today's rule would give such a run other rows, labels or tokens, or would stop it, the rule asks `old_run()`.
+What a setting can say is filled in where its record is read, in run/checkpoints/resume.py. Where no setting can, and
+today's rule would give such a run other rows, labels or tokens, or would stop it, the rule asks `old_run()`.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple
+
+TASK_OF_FIRST_RELEASE = "classification"
+_IS_OLD = ContextVar("old_run", default=False)
 
 
-class OldRun(NamedTuple):
-    task: str
-    # In the order of the model's outputs. The checkpoints of 004faee do not have them.
-    labels: list[str] | None
-
-
-_RESUMED = ContextVar[OldRun | None]("old_run", default=None)
-
-
-def old_run() -> OldRun | None:
-    """The old run whose data and model are being loaded. None at any other time, and for any other run."""
-    return _RESUMED.get()
+def old_run() -> bool:
+    """Whether the data and the model of an old run are being loaded."""
+    return _IS_OLD.get()
 
 
 @contextmanager
-def loading(run: OldRun | None) -> Iterator[None]:
-    token = _RESUMED.set(run)
+def loading(is_old: bool) -> Iterator[None]:
+    token = _IS_OLD.set(is_old)
     try:
         yield
     finally:
-        _RESUMED.reset(token)
+        _IS_OLD.reset(token)

@@ -2,8 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 # Up to an opening quote or the end of the line, or through the name of another library's error.
 _BEFORE_ANY_ROW = re.compile(
@@ -21,19 +20,6 @@ def cut_before_rows(message: str) -> str:
     start = _BEFORE_ANY_ROW.match(message)
     assert start is not None
     return message if start[0] == message else f"{start[0].rstrip()} [...]"
-
-
-def quoting_no_row(result: Mapping[str, Any]) -> dict[str, Any]:
-    """A result as result.json holds it. The terminal and the report have its messages whole."""
-    stored = dict(result)
-    if "warnings" in stored:
-        stored["warnings"] = list(map(cut_before_rows, stored["warnings"]))
-    if "export" in stored:
-        stored["export"] = {
-            name: entry | {"error": cut_before_rows(entry["error"])} if "error" in entry else entry
-            for name, entry in stored["export"].items()
-        }
-    return stored
 
 
 def figure(value: float | None) -> str:

@@ -60,7 +60,7 @@ def test_a_users_file_is_neither_replaced_nor_cleared(tmp_path, name, content):
     content = content.read_bytes() if isinstance(content, Path) else content
     (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content)
-    for attempt in (lambda: write_text(path, "new"), lambda: refuse_used_folder(overwriting(tmp_path))):
+    for attempt in (lambda: write_text(path, "new"), lambda: overwriting(tmp_path)):
         with pytest.raises(ConfigError, match=f"{path.name} already exists"):
             attempt()
     OutputFolder(tmp_path).clear(keep_checkpoints=False)
@@ -68,7 +68,7 @@ def test_a_users_file_is_neither_replaced_nor_cleared(tmp_path, name, content):
 
 
 def overwriting(folder):
-    return {"output_dir": str(folder), "overwrite": True, "resume": False, "export": {"formats": list(FILE_OF_FORMAT)}}
+    refuse_used_folder(OutputFolder(folder), FILE_OF_FORMAT, overwrite=True, resume=False)
 
 
 def files_in(folder):
@@ -80,7 +80,7 @@ def test_the_runs_of_every_release_can_be_overwritten(tmp_path):
     assert len(runs) > 5
     for at, run in enumerate(runs):
         copy = shutil.copytree(run, tmp_path / str(at))
-        refuse_used_folder(overwriting(copy))
+        overwriting(copy)
         OutputFolder(copy).clear(keep_checkpoints=False)
         assert files_in(copy) == [], run
 

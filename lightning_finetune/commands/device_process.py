@@ -1,4 +1,4 @@
-"""One device's process, which launch.py starts. Its input is the job, and its argument the folder for its outcome."""
+"""One device's process, which launch.py starts. Its input is the job, and its argument a folder to say how it ended."""
 
 import json
 import os
@@ -29,22 +29,23 @@ def _end_with_the_launcher(pipe: int) -> None:
 def main() -> int:
     pipe = _take_standard_input()
     with os.fdopen(pipe, "rb", closefd=False) as lines:
-        settings, hardware, job = json.loads(lines.readline())
+        config, hardware, job = json.loads(lines.readline())
     threading.Thread(target=_end_with_the_launcher, args=[pipe], daemon=True).start()
     console.print_any_letter()
     # Imported late, so that a launcher killed during these seconds is noticed too.
-    from lightning_finetune.commands.launch import Outcome, run_here
+    from lightning_finetune.commands.launch import Ending, run_here
     from lightning_finetune.run.machine.devices import Hardware
+    from lightning_finetune.run.settings import Settings
 
     folder = Path(sys.argv[1])
     try:
-        outcome = run_here(settings, Hardware(**hardware), job)
+        ending = run_here(Settings.of(config), Hardware(**hardware), job)
     except FineTuneError as error:
-        outcome = Outcome(console.status_of(error), message=console.message_of(error))
+        ending = Ending(console.status_of(error), message=console.message_of(error))
     except Exception:
-        outcome = Outcome(1, message=traceback.format_exc())
-    write_text(folder / f"outcome-{int(os.environ['RANK']):06}.json", json.dumps(outcome))
-    return outcome.status
+        ending = Ending(1, message=traceback.format_exc())
+    write_text(folder / f"ending-{int(os.environ['RANK']):06}.json", json.dumps(ending))
+    return ending.status
 
 
 if __name__ == "__main__":

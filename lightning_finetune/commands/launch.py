@@ -23,10 +23,11 @@ import torch
 
 from lightning_finetune import console
 from lightning_finetune.errors import ConfigError
-from lightning_finetune.run.busy_cores import sharing_busy_cores
+from lightning_finetune.report.sweep import JobSummary, with_summary
+from lightning_finetune.run.machine.busy_cores import sharing_busy_cores
 from lightning_finetune.run.machine.cluster import ClusterTask, find_cluster_task, launched_as_rank
 from lightning_finetune.run.machine.devices import Hardware, choose_hardware
-from lightning_finetune.run.machine.meeting import agree, withdraw
+from lightning_finetune.run.machine.meeting import agree, connect, withdraw
 from lightning_finetune.run.machine.signals import handling_stop_signals
 from lightning_finetune.run.settings import Settings
 
@@ -34,10 +35,12 @@ from lightning_finetune.run.settings import Settings
 _GRACE_SECONDS = 10
 
 
-class Outcome(NamedTuple):
+class Ending(NamedTuple):
+    """How a job ended, or one of its processes."""
+
     status: int = 0
-    summary: dict[str, Any] | None = None
     message: str = ""
+    summary: JobSummary | None = None
 
 
 class _Place(NamedTuple):
@@ -47,38 +50,37 @@ class _Place(NamedTuple):
     variables: dict[str, str]
 
 
-def launch(settings: Settings) -> Outcome:
+def launch(settings: Settings) -> Ending:
     # A dry run on one of the nodes that are started by hand needs no other.
-    if task := find_cluster_task(1 if settings["dry_run"] else settings["trainer"]["num_nodes"]):
+    if task := find_cluster_task(1 if settings.dry_run else settings.machine.num_nodes):
         return _run_as_task(settings, task)
-    hardware = choose_hardware(settings)
-    if not hardware.is_distributed or launched_as_rank() or settings["dry_run"]:
+    hardware = choose_hardware(settings.machine)
+    if not hardware.is_distributed or launched_as_rank() or settings.dry_run:
         return run_here(settings, hardware)
     count = len(hardware.devices)
     places = [_place(hardware, rank, rank, count, is_even=True) for rank in range(count)]
     return _run_in_processes(settings, places, {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())})
 
 
-def run_here(settings: Settings, hardware: Hardware, job: int = 0) -> Outcome:
+def run_here(settings: Settings, hardware: Hardware, job: int = 0) -> Ending:
     from lightning_finetune.run.job import run
-    from lightning_finetune.run.machine import ranks
 
-    ranks.connect(hardware, job)
+    connect(hardware, job)
     with sharing_busy_cores():
-        return Outcome(summary=run(settings, hardware))
+        return Ending(summary=run(settings, hardware))
 
 
-def _run_as_task(settings: Settings, task: ClusterTask) -> Outcome:
+def _run_as_task(settings: Settings, task: ClusterTask) -> Ending:
     if task.rank == 0:
         console.say(f"Joining {task.count} tasks ({task.launcher}) into one job, at {task.address}:{task.port}.")
     try:
-        hardware = choose_hardware(settings, task)
+        hardware = choose_hardware(settings.machine, task)
     except ConfigError as error:
         withdraw(task, error)
         raise
-    if settings["dry_run"] and not launched_as_rank():
+    if settings.dry_run and not launched_as_rank():
         hardware = replace(hardware, devices=hardware.devices[:1])
-    job, counts = agree(task, settings, hardware)
+    job, counts = agree(task, settings.shared_by_tasks(), hardware)
     is_even, meeting = len(set(counts)) == 1, {"MASTER_ADDR": task.address, "MASTER_PORT": str(task.port)}
     if launched_as_rank() or max(counts) == 1:
         place = _place(hardware, task.local_rank if launched_as_rank() else 0, task.rank, task.count, is_even=is_even)
@@ -112,7 +114,7 @@ def _with_variables(variables: dict[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _run_in_processes(settings: Settings, places: list[_Place], meeting: dict[str, str], job: int = 0) -> Outcome:
+def _run_in_processes(settings: Settings, places: list[_Place], meeting: dict[str, str], job: int = 0) -> Ending:
     threads = max(1, torch.get_num_threads() // len(places))
     shared = {"OMP_NUM_THREADS": str(threads), **os.environ, **meeting, "PYTHONPATH": os.pathsep.join(sys.path)}
     with tempfile.TemporaryDirectory(prefix="lightning-finetune-") as folder:
@@ -120,11 +122,11 @@ def _run_in_processes(settings: Settings, places: list[_Place], meeting: dict[st
         # A worker ends when its input closes, so none outlives this process, however that ends.
         workers = [subprocess.Popen(command, env=shared | place.variables, stdin=subprocess.PIPE) for place in places]
         for worker, place in zip(workers, places, strict=True):
-            _send(worker, [settings, asdict(place.hardware), job])
+            _send(worker, [settings.config, asdict(place.hardware), job])
         status, stopped_by = _wait_for(workers)
-        outcomes = [Outcome(*json.loads(path.read_bytes())) for path in sorted(Path(folder).glob("outcome-*.json"))]
+        endings = [with_summary(Ending, path) for path in sorted(Path(folder).glob("ending-*.json"))]
     # The failure of one process breaks the others' connections, so a named cause stands for them all.
-    failures = [each for each in outcomes if each.message]
+    failures = [each for each in endings if each.message]
     named = [each for each in failures if not each.message.startswith("Traceback")]
     messages = [*dict.fromkeys(each.message for each in named or ([] if stopped_by or status < 0 else failures))]
     if status < 0 and not stopped_by:
@@ -135,8 +137,8 @@ def _run_in_processes(settings: Settings, places: list[_Place], meeting: dict[st
     if stopped_by:
         sys.exit(128 + stopped_by)
     if status:
-        return Outcome(named[0].status if named else status, message="\n".join(messages))
-    return outcomes[0]
+        return Ending(named[0].status if named else status, message="\n".join(messages))
+    return endings[0]
 
 
 def _send(worker: "subprocess.Popen[bytes]", job: list[Any]) -> None:

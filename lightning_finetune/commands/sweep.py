@@ -1,4 +1,4 @@
-"""A sweep: what its jobs give the sweeper, and how their outcomes come back from wherever a launcher ran them."""
+"""A sweep: what its jobs give the sweeper, and how their summaries come back from wherever a launcher ran them."""
 
 import json
 import os
@@ -6,7 +6,7 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 from typing import Any, ClassVar
@@ -19,9 +19,10 @@ from lightning_finetune import console
 from lightning_finetune.commands.arguments import key_of
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.own_files import write_text
-from lightning_finetune.report.sweep import Job, comparison_lines, write_comparison
+from lightning_finetune.report.sweep import JobSummary, SweepJob, comparison_lines, with_summary, write_comparison
 from lightning_finetune.run.credentials import Credentials
 from lightning_finetune.run.machine.cluster import find_cluster_task
+from lightning_finetune.run.settings import RULES
 from lightning_finetune.wording import cut_before_rows
 
 PAGE = "sweep.html"
@@ -42,14 +43,14 @@ class Sweep:
         folder.mkdir(parents=True, exist_ok=True)
         self._records = Path(tempfile.mkdtemp(prefix=".jobs-", dir=folder)).absolute()
 
-    def record(self, job: Job) -> None:
+    def record(self, job: SweepJob) -> None:
         if self._records is not None:
             with console.warning_if_it_fails(f"Job {job.number} is missing from the sweep's table"):
                 write_text(self._records / f"{job.number:09}.json", json.dumps(job))
 
-    def jobs(self) -> list[Job]:
+    def jobs(self) -> list[SweepJob]:
         paths = sorted(self._records.glob("*.json")) if self._records else []
-        return [Job(*json.loads(path.read_bytes())) for path in paths]
+        return [with_summary(SweepJob, path) for path in paths]
 
     def discard_records(self) -> None:
         if self._records is not None:
@@ -118,7 +119,7 @@ def _take_credentials_out(config: DictConfig) -> None:
     """Hydra saves this config, and Optuna its overrides. Each job's config is composed anew from the overrides."""
     settings: Any = OmegaConf.to_container(config)
     hydra = settings.pop("hydra")
-    overrides, credentials, numbers = hydra["overrides"], Credentials(settings), count()
+    overrides, credentials, numbers = hydra["overrides"], Credentials(settings, RULES), count()
     with read_write(config), read_write(config.hydra):
         config.merge_with(credentials.hidden_in(settings))
         for kind in ("task", "hydra"):
@@ -151,15 +152,15 @@ def _leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def value_for_sweeper(summary: Mapping[str, Any] | None, sweeper: DictConfig) -> float | None:
+def value_for_sweeper(summary: JobSummary | None, sweeper: DictConfig) -> float | None:
     """The main validation score, with the sign that leads the sweeper to the best job. None fails Optuna's trial."""
-    if summary is None or (value := summary["validation"].get(summary["score"])) is None:
+    if summary is None or (value := summary.validation.get(summary.score)) is None:
         return None
     minimizes = str(sweeper.get("direction")).endswith("minimize")
-    return float(-value if summary["higher_is_better"] == minimizes else value)
+    return float(-value if summary.higher_is_better == minimizes else value)
 
 
-def compare(jobs: list[Job]) -> None:
+def compare(jobs: list[SweepJob]) -> None:
     """A sweep in which no job was scored leaves the page of an earlier one as it is."""
     lines = comparison_lines(jobs)
     if any(job.summary for job in jobs):

@@ -22,13 +22,13 @@ from lightning_finetune.commands.arguments import for_hydra, key_of, with_home
 from lightning_finetune.commands.sweep import PAGE, Sweep, compare, value_for_sweeper
 from lightning_finetune.errors import ConfigError, FineTuneError
 from lightning_finetune.own_files import require_replaceable
-from lightning_finetune.report.sweep import Job
+from lightning_finetune.report.sweep import SweepJob
 from lightning_finetune.run.credentials import Credentials
 from lightning_finetune.run.machine.cluster import find_cluster_task, speaks_for_the_job
-from lightning_finetune.run.settings import CONFIG_FOLDER, Settings, check_settings
+from lightning_finetune.run.settings import CONFIG_FOLDER, RULES, Settings, check_config
 
 if TYPE_CHECKING:
-    from lightning_finetune.commands.launch import Outcome
+    from lightning_finetune.commands.launch import Ending
 
 
 class _Command:
@@ -82,7 +82,7 @@ class _Command:
         folder = with_home(hydra_config.run.dir)
         try:
             settings = self._settings(config)
-            self.status = _launch(settings, settings["output_dir"] or (None if folder == "." else folder)).status
+            self.status = _launch(settings.into(settings.output_dir or (None if folder == "." else folder))).status
         except FineTuneError as error:
             self._fail(error)
         return None
@@ -90,21 +90,21 @@ class _Command:
     def _job_of_sweep(self, config: DictConfig, hydra_config: Any) -> float | None:
         """Under a launcher this runs in another process, on a copy of the command."""
         console.print_any_letter()
-        censor = Credentials(cast(Settings, OmegaConf.to_container(config))).hidden_in
+        censor = Credentials(cast(dict[str, Any], OmegaConf.to_container(config)), RULES).hidden_in
         overrides = censor(OmegaConf.to_container(hydra_config.overrides.task))
-        job = Job(hydra_config.job.num, overrides, hydra_config.sweep.dir)
+        job = SweepJob(hydra_config.job.num, overrides, hydra_config.sweep.dir)
         try:
             if speaks_for_the_job():
                 console.say(f"\nJob {job.number}: {' '.join(job.overrides)}")
             settings = self._settings(config)
-            censor = Credentials(settings).hidden_in  # Only these have the values that come from the environment.
+            censor = settings.credentials.hidden_in  # Only these have the values that come from the environment.
             # The jobs get numbered folders, unless output_dir differs between them by itself.
-            folder = settings["output_dir"]
+            folder = settings.output_dir
             if not (self.sweeps_folder or OmegaConf.is_interpolation(config, "output_dir")):
                 job = job._replace(sweep_folder=folder or job.sweep_folder)
                 folder = str(Path(job.sweep_folder) / str(job.number))
             require_replaceable(Path(job.sweep_folder) / PAGE)
-            job = job._replace(**_launch(settings, folder)._asdict())
+            job = job._replace(**_launch(settings.into(folder))._asdict())
         except FineTuneError as error:
             self._fail(error)
             job = job._replace(status=console.status_of(error), message=console.message_of(error))
@@ -122,12 +122,12 @@ class _Command:
 
     def _settings(self, config: DictConfig) -> Settings:
         try:
-            settings = _resolve(config)
-            check_settings(settings, self.unknown_keys)
+            resolved = _resolve(config)
+            check_config(resolved, self.unknown_keys)
         except ConfigError as error:
             _tell_other_tasks(config, error)
             raise
-        return settings
+        return Settings.of(resolved)
 
     def _end_sweep(self) -> None:
         jobs = self.sweep.jobs()
@@ -156,9 +156,9 @@ def main() -> None:
     sys.exit(command.status)
 
 
-def _resolve(config: DictConfig) -> Settings:
+def _resolve(config: DictConfig) -> Any:
     try:
-        return cast(Settings, with_home(OmegaConf.to_container(config, resolve=True, throw_on_missing=True)))
+        return with_home(OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
 
@@ -173,10 +173,10 @@ def _tell_other_tasks(config: DictConfig, error: ConfigError) -> None:
             withdraw(task, error)
 
 
-def _launch(settings: Settings, folder: str | None) -> "Outcome":
+def _launch(settings: Settings) -> "Ending":
     from lightning_finetune.commands.launch import launch
 
-    return launch(settings | {"output_dir": folder})
+    return launch(settings)
 
 
 def _explain(error: Exception) -> str:

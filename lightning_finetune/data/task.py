@@ -98,7 +98,7 @@ class TaskData(LightningDataModule, ABC):
         # `read` may find it out. If it does not, the labels are classes.
         self._task_class: type[Task] | None = None if task is None else task_named(task)
         self._fractions = {"validation": validation_fraction, "test": test_fraction}
-        self._split_kind, self._split_seed = split, split_seed
+        self.split_kind, self._split_seed = split, split_seed
         self._weighting = class_weights
 
     @abstractmethod
@@ -247,18 +247,18 @@ class TaskData(LightningDataModule, ABC):
 
     def _times_wanted(self, time_column: str | int | None, *, by_default: bool) -> bool:
         """Whether `read` should look for the times of the training file."""
-        if time_column is not None and self._split_kind == "random":
+        if time_column is not None and self.split_kind == "random":
             raise ConfigError("data.time_column is for a split by time, but data.split is random. Leave one out.")
-        if self._split_kind is None:
-            return time_column is not None or (by_default and not old_run())
-        return self._split_kind == "time"
+        if self.split_kind is None:
+            return time_column is not None or by_default
+        return self.split_kind == "time"
 
     def _hold_out(self, task: Task) -> None:
         first, hashes, keys = self.sources["train"], self._of_all_rows("hashes"), self._of_all_rows("keys")
         ends = np.cumsum([len(source.labels) for source in self.sources.values()])
         given = dict(zip(self.sources, np.split(np.arange(ends[-1]), ends[:-1]), strict=True))
         fractions = {split: fraction for split, fraction in self._fractions.items() if split not in given}
-        if self._split_kind == "time" and first.times is None and any(fractions.values()):
+        if self.split_kind == "time" and first.times is None and any(fractions.values()):
             raise DataError(
                 f"data.split is time, but {first.name} has no column of times that differ.\n"
                 "Name it with data.time_column=NAME, or set data.split=random."

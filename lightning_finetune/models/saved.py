@@ -26,7 +26,6 @@ from lightning_finetune.models.deepfm import DeepFM
 from lightning_finetune.models.heads import as_served, takes_no_padding
 from lightning_finetune.models.lstm import LSTMClassifier, PairLSTMClassifier
 from lightning_finetune.models.padding import seal
-from lightning_finetune.old_runs import OldRun
 from lightning_finetune.own_files import user_path
 from lightning_finetune.tasks import Task
 from lightning_finetune.torchscript.loading import load_torchscript
@@ -152,11 +151,6 @@ def open_run(root: Path) -> SavedModel:
         raise ConfigError(f"The weights in {path} do not fit the run's model: {error}") from error
     model.takes_no_padding = blueprint.get("takes_no_padding", False)  # type: ignore[assignment]
     return SavedModel(merge_adapters(model).eval(), blueprint)
-
-
-def old_run_of(checkpoint: Mapping[str, Any]) -> OldRun:
-    blueprint = checkpoint.get(BLUEPRINT_KEY, {})  # The first release wrote none, and had one task.
-    return OldRun(blueprint.get("task", "classification"), blueprint.get("labels"))
 
 
 def weights_file(root: Path) -> Path | None:

@@ -1,11 +1,9 @@
 """A finished model's scores and report on a labelled file."""
 
-import json
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,21 +11,19 @@ from lightning_finetune.console import progress_bar
 from lightning_finetune.data.baselines import Baseline, Rows, constant_baseline, restored_constant
 from lightning_finetune.data.trained_rows import TrainedRows
 from lightning_finetune.errors import ConfigError, FineTuneError, FineTuneWarning
-from lightning_finetune.own_files import is_evaluation, require_replaceable, write_text
+from lightning_finetune.own_files import is_evaluation, require_replaceable
 from lightning_finetune.prediction.scored_file import Labelled, LabelledFile, read_labelled
 from lightning_finetune.prediction.served import ServedModel
 from lightning_finetune.report.figures import aligned, interval_lines, score_table
 from lightning_finetune.report.page import write_report
+from lightning_finetune.report.result import EvaluationResult, write_result
 from lightning_finetune.tasks import Task
 from lightning_finetune.tasks.base import ragged
 from lightning_finetune.tasks.resampling import intervals
 from lightning_finetune.tasks.sections import Tested
-from lightning_finetune.wording import quoting_no_row
-
-_FORMAT_VERSION = 1
 
 
-def evaluate(model: ServedModel, file: LabelledFile, output: Path | None, *, progress: bool) -> dict[str, Any]:
+def evaluate(model: ServedModel, file: LabelledFile, output: Path | None, *, progress: bool) -> EvaluationResult:
     if output is not None:
         _prepare(output)
     with _warnings_noted() as warned:
@@ -50,10 +46,9 @@ def evaluate(model: ServedModel, file: LabelledFile, output: Path | None, *, pro
     task, targets, dropped = rows.task, rows.targets, len(rows.dropped)
     estimates = _with_unknown(ragged(lines) if task.tags_words else np.array(lines), model.task, task)
     constant = _constant_baseline(model, rows, targets)
-    result: dict[str, Any] = {
-        "format_version": _FORMAT_VERSION,
-        "model": {"folder": str(model.folder), "format": model.format, "base": model.config.get("base_model")},
-        "data": {
+    result = EvaluationResult(
+        model={"folder": str(model.folder), "format": model.format, "base": model.config.get("base_model")},
+        data={
             "task": task.name,
             "path": str(file.path),
             "rows_read": len(targets) + dropped,
@@ -64,24 +59,23 @@ def evaluate(model: ServedModel, file: LabelledFile, output: Path | None, *, pro
             "splits": {"test": len(targets)},
             "rows_trained_before": known if known or trained.is_complete else None,
         },
-        "test": task.score(targets, estimates),
-        **({"test_on_new_rows": task.score(targets[is_new], estimates[is_new])} if known else {}),
-        "intervals": intervals(task, targets, estimates),
-        "baselines": {task.constant_baseline: constant.task.score(targets, constant.estimates)},
-        "warnings": warned,
-    }
-    stored = quoting_no_row(result)
+        test=task.score(targets, estimates),
+        test_on_new_rows=task.score(targets[is_new], estimates[is_new]) if known else None,
+        intervals=intervals(task, targets, estimates),
+        baselines={task.constant_baseline: constant.task.score(targets, constant.estimates)},
+        warnings=warned,
+    )
     if output is not None:
         weights = model.config.get("class_weights")
         tested = Tested(targets, estimates, rows.describe, understood.__getitem__, class_weights=weights)
-        base = f" (from {result['model']['base']})" if result["model"]["base"] else ""
+        base = f" (from {result.model['base']})" if result.model["base"] else ""
         with _writing(output):
-            write_text(output / "result.json", json.dumps(stored, indent=2) + "\n", is_evaluation)
+            write_result(output / "result.json", result.as_stored(), is_evaluation)
             places = ((file.path.name, *row) for row in rows.dropped)
             write_report(
                 output / "report.html", f"{model.path}{base} on {file.path.name}", result, task, tested, places
             )
-    return stored
+    return result
 
 
 def _with_unknown(estimates: np.ndarray, known: Task, task: Task) -> np.ndarray:
@@ -100,9 +94,9 @@ def _constant_baseline(model: ServedModel, rows: Labelled, targets: np.ndarray) 
     return Baseline(known.with_names(list(rows.unknown)), _with_unknown(estimates, known, rows.task))
 
 
-def closing_lines(result: Mapping[str, Any], task: Task, output: Path | None) -> str:
+def closing_lines(result: EvaluationResult, task: Task, output: Path | None) -> str:
     lines = [aligned(score_table(result, task), text_columns=1), "", *interval_lines(result, task)]
-    if result["data"]["rows_trained_before"] is None:
+    if result.data["rows_trained_before"] is None:
         lines.append("It is not known which rows this model has trained on. The scores hold only if these are new.")
     if output is None:
         return "\n".join([*lines, "For a report, add: --output FOLDER"])

@@ -65,7 +65,7 @@ class Predictor:
         from lightning_finetune.prediction.scored_file import LabelledFile
 
         file = LabelledFile(user_path(path), text_column, label_column, encoding)
-        return evaluate(self._model, file, None if output is None else user_path(output), progress=progress)
+        return evaluate(self._model, file, None if output is None else user_path(output), progress=progress).as_stored()
 
     def predict_file(
         self,

@@ -170,7 +170,7 @@ def _joined(table: Table, ends: SentenceEnds) -> Table:
 
 
 def _sentence_rows(table: Table, ends: SentenceEnds) -> Iterator[Row]:
-    keeps_spaces = old_run() is not None
+    keeps_spaces = old_run()
     for sentence in ends.sentences(row for row in table if len(row.values) > 1 or not _REMARK.match(row.values[0])):
         faulty = next((row for row in sentence if row.problem), None)
         words = [row.values for row in sentence if any(row.values)] or [sentence[0].values]

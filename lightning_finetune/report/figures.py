@@ -1,9 +1,9 @@
 """Scores as text, for the terminal and the page alike."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from lightning_finetune.model_folder import FILE_OF_FORMAT
+from lightning_finetune.report.result import EvaluationResult, ExportEntry, Result, Written
 from lightning_finetune.tasks import Task
 from lightning_finetune.tasks.scores import Scores
 from lightning_finetune.wording import figure
@@ -29,37 +29,37 @@ def scores_line(task: Task, scores: Scores) -> str:
     return ", ".join(f"{score.title} {figure(scores[name])}" for name, score in task.scores.items())
 
 
-def score_table(result: Mapping[str, Any], task: Task) -> list[list[str]]:
+def score_table(result: Result, task: Task) -> list[list[str]]:
     """A header, the model's test scores, and each baseline's."""
-    rows = {"this model": result["test"]}
-    if on_new_rows := result.get("test_on_new_rows"):
-        count = result["data"]["splits"]["test"] - result["data"]["rows_trained_before"]
-        rows = {"this model, with rows it trained on": result["test"], f"on the {count:,} new rows": on_new_rows}
-    rows |= {baseline_title(name): scores for name, scores in result["baselines"].items()}
-    header = [f"On {result['data']['splits']['test']:,} test rows", *(score.title for score in task.scores.values())]
+    rows = {"this model": result.test}
+    if isinstance(result, EvaluationResult) and (on_new_rows := result.test_on_new_rows):
+        count = result.data["splits"]["test"] - result.data["rows_trained_before"]
+        rows = {"this model, with rows it trained on": result.test, f"on the {count:,} new rows": on_new_rows}
+    rows |= {baseline_title(name): scores for name, scores in result.baselines.items()}
+    header = [f"On {result.data['splits']['test']:,} test rows", *(score.title for score in task.scores.values())]
     return [header, *([title, *(figure(scores[name]) for name in task.score_names)] for title, scores in rows.items())]
 
 
-def interval_lines(result: Mapping[str, Any], task: Task) -> list[str]:
+def interval_lines(result: Result, task: Task) -> list[str]:
     return [
         f"On more rows like these, the {task.scores[name].title} would lie between {figure(ends[0])} and "
         f"{figure(ends[1])} (95% interval)."
-        for name, ends in result.get("intervals", {}).items()
+        for name, ends in result.intervals.items()
         if ends
     ]
 
 
-def file_table(entries: Mapping[str, Any], task: Task) -> list[list[str]]:
+def file_table(entries: Mapping[str, ExportEntry], task: Task) -> list[list[str]]:
     """A header, and each exported file's size, time and headline score."""
     name = task.score_names[0]
     rows = [
         [
             FILE_OF_FORMAT[format_name],
-            f"{entry['bytes'] / 1e6:,.1f}",
-            "n/a" if entry["milliseconds_per_row"] is None else f"{entry['milliseconds_per_row']:,.2f}",
-            figure(entry["test"][name]),
+            f"{entry.bytes / 1e6:,.1f}",
+            "n/a" if entry.milliseconds_per_row is None else f"{entry.milliseconds_per_row:,.2f}",
+            figure(entry.test[name]),
         ]
         for format_name, entry in entries.items()
-        if "bytes" in entry
+        if isinstance(entry, Written) and entry.bytes and entry.test
     ]
     return [["File", "MB", "ms per row", task.scores[name].title], *rows]

@@ -8,6 +8,7 @@ from string import Template
 from typing import Any
 
 from lightning_finetune.report.figures import interval_lines, score_table
+from lightning_finetune.report.result import RunResult
 from lightning_finetune.tasks import MultiLabel, Regression, Task
 
 _MOST_LABELS = 50
@@ -27,9 +28,9 @@ def model_name(model: Mapping[str, Any]) -> str:
     return "/".join(parts[first:])
 
 
-def model_card(result: Mapping[str, Any], task: Task, *, takes_padding: bool) -> str:
-    facts, model = result["data"], result["config"]["model"]
-    base, path = model_name(model), result["config"]["data"].get("path")
+def model_card(result: RunResult, task: Task, *, takes_padding: bool) -> str:
+    facts, model = result.data, result.config["model"]
+    base, path = model_name(model), result.config["data"].get("path")
     pipeline = "token-classification" if task.tags_words else "text-classification"
     metadata = {"library_name": "transformers", "pipeline_tag": pipeline, "tags": ["lightning-finetune"]}
     if not Path(model.get("name") or "").exists():
@@ -42,7 +43,7 @@ def model_card(result: Mapping[str, Any], task: Task, *, takes_padding: bool) ->
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in metadata.items()), "---"]),
         f"# {_plain(base)}, fine-tuned on {source}",
         f"The base model is {_plain(base)}{revision}. It was trained for the task `{task.name}` in "
-        f"{result['training']['steps']:,} steps{adapters}. The base model's license holds for these weights too.",
+        f"{result.training.steps:,} steps{adapters}. The base model's license holds for these weights too.",
         "## Use",
         f"```python\n{card_code(task, is_pair=isinstance(facts['text_column'], list))}\n```",
         "## Data",
@@ -63,8 +64,8 @@ def _labels(task: Task) -> str:
     return f"The labels: {', '.join(map(_plain, task.labels[:_MOST_LABELS]))}{more}."
 
 
-def _limits(result: Mapping[str, Any], task: Task, takes_padding: bool) -> list[str]:
-    length = result["data"]["max_length"]
+def _limits(result: RunResult, task: Task, takes_padding: bool) -> list[str]:
+    length = result.data["max_length"]
     lines = [
         "The scores are from one run, on rows like the training rows. Other topics and languages may fare worse.",
         "It has not been tested for bias, or against texts that are written to mislead it.",

@@ -14,6 +14,7 @@ from lightning_finetune.report.classification import classification_sections
 from lightning_finetune.report.figures import file_table, interval_lines, score_table
 from lightning_finetune.report.multi_label import multi_label_sections
 from lightning_finetune.report.regression import regression_sections
+from lightning_finetune.report.result import EvaluationResult, ExportEntry, Failed, Judged, Result, RunResult, Verified
 from lightning_finetune.report.tagging import tagging_sections
 from lightning_finetune.tasks import Classification, MultiLabel, Regression, Tagging, Task
 from lightning_finetune.tasks.base import are_finite
@@ -33,23 +34,23 @@ _MOST_DROPPED = 200
 def write_report(
     path: Path,
     title: str,
-    result: Mapping[str, Any],
+    result: Result,
     task: Task,
     tested: Tested,
     dropped: Iterable[tuple[str, int, str]],
     history: Mapping[str, Any] | None = None,
 ) -> None:
-    """`result` is as in result.json, and only a run has a `history`. A dropped row is its file, line and reason."""
+    """Only a run has a `history`. A dropped row is its file, line and reason."""
     sections = {
-        "Warnings": [tag("p", message, class_="warning") for message in result["warnings"]],
+        "Warnings": [tag("p", message, class_="warning") for message in result.warnings],
         "Scores beside the baselines": _scores(result, task),
-        "Training": _training(result, history) if history else [],
+        "Training": _training(result, history) if history and isinstance(result, RunResult) else [],
         **_task_sections(task, tested),
-        "Data and dropped rows": _rows(result["data"], dropped),
+        "Data and dropped rows": _rows(result.data, dropped),
     }
-    if history:
-        sections["Exported files"] = exports_section(result["export"], task)
-        sections["Settings"] = [tag("details", tag("summary", "All keys"), _pairs(flatten(result["config"])))]
+    if isinstance(result, RunResult):
+        sections["Exported files"] = exports_section(result.export, task)
+        sections["Settings"] = [tag("details", tag("summary", "All keys"), _pairs(flatten(result.config)))]
     write_page(path, title, sections)
 
 
@@ -59,10 +60,10 @@ def _pairs(values: dict[str, Any]) -> Markup:
     )
 
 
-def _scores(result: Mapping[str, Any], task: Task) -> list[Markup]:
+def _scores(result: Result, task: Task) -> list[Markup]:
     header, *rows = score_table(result, task)
     remark = "The test rows had no part in training or in choosing the weights."
-    if "training" not in result:
+    if isinstance(result, EvaluationResult):
         remark = "Rows that the model was trained on would make these scores too good."
     return [tag("div", table(header, rows), class_="scores"), note(" ".join([*interval_lines(result, task), remark]))]
 
@@ -74,24 +75,24 @@ def _task_sections(task: Task, tested: Tested) -> Sections:
     return {}
 
 
-def _training(result: Mapping[str, Any], history: Mapping[str, Any]) -> list[Markup]:
-    facts = result["training"]
+def _training(result: RunResult, history: Mapping[str, Any]) -> list[Markup]:
+    facts = result.training
     marks = [(each["step"], each["loss"]) for each in history["validations"] if each.get("loss") is not None]
     charts = (
         chart("Loss in training (line) and validation (dots)", history["losses"], marks),
         chart("Gradient norm, before clipping", history["gradient_norms"]),
     )
-    kept = f"step {facts['best_step']:,}, which validated best" if facts["weights"] == "best" else "the last step"
-    speed = result["speed"]["train_rows_per_second"]
+    kept = f"step {facts.best_step:,}, which validated best" if facts.weights == "best" else "the last step"
+    speed = result.speed["train_rows_per_second"]
     lines = [
-        f"{facts['steps']:,} steps at {speed:,.1f} rows per second. The weights are those of {kept}.",
-        f"Steps skipped for a gradient that was not finite: {facts['skipped_steps']:,}.",
-        f"Inference tensors repaired: {', '.join(facts['repaired']) or 'none'}.",
+        f"{facts.steps:,} steps at {speed:,.1f} rows per second. The weights are those of {kept}.",
+        f"Steps skipped for a gradient that was not finite: {facts.skipped_steps:,}.",
+        f"Inference tensors repaired: {', '.join(facts.repaired) or 'none'}.",
     ]
     return [tag("div", *charts, class_="charts"), tag("ul", *(tag("li", line) for line in lines))]
 
 
-def _rows(facts: dict[str, Any], dropped: Iterable[tuple[str, int, str]]) -> list[Markup]:
+def _rows(facts: Mapping[str, Any], dropped: Iterable[tuple[str, int, str]]) -> list[Markup]:
     parts = [_pairs(flatten({key: value for key, value in facts.items() if key != "classes"}))]
     if shown := list(islice(dropped, _MOST_DROPPED)):
         heading = f"Dropped rows: {len(shown):,} of {facts['rows_dropped']:,}"
@@ -99,7 +100,7 @@ def _rows(facts: dict[str, Any], dropped: Iterable[tuple[str, int, str]]) -> lis
     return parts
 
 
-def exports_section(entries: Mapping[str, Any], task: Task) -> list[Markup]:
+def exports_section(entries: Mapping[str, ExportEntry], task: Task) -> list[Markup]:
     if not entries:
         return [tag("p", "No export was asked for.")]
     header, *rows = file_table(entries, task)
@@ -110,28 +111,28 @@ def exports_section(entries: Mapping[str, Any], task: Task) -> list[Markup]:
     parts = [table(header, rows), note(remark)] if rows else []
     for name, entry in entries.items():
         parts.append(tag("h3", FILE_OF_FORMAT[name]))
-        if "error" in entry:
-            parts.append(tag("p", entry["error"], class_="warning"))
+        if isinstance(entry, Failed):
+            parts.append(tag("p", entry.error, class_="warning"))
         else:
-            lines = _judged(entry, task) if "agreement" in entry else _verified(entry)
-            parts.append(tag("ul", *(tag("li", line) for line in [*lines, f"Route: {entry['route']}."])))
+            lines = _judged(entry, task) if isinstance(entry, Judged) else _verified(entry)
+            parts.append(tag("ul", *(tag("li", line) for line in [*lines, f"Route: {entry.route}."])))
     return parts
 
 
-def _verified(entry: Mapping[str, Any]) -> list[str]:
+def _verified(entry: Verified) -> list[str]:
     return [
-        f"Reloaded in another process, it differs from the model by at most {entry['max_difference']:.1e}.",
-        f"Varied: {'; '.join(entry['varied']) or 'nothing'}.",
-        f"Not varied: {'; '.join(entry['not_varied']) or 'nothing'}.",
+        f"Reloaded in another process, it differs from the model by at most {entry.max_difference:.1e}.",
+        f"Varied: {'; '.join(entry.varied) or 'nothing'}.",
+        f"Not varied: {'; '.join(entry.not_varied) or 'nothing'}.",
     ]
 
 
-def _judged(entry: Mapping[str, Any], task: Task) -> list[str]:
-    name, judged = task.score_names[0], entry["judged"]
+def _judged(entry: Judged, task: Task) -> list[str]:
+    name, judged = task.score_names[0], entry.judged
     return [
         f"On {judged['rows']:,} {judged['split']} rows its {task.scores[name].title} is {figure(judged['int8'])}, and "
         f"that of model.onnx {figure(judged['fp32'])}.",
-        f"It gives the model's answer for {entry['agreement']:.1%} of the test rows.",
+        f"It gives the model's answer for {entry.agreement:.1%} of the test rows.",
         "It takes one row in each call.",
     ]
 

@@ -2,11 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 from lightning_finetune.config_keys import flatten
-from lightning_finetune.run.settings import RULES
 
 HIDDEN = "[hidden]"
 
@@ -31,24 +30,21 @@ _KNOWN_SHAPE = re.compile(
 )
 # A shorter secret is hidden under its own key only: it could be a part of any text.
 _SHORTEST_TO_SEARCH = 6
-# The stored values of these keys do work, so they stay whole where a weak password is one of their words.
-_READ_BACK = ("_target_", "formats", "tag_names")
 
 
 class Credentials:
-    """Those of some settings and of the environment. A name tells them, or their shape, their source or their URL."""
+    """Those of a config and of the environment. A name tells them, or their shape, their source or their URL."""
 
-    def __init__(self, settings: Mapping[str, Any]) -> None:
+    def __init__(self, config: Mapping[str, Any], shown: Container[str] = ()) -> None:
+        """`shown` are the keys whose values the run shows anyway."""
         variables = {name: value for name, value in os.environ.items() if name != "PWD"}
-        found = {*map(str, _secrets_in([settings, variables])), *_taken_from(variables, settings)}
+        found = {*map(str, _secrets_in([config, variables])), *_taken_from(variables, config, shown)}
         self._known = sorted((each for each in found if len(each) >= _SHORTEST_TO_SEARCH), key=len, reverse=True)
 
-    def hidden_in(self, value: Any, name: str = "", is_secret: bool = False) -> Any:
+    def hidden_in(self, value: Any, is_secret: bool = False) -> Any:
         """A text, or a copy of nested settings, with none of them left."""
-        if name in _READ_BACK and not is_secret:
-            return value
         if isinstance(value, Mapping | list):
-            items = {key: self.hidden_in(item, str(key), secret) for key, item, secret in _items(value, is_secret)}
+            items = {key: self.hidden_in(item, secret) for key, item, secret in _items(value, is_secret)}
             return items if isinstance(value, Mapping) else list(items.values())
         if is_secret and _could_be_secret(value):
             return HIDDEN
@@ -58,11 +54,6 @@ class Credentials:
             value = value.replace(secret, HIDDEN)
         value = _URL.sub(_without_login, _KNOWN_SHAPE.sub(HIDDEN, value))
         return _without_assigned(value)
-
-
-def without_credentials(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings as they may be stored."""
-    return dict(Credentials(settings).hidden_in(settings))
 
 
 def is_hidden(value: Any) -> bool:
@@ -98,11 +89,11 @@ def _secrets_in(value: Any, is_secret: bool = False) -> Iterator[Any]:
         yield from ((url["user"] or "").partition(":")[2].removesuffix("@") for url in _URL.finditer(value))
 
 
-def _taken_from(variables: Mapping[str, str], settings: Mapping[str, Any]) -> set[str]:
+def _taken_from(variables: Mapping[str, str], config: Mapping[str, Any], shown: Container[str]) -> set[str]:
     """What a user's own setting has from the environment is secret under any name, unless the run shows it anyway."""
-    texts = {key: value for key, value in flatten(settings).items() if isinstance(value, str)}
-    shown = " ".join(text for key, text in texts.items() if key in RULES)
-    return {text for text in set(texts.values()) & set(variables.values()) if text not in shown}
+    texts = {key: value for key, value in flatten(config).items() if isinstance(value, str)}
+    public = " ".join(text for key, text in texts.items() if key in shown)
+    return {text for text in set(texts.values()) & set(variables.values()) if text not in public}
 
 
 def _without_login(url: re.Match[str]) -> str:

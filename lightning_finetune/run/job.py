@@ -4,8 +4,10 @@ import inspect
 import logging
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +17,23 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import nn
 
 from lightning_finetune import console, old_runs
+from lightning_finetune.config_keys import Arguments
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import ConfigError, ExportError
+from lightning_finetune.extras import import_extra
 from lightning_finetune.report.model_card import model_name
 from lightning_finetune.report.page import write_report
+from lightning_finetune.report.result import FORMAT_VERSION, Failed, RunResult, write_result
+from lightning_finetune.report.sweep import JobSummary
 from lightning_finetune.run import summary
 from lightning_finetune.run.checkpoints.resume import Past, check_resumable, read_past, record_of, require_new_test_rows
 from lightning_finetune.run.checkpoints.saving import ending_on_signals
-from lightning_finetune.run.credentials import Credentials
-from lightning_finetune.run.formats.folder import add_late_formats, check_files, class_weights, seal_model_folder
-from lightning_finetune.run.heads import head_remark, model_with_head
+from lightning_finetune.run.formats import FORMATS, with_sources
+from lightning_finetune.run.formats.folder import ModelFiles, class_weights, earlier_exports
 from lightning_finetune.run.instantiate import factory, require_arguments
-from lightning_finetune.run.loggers import log_final_scores, logging_to
+from lightning_finetune.run.loggers import import_loggers_package, log_final_scores, logging_to
 from lightning_finetune.run.machine import ranks
-from lightning_finetune.run.machine.devices import Hardware
+from lightning_finetune.run.machine.devices import Hardware, choose_precision, require_precision
 from lightning_finetune.run.output import (
     OutputFolder,
     claim_folder,
@@ -37,11 +42,9 @@ from lightning_finetune.run.output import (
     using_files,
     writing,
 )
-from lightning_finetune.run.precision_choice import choose_precision, require_precision
 from lightning_finetune.run.quality import Maker, baseline_scores, baselines_of_the_untrained, warn_of_poor_model
-from lightning_finetune.run.result import full_result, summary_for_a_sweep, write_result
 from lightning_finetune.run.settings import Settings
-from lightning_finetune.run.training import Training, assemble, require_extras
+from lightning_finetune.run.training import Training, assemble
 from lightning_finetune.tasks.resampling import intervals
 from lightning_finetune.tasks.sections import Tested
 from lightning_finetune.unpadding.hardware import keep_freed_memory
@@ -54,73 +57,78 @@ _NOTHING_TO_ACT_ON = (
 )
 
 
-def run(settings: Settings, hardware: Hardware) -> dict[str, Any] | None:
+def run(settings: Settings, hardware: Hardware) -> JobSummary | None:
     """Returns what a sweep compares, or None after a dry run."""
     keep_freed_memory()
     # For a model of the user's own too: on a GPU, transformers would download kernels and run them.
     os.environ.setdefault("USE_HUB_KERNELS", "0")
-    censor = Credentials(settings).hidden_in
+    censor, stored = settings.credentials.hidden_in, settings.as_stored()
     with console.own_warnings(show=ranks.is_first(), censor=censor) as warned, ExitStack() as until_the_end:
         _quieten_libraries()
-        ranks.on_all(lambda: require_precision(settings["precision"]["mode"], hardware))
-        ranks.on_first(lambda: refuse_used_folder(settings))
-        require_arguments("trainer", Trainer, settings["trainer"])
-        ranks.on_all(lambda: require_extras(settings))
-        make_model = factory("model", ranks.on_first(lambda: model_with_head(settings)))
-        past = ranks.on_first(lambda: read_past(settings))
-        with old_runs.loading(past.old_run):
-            data = ranks.on_all(lambda: _load_data(settings, past))
-            _tell(summary.data_lines(data))
-            torch.manual_seed(settings["seed"])
-            model = ranks.on_all(lambda: _make_model(make_model, data))
-            ranks.on_all(lambda: require_new_test_rows(data, model))
-            if remark := head_remark(model):
-                _tell(f"  {remark}")
-            precision = choose_precision(settings["precision"]["mode"], hardware, model)
-            record = record_of(settings, hardware, precision, data.fingerprint())
+        named = OutputFolder(Path(settings.output_dir)) if settings.output_dir else None
+        ranks.on_all(lambda: require_precision(settings.machine.precision, hardware))
+        ranks.on_first(lambda: _refuse_if_used(named, settings))
+        require_arguments("trainer", Trainer, settings.trainer)
+        # What only the end of the run needs must be there before it trains.
+        ranks.on_all(lambda: import_extra("sklearn", "text", "Scoring a model"))
+        ranks.on_all(lambda: import_loggers_package(settings.logger))
+        past = ranks.on_first(lambda: read_past(named if settings.resume else None, settings.model))
+        with old_runs.loading(past.old_task is not None):
+            data, model = _load(settings, past)
+            precision = choose_precision(settings.machine.precision, hardware, model)
+            record = record_of(stored, hardware, precision, data.fingerprint())
 
-        folder = ranks.on_first(lambda: claim_folder(settings, until_the_end))
+        folder = ranks.on_first(lambda: claim_folder(settings.output_dir, until_the_end))
+        # Another run may have ended there while this one read its data.
+        ranks.on_first(lambda: _refuse_if_used(named, settings))
         require_shared_files(record["data_fingerprint"], folder.root)
-        resuming = settings["resume"] and ranks.on_first(folder.last_checkpoint.exists)
+        resuming = settings.resume and ranks.on_first(folder.last_checkpoint.exists)
         if resuming:
             ranks.on_first(lambda: check_resumable(folder, record))
-        if settings["dry_run"]:
+        if settings.dry_run:
             one_device = Hardware(hardware.accelerator, hardware.devices[:1], 1, "auto")
             assemble(settings, one_device, precision, data, model, folder, record)
             ranks.on_first(lambda: _end_dry_run(data, folder))
             return None
-        if settings["resume"] and not resuming:
+        if settings.resume and not resuming:
             _tell(f"{folder.root} holds no checkpoint yet, so the run starts from the beginning.")
 
         training = assemble(settings, hardware, precision, data, model, folder, record)
         _tell(summary.start_line(hardware, precision, folder))
         baselines: list[Maker] = []
-        if settings["baselines"]:
+        if settings.baselines:
             device = training.trainer.strategy.root_device
             baselines = ranks.alone(lambda: baselines_of_the_untrained(model, data, device)) or []
-        with using_files(folder.root), ending_on_signals(folder), logging_to(training.trainer.logger, settings):
-            _fit_and_test(training, data, folder.last_checkpoint if resuming else None)
-
-            def result_so_far() -> dict[str, Any]:
-                return full_result(data, training, precision) | {"warnings": warned, "config": censor(settings)}
-
+        logging_all = logging_to(training.trainer.logger, settings.config, settings.credentials)
+        with using_files(folder.root), ending_on_signals(folder), logging_all:
+            _fit_and_test(training, folder.last_checkpoint if resuming else None)
+            result_so_far = partial(
+                summary.result_of, training, ranks.on_first(lambda: earlier_exports(folder)), warned, stored
+            )
             # The scores must outlast a crash or a kill in an export.
-            ranks.on_first(lambda: _save_result(result_so_far(), folder))
+            ranks.on_first(lambda: _save(result_so_far().as_stored(), folder))
             for export in training.exports.values():
                 export.write(training.trainer, training.module)
-            ranks.alone(lambda: _finish(result_so_far(), data, training, folder, baselines))
-        return summary_for_a_sweep(data, training, folder.report, len(warned))
+            ranks.alone(lambda: _finish(settings, training, result_so_far(), baselines, warned))
+        return summary.for_a_sweep(training, len(warned))
 
 
-def _fit_and_test(training: Training, data: TaskData, checkpoint: Path | None) -> None:
-    trainer = training.trainer
-    try:
-        trainer.fit(training.module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
-    except MisconfigurationException as error:
-        raise ConfigError(f"Lightning refuses the settings: {error}") from error
-    # Scores of some test rows could not stand beside the baselines' scores of all.
-    trainer.limit_test_batches = 1.0
-    trainer.test(training.module, datamodule=data, verbose=False)
+def _refuse_if_used(folder: OutputFolder | None, settings: Settings) -> None:
+    if folder:
+        refuse_used_folder(folder, with_sources(settings.formats), overwrite=settings.overwrite, resume=settings.resume)
+
+
+def _load(settings: Settings, past: Past) -> tuple[TaskData, nn.Module]:
+    native_format = next((name for name in settings.formats if FORMATS[name].needs_native_head), None)
+    make_model = factory("model", past.model_arguments(settings.model, native_format))
+    data = ranks.on_all(lambda: _load_data(settings, past))
+    _tell(summary.data_lines(data))
+    torch.manual_seed(settings.seed)
+    model = ranks.on_all(lambda: _make_model(make_model, data))
+    ranks.on_all(lambda: require_new_test_rows(data, model))
+    if (origin := getattr(model, "head_origin", None)) and origin.remark:
+        _tell(f"  {origin.remark}")
+    return data, model
 
 
 def _make_model(make_model: Callable[..., nn.Module], data: TaskData) -> nn.Module:
@@ -134,17 +142,17 @@ def _make_model(make_model: Callable[..., nn.Module], data: TaskData) -> nn.Modu
 
 
 def _load_data(settings: Settings, past: Past) -> TaskData:
-    data = factory("data", _with_the_models_revision(past.data_settings(settings["data"]), settings["model"]))()
+    data = factory("data", _with_the_models_revision(past.data_arguments(settings.data), settings.model))()
     if not isinstance(data, TaskData):
         raise ConfigError(
             f"data._target_ gives a {type(data).__name__}. It must derive from {TaskData.__module__}.TaskData."
         )
-    data.trained_before = past.trained_before
-    data.load(settings["seed"])
+    past.settle(data)
+    data.load(settings.seed)
     return data
 
 
-def _with_the_models_revision(data: Settings, model: Settings) -> Settings:
+def _with_the_models_revision(data: Arguments, model: Arguments) -> Arguments:
     """`model.revision` pins the model's own tokenizer too, but not one from elsewhere."""
     places = data["tokenizer"] if isinstance(data.get("tokenizer"), list) else [data.get("tokenizer")]
     if model.get("revision") and "tokenizer" in data and model.get("default_encoder", model.get("name")) in places:
@@ -152,52 +160,70 @@ def _with_the_models_revision(data: Settings, model: Settings) -> Settings:
     return data
 
 
+def _fit_and_test(training: Training, checkpoint: Path | None) -> None:
+    trainer, data = training.trainer, training.data
+    try:
+        trainer.fit(training.module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
+    except MisconfigurationException as error:
+        raise ConfigError(f"Lightning refuses the settings: {error}") from error
+    # Scores of some test rows could not stand beside the baselines' scores of all.
+    trainer.limit_test_batches = 1.0
+    trainer.test(training.module, datamodule=data, verbose=False)
+
+
 def _end_dry_run(data: TaskData, folder: OutputFolder) -> None:
     if folder.files_of_a_run():
         console.show(f"The config and the data are in order. The run in {folder.root} is left as it is.")
         return
-    _save_result({"data": data.summary()}, folder)
+    _save({"format_version": FORMAT_VERSION, "data": data.summary()}, folder)
     console.show(f"The config and the data are in order: {folder.result}\nLeave out dry_run=true to train.")
 
 
-def _save_result(result: dict[str, Any], folder: OutputFolder) -> None:
+def _save(stored: Mapping[str, Any], folder: OutputFolder) -> None:
     with writing(folder.result):
-        write_result(folder.result, result)
+        write_result(folder.result, stored)
 
 
 def _finish(
-    result: dict[str, Any], data: TaskData, training: Training, folder: OutputFolder, more_baselines: list[Maker]
+    settings: Settings, training: Training, result: RunResult, more_baselines: list[Maker], warned: list[str]
 ) -> None:
     """The model's own files come first, so that they outlast even a kill in what follows."""
+    data, module, folder = training.data, training.module, training.folder
+    base_model = model_name(result.config["model"])
+    stated = {"base_model": base_model, **{key: settings.data.get(key) for key in ("tag_names", "positive_from")}}
+    files = ModelFiles(folder, data, module, dict(result.export), stated)
     with writing(folder.root):
         try:
-            seal_model_folder(result, data, folder)
+            files.seal()
         finally:
-            write_result(folder.result, result)
+            write_result(folder.result, replace(result, warnings=warned).as_stored())
     with console.warning_if_it_fails("The score has no interval"):
-        targets = data.row_targets[training.module.rows]
-        result["intervals"] = intervals(data.learning_task, targets, training.module.estimates)
-    if result["config"]["baselines"]:
-        result["baselines"] = baseline_scores(data, more_baselines)
+        result = replace(
+            result, intervals=intervals(data.learning_task, data.row_targets[module.rows], module.estimates)
+        )
+    if settings.baselines:
+        result = replace(result, baselines=baseline_scores(data, more_baselines))
     with console.warning_if_it_fails("The scores are not checked for signs of a poor model"):
-        warn_of_poor_model(data, training, result["baselines"])
+        warn_of_poor_model(data, module, training.history.losses, result.baselines)
     with writing(folder.model):
-        add_late_formats(result, data, training.module, folder)
-        check_files(result, data, training.module, folder)
+        files.add_late(settings.formats, result)
+        files.check(result.test)
+    result = replace(result, export=files.entries)
     if logger := training.trainer.logger:
         log_final_scores(logger, result)
     with console.warning_if_it_fails(f"{folder.report} is not written"):
-        _write_report(result, data, training, folder)
-    _save_result(result, folder)
+        _write_report(replace(result, warnings=warned), training, base_model)
+    _save(replace(result, warnings=warned).as_stored(), folder)
     console.show(summary.closing_lines(result, data.learning_task, folder))
-    if failures := [entry["error"] for entry in result["export"].values() if "error" in entry]:
+    if failures := [entry.error for entry in result.export.values() if isinstance(entry, Failed)]:
         raise ExportError(
             "\n".join(failures) + f"\nThe trained weights are safe in {folder.best_checkpoint.parent}. To export them "
             f"without training again, run the same command with: output_dir={folder.root} resume=true"
         )
 
 
-def _write_report(result: dict[str, Any], data: TaskData, training: Training, folder: OutputFolder) -> None:
+def _write_report(result: RunResult, training: Training, base_model: str) -> None:
+    data = training.data
     task, rows = data.learning_task, training.module.rows
     tested = Tested(
         targets=data.row_targets[rows],
@@ -207,9 +233,9 @@ def _write_report(result: dict[str, Any], data: TaskData, training: Training, fo
         training_targets=data.row_targets[data.splits["train"]],
         class_weights=class_weights(data),
     )
-    title = f"{model_name(result['config']['model'])}, fine-tuned on {Path(data.sources['train'].name).name}"
+    title = f"{base_model}, fine-tuned on {Path(data.sources['train'].name).name}"
     dropped = ((source.name, row.line, row.reason) for source in data.sources.values() for row in source.dropped)
-    write_report(folder.report, title, result, task, tested, dropped, training.history.state_dict())
+    write_report(training.folder.report, title, result, task, tested, dropped, training.history.state_dict())
 
 
 def _tell(message: str) -> None:

@@ -13,13 +13,13 @@ from typing import Any
 from lightning.pytorch.loggers import Logger, MLFlowLogger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.loggers.logger import DummyLogger
 
-from lightning_finetune.config_keys import flatten
+from lightning_finetune.config_keys import Arguments, flatten
 from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.extras import import_extra
-from lightning_finetune.run.credentials import Credentials, without_credentials
+from lightning_finetune.report.result import RunResult
+from lightning_finetune.run.credentials import Credentials
 from lightning_finetune.run.instantiate import build, factory
 from lightning_finetune.run.machine import ranks
-from lightning_finetune.run.settings import Settings
 
 # Each is also the name of its extra, and of its choice for logger=.
 _MODULE_OF_LOGGER = {"TensorBoardLogger": "tensorboard", "WandbLogger": "wandb", "MLFlowLogger": "mlflow"}
@@ -31,7 +31,7 @@ _NO_TELEMETRY = {
 _LOGS = "logs"
 
 
-def import_loggers_package(section: Settings) -> None:
+def import_loggers_package(section: Arguments) -> None:
     """With its telemetry off, unless the user has set the variable."""
     if module := _MODULE_OF_LOGGER.get(str(section["_target_"]).rpartition(".")[2]):
         for name, value in _NO_TELEMETRY.get(module, {}).items():
@@ -39,27 +39,27 @@ def import_loggers_package(section: Settings) -> None:
         import_extra(module, module, f"logger={module}")
 
 
-def logger_of(settings: Settings, root: Path) -> Logger | None:
-    if settings["logger"]["_target_"] is None:
+def logger_of(section: Arguments, root: Path, *, dry_run: bool) -> Logger | None:
+    if section["_target_"] is None:
         return None
-    if not settings["dry_run"]:
-        return _build(settings["logger"], root)
+    if not dry_run:
+        return _build(section, root)
     # Some loggers write as soon as they are made.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as elsewhere:
-        return _build(settings["logger"], Path(elsewhere))
+        return _build(section, Path(elsewhere))
 
 
-def _build(section: Settings, root: Path) -> Logger:
+def _build(section: Arguments, root: Path) -> Logger:
     target = factory("logger", section).func
     if target is MLFlowLogger and not ranks.is_first():
         return DummyLogger()  # Each process would make the database, all at once.
     chosen = {key: value for key, value in _defaults(target, section, root).items() if section.get(key) is None}
     with _starting():
-        logger: Logger = build("logger", section | chosen)
+        logger: Logger = build("logger", {**section, **chosen})
     return logger
 
 
-def _defaults(target: Callable[..., Any], section: Settings, root: Path) -> Settings:
+def _defaults(target: Callable[..., Any], section: Arguments, root: Path) -> Arguments:
     logs = (root / _LOGS).absolute()
     if target is WandbLogger:
         return {"save_dir": str(logs), "name": root.as_posix()}
@@ -83,9 +83,9 @@ def _starting() -> Iterator[None]:
 
 
 @contextmanager
-def logging_to(logger: Logger | None, settings: Settings) -> Iterator[None]:
+def logging_to(logger: Logger | None, config: Mapping[str, Any], credentials: Credentials) -> Iterator[None]:
     """Start the logger with the run's settings. Once it has started, a failure of it is only a warning."""
-    finalize = ranks.alone(lambda: _start(logger, settings) if logger else None)
+    finalize = ranks.alone(lambda: _start(logger, config, credentials) if logger else None)
     failed = True
     try:
         yield
@@ -99,21 +99,21 @@ def logging_to(logger: Logger | None, settings: Settings) -> Iterator[None]:
 
 
 @contextmanager
-def _command_line_censored(settings: Settings) -> Iterator[None]:
+def _command_line_censored(credentials: Credentials) -> Iterator[None]:
     """W&B records it as it starts."""
-    arguments, sys.argv = sys.argv, Credentials(settings).hidden_in(sys.argv)
+    arguments, sys.argv = sys.argv, credentials.hidden_in(sys.argv)
     try:
         yield
     finally:
         sys.argv = arguments
 
 
-def _start(logger: Logger, settings: Settings) -> Callable[[str], None]:
+def _start(logger: Logger, config: Mapping[str, Any], credentials: Credentials) -> Callable[[str], None]:
     """Returns the call that ends its run. Lightning would report success before the export has even begun."""
-    with _starting(), _command_line_censored(settings):
+    with _starting(), _command_line_censored(credentials):
         if isinstance(logger, WandbLogger):
             Path(logger.save_dir or ".").mkdir(parents=True, exist_ok=True)
-        logger.log_hyperparams(_as_parameters(without_credentials(settings)))
+        logger.log_hyperparams(_as_parameters(credentials.hidden_in(config)))
     fuse = _Fuse()
     for name in ("log_hyperparams", "log_metrics", "save"):
         setattr(logger, name, fuse.guard(getattr(logger, name)))
@@ -121,19 +121,19 @@ def _start(logger: Logger, settings: Settings) -> Callable[[str], None]:
     return fuse.guard(finalize)
 
 
-def _as_parameters(settings: Settings) -> dict[str, Any]:
-    return flatten({section: value for section, value in settings.items() if section != "logger"})
+def _as_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
+    return flatten({section: value for section, value in config.items() if section != "logger"})
 
 
-def log_final_scores(logger: Logger, result: Mapping[str, Any]) -> None:
+def log_final_scores(logger: Logger, result: RunResult) -> None:
     """`best/` has the validation scores of the weights that were kept, which the last `val/` need not be."""
-    groups = {"test": result["test"], "best": result["validation"]}
-    groups |= {f"baselines/{name}": scores for name, scores in result["baselines"].items()}
+    groups = {"test": result.test, "best": result.validation}
+    groups |= {f"baselines/{name}": scores for name, scores in result.baselines.items()}
     values = {f"{group}/{name}": v for group, scores in groups.items() for name, v in scores.items() if v is not None}
-    step = result["training"]["steps"]
+    step = result.training.steps
     if isinstance(logger, TensorBoardLogger):
         # Its table of runs shows only the scores that come together with the settings.
-        logger.log_hyperparams(_as_parameters(result["config"]), values, step)
+        logger.log_hyperparams(_as_parameters(result.config), values, step)
     else:
         logger.log_metrics(values, step)
 

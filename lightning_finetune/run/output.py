@@ -25,7 +25,6 @@ from lightning_finetune.own_files import (
     stored_json,
 )
 from lightning_finetune.run.machine import ranks
-from lightning_finetune.run.settings import Settings
 
 _ONLY_OF_WRITES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 _LOCK_FILE = ".lock"
@@ -60,7 +59,6 @@ class OutputFolder:
     def places(self, formats: Iterable[str]) -> list[Path]:
         """Where a run with these formats writes. A file comes before those that vouch for it."""
         names = [FILE_OF_FORMAT[name] for name in formats]
-        names += [FILE_OF_FORMAT["onnx"]] if FILE_OF_FORMAT["onnx_int8"] in names else []
         model = [file for name in [*names, *_BESIDE_THE_MODEL] for file in places_of(self.model / name)]
         model.append(self.root / TRAINED_ROWS_FILE)
         return [self.best_checkpoint, self.last_checkpoint, self.report, *(model if names else ()), self.result]
@@ -81,31 +79,28 @@ class OutputFolder:
             (self.model / FILE_OF_FORMAT["huggingface"]).rmdir()
 
 
-def refuse_used_folder(settings: Settings) -> None:
-    if settings["output_dir"] is None:
-        return
-    folder = OutputFolder(Path(settings["output_dir"]))
-    for place in folder.places(settings["export"]["formats"]):
+def refuse_used_folder(folder: OutputFolder, formats: Iterable[str], *, overwrite: bool, resume: bool) -> None:
+    for place in folder.places(formats):
         # What is wrong with a checkpoint to resume from is said when it is read.
-        if not (settings["resume"] and place == folder.last_checkpoint):
+        if not (resume and place == folder.last_checkpoint):
             require_replaceable(place)
     files = folder.files_of_a_run()
-    if files and not (settings["overwrite"] or settings["resume"]):
+    if files and not (overwrite or resume):
         raise ConfigError(
             f"output_dir={folder.root} already holds a run ({files[0].relative_to(folder.root)}).\n"
             "Continue it with resume=true, replace it with overwrite=true, or choose another output_dir."
         )
-    if settings["resume"] and not folder.last_checkpoint.exists() and set(files) - {folder.best_checkpoint}:
+    if resume and not folder.last_checkpoint.exists() and set(files) - {folder.best_checkpoint}:
         raise ConfigError(
             f"{folder.root} holds the results of a run, but no checkpoints/last.ckpt to resume from.\n"
             "Replace them with overwrite=true, or choose another output_dir."
         )
 
 
-def claim_folder(settings: Settings, until: ExitStack) -> OutputFolder:
+def claim_folder(output_dir: str | None, until: ExitStack) -> OutputFolder:
     """Make the folder, and keep other runs out of it until `until` closes."""
     try:
-        root = Path(settings["output_dir"]) if settings["output_dir"] else _new_folder()
+        root = Path(output_dir) if output_dir else _new_folder()
         root.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ConfigError(
@@ -114,13 +109,31 @@ def claim_folder(settings: Settings, until: ExitStack) -> OutputFolder:
     if not os.access(root, os.W_OK):
         raise ConfigError(f"Cannot write to the folder {root}. Set another output_dir.")
     _lock(root, until)
-    # Another run may have ended here while this one read its data.
-    refuse_used_folder(settings)
     folder = OutputFolder(root)
     for place in (root, folder.model, folder.last_checkpoint.parent):
         for left_by_a_kill in place.glob(f"{STAGING_PREFIX}*"):
             shutil.rmtree(left_by_a_kill, ignore_errors=True)
     return folder
+
+
+def require_shared_files(data_fingerprint: str, root: Path) -> None:
+    """Every process must call this."""
+    fingerprints = ranks.gather(data_fingerprint)
+    if len(fingerprints) == 1:
+        return
+    if others := [rank for rank, each in enumerate(fingerprints) if each != fingerprints[0]]:
+        raise ConfigError(
+            f"Processes 0 and {others[0]} have read different training data.\n"
+            "Give all nodes the same files, best on a shared file system."
+        )
+    mark = ranks.on_first(lambda: root / Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=root)).name)
+    seen = ranks.gather(mark.exists())
+    ranks.alone(mark.rmdir)
+    if not all(seen):
+        raise ConfigError(
+            f"Process {seen.index(False)} does not see the first one's output_dir, {root}, but must read the "
+            "checkpoints in it.\nSet output_dir to an absolute path on a file system that all nodes share."
+        )
 
 
 @contextmanager
@@ -176,23 +189,3 @@ def _lock(root: Path, until: ExitStack) -> None:
 def _remove_if_allowed(path: Path) -> None:
     with suppress(OSError):  # Windows keeps an open file, and there filelock removes it.
         path.unlink()
-
-
-def require_shared_files(data_fingerprint: str, root: Path) -> None:
-    """Every process must call this."""
-    fingerprints = ranks.gather(data_fingerprint)
-    if len(fingerprints) == 1:
-        return
-    if others := [rank for rank, each in enumerate(fingerprints) if each != fingerprints[0]]:
-        raise ConfigError(
-            f"Processes 0 and {others[0]} have read different training data.\n"
-            "Give all nodes the same files, best on a shared file system."
-        )
-    mark = ranks.on_first(lambda: root / Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=root)).name)
-    seen = ranks.gather(mark.exists())
-    ranks.alone(mark.rmdir)
-    if not all(seen):
-        raise ConfigError(
-            f"Process {seen.index(False)} does not see the first one's output_dir, {root}, but must read the "
-            "checkpoints in it.\nSet output_dir to an absolute path on a file system that all nodes share."
-        )

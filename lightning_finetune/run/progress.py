@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from tqdm import tqdm
@@ -19,27 +18,11 @@ from lightning_finetune.data.batches import TrainingPlan
 from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.report.figures import scores_line
 from lightning_finetune.run.machine import ranks
-from lightning_finetune.run.settings import Settings
+from lightning_finetune.run.settings import StoppingSettings
 from lightning_finetune.run.task_module import TaskModule
 from lightning_finetune.tasks import Task
 
 _ALWAYS_LOGGED = ("train/loss", "train/grad_norm", "epoch", "step")
-
-
-class SeedEachBatch(Callback):
-    """Makes dropout a function of the position in the run, so that a checkpoint needs no random state."""
-
-    def __init__(self, seed: int) -> None:
-        self._seed = seed
-
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        position = [self._seed, trainer.current_epoch, batch_idx, trainer.global_rank]
-        seed = int(np.random.SeedSequence(position).generate_state(1)[0])
-        if pl_module.device.type == "cpu":
-            # torch.manual_seed would also queue a call for every kind of device, at a cost that small steps feel.
-            torch.default_generator.manual_seed(seed)
-        else:
-            torch.manual_seed(seed)
 
 
 class History(Callback):
@@ -119,12 +102,12 @@ class StopEarly(Callback):
     It judges by the history alone, so a run may be resumed with more patience.
     """
 
-    def __init__(self, section: Settings, task: Task, history: History, steps: int) -> None:
-        self._patience, self._min_delta = section["patience"], section["min_delta"]
-        self._name = (section["monitor"] or task.score_names[0]).removeprefix("val/")
+    def __init__(self, settings: StoppingSettings, task: Task, history: History, steps: int) -> None:
+        self._patience, self._min_delta = settings.patience, settings.min_delta
+        self._name = (settings.monitor or task.score_names[0]).removeprefix("val/")
         if self._name not in task.scores:
             raise ConfigError(
-                f"early_stopping.monitor is {section['monitor']!r}, but it must be one of {', '.join(task.scores)}."
+                f"early_stopping.monitor is {settings.monitor!r}, but it must be one of {', '.join(task.scores)}."
             )
         self._score, self._history, self._steps = task.scores[self._name], history, steps
         self._reason = ""

@@ -1,7 +1,9 @@
 """Whether the model is any good: the baselines' scores, and warnings with the advice that fits its training."""
 
+import copy
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,12 +11,13 @@ from torch import nn
 
 from lightning_finetune import console
 from lightning_finetune.data.baselines import Baseline
+from lightning_finetune.data.encoder import Encoded
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import FineTuneWarning
 from lightning_finetune.models.frozen import frozen_encoder_baseline
 from lightning_finetune.report.figures import baseline_title
-from lightning_finetune.run.heads import untouched_baseline
-from lightning_finetune.run.training import Training
+from lightning_finetune.run.task_module import TaskModule
+from lightning_finetune.tasks import Task
 from lightning_finetune.tasks.base import are_finite
 from lightning_finetune.tasks.scores import Scores
 from lightning_finetune.wording import figure
@@ -32,7 +35,7 @@ def baselines_of_the_untrained(model: nn.Module, data: TaskData, device: torch.d
     """Call this before training, since they take the model as it is now."""
     preparations: dict[str, Callable[[], Callable[[], Baseline] | None]] = {
         "frozen_encoder": lambda: frozen_encoder_baseline(model, data),
-        "untouched_model": lambda: untouched_baseline(model, data, device),
+        "untouched_model": lambda: _untouched_baseline(model, data, device),
     }
     makers: list[Maker] = []
     for name, prepare in preparations.items():
@@ -40,6 +43,33 @@ def baselines_of_the_untrained(model: nn.Module, data: TaskData, device: torch.d
             if make := prepare():
                 makers.append((name, make))
     return makers
+
+
+def _untouched_baseline(model: nn.Module, data: TaskData, device: torch.device) -> Callable[[], Baseline] | None:
+    """That of a head that came with the model. None where the head is new."""
+    origin = getattr(model, "head_origin", None)
+    if origin is None or not origin.is_kept:
+        return None
+    return partial(_scored, copy.deepcopy(model).eval(), data, data.learning_task, device)
+
+
+def _scored(model: nn.Module, data: TaskData, task: Task, device: torch.device) -> Baseline:
+    model.to(device)
+    factor, offset = task.output_scale
+
+    def estimates(rows: np.ndarray) -> np.ndarray:
+        layout, batches = data.row_layout, []
+        assert isinstance(layout, Encoded)
+        for some in layout.batches(rows):
+            with torch.no_grad():
+                outputs = model(*(tensor.to(device) for tensor in data.inputs(some)))
+            batches.append((some, outputs.cpu().double().numpy() * factor + offset))
+        return task.estimates(layout.by_row(batches)[1])
+
+    if task.makes_choices() and data.has_rows_to_choose_on():
+        validation = np.sort(data.splits["validation"])
+        task = task.with_choices(task.choices(data.row_targets[validation], estimates(validation)))
+    return Baseline(task, estimates(data.splits["test"]))
 
 
 def baseline_scores(data: TaskData, more: Iterable[Maker]) -> dict[str, Scores]:
@@ -57,9 +87,11 @@ def baseline_scores(data: TaskData, more: Iterable[Maker]) -> dict[str, Scores]:
     return scores
 
 
-def warn_of_poor_model(data: TaskData, training: Training, baselines: Mapping[str, Scores]) -> None:
-    task, module = data.learning_task, training.module
-    divergence = _divergence(data, training.history.losses, module.rows, module.estimates)
+def warn_of_poor_model(
+    data: TaskData, module: TaskModule, losses: Sequence[float], baselines: Mapping[str, Scores]
+) -> None:
+    task = data.learning_task
+    divergence = _divergence(data, losses, module.rows, module.estimates)
     findings = [divergence, task.complaint(module.estimates)]
     score_name, score = next(iter(task.scores.items()))
     for name, baseline in baselines.items():

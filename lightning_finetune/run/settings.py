@@ -1,133 +1,171 @@
-"""The composed config as plain values, checked whole before torch is loaded."""
+"""A job's settings: the composed config, checked whole and then frozen, before torch is loaded.
+
+A field's annotation has its type, its key and its rule. The parts of machine/ and checkpoints/ stand in those folders.
+"""
 
 import difflib
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any
 
-from lightning_finetune.config_keys import flatten
+from lightning_finetune.config_keys import (
+    FLAG,
+    NO_LIMIT,
+    NOT_NEGATIVE,
+    POSITIVE,
+    RATE,
+    TEXT,
+    Arguments,
+    Rule,
+    either,
+    filled,
+    flatten,
+    list_of,
+    number,
+    one_of,
+    optional,
+    rules_of,
+    whole,
+)
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.model_folder import FILE_OF_FORMAT
-
-Settings = dict[str, Any]
+from lightning_finetune.run.checkpoints import CheckpointSettings
+from lightning_finetune.run.credentials import Credentials
+from lightning_finetune.run.machine import MachineSettings
 
 PATH_KEYS = ("data.path", "data.validation_path", "data.test_path")
 CONFIG_FOLDER = Path(str(files("lightning_finetune.conf")))
 EXPERIMENTS = sorted(path.stem for path in (CONFIG_FOLDER / "experiment").glob("*.yaml"))
 
 
-class Rule(NamedTuple):
-    expected: str
-    holds: Callable[[Any], bool]
-
-
-def _whole(least: int) -> Rule:
-    return Rule(f"a whole number from {least}", lambda value: type(value) is int and value >= least)
-
-
-def _number(expected: str, holds: Callable[[float], bool]) -> Rule:
-    return Rule(expected, lambda value: type(value) in (int, float) and math.isfinite(value) and holds(value))
-
-
-def _one_of(*choices: str) -> Rule:
-    return Rule(f"one of {', '.join(choices)}", lambda value: value in choices)
-
-
-def _either(first: Rule, second: Rule) -> Rule:
-    return Rule(f"{first.expected}, or {second.expected}", lambda value: first.holds(value) or second.holds(value))
-
-
-def _optional(rule: Rule) -> Rule:
-    return _either(rule, Rule("null", lambda value: value is None))
-
-
-def _list_of(rule: Rule) -> Rule:
-    return Rule(
-        f"a list such as [A,B], each item {rule.expected}",
-        lambda value: isinstance(value, list) and all(map(rule.holds, value)),
-    )
-
-
-_FLAG = Rule("true or false", lambda value: isinstance(value, bool))
-_TEXT = Rule("text", lambda value: isinstance(value, str) and value != "")
 _COLUMN = Rule("a column's name or number", lambda value: type(value) in (str, int))
 _TASKS = ("classification", "multi_label", "regression", "tagging")
 _CLASS_PATH = Rule("a class of your own as MODULE.CLASS", lambda value: isinstance(value, str) and "." in value)
-_POSITIVE = _number("a number above 0", lambda value: value > 0)
-_NOT_NEGATIVE = _number("a number from 0", lambda value: value >= 0)
-_RATE = _number("a number from 0 to below 1", lambda value: 0 <= value < 1)
-_FRACTION = _number("a number between 0 and 1", lambda value: 0 < value < 1)
+_FRACTION = number("a number between 0 and 1", lambda value: 0 < value < 1)
 _SEED = Rule("a whole number from 0 to 4294967295", lambda value: type(value) is int and 0 <= value < 2**32)
-_NO_LIMIT = Rule("-1", lambda value: value == -1)
 
-# A * stands for a name of the user's choice.
-RULES = {
-    "seed": _SEED,
-    "output_dir": _optional(_TEXT),
-    "overwrite": _FLAG,
-    "resume": _FLAG,
-    "dry_run": _FLAG,
-    "baselines": _FLAG,
-    "compile": _FLAG,
-    "strategy.name": _one_of("auto", "ddp", "fsdp2"),
-    "precision.mode": _one_of("auto", "32-true", "bf16-mixed", "16-mixed"),
-    "trainer.accelerator": _one_of("auto", "cpu", "gpu", "cuda", "mps"),
-    "trainer.devices": _either(_either(_whole(1), _NO_LIMIT), _either(_list_of(_whole(0)), _one_of("auto"))),
-    "trainer.num_nodes": _whole(1),
-    "trainer.max_epochs": _optional(_either(_whole(1), _NO_LIMIT)),
-    "trainer.max_steps": _either(_whole(1), _NO_LIMIT),
-    "trainer.accumulate_grad_batches": _whole(1),
-    "trainer.gradient_clip_val": _optional(_NOT_NEGATIVE),
-    "optimizer.lr": _POSITIVE,
-    "optimizer.head_lr_factor": _POSITIVE,
-    "optimizer.weight_decay": _NOT_NEGATIVE,
-    "optimizer.warmup": _RATE,
-    "regularize.*.pattern": _TEXT,
-    "regularize.*.l1": _NOT_NEGATIVE,
-    "regularize.*.l2": _NOT_NEGATIVE,
-    "unfreeze.*.pattern": _TEXT,
-    "unfreeze.*.epoch": _optional(_whole(0)),
-    "early_stopping.patience": _optional(_whole(1)),
-    "early_stopping.monitor": _optional(_TEXT),
-    "early_stopping.min_delta": _NOT_NEGATIVE,
-    "checkpoint.every_n_steps": _optional(_whole(1)),
-    "checkpoint.every_n_minutes": _optional(_POSITIVE),
-    "export.formats": _list_of(_one_of(*FILE_OF_FORMAT)),
-    "model.name": _optional(_TEXT),
-    "model.revision": _optional(_TEXT),
-    "model.head": _optional(_one_of("mean", "native")),
-    "model.dropout": _optional(_RATE),
-    "model.unpad": _FLAG,
-    "model.lora_rank": _optional(_whole(1)),
-    "model.default_encoder": _TEXT,
-    "model.embedding_size": _whole(1),
-    "model.hidden_size": _whole(1),
-    "model.hidden_sizes": _list_of(_whole(1)),
-    **dict.fromkeys(PATH_KEYS, _optional(_TEXT)),
-    "data.sample": _optional(_one_of("movielens")),
-    "data.task": _optional(_either(_one_of(*_TASKS), _CLASS_PATH)),
-    "data.text_column": _optional(_either(_COLUMN, _list_of(_COLUMN))),
-    "data.label_column": _optional(_either(_COLUMN, _list_of(_COLUMN))),
-    "data.tag_names": _optional(_list_of(_TEXT)),
-    "data.unlabelled": _optional(_list_of(Rule("a label", lambda value: type(value) in (str, int, float)))),
-    "data.blank_is_no": _optional(_FLAG),
-    "data.sparse_columns": _optional(_list_of(_COLUMN)),
-    "data.dense_columns": _optional(_list_of(_COLUMN)),
-    "data.positive_from": _optional(_number("a number", lambda value: True)),
-    "data.min_count": _whole(1),
-    "data.encoding": _optional(_TEXT),
-    "data.max_rows": _optional(_whole(1)),
-    "data.validation_fraction": _RATE,
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    lr: Annotated[float, "optimizer.lr", POSITIVE]
+    head_lr_factor: Annotated[float, "optimizer.head_lr_factor", POSITIVE]
+    weight_decay: Annotated[float, "optimizer.weight_decay", NOT_NEGATIVE]
+    warmup: Annotated[float, "optimizer.warmup", RATE]
+
+
+@dataclass(frozen=True)
+class StoppingSettings:
+    patience: Annotated[int | None, "early_stopping.patience", optional(whole(1))]
+    monitor: Annotated[str | None, "early_stopping.monitor", optional(TEXT)]
+    min_delta: Annotated[float, "early_stopping.min_delta", NOT_NEGATIVE]
+
+
+@dataclass(frozen=True)
+class RegularizeEntry:
+    # A * stands for a name of the user's choice.
+    pattern: Annotated[str, "regularize.*.pattern", TEXT]
+    l1: Annotated[float, "regularize.*.l1", NOT_NEGATIVE] = 0
+    l2: Annotated[float, "regularize.*.l2", NOT_NEGATIVE] = 0
+
+
+@dataclass(frozen=True)
+class UnfreezeEntry:
+    pattern: Annotated[str, "unfreeze.*.pattern", TEXT]
+    epoch: Annotated[int | None, "unfreeze.*.epoch", optional(whole(0))]
+
+
+@dataclass(frozen=True, repr=False)  # It may hold a password.
+class Settings:
+    seed: Annotated[int, "seed", _SEED]
+    output_dir: Annotated[str | None, "output_dir", optional(TEXT)]
+    overwrite: Annotated[bool, "overwrite", FLAG]
+    resume: Annotated[bool, "resume", FLAG]
+    dry_run: Annotated[bool, "dry_run", FLAG]
+    baselines: Annotated[bool, "baselines", FLAG]
+    compile: Annotated[bool, "compile", FLAG]
+    formats: Annotated[Sequence[str], "export.formats", list_of(one_of(*FILE_OF_FORMAT))]
+    machine: MachineSettings
+    optimizer: OptimizerSettings
+    stopping: StoppingSettings
+    checkpoint: CheckpointSettings
+    regularize: Mapping[str, RegularizeEntry]
+    unfreeze: Mapping[str, UnfreezeEntry]
+    trainer: Arguments
+    model: Arguments
+    data: Arguments
+    logger: Arguments
+    callbacks: Mapping[str, Arguments]
+    # All of it, with the user's own keys. It is only stored and compared, and sent to the job's other processes.
+    config: Mapping[str, Any]
+    credentials: Credentials
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> "Settings":
+        """`config` has passed `check_config`."""
+        settings: Settings = filled(
+            cls,
+            flatten(config),
+            regularize={name: RegularizeEntry(**entry) for name, entry in config["regularize"].items()},
+            unfreeze={name: UnfreezeEntry(**entry) for name, entry in config["unfreeze"].items()},
+            **{section: config[section] for section in ("trainer", "model", "data", "logger", "callbacks")},
+            config=config,
+            credentials=Credentials(config, RULES),
+        )
+        return settings
+
+    def into(self, output_dir: str | None) -> "Settings":
+        return replace(self, output_dir=output_dir, config={**self.config, "output_dir": output_dir})
+
+    def as_stored(self) -> dict[str, Any]:
+        return dict(self.credentials.hidden_in(self.config))
+
+    def shared_by_tasks(self) -> dict[str, Any]:
+        """Only the first process uses output_dir and the logger, and other keys at the top are the user's own."""
+        sections = {"callbacks", *(key.partition(".")[0] for key in RULES)} - {"output_dir"}
+        return flatten({section: value for section, value in self.config.items() if section in sections})
+
+
+RULES = rules_of(Settings, RegularizeEntry, UnfreezeEntry) | {
+    # The arguments of the Trainer, and of the built-in models and data.
+    "trainer.max_epochs": optional(either(whole(1), NO_LIMIT)),
+    "trainer.max_steps": either(whole(1), NO_LIMIT),
+    "trainer.accumulate_grad_batches": whole(1),
+    "trainer.gradient_clip_val": optional(NOT_NEGATIVE),
+    "model.name": optional(TEXT),
+    "model.revision": optional(TEXT),
+    "model.head": optional(one_of("mean", "native")),
+    "model.dropout": optional(RATE),
+    "model.unpad": FLAG,
+    "model.lora_rank": optional(whole(1)),
+    "model.default_encoder": TEXT,
+    "model.embedding_size": whole(1),
+    "model.hidden_size": whole(1),
+    "model.hidden_sizes": list_of(whole(1)),
+    **dict.fromkeys(PATH_KEYS, optional(TEXT)),
+    "data.sample": optional(one_of("movielens")),
+    "data.task": optional(either(one_of(*_TASKS), _CLASS_PATH)),
+    "data.text_column": optional(either(_COLUMN, list_of(_COLUMN))),
+    "data.label_column": optional(either(_COLUMN, list_of(_COLUMN))),
+    "data.tag_names": optional(list_of(TEXT)),
+    "data.unlabelled": optional(list_of(Rule("a label", lambda value: type(value) in (str, int, float)))),
+    "data.blank_is_no": optional(FLAG),
+    "data.sparse_columns": optional(list_of(_COLUMN)),
+    "data.dense_columns": optional(list_of(_COLUMN)),
+    "data.positive_from": optional(number("a number", lambda value: True)),
+    "data.min_count": whole(1),
+    "data.encoding": optional(TEXT),
+    "data.max_rows": optional(whole(1)),
+    "data.validation_fraction": RATE,
     "data.test_fraction": _FRACTION,
-    "data.split": _optional(_one_of("random", "time")),
-    "data.time_column": _optional(_COLUMN),
-    "data.split_seed": _optional(_SEED),
-    "data.class_weights": _one_of("auto", "none", "sqrt", "balanced"),
-    "data.batch_size": _whole(1),
-    "data.max_length": _optional(_whole(1)),
-    "data.tokenizer": _either(_optional(_TEXT), _list_of(_optional(_TEXT))),
+    "data.split": optional(one_of("random", "time")),
+    "data.time_column": optional(_COLUMN),
+    "data.split_seed": optional(_SEED),
+    "data.class_weights": one_of("auto", "none", "sqrt", "balanced"),
+    "data.batch_size": whole(1),
+    "data.max_length": optional(whole(1)),
+    "data.tokenizer": either(optional(TEXT), list_of(optional(TEXT))),
 }
 _REQUIRED = [key for key in RULES if "*" not in key and not key.startswith(("model.", "data."))]
 _GROUPS = ("experiment", "model", "data", "strategy", "precision", "logger")
@@ -159,21 +197,21 @@ def unknown_key(key: str, known: Iterable[str]) -> str:
     return f"{message} The keys{f' of {section}' if beside else ''} are: {', '.join(choices)}."
 
 
-def check_settings(settings: Settings, unknown_keys: Iterable[str] = ()) -> None:
+def check_config(config: Mapping[str, Any], unknown_keys: Iterable[str] = ()) -> None:
     """Raise one ConfigError with every problem. `unknown_keys` are overrides that Hydra refused."""
-    flat = flatten(settings)
-    if "model" not in settings or "data" not in settings:
+    flat = flatten(config)
+    if "model" not in config or "data" not in config:
         problems = [f"Choose an experiment with +experiment=NAME. The choices are: {', '.join(EXPERIMENTS)}."]
         problems += [unknown_key(key, RULES) for key in unknown_keys if key not in RULES]
     else:
         problems = [unknown_key(key, flat) + _hint_of_plus(key) for key in unknown_keys]
-    problems += _problems_of_values(settings, flat)
+    problems += _problems_of_values(config, flat)
     problems += [
         f"{key} was removed with ~, but the run needs it."
         for key in _REQUIRED
         if key not in flat and key.partition(".")[0] not in flat
     ]
-    problems = problems or list(_problems_of_combinations(settings))
+    problems = problems or list(_problems_of_combinations(config))
     if problems:
         raise ConfigError(problems[0] if len(problems) == 1 else "\n- ".join([f"{len(problems)} problems:", *problems]))
 
@@ -185,12 +223,12 @@ def _hint_of_plus(key: str) -> str:
     return f" A new entry takes a plus: +{key}=VALUE." if section in (*_NAMED_ENTRIES, "callbacks") else ""
 
 
-def _problems_of_values(settings: Settings, flat: dict[str, Any]) -> Iterator[str]:
+def _problems_of_values(config: Mapping[str, Any], flat: dict[str, Any]) -> Iterator[str]:
     for key, value in flat.items():
         section, *rest = key.split(".")
         if section in _SECTIONS and not rest:
             yield f"{key} is {value!r}, but it must hold keys: {key}.KEY=VALUE."
-        elif section in ("model", "data") and not is_built_in(settings[section]):
+        elif section in ("model", "data") and not is_built_in(config[section]):
             continue
         elif rule := RULES.get(f"{section}.*.{rest[-1]}" if section in _NAMED_ENTRIES and len(rest) == 2 else key):
             if not rule.holds(value):
@@ -211,7 +249,7 @@ def _problems_of_values(settings: Settings, flat: dict[str, Any]) -> Iterator[st
             yield unknown_key(key, flat)
 
 
-def is_built_in(section: Mapping[str, Any]) -> bool:
+def is_built_in(section: Arguments) -> bool:
     return str(section.get("_target_")).startswith("lightning_finetune.")
 
 
@@ -224,20 +262,20 @@ def _missing_file(key: str, path: Path) -> str:
     return f"{key} is {path}, but that file does not exist. {advice}"
 
 
-def _problems_of_combinations(settings: Settings) -> Iterator[str]:
-    if settings["resume"] and settings["overwrite"]:
+def _problems_of_combinations(config: Mapping[str, Any]) -> Iterator[str]:
+    if config["resume"] and config["overwrite"]:
         yield "resume=true keeps the run in output_dir and overwrite=true replaces it. Choose one."
-    if settings["resume"] and settings["output_dir"] is None:
+    if config["resume"] and config["output_dir"] is None:
         yield "resume=true needs the folder of the run to continue: output_dir=FOLDER."
-    if settings["trainer"]["max_epochs"] == settings["trainer"]["max_steps"] == -1:
+    if config["trainer"]["max_epochs"] == config["trainer"]["max_steps"] == -1:
         yield "trainer.max_epochs=-1 needs trainer.max_steps: the learning rate falls to 0 at the last step."
-    stopping = settings["early_stopping"]
+    stopping = config["early_stopping"]
     if stopping["patience"] is None and (stopping["monitor"] or stopping["min_delta"]):
         yield "Early stopping is off until you set early_stopping.patience=N, the validations to wait for a gain."
-    if settings["strategy"]["name"] == "fsdp2" and settings["precision"]["mode"] == "16-mixed":
+    if config["strategy"]["name"] == "fsdp2" and config["precision"]["mode"] == "16-mixed":
         yield "strategy=fsdp2 has no loss scaling, so it cannot run precision=16. Use precision=bf16 or precision=32."
     for section, required in _NAMED_ENTRIES.items():
-        for name, entry in settings[section].items():
+        for name, entry in config[section].items():
             yield from (
                 f"{section}.{name} needs +{section}.{name}.{key}=VALUE." for key in required if key not in entry
             )

@@ -1,19 +1,71 @@
-"""What a run prints."""
+"""What a run tells of itself: its result, what a sweep compares, and the lines that it prints."""
 
+import hashlib
 import shlex
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning_finetune.data.task import TaskData
+from lightning_finetune.markup import thinned
 from lightning_finetune.model_folder import FILE_OF_FORMAT
 from lightning_finetune.report.figures import aligned, file_table, interval_lines, score_table
+from lightning_finetune.report.result import Judged, RunResult, TrainingFacts, Written
+from lightning_finetune.report.sweep import JobSummary
 from lightning_finetune.run.machine.devices import Hardware
 from lightning_finetune.run.output import OutputFolder
+from lightning_finetune.run.training import Training
 from lightning_finetune.tasks import Task
 from lightning_finetune.wording import listing
 
 _MOST_REASONS = 3
+
+
+def result_of(
+    training: Training, earlier_exports: Mapping[str, Written], warnings: Sequence[str], config: Mapping[str, Any]
+) -> RunResult:
+    """With no intervals and no baselines yet."""
+    history, best = training.history, training.best
+    return RunResult(
+        data=training.data.summary(),
+        test=training.module.scores,
+        intervals={},
+        baselines={},
+        warnings=list(warnings),
+        validation=best.scores,
+        training=TrainingFacts(
+            steps=len(history.losses),
+            best_step=best.step,
+            weights="best" if best.chooses and best.step else "last",
+            stopped_early=training.stopper.has_stopped,
+            skipped_steps=training.collector.skipped_steps,
+            repaired=list(training.cloner.repaired),
+            precision=training.precision,
+        ),
+        speed={"train_rows_per_second": history.rows_per_second},
+        export={**earlier_exports, **{name: export.entry() for name, export in training.exports.items()}},
+        config=config,
+    )
+
+
+def for_a_sweep(training: Training, warnings: int) -> JobSummary:
+    data, history = training.data, training.history
+    name, score = next(iter(data.learning_task.scores.items()))
+    source = data.sources.get("validation", data.sources["train"]).name
+    return JobSummary(
+        score=name,
+        title=score.title,
+        higher_is_better=score.higher_is_better,
+        validation=training.best.scores,
+        test=training.module.scores,
+        split=hashlib.sha256(ascii(source).encode() + data.splits["validation"].tobytes()).hexdigest(),
+        losses=thinned(history.losses),
+        curve=[(each["step"], each[name]) for each in history.validations if each[name] is not None],
+        steps=len(history.losses),
+        rows_per_second=history.rows_per_second,
+        warnings=warnings,
+        report=str(training.folder.report.absolute()),
+    )
 
 
 def data_lines(data: TaskData) -> str:
@@ -49,19 +101,19 @@ def start_line(hardware: Hardware, precision: str, folder: OutputFolder) -> str:
     return f"Training on {place}, precision {precision.partition('-')[0]}, into {folder.root}"
 
 
-def _evidence(entry: Mapping[str, Any]) -> str:
-    if "agreement" in entry:
-        return f"gives the model's answer for {entry['agreement']:.1%} of the test rows"
-    return f"verified to {entry['max_difference']:.0e}"
+def _evidence(entry: Written) -> str:
+    if isinstance(entry, Judged):
+        return f"gives the model's answer for {entry.agreement:.1%} of the test rows"
+    return f"verified to {entry.max_difference:.0e}"
 
 
-def closing_lines(result: Mapping[str, Any], task: Task, folder: OutputFolder) -> str:
+def closing_lines(result: RunResult, task: Task, folder: OutputFolder) -> str:
     lines = ["", aligned(score_table(result, task), text_columns=1), *interval_lines(result, task), ""]
-    if len(files := file_table(result["export"], task)) > 2:
+    if len(files := file_table(result.export, task)) > 2:
         lines += [aligned(files, text_columns=1), ""]
     lines += [f"Report   {folder.report}"] if folder.report.exists() else []
     lines.append(f"Figures  {folder.result}")
-    exported = {name: entry for name, entry in result["export"].items() if "route" in entry}
+    exported = {name: entry for name, entry in result.export.items() if isinstance(entry, Written)}
     for name, entry in exported.items():
         lines.append(f"Model    {folder.model / FILE_OF_FORMAT[name]} ({_evidence(entry)})")
     if exported:

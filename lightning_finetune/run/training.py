@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, ProgressBar
@@ -23,18 +24,19 @@ from lightning_finetune.callbacks.gradient_collector import GradientCollector
 from lightning_finetune.callbacks.regularize import Regularize
 from lightning_finetune.callbacks.target import target_model
 from lightning_finetune.callbacks.unfreeze import Unfreeze
+from lightning_finetune.config_keys import Arguments
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import ConfigError
-from lightning_finetune.extras import import_extra
 from lightning_finetune.run.checkpoints.saving import AtomicCheckpointIO, BestWeights, LastCheckpoint
-from lightning_finetune.run.formats.traced import RunExport, exports_of
+from lightning_finetune.run.formats import exports_of
+from lightning_finetune.run.formats.traced import RunExport
 from lightning_finetune.run.instantiate import build
-from lightning_finetune.run.loggers import import_loggers_package, logger_of
+from lightning_finetune.run.loggers import logger_of
 from lightning_finetune.run.machine import ranks
 from lightning_finetune.run.machine.devices import Hardware
 from lightning_finetune.run.output import OutputFolder
-from lightning_finetune.run.progress import History, Progress, SeedEachBatch, StopEarly, require_monitors
-from lightning_finetune.run.settings import Settings
+from lightning_finetune.run.progress import History, Progress, StopEarly, require_monitors
+from lightning_finetune.run.settings import OptimizerSettings, Settings
 from lightning_finetune.run.task_module import TaskModule
 from lightning_finetune.unpadding import is_unpadded
 from lightning_finetune.unpadding.compilation import warn_of_eager_training
@@ -45,10 +47,13 @@ _MOST_EPOCHS = 10
 _HEAD = "head.*"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Training:
     trainer: Trainer
     module: TaskModule
+    data: TaskData
+    folder: OutputFolder
+    precision: str
     history: History
     best: BestWeights
     stopper: StopEarly
@@ -66,7 +71,7 @@ def assemble(
     folder: OutputFolder,
     record: dict[str, Any],
 ) -> Training:
-    options = dict(settings["trainer"])
+    options = dict(settings.trainer)
     plan = data.plan_training(options["accumulate_grad_batches"], group_by_length=not is_unpadded(model))
     batches = _batches_per_epoch(options, len(plan))
     options["max_epochs"], steps = _length(options, batches, data.steps_that_suffice())
@@ -77,21 +82,21 @@ def assemble(
     collector, cloner = GradientCollector(), CloneInferenceTensors()
     history = History(plan, collector)
     best = BestWeights(folder, chooses=_validation_chooses(options, data))
-    exports = exports_of(settings["export"]["formats"], model, data, folder)
+    exports = exports_of(settings.formats, model, data, folder)
     validations = _count_validations(options, batches, steps)
-    stopper = StopEarly(settings["early_stopping"], data.learning_task, history, steps)
+    stopper = StopEarly(settings.stopping, data.learning_task, history, steps)
     stopper.require_validations(validations)
     chosen = _chosen_callbacks(settings, folder, validated=data.score_names if validations else ())
-    callbacks = [SeedEachBatch(settings["seed"]), cloner, collector, *chosen, history, best, stopper]
-    if settings["compile"]:
+    callbacks = [SeedEachBatch(settings.seed), cloner, collector, *chosen, history, best, stopper]
+    if settings.compile:
         callbacks.append(CompileTraining())
     has_own_bar = any(isinstance(callback, ProgressBar) for callback in chosen)
     if options.pop("enable_progress_bar", True) and not has_own_bar and ranks.is_first():
         callbacks.append(Progress(history, steps))
     # Earlier results go only when the weights are about to change, so a run that fails to start costs nothing.
-    clear = partial(folder.clear, keep_checkpoints=settings["resume"])
+    clear = partial(folder.clear, keep_checkpoints=settings.resume)
     callbacks.append(LambdaCallback(on_train_start=lambda *_: ranks.on_first(clear)))
-    callbacks += [LastCheckpoint(folder, settings["checkpoint"], record), *exports.values()]
+    callbacks += [LastCheckpoint(folder, settings.checkpoint, record), *exports.values()]
 
     options = {
         "num_sanity_val_steps": 0,
@@ -100,7 +105,7 @@ def assemble(
         **options,
         **_placement(hardware),
         "precision": precision,
-        "logger": ranks.on_all(lambda: logger_of(settings, folder.root)) or False,
+        "logger": ranks.on_all(lambda: logger_of(settings.logger, folder.root, dry_run=settings.dry_run)) or False,
         "callbacks": callbacks,
         "default_root_dir": folder.root,
         "enable_progress_bar": has_own_bar,
@@ -110,15 +115,15 @@ def assemble(
         trainer = Trainer(**options)
     except (MisconfigurationException, TypeError, ValueError) as error:
         raise ConfigError(f"Lightning's Trainer refuses the trainer.* settings: {error}") from error
-    module = TaskModule(model, data, **_optimization(settings["optimizer"], steps))
-    return Training(trainer, module, history, best, stopper, collector, cloner, exports)
+    module = TaskModule(model, data, **_optimization(settings.optimizer, steps))
+    return Training(trainer, module, data, folder, precision, history, best, stopper, collector, cloner, exports)
 
 
-def _validation_chooses(options: Settings, data: TaskData) -> bool:
+def _validation_chooses(options: Arguments, data: TaskData) -> bool:
     return data.has_rows_to_choose_on() and options.get("limit_val_batches") != 0
 
 
-def _count_validations(options: Settings, batches: int, steps: int) -> int:
+def _count_validations(options: Arguments, batches: int, steps: int) -> int:
     """At most."""
     if options.get("limit_val_batches") == 0:
         return 0
@@ -130,7 +135,7 @@ def _count_validations(options: Settings, batches: int, steps: int) -> int:
     return math.ceil(epochs * batches / batches_apart)
 
 
-def _batches_per_epoch(options: Settings, batches: int) -> int:
+def _batches_per_epoch(options: Arguments, batches: int) -> int:
     limit, interval = options.get("limit_train_batches"), options.get("val_check_interval")
     if isinstance(limit, int | float):
         batches = min(batches, limit if isinstance(limit, int) else int(batches * limit))
@@ -141,7 +146,7 @@ def _batches_per_epoch(options: Settings, batches: int) -> int:
     return batches
 
 
-def _length(options: Settings, batches: int, enough_steps: int) -> tuple[int, int]:
+def _length(options: Arguments, batches: int, enough_steps: int) -> tuple[int, int]:
     """The Trainer's max_epochs, and the optimizer steps of the whole run."""
     per_epoch, epochs = math.ceil(batches / options["accumulate_grad_batches"]), options["max_epochs"]
     if epochs is None:
@@ -151,36 +156,36 @@ def _length(options: Settings, batches: int, enough_steps: int) -> tuple[int, in
 
 def _require_patterns(settings: Settings, model: nn.Module) -> None:
     """The callbacks check these too, but a dry run never starts them."""
-    for section in ("regularize", "unfreeze"):
-        for name, entry in settings[section].items():
-            matching_names(model, entry["pattern"], f"{section}.{name}.pattern")
-    if settings["optimizer"]["head_lr_factor"] != 1:
+    for section, entries in (("regularize", settings.regularize), ("unfreeze", settings.unfreeze)):
+        for name, entry in entries.items():
+            matching_names(model, entry.pattern, f"{section}.{name}.pattern")
+    if settings.optimizer.head_lr_factor != 1:
         matching_names(model, _HEAD, "optimizer.head_lr_factor")
 
 
-def _optimization(settings: Settings, steps: int) -> dict[str, Any]:
-    warmup_steps = round(settings["warmup"] * steps)
+def _optimization(settings: OptimizerSettings, steps: int) -> dict[str, Any]:
+    warmup_steps = round(settings.warmup * steps)
 
     def rate_factor(step: int) -> float:
         if step < warmup_steps:
             return (step + 1) / warmup_steps
         return max(0, steps - step) / max(1, steps - warmup_steps)
 
-    factor = settings["head_lr_factor"]
+    factor = settings.head_lr_factor
     return {
-        "optimizer": partial(torch.optim.AdamW, lr=settings["lr"], weight_decay=settings["weight_decay"], fused=True),
+        "optimizer": partial(torch.optim.AdamW, lr=settings.lr, weight_decay=settings.weight_decay, fused=True),
         "scheduler": partial(torch.optim.lr_scheduler.LambdaLR, lr_lambda=rate_factor),
-        "learning_rates": None if factor == 1 else {_HEAD: settings["lr"] * factor},
+        "learning_rates": None if factor == 1 else {_HEAD: settings.lr * factor},
     }
 
 
 def _chosen_callbacks(settings: Settings, folder: OutputFolder, validated: Sequence[str]) -> list[Callback]:
     callbacks: list[Callback] = []
-    if epochs := {entry["pattern"]: entry["epoch"] for entry in settings["unfreeze"].values()}:
+    if epochs := {entry.pattern: entry.epoch for entry in settings.unfreeze.values()}:
         callbacks.append(Unfreeze(epochs))
-    if entries := settings["regularize"].values():
-        callbacks.append(Regularize({e["pattern"]: Penalty(l1=e.get("l1", 0), l2=e.get("l2", 0)) for e in entries}))
-    named = {name: build(f"callbacks.{name}", section) for name, section in settings["callbacks"].items()}
+    if entries := settings.regularize.values():
+        callbacks.append(Regularize({entry.pattern: Penalty(l1=entry.l1, l2=entry.l2) for entry in entries}))
+    named = {name: build(f"callbacks.{name}", section) for name, section in settings.callbacks.items()}
     require_monitors(named, validated)
     for name, callback in named.items():
         if isinstance(callback, ModelCheckpoint):
@@ -218,10 +223,20 @@ def _placement(hardware: Hardware) -> dict[str, Any]:
     }
 
 
-def require_extras(settings: Settings) -> None:
-    """What only the end of the run needs must be there before it trains."""
-    import_extra("sklearn", "text", "Scoring a model")
-    import_loggers_package(settings["logger"])
+class SeedEachBatch(Callback):
+    """Makes dropout a function of the position in the run, so that a checkpoint needs no random state."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        position = [self._seed, trainer.current_epoch, batch_idx, trainer.global_rank]
+        seed = int(np.random.SeedSequence(position).generate_state(1)[0])
+        if pl_module.device.type == "cpu":
+            # torch.manual_seed would also queue a call for every kind of device, at a cost that small steps feel.
+            torch.default_generator.manual_seed(seed)
+        else:
+            torch.manual_seed(seed)
 
 
 class CompileTraining(Callback):

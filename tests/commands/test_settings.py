@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from dataclasses import FrozenInstanceError
 from pathlib import Path
 
 import hydra
@@ -11,10 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from benchmarks.plain_settings import settings_of
+from benchmarks.plain_settings import config_of, settings_of
 from lightning_finetune.commands.arguments import for_hydra
+from lightning_finetune.model_folder import FILE_OF_FORMAT
+from lightning_finetune.run.formats import FORMATS
 from lightning_finetune.run.instantiate import factory
-from lightning_finetune.run.settings import CONFIG_FOLDER, EXPERIMENTS, RULES, check_settings
+from lightning_finetune.run.settings import CONFIG_FOLDER, EXPERIMENTS, RULES, Settings, check_config
 from tests import tiny
 
 OPTIONS = [
@@ -33,9 +36,25 @@ OPTIONS = [
 def test_every_config_composes_and_fits_its_target(overrides):
     with hydra.initialize_config_dir(str(CONFIG_FOLDER), version_base="1.3"):
         composed = OmegaConf.to_container(hydra.compose("config", for_hydra(overrides)), resolve=True)
-    check_settings(composed)
+    check_config(composed)
+    assert Settings.of(composed).config == composed
     for section in ("model", "data"):
         assert set(factory(section, composed[section]).keywords) == set(composed[section]) - {"_target_"}
+
+
+def test_each_key_reaches_its_field_and_stays():
+    given = {"optimizer.lr": 0.5, "trainer.num_nodes": 3, "precision.mode": "32-true", "regularize.own.pattern": "a"}
+    settings = settings_of("lstm_reviews", given | {"password": "madeupsecret"})
+    assert (settings.optimizer.lr, settings.machine.num_nodes, settings.machine.precision) == (0.5, 3, "32-true")
+    assert (settings.regularize["own"].pattern, settings.regularize["own"].l2) == ("a", 0)
+    assert settings.into("there").as_stored()["output_dir"] == settings.into("there").output_dir == "there"
+    assert "madeupsecret" not in f"{settings} {settings.as_stored()}"
+    with pytest.raises(FrozenInstanceError):
+        settings.optimizer.lr = 1
+
+
+def test_every_format_that_can_be_asked_for_can_be_written():
+    assert FORMATS.keys() == FILE_OF_FORMAT.keys()
 
 
 def test_the_manual_explains_every_key():
@@ -151,4 +170,4 @@ def test_flags_may_stand_between_overrides():
 def test_the_settings_for_machines_without_hydra_are_hydras(experiment):
     with initialize_config_module("lightning_finetune.conf", version_base=None):
         composed = OmegaConf.to_container(compose("config", [f"+experiment={experiment}", "logger=none", "seed=3"]))
-    assert settings_of(experiment, {"seed": 3}) == composed
+    assert config_of(experiment, {"seed": 3}) == composed

@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 
 from lightning_finetune import ConfigError
 from lightning_finetune.commands.sweep import value_for_sweeper
-from lightning_finetune.report.sweep import Job, comparison_lines, write_comparison
+from lightning_finetune.report.sweep import JobSummary, SweepJob, comparison_lines, write_comparison
 from tests.run.hooks import DISTURB
 from tests.run.runs import TRAIN, Run, names_in
 
@@ -66,9 +66,9 @@ def test_a_stopped_sweep_says_how_to_go_on(command, quick, monkeypatch):
 
 def job(number, value, score="rmse", override="a"):
     scores = {score: value}
-    summary = {"score": score, "title": score, "higher_is_better": score != "rmse", "validation": scores}
-    summary |= {"test": scores, "split": "", "losses": [], "curve": [], "steps": 1, "rows_per_second": 1}
-    return Job(number, [f"key={override}{number}"], "", summary=summary | {"warnings": 0, "report": "a b#/report.html"})
+    rest = {"split": "", "losses": [], "curve": [], "steps": 1, "rows_per_second": 1, "warnings": 0}
+    summary = JobSummary(score, score, score != "rmse", scores, scores, report="a b#/report.html", **rest)
+    return SweepJob(number, [f"key={override}{number}"], "", summary=summary)
 
 
 def test_each_score_is_ranked_apart_in_its_own_direction(tmp_path):
@@ -105,8 +105,8 @@ def test_optuna_finds_the_best_job_and_goes_on_after_failed_ones(command, quick,
 
 @pytest.mark.parametrize("more", [[], ["hydra.sweeper.direction=minimize"]])
 def test_optuna_and_its_jobs_agree_on_the_direction(command, quick, monkeypatch, tmp_path, more):
-    def scored_by_its_seed(settings, folder):
-        return job(settings["seed"], settings["seed"] / 10, "auc")
+    def scored_by_its_seed(settings):
+        return job(settings.seed, settings.seed / 10, "auc")
 
     pytest.importorskip("optuna").logging.disable_default_handler()  # It would keep this test's stream.
     monkeypatch.setattr("lightning_finetune.commands.train._launch", scored_by_its_seed)
@@ -124,8 +124,8 @@ def search(command, quick, monkeypatch):
     def call(*more, status=0):
         rates = []
 
-        def note_the_rate(settings, folder):
-            rates.append(settings["optimizer"]["lr"])
+        def note_the_rate(settings):
+            rates.append(settings.optimizer.lr)
             return job(len(rates), rates[-1], "auc")
 
         monkeypatch.setattr("lightning_finetune.commands.train._launch", note_the_rate)
@@ -172,9 +172,9 @@ def refused_sweep(command, quick, monkeypatch):
     def call(*more):
         seen = {}
 
-        def refuse(settings, folder):
-            seen.update(settings=settings, variables=dict(os.environ))
-            raise ConfigError(f"{settings.get('password')} opens nothing")
+        def refuse(settings):
+            seen.update(settings=settings.config, variables=dict(os.environ))
+            raise ConfigError(f"{settings.config.get('password')} opens nothing")
 
         monkeypatch.setattr("lightning_finetune.commands.train._launch", refuse)
         monkeypatch.setattr("lightning_finetune.commands.train.compare", lambda jobs: seen.update(jobs=jobs))

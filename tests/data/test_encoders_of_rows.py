@@ -12,7 +12,7 @@ from lightning_finetune.data.table.encoder import Features, TableEncoder
 from lightning_finetune.data.text.encoder import PairEncoder, TextEncoder, TextTokenizer
 from lightning_finetune.data.text.tokenizers import find_tokenizer
 from lightning_finetune.data.text.words import WordsEncoder
-from lightning_finetune.old_runs import OldRun, loading
+from lightning_finetune.old_runs import loading
 
 WORDS = ["!", "[UNK]", "[CLS]", "[SEP]", *"abcdefgh"]
 PROCESSORS = {
@@ -70,7 +70,7 @@ def test_a_tokenizer_with_no_pad_token_pads_with_no_sign_of_the_texts(tmp_path):
     made.add_special_tokens(["<|endoftext|>"])
     made.save(path)
     assert find_tokenizer([path]).pad_token_id == made.token_to_id("<|endoftext|>")
-    with loading(OldRun("classification", None)):
+    with loading(is_old=True):
         assert find_tokenizer([path]).pad_token_id == 0
 
 

@@ -20,7 +20,6 @@ from tests import tiny
 REVIEWS = tiny.review_rows(600)
 ORDERS = [(f"o{at}", at * 0.37, random.Random(at).randrange(2)) for at in range(600)]
 HEADER = ("order", "price", "label")
-OLD_RUN = old_runs.OldRun("classification", None)
 pytestmark = pytest.mark.filterwarnings("ignore:Too rare", "ignore:The .* test rows hold only")
 
 
@@ -161,10 +160,10 @@ def test_the_vocabulary_of_words_spells_out_no_row(load):
 
 def test_an_old_run_keeps_its_split(load):
     rows = [*REVIEWS[:200], *((f"{text}!", label) for text, label in REVIEWS[:200])]
-    with old_runs.loading(OLD_RUN):
+    with old_runs.loading(is_old=True):
         with pytest.warns(FineTuneWarning, match="overlap in 50 rows"):
             texts = load(rows, test=REVIEWS[:50])
-        table = load(dated(ORDERS * 2), (*HEADER, "date"))
+        table = load(dated(ORDERS * 2), (*HEADER, "date"), split="random")
     groups = exact_text_hashes(text for text, _ in rows)
     expected = split_rows(texts.label_ids[:400], [0.9, 0.1], seed=0, groups=groups)
     assert np.array_equal(texts.splits["train"], expected[0])

@@ -235,7 +235,7 @@ def test_a_file_that_nobody_has_labelled_is_refused(labels, blank, header):
 
 
 def test_an_old_run_resumes_on_the_labels_that_it_had():
-    with old_runs.loading(old_runs.OldRun("classification", None)):
+    with old_runs.loading(is_old=True):
         labels = read(file_of(["iade", "İade", "1.1", "1.10", "-1", "?"]), task="classification").task.labels
         assert labels == ["-1", "1.1", "?", "iade", "İade"]
         assert read(file_of(["O b-a e-a"]), task="tagging", label_column="label").task.kinds == ["a", "e-a"]

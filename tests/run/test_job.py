@@ -179,9 +179,8 @@ def test_results_are_replaced_only_when_asked(command, bare):
 
 
 def test_runs_never_share_a_folder(command, quick):
-    settings = {"output_dir": None, "overwrite": False, "resume": False}
     with ExitStack() as running:
-        first, second = claim_folder(settings, running), claim_folder(settings, running)
+        first, second = claim_folder(None, running), claim_folder(None, running)
         assert first.root != second.root
         assert "Another run is writing" in command(*quick, into=first.root, status=2).output
 

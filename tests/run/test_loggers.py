@@ -10,6 +10,7 @@ import yaml
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_finetune import ExportError
+from lightning_finetune.run.credentials import Credentials
 from lightning_finetune.run.loggers import logging_to
 from tests.run.runs import TRAIN, Run, names_in
 
@@ -67,7 +68,7 @@ def test_a_logger_that_fails_on_the_way_is_one_warning(command, quick, monkeypat
 def test_a_run_that_fails_after_fitting_is_never_told_to_have_succeeded(tmp_path, error):
     logger, statuses = CSVLogger(tmp_path), []
     logger.finalize = statuses.append
-    with pytest.raises(error), logging_to(logger, {}):
+    with pytest.raises(error), logging_to(logger, {}, Credentials({})):
         logger.finalize("success")  # As Lightning does.
         raise error
     assert statuses == ["failed"]

@@ -11,6 +11,7 @@ from lightning.pytorch.callbacks import EarlyStopping
 
 from lightning_finetune import ConfigError
 from lightning_finetune.run.progress import StopEarly, require_monitors
+from lightning_finetune.run.settings import StoppingSettings
 from lightning_finetune.tasks import Classification
 from tests.run.runs import assert_same_bits
 
@@ -21,8 +22,9 @@ LIGHTNINGS = "+callbacks.stop._target_=lightning.pytorch.callbacks.EarlyStopping
 @given(st.lists(st.integers(0, 8)), st.integers(1, 3), st.sampled_from([0, 1.5]), st.sampled_from(["loss", "accuracy"]))
 def test_it_stops_where_lightnings_callback_does(values, patience, min_delta, name):
     history = SimpleNamespace(validations=[])
-    section = {"patience": patience, "min_delta": min_delta, "monitor": f"val/{name}"}
-    ours = StopEarly(section, Classification(["a", "b"]), history, steps=99)
+    ours = StopEarly(
+        StoppingSettings(patience, f"val/{name}", min_delta), Classification(["a", "b"]), history, steps=99
+    )
     theirs = EarlyStopping(name, min_delta, patience, mode="min" if name == "loss" else "max")
     trainer = SimpleNamespace(sanity_checking=False, should_stop=False)
     for value in values:

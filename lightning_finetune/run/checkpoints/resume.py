@@ -1,27 +1,29 @@
-"""What a checkpoint records of its run, and whether another run may continue from it."""
+"""What a checkpoint records of its run, what an older one lacks, and whether another run may continue from it."""
 
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from lightning_finetune.config_keys import flatten
+from lightning_finetune.config_keys import Arguments, flatten
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.data.trained_rows import NO_ROWS, UNKNOWN_ROWS, TrainedRows
 from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.models import lineage
-from lightning_finetune.models import saved as saved_models
-from lightning_finetune.old_runs import OldRun, old_run
-from lightning_finetune.run.credentials import is_hidden, without_credentials
+from lightning_finetune.models.encoder import pretrained_classifier
+from lightning_finetune.models.saved import BLUEPRINT_KEY, read_checkpoint
+from lightning_finetune.old_runs import TASK_OF_FIRST_RELEASE, old_run
+from lightning_finetune.run.credentials import Credentials, is_hidden
 from lightning_finetune.run.machine.devices import Hardware
 from lightning_finetune.run.output import OutputFolder
-from lightning_finetune.run.settings import PATH_KEYS, Settings, is_built_in
+from lightning_finetune.run.settings import PATH_KEYS, RULES, is_built_in
 
 RECORD_KEY = "lightning_finetune"
 # A run of version 1 reads and splits its files as the first two releases did, and keeps that version to its end.
 _FORMAT_VERSION, _VERSION_OF_OLD_RUNS = 2, 1
-_START_ANEW = "Restore it from a copy, or start anew with overwrite=true in place of resume=true."
+START_ANEW = "Restore it from a copy, or start anew with overwrite=true in place of resume=true."
 _GO_ON_WITHOUT_IT = "Restore it from a copy, or delete it to go on from the weights of last.ckpt."
 
 _DECISIVE_SECTIONS = ("seed", "model", "data", "optimizer", "regularize", "unfreeze", "callbacks", "trainer")
@@ -50,31 +52,77 @@ _HARMLESS = (
 
 
 class Past(NamedTuple):
-    """What a run must know before it reads its data."""
+    """What a run must know before it reads its data. Only one that resumes has more than `trained_before`."""
 
-    old_run: OldRun | None
     trained_before: TrainedRows
+    root: Path | None = None
+    head: str | None = None
+    # Only of an old run: the task that it found, whatever would be found today.
+    old_task: str | None = None
 
-    def data_settings(self, data: Settings) -> Settings:
-        """An old run's task is the one that it found, whatever would be found today."""
-        if self.old_run and is_built_in(data) and not data.get("task"):
-            return {**data, "task": self.old_run.task}
+    def data_arguments(self, data: Arguments) -> Arguments:
+        if self.old_task and is_built_in(data) and not data.get("task"):
+            return {**data, "task": self.old_task}
         return data
 
+    def settle(self, data: TaskData) -> None:
+        """Before the data is loaded. A DataModule of the user's own has no keys for these."""
+        data.trained_before = self.trained_before
+        if self.old_task:
+            data.split_kind = data.split_kind or "random"
 
-def read_past(settings: Settings) -> Past:
-    last = OutputFolder(Path(settings["output_dir"])).last_checkpoint if settings["resume"] else None
-    if last is None or not last.exists():
-        return Past(None, _rows_behind(settings["model"]))
-    contents, old = read_checkpoint(last, RECORD_KEY), None
-    if contents[RECORD_KEY]["format_version"] == _VERSION_OF_OLD_RUNS:
-        old = saved_models.old_run_of(contents)
-    if lineage.TRAINED_ROWS_KEY in contents:
-        return Past(old, lineage.in_checkpoint(contents, "before"))
-    return Past(old, _rows_behind(settings["model"]))
+    def model_arguments(self, model: Arguments, native_format: str | None) -> Arguments:
+        """A null head becomes that of the run to resume, or the native one if a format needs that."""
+        if model.get("_target_") != f"{pretrained_classifier.__module__}.{pretrained_classifier.__name__}":
+            return model
+        wanted = model.get("head") or ("native" if native_format else None)
+        if wanted and self.head and wanted != self.head:
+            cause = (
+                f"model.head is {wanted}" if model.get("head") else f"the {native_format} format needs the native one"
+            )
+            raise ConfigError(
+                f"Cannot resume the run in {self.root}: it has the {self.head} head, and {cause}.\n"
+                f"To go on from its encoder, start a run with model.name={self.root} in another output_dir."
+            )
+        return {**model, "head": wanted or self.head}
 
 
-def _rows_behind(model: Settings) -> TrainedRows:
+def read_past(resumed: OutputFolder | None, model: Arguments) -> Past:
+    if resumed is None or not resumed.last_checkpoint.exists():
+        return Past(_rows_behind(model))
+    contents = _read_last(resumed)
+    blueprint, has_rows = contents[BLUEPRINT_KEY], lineage.TRAINED_ROWS_KEY in contents
+    return Past(
+        trained_before=lineage.in_checkpoint(contents, "before") if has_rows else _rows_behind(model),
+        root=resumed.root,
+        head="native" if str(blueprint["kind"]).startswith("native") else "mean",
+        old_task=blueprint["task"] if contents[RECORD_KEY]["format_version"] == _VERSION_OF_OLD_RUNS else None,
+    )
+
+
+def _read_last(folder: OutputFolder) -> dict[str, Any]:
+    path = folder.last_checkpoint
+    contents = read_checkpoint(path, RECORD_KEY, START_ANEW)
+    if contents[RECORD_KEY]["format_version"] > _FORMAT_VERSION:
+        raise ConfigError(f"{path} was written by a newer lightning-finetune. Upgrade the package to resume it.")
+    migrate(contents)
+    return contents
+
+
+def migrate(checkpoint: dict[str, Any]) -> None:
+    """Fill in what a checkpoint of an earlier release lacks. No file is changed."""
+    record = checkpoint[RECORD_KEY]
+    if record["format_version"] != _VERSION_OF_OLD_RUNS:
+        return
+    # The first release had one task and one head, and chose its best weights on any number of rows.
+    checkpoint.setdefault(BLUEPRINT_KEY, {"task": TASK_OF_FIRST_RELEASE, "kind": None})
+    states = checkpoint["callbacks"]
+    states["BestWeights"] = {"chooses": True, "choices": {}, **states["BestWeights"]}
+    # Both stored a key or a token in clear.
+    record["settings"] = Credentials(record["settings"], RULES).hidden_in(record["settings"])
+
+
+def _rows_behind(model: Arguments) -> TrainedRows:
     name = model.get("name") or model.get("default_encoder")
     return lineage.rows_behind(Path(name)) if isinstance(name, str) else NO_ROWS
 
@@ -93,8 +141,8 @@ def require_new_test_rows(data: TaskData, model: nn.Module) -> None:
         )
 
 
-def record_of(settings: Settings, hardware: Hardware, precision: str, data_fingerprint: str) -> dict[str, Any]:
-    stored = without_credentials(settings)
+def record_of(stored: Mapping[str, Any], hardware: Hardware, precision: str, data_fingerprint: str) -> dict[str, Any]:
+    """`stored` is the config with no credentials."""
     values = flatten({section: stored[section] for section in _DECISIVE_SECTIONS})
     values = {key: value for key, value in values.items() if key not in (*_PLACES, *_OF_NO_CONSEQUENCE)}
     if (name := values.get("model.name")) and isinstance(name, str):
@@ -112,26 +160,22 @@ def record_of(settings: Settings, hardware: Hardware, precision: str, data_finge
 
 
 def check_resumable(folder: OutputFolder, record: dict[str, Any]) -> None:
-    checkpoint = folder.last_checkpoint
-    contents = read_checkpoint(checkpoint, RECORD_KEY)
+    contents = _read_last(folder)
     saved = contents[RECORD_KEY]
-    if saved["format_version"] > _FORMAT_VERSION:
-        raise ConfigError(f"{checkpoint} was written by a newer lightning-finetune. Upgrade the package to resume it.")
     before, now = saved["settings"], record["settings"]
     changes = {
         key: f"{key} was {before.get(key, 'not set')} and is now {now.get(key, 'not set')}"
         for key in before | now
-        # A key or a token may be renewed. The first two releases stored it in clear.
         if before.get(key) != now.get(key)
         and key not in _NAMING_THE_TASK
-        and not (is_hidden(now.get(key)) or is_hidden(without_credentials({key: before.get(key)})))
+        and not (is_hidden(now.get(key)) or is_hidden(before.get(key)))  # A key or a token may be renewed.
     }
     decisive = [change for key, change in changes.items() if key not in _HARMLESS]
     if saved["data_fingerprint"] != record["data_fingerprint"]:
         decisive.append("the training data changed: the rows of data.path, their split or their encoding")
     if decisive:
         raise ConfigError(
-            "\n- ".join([f"Cannot resume from {checkpoint}, because:", *decisive])
+            "\n- ".join([f"Cannot resume from {folder.last_checkpoint}, because:", *decisive])
             + "\nRepeat the first run's command with resume=true added, or start anew in another output_dir."
         )
     if (best_step := contents["callbacks"]["BestWeights"]["step"]) is not None:
@@ -153,7 +197,3 @@ def _check_best(folder: OutputFolder, *, is_the_last: bool) -> None:
             f"{folder.best_checkpoint} is missing, so {folder.model} holds the only copy of the best weights.\n"
             "Restore the file, or move that folder away to go on from the weights of last.ckpt."
         )
-
-
-def read_checkpoint(path: Path, needed_key: str, way_on: str = _START_ANEW) -> dict[str, Any]:
-    return saved_models.read_checkpoint(path, needed_key, way_on)

@@ -18,12 +18,13 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_
 
 from lightning_finetune import console
 from lightning_finetune.errors import ConfigError, FineTuneError, FineTuneWarning, GradientError
+from lightning_finetune.models.saved import read_checkpoint
 from lightning_finetune.own_files import atomic_path, is_checkpoint
-from lightning_finetune.run.checkpoints.resume import RECORD_KEY, read_checkpoint
+from lightning_finetune.run.checkpoints import CheckpointSettings
+from lightning_finetune.run.checkpoints.resume import RECORD_KEY, START_ANEW, migrate
 from lightning_finetune.run.machine import ranks
 from lightning_finetune.run.machine.signals import handling_stop_signals
 from lightning_finetune.run.output import OutputFolder, writing
-from lightning_finetune.run.settings import Settings
 from lightning_finetune.run.task_module import TaskModule
 from lightning_finetune.tasks import Task
 from lightning_finetune.tasks.scores import Scores
@@ -62,9 +63,8 @@ class LastCheckpoint(Checkpoint):
     Lightning calls a `Checkpoint` after all other callbacks, so what those decide at an epoch's end is saved too.
     """
 
-    def __init__(self, folder: OutputFolder, section: Settings, record: dict[str, Any]) -> None:
-        self._folder, self._record = folder, record
-        self._every_n_steps, self._every_n_minutes = section["every_n_steps"], section["every_n_minutes"]
+    def __init__(self, folder: OutputFolder, when: CheckpointSettings, record: dict[str, Any]) -> None:
+        self._folder, self._when, self._record = folder, when, record
         self._signal, self._signal_time = 0, 0.0
         self._handlers = ExitStack()
         self._waits_for_validation = False
@@ -103,10 +103,10 @@ class LastCheckpoint(Checkpoint):
         self._handlers.close()
 
     def _is_due(self) -> bool:
-        if self._every_n_steps is not None and self._step % self._every_n_steps == 0:
+        if self._when.every_n_steps is not None and self._step % self._when.every_n_steps == 0:
             return True
         minutes = (time.monotonic() - self._saved_at) / 60
-        return self._every_n_minutes is not None and minutes >= self._every_n_minutes
+        return self._when.every_n_minutes is not None and minutes >= self._when.every_n_minutes
 
     def _note_signal(self, number: int, frame: FrameType | None) -> None:
         if not self._signal:
@@ -153,12 +153,11 @@ class BestWeights(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.step, self.scores = state_dict["step"], state_dict["scores"]
-        # The first release chose on any number of rows, and its runs go on as they began.
-        self.chooses = state_dict.get("chooses", True)
-        self._choices = state_dict.get("choices", {})
+        self.chooses, self._choices = state_dict["chooses"], state_dict["choices"]
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """Go on without best weights that are gone. Lightning calls this before `load_state_dict`."""
+        migrate(checkpoint)
         state, step = checkpoint["callbacks"][self.state_key], checkpoint["global_step"]
         if state["step"] is None:
             return
@@ -179,7 +178,7 @@ class BestWeights(Callback):
         state.update(step=None, scores={}, choices={})
 
     def _stored_step(self) -> int:
-        return int(read_checkpoint(self._path, "global_step")["global_step"])
+        return int(read_checkpoint(self._path, "global_step", START_ANEW)["global_step"])
 
     def _copy_last(self) -> None:
         with writing(self._path), atomic_path(self._path) as scratch:

@@ -3,10 +3,10 @@
 In that check each exported file answers raw test rows as it will for a user, and is timed on them.
 """
 
-import json
 import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -28,11 +28,11 @@ from lightning_finetune.model_folder import (
 from lightning_finetune.own_files import remove
 from lightning_finetune.prediction.predictor import Predictor
 from lightning_finetune.prediction.runtime import open_file
-from lightning_finetune.report.model_card import model_name
-from lightning_finetune.run.formats.huggingface import export_huggingface
-from lightning_finetune.run.formats.int8 import export_int8
+from lightning_finetune.report.result import ExportEntry, Failed, RunResult, Written, read_exports
+from lightning_finetune.run.formats import FORMATS
 from lightning_finetune.run.output import OutputFolder
 from lightning_finetune.run.task_module import TaskModule
+from lightning_finetune.tasks.scores import Scores
 
 Answer = TypeVar("Answer")
 
@@ -43,100 +43,107 @@ _TOLERANCE_ON_CPU, _TOLERANCE_ELSEWHERE = 1e-3, 2e-2
 _ROUNDING = 4 * float(np.finfo(np.float32).eps)
 
 
-def earlier_exports(folder: OutputFolder) -> dict[str, Any]:
+def earlier_exports(folder: OutputFolder) -> dict[str, Written]:
     """The entries of result.json whose files are still intact. Any further training has removed both."""
-    try:
-        entries = json.loads(folder.result.read_text(encoding="utf-8"))["export"]
-        files = {name: exported_files(path) for name, path in _paths(entries, folder).items()}
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
-        return {}
-    intact = set(intact_files(folder.model))
+    entries = read_exports(folder.result)
+    files = {name: exported_files(folder.model / FILE_OF_FORMAT[name]) for name in entries}
+    intact = set(intact_files(folder.model)) if entries else set()
     return {name: entries[name] for name, each in files.items() if each and intact.issuperset(each)}
 
 
-def seal_model_folder(result: Mapping[str, Any], data: TaskData, folder: OutputFolder) -> None:
-    """Write what a client needs beside the exported files, and list them all in config.json."""
-    exported = [file for path in _paths(result["export"], folder).values() for file in exported_files(path)]
-    if not exported:
-        return
-    # A finished run that is resumed for another format keeps those that it has.
-    kept = intact_files(folder.model)
-    before = _versions(folder.model)
-    data.write_model_files(folder.model)
-    if len((trained := data.trained_rows).hashes):
-        trained.save(folder.model if data.rows_are_hard_to_guess else folder.root)
-    written = [file for file, version in _versions(folder.model).items() if version != before.get(file)]
-    complete_config(folder.model, {*kept, *written, *exported}, **_facts(result["config"], data))
+@dataclass
+class ModelFiles:
+    """`entries` says what has become of each format so far. `stated` is what the settings add to config.json."""
 
+    folder: OutputFolder
+    data: TaskData
+    module: TaskModule
+    entries: dict[str, ExportEntry]
+    stated: Mapping[str, Any]
 
-def add_late_formats(result: Mapping[str, Any], data: TaskData, module: TaskModule, folder: OutputFolder) -> None:
-    """Those that need the scores. Each gets an entry under "export" of `result`."""
-    formats, entries = result["config"]["export"]["formats"], result["export"]
-    makers = {
-        "huggingface": partial(export_huggingface, folder, data, result),
-        "onnx_int8": partial(export_int8, folder.model, data, module.rows, module.estimates),
-    }
-    for name in filter(formats.__contains__, makers):
-        if name == "onnx_int8" and "error" in entries["onnx"]:
-            entries[name] = {"error": "The int8 file is made from model.onnx, which could not be written."}
-            continue
-        console.say(f"Writing and checking {folder.model / FILE_OF_FORMAT[name]}")
-        entries[name] = _attempt(makers[name])
-        seal_model_folder(result, data, folder)
+    def seal(self) -> None:
+        """Write what a client needs beside the exported files, and list them all in config.json."""
+        data, model = self.data, self.folder.model
+        exported = [file for name in self._written() for file in exported_files(self._path(name))]
+        if not exported:
+            return
+        # A finished run that is resumed for another format keeps those that it has.
+        kept = intact_files(model)
+        before = _versions(model)
+        data.write_model_files(model)
+        if len((trained := data.trained_rows).hashes):
+            trained.save(model if data.rows_are_hard_to_guess else self.folder.root)
+        written = [file for file, version in _versions(model).items() if version != before.get(file)]
+        complete_config(model, {*kept, *written, *exported}, **self._facts)
 
+    def add_late(self, formats: Sequence[str], result: RunResult) -> None:
+        """Write those of `formats` that need the scores."""
+        for name, each in FORMATS.items():
+            if name not in formats or each.write is None:
+                continue
+            if source := self._failed_source(name):
+                self.entries[name] = Failed(
+                    f"{FILE_OF_FORMAT[name]} is made from {source}, which could not be written."
+                )
+                continue
+            console.say(f"Writing and checking {self._path(name)}")
+            try:
+                self.entries[name] = each.write(self.folder, self.data, self.module, result)
+            except (ExportError, ConfigError) as error:
+                self.entries[name] = Failed(str(error))
+            self.seal()
 
-def check_files(result: Mapping[str, Any], data: TaskData, module: TaskModule, folder: OutputFolder) -> None:
-    """Add to the entry of each exported file its scores, its size and its time, or remove a file that is wrong."""
-    entries = result["export"]
-    for name, path in _paths(entries, folder).items():
-        try:
-            if name == "onnx_int8" and "error" in entries.get("onnx", ()):
-                raise ExportError(f"{path} is removed with model.onnx, from which it is made.")
-            milliseconds = check_served(folder.model, name, data, module)
-        except (ExportError, ConfigError) as error:
-            entries[name] = {"error": str(error)}
-            for file in exported_files(path):
-                remove(file)
-            seal_model_folder(result, data, folder)
-        else:
-            entries[name].setdefault("test", result["test"])
-            size = sum(file.stat().st_size for file in exported_files(path))
-            entries[name] |= {"bytes": size, "milliseconds_per_row": milliseconds}
+    def check(self, test: Scores) -> None:
+        """Add to the entry of each file its scores, its size and its time, or remove a file that is wrong."""
+        for name, entry in self._written().items():
+            files = exported_files(self._path(name))
+            try:
+                if source := self._failed_source(name):
+                    raise ExportError(f"{self._path(name)} is removed with {source}, from which it is made.")
+                milliseconds = check_served(self.folder.model, name, self.data, self.module)
+            except (ExportError, ConfigError) as error:
+                self.entries[name] = Failed(str(error))
+                for file in files:
+                    remove(file)
+                self.seal()
+            else:
+                size = sum(file.stat().st_size for file in files)
+                self.entries[name] = replace(
+                    entry, test=entry.test or test, bytes=size, milliseconds_per_row=milliseconds
+                )
 
+    def _path(self, name: str) -> Path:
+        return self.folder.model / FILE_OF_FORMAT[name]
 
-def _paths(entries: Mapping[str, Any], folder: OutputFolder) -> dict[str, Path]:
-    return {name: folder.model / FILE_OF_FORMAT[name] for name, entry in entries.items() if "error" not in entry}
+    def _written(self) -> dict[str, Written]:
+        return {name: entry for name, entry in self.entries.items() if isinstance(entry, Written)}
+
+    def _failed_source(self, name: str) -> str | None:
+        source = FORMATS[name].made_from
+        return FILE_OF_FORMAT[source] if source and isinstance(self.entries.get(source), Failed) else None
+
+    @cached_property
+    def _facts(self) -> dict[str, Any]:
+        """What it takes to read labels as the run did, and to report on the model."""
+        data = self.data
+        facts = {
+            "label_column": data.sources["train"].label_column,
+            **data.label_config,
+            **self.stated,
+            "class_weights": class_weights(data),
+        }
+        with console.warning_if_it_fails("The model folder lacks the run's constant baseline"):
+            facts["constant_baseline"] = stored_constant(data.rows_for_baselines())
+        return {key: value for key, value in facts.items() if value is not None}
 
 
 def class_weights(data: TaskData) -> list[float] | None:
     return data.learning_task.weights_of_labels(data.row_targets, data.plan.row_weights)
 
 
-def _attempt(export: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    try:
-        return export()
-    except (ExportError, ConfigError) as error:
-        return {"error": str(error)}
-
-
 def _versions(folder: Path) -> dict[Path, tuple[int, int]]:
     """These tell which files a DataModule has written, and which are the user's."""
     return {file: (file.stat().st_ino, file.stat().st_mtime_ns) for file in files_in(folder)}
-
-
-def _facts(settings: Mapping[str, Any], data: TaskData) -> dict[str, Any]:
-    """What it takes to read labels as the run did, and to report on the model."""
-    facts = {
-        "base_model": model_name(settings["model"]),
-        "label_column": data.sources["train"].label_column,
-        **data.label_config,
-        "tag_names": settings["data"].get("tag_names"),
-        "positive_from": settings["data"].get("positive_from"),
-        "class_weights": class_weights(data),
-    }
-    with console.warning_if_it_fails("The model folder lacks the run's constant baseline"):
-        facts["constant_baseline"] = stored_constant(data.rows_for_baselines())
-    return {key: value for key, value in facts.items() if value is not None}
 
 
 def check_served(folder: Path, format_name: str, data: TaskData, module: TaskModule) -> float | None:
@@ -163,8 +170,7 @@ def check_served(folder: Path, format_name: str, data: TaskData, module: TaskMod
 
     predictor, task = Predictor(folder, format=format_name), data.learning_task
     answers, milliseconds = _timed(ask, range(len(rows)))
-    # The int8 file cannot equal the model, and has scores of its own.
-    if format_name != "onnx_int8":
+    if FORMATS[format_name].equals_the_model:
         on_cpu = module.trainer.strategy.root_device.type == "cpu"
         for row, tested, (estimate, understood) in zip(rows, module.estimates[places], answers, strict=True):
             gap = _gap(estimate, tested, task.output_scale)

@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -30,8 +29,10 @@ from lightning_finetune.models.saved import open_run
 from lightning_finetune.models.starting_points import Layer
 from lightning_finetune.own_files import STAGING_PREFIX, atomic_path, remove
 from lightning_finetune.report.model_card import FOLDER, card_code, model_card
+from lightning_finetune.report.result import RunResult, Verified
 from lightning_finetune.run.formats import pipeline_worker
 from lightning_finetune.run.output import OutputFolder
+from lightning_finetune.run.task_module import TaskModule
 from lightning_finetune.tasks import MultiLabel, Tagging, Task
 from lightning_finetune.tasks.scores import softmax
 
@@ -59,8 +60,7 @@ def require_native(model: nn.Module, data: TaskData) -> None:
         )
 
 
-def export_huggingface(folder: OutputFolder, data: TaskData, result: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the folder's entry in result.json."""
+def export_huggingface(folder: OutputFolder, data: TaskData, module: TaskModule, result: RunResult) -> Verified:
     assert isinstance(data, TextData)
     task, target = data.learning_task, folder.model / FILE_OF_FORMAT["huggingface"]
     model = open_run(folder.root).model
@@ -99,7 +99,7 @@ def export_huggingface(folder: OutputFolder, data: TaskData, result: Mapping[str
     finally:
         shutil.rmtree(staging, ignore_errors=True)
     varied = [f"the text: {len(texts)} rows from the shortest to the longest"]
-    return {"route": "save_pretrained", "max_difference": difference, "varied": varied, "not_varied": []}
+    return Verified("save_pretrained", difference, varied, not_varied=[])
 
 
 def _encoder_of_card(data: TextData) -> Encoder:

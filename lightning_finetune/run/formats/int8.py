@@ -1,6 +1,5 @@
 """The int8 file of a run. It cannot equal the model, so it is judged by its score."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,10 @@ from lightning_finetune.export.routes.int8 import write_int8
 from lightning_finetune.model_folder import FILE_OF_FORMAT
 from lightning_finetune.own_files import atomic_path, stamp
 from lightning_finetune.prediction.runtime import Forward, open_file
+from lightning_finetune.report.result import Judged, RunResult
 from lightning_finetune.run.formats.traced import check_inputs
+from lightning_finetune.run.output import OutputFolder
+from lightning_finetune.run.task_module import TaskModule
 from lightning_finetune.tasks.resampling import is_surely_worse
 from lightning_finetune.wording import figure
 
@@ -23,10 +25,9 @@ _FEWEST_VALIDATION_ROWS = 30
 _TRAINING_ROWS_TO_JUDGE = 500
 
 
-def export_int8(folder: Path, data: TaskData, test_rows: np.ndarray, test_estimates: np.ndarray) -> dict[str, Any]:
-    """Returns the file's entry in result.json. The estimates are the model's."""
-    source, task = folder / FILE_OF_FORMAT["onnx"], data.learning_task
-    with atomic_path(folder / FILE_OF_FORMAT["onnx_int8"]) as scratch:
+def export_int8(folder: OutputFolder, data: TaskData, module: TaskModule, result: RunResult) -> Judged:
+    source, task = folder.model / FILE_OF_FORMAT["onnx"], data.learning_task
+    with atomic_path(folder.model / FILE_OF_FORMAT["onnx_int8"]) as scratch:
         route = write_int8(source, scratch, _checks(data))
         stamp(scratch)
         try:
@@ -34,13 +35,13 @@ def export_int8(folder: Path, data: TaskData, test_rows: np.ndarray, test_estima
         except ConfigError as error:
             raise ExportError(f"ONNX Runtime cannot load the int8 form of {source}: {error.__cause__}") from error
         judged = _judge(forward, open_file(source), data)
-        estimates = _estimates(forward, data, test_rows, "Scoring the int8 file")
+        estimates = _estimates(forward, data, module.rows, "Scoring the int8 file")
     same = [
         task.agree(ours, theirs, data.row_layout.understood(row))
-        for ours, theirs, row in zip(estimates, test_estimates, test_rows.tolist(), strict=True)
+        for ours, theirs, row in zip(estimates, module.estimates, module.rows.tolist(), strict=True)
     ]
-    scores = task.score(data.row_targets[test_rows], estimates)
-    return {"route": route, "judged": judged, "test": scores, "agreement": float(np.mean(same))}
+    scores = task.score(data.row_targets[module.rows], estimates)
+    return Judged(route, judged, agreement=float(np.mean(same)), test=scores)
 
 
 def _checks(data: TaskData) -> list[list[np.ndarray]]:

@@ -1,6 +1,6 @@
-"""The exports of a run."""
+"""The formats that the Export callback writes from the model in memory: torchscript, onnx and pt2."""
 
-from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,9 @@ from lightning_finetune.export.model.calls import positional_names
 from lightning_finetune.export.model.copying import copy_model
 from lightning_finetune.export.routes.to_onnx import require_onnx_size
 from lightning_finetune.export.tracing.capture import is_compiled
-from lightning_finetune.model_folder import FILE_OF_FORMAT
 from lightning_finetune.models.adapters import has_adapters, merge_adapters
 from lightning_finetune.models.heads import as_served
-from lightning_finetune.run.formats.huggingface import require_native
-from lightning_finetune.run.output import OutputFolder
+from lightning_finetune.report.result import Failed, Verified
 
 
 class RunExport(Export):
@@ -44,6 +42,11 @@ class RunExport(Export):
         except ExportError as error:
             self.error = error
 
+    def entry(self) -> Verified | Failed:
+        if (report := self.report) is None:
+            return Failed(str(self.error or "The run ended before this file was complete. Go on with resume=true."))
+        return Verified(report.route, report.max_difference, list(report.varied), list(report.not_varied))
+
     def _prepared(self, model: nn.Module, whole_tensors: WholeTensors) -> tuple[nn.Module, WholeTensors]:
         if has_adapters(model):
             model, whole_tensors = merge_adapters(copy_model(model, whole_tensors)), {}
@@ -53,27 +56,24 @@ class RunExport(Export):
         return "The run stopped before its first step. To train all the same, leave this format out of export.formats."
 
 
-def exports_of(formats: Sequence[str], model: nn.Module, data: TaskData, folder: OutputFolder) -> dict[str, RunExport]:
-    """Those that are made from the model in memory. The others need the scores, and int8 is made from model.onnx."""
-    if "huggingface" in formats:
-        require_native(model, data)
-    names = ["onnx" if name == "onnx_int8" else name for name in formats if name != "huggingface"]
-    return {name: _export_of(name, model, data, folder) for name in dict.fromkeys(names)}
-
-
-def _export_of(format_name: str, model: nn.Module, data: TaskData, folder: OutputFolder) -> RunExport:
-    """Traced on two middling rows, and checked on real ones too: the shortest, the longest, and a mix."""
-    if format_name == "pt2" and any(map(is_compiled, model.modules())):
+def require_pt2(model: nn.Module, data: TaskData) -> None:
+    if any(map(is_compiled, model.modules())):
         raise ConfigError(
             "torch.export cannot read a TorchScript archive. Keep export.formats to torchscript and onnx."
         )
-    if format_name == "onnx":
-        try:
-            require_onnx_size(model)
-        except ExportError as error:
-            raise ConfigError(f"export.formats has onnx. {error}") from None
+
+
+def require_onnx(model: nn.Module, data: TaskData) -> None:
+    try:
+        require_onnx_size(model)
+    except ExportError as error:
+        raise ConfigError(f"export.formats has onnx. {error}") from None
+
+
+def export_to(path: Path, model: nn.Module, data: TaskData) -> RunExport:
+    """Traced on two middling rows, and checked on real ones too: the shortest, the longest, and a mix."""
     example, *checks = (_by_name(model, each) for each in (_inputs_at(data, 0.4, 0.2), *check_inputs(data)))
-    export = RunExport(folder.model / FILE_OF_FORMAT[format_name], example, check_inputs=checks)
+    export = RunExport(path, example, check_inputs=checks)
     export.output_scale = data.learning_task.output_scale
     return export
 

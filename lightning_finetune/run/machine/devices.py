@@ -1,4 +1,4 @@
-"""The devices that this machine can give a run."""
+"""The devices that this machine can give a run, and the precision that they can give it."""
 
 import os
 import re
@@ -7,17 +7,22 @@ import warnings
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
 from lightning_finetune import console
 from lightning_finetune.errors import ConfigError
+from lightning_finetune.module.modes import is_recurrent
+from lightning_finetune.run.machine import MachineSettings, ranks
 from lightning_finetune.run.machine.cluster import ClusterTask, launched_as_rank
-from lightning_finetune.run.settings import Settings
+from lightning_finetune.unpadding.hardware import bf16_is_faster_on_cpu, is_ampere_or_later
 
 _ALL_DEVICES = ("auto", -1)
 # PyPI's torch is built for CUDA 13. This build serves older GPUs and older drivers.
 _INSTALL_FOR_CUDA_12 = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126"
 _INSTALL_FOR_CUDA_13 = _INSTALL_FOR_CUDA_12.replace("cu126", "cu130")
 _OR_THE_CPU = "To train on the CPU, set trainer.accelerator=cpu."
+# In narrower layers, the casts to bf16 cost a CPU more than its faster products save.
+_SMALLEST_LAYER_FOR_CPU_BF16 = 256 * 1024
 
 
 @dataclass(frozen=True)
@@ -33,18 +38,18 @@ class Hardware:
         return self.strategy != "auto"
 
 
-def choose_hardware(settings: Settings, task: ClusterTask | None = None) -> Hardware:
+def choose_hardware(asked: MachineSettings, task: ClusterTask | None = None) -> Hardware:
     """Resolve every "auto", and refuse what the machine cannot run."""
-    trainer, strategy = settings["trainer"], settings["strategy"]["name"]
+    strategy = asked.strategy
     is_one_of_several = task is not None or launched_as_rank()
-    asks_for_several = strategy != "auto" or trainer["devices"] not in (*_ALL_DEVICES, 1) or is_one_of_several
-    accelerator = _accelerator(trainer["accelerator"], asks_for_several)
+    asks_for_several = strategy != "auto" or asked.devices not in (*_ALL_DEVICES, 1) or is_one_of_several
+    accelerator = _accelerator(asked.accelerator, asks_for_several)
     if launched_as_rank():
-        devices, nodes = _devices_under_torchrun(trainer, accelerator)
+        devices, nodes = _devices_under_torchrun(asked, accelerator)
     elif task is not None:
-        devices, nodes = _devices_of_task(trainer, accelerator, task), task.count
+        devices, nodes = _devices_of_task(asked, accelerator, task), task.count
     else:
-        devices, nodes = _devices(trainer["devices"], accelerator), trainer["num_nodes"]
+        devices, nodes = _devices(asked.devices, accelerator), asked.num_nodes
     if accelerator == "cuda":
         _require_code_for(devices)
     if strategy == "auto" and len(devices) * nodes > 1:
@@ -117,25 +122,25 @@ def _devices(wanted: str | int | list[int], accelerator: str) -> list[int]:
     return devices
 
 
-def _devices_under_torchrun(trainer: Settings, accelerator: str) -> tuple[list[int], int]:
+def _devices_under_torchrun(asked: MachineSettings, accelerator: str) -> tuple[list[int], int]:
     per_node = int(os.environ["LOCAL_WORLD_SIZE"])
     nodes = int(os.environ["WORLD_SIZE"]) // per_node
-    devices = _devices(per_node if trainer["devices"] in _ALL_DEVICES else trainer["devices"], accelerator)
-    if len(devices) != per_node or trainer["num_nodes"] not in (1, nodes):
-        raise _contradicted(trainer, "torchrun", f"{nodes} x {per_node} processes")
+    devices = _devices(per_node if asked.devices in _ALL_DEVICES else asked.devices, accelerator)
+    if len(devices) != per_node or asked.num_nodes not in (1, nodes):
+        raise _contradicted(asked, "torchrun", f"{nodes} x {per_node} processes")
     return devices, nodes
 
 
-def _devices_of_task(trainer: Settings, accelerator: str, task: ClusterTask) -> list[int]:
+def _devices_of_task(asked: MachineSettings, accelerator: str, task: ClusterTask) -> list[int]:
     """A task that has a machine to itself takes its devices. Tasks that share one take a device each."""
-    wanted = trainer["devices"]
+    wanted = asked.devices
     if task.per_machine == 1:
-        if trainer["num_nodes"] not in (1, task.count):
-            raise _contradicted(trainer, task.launcher, f"{task.count} tasks, one per node")
+        if asked.num_nodes not in (1, task.count):
+            raise _contradicted(asked, task.launcher, f"{task.count} tasks, one per node")
         return _devices(wanted, accelerator)
     asked_for = len(wanted) if isinstance(wanted, list) else wanted
-    if wanted not in (*_ALL_DEVICES, 1) and task.count != asked_for * trainer["num_nodes"]:
-        raise _contradicted(trainer, task.launcher, f"{task.count} tasks")
+    if wanted not in (*_ALL_DEVICES, 1) and task.count != asked_for * asked.num_nodes:
+        raise _contradicted(asked, task.launcher, f"{task.count} tasks")
     # A task that sees a single GPU has had it bound by the cluster.
     if accelerator != "cuda" or torch.cuda.device_count() == 1:
         return [0]
@@ -148,8 +153,46 @@ def _devices_of_task(trainer: Settings, accelerator: str, task: ClusterTask) -> 
     return [shared[task.local_rank]]
 
 
-def _contradicted(trainer: Settings, launcher: str, started: str) -> ConfigError:
+def _contradicted(asked: MachineSettings, launcher: str, started: str) -> ConfigError:
     return ConfigError(
-        f"{launcher} started {started}, but trainer.num_nodes={trainer['num_nodes']} and "
-        f"trainer.devices={trainer['devices']}.\nLeave both keys out: they then follow {launcher}."
+        f"{launcher} started {started}, but trainer.num_nodes={asked.num_nodes} and "
+        f"trainer.devices={asked.devices}.\nLeave both keys out: they then follow {launcher}."
     )
+
+
+def require_precision(mode: str, hardware: Hardware) -> None:
+    possible = {"auto": "auto", "32-true": "32"}
+    if hardware.accelerator != "cuda" or _gpus_have_bf16(hardware):
+        possible["bf16-mixed"] = "bf16"
+    if hardware.accelerator not in ("cpu", "mps"):
+        possible["16-mixed"] = "16"
+    if mode not in possible:
+        raise ConfigError(
+            f"precision={mode.partition('-')[0]} cannot run on this machine's {hardware.accelerator.upper()}. "
+            f"It can run: {', '.join(f'precision={name}' for name in possible.values())}."
+        )
+
+
+def choose_precision(mode: str, hardware: Hardware, model: nn.Module) -> str:
+    """All processes of a job must call this. Where their machines differ, they take what each can run."""
+    if mode != "auto":
+        return mode
+    choices = ranks.gather(_fastest_here(hardware, model))
+    return next(each for each in ("32-true", "16-mixed", "bf16-mixed") if each in choices)
+
+
+def _fastest_here(hardware: Hardware, model: nn.Module) -> str:
+    if hardware.accelerator == "cuda":
+        # Under bf16, autocast runs cuDNN's RNNs in fp16, with no loss scaling to keep their gradients from vanishing.
+        if any(map(is_recurrent, model.modules())):
+            return "32-true"
+        if _gpus_have_bf16(hardware):
+            return "bf16-mixed"
+        return "32-true" if hardware.strategy == "fsdp2" else "16-mixed"
+    widest = max((part.weight.numel() for part in model.modules() if isinstance(part, nn.Linear)), default=0)
+    worth_it = hardware.accelerator == "cpu" and widest >= _SMALLEST_LAYER_FOR_CPU_BF16 and bf16_is_faster_on_cpu()
+    return "bf16-mixed" if worth_it else "32-true"
+
+
+def _gpus_have_bf16(hardware: Hardware) -> bool:
+    return all(is_ampere_or_later(torch.device("cuda", index)) for index in hardware.devices)

@@ -3,40 +3,47 @@
 A collective call waits for half an hour, and cannot say for whom. So none is made until all have met here and agree.
 """
 
+import atexit
 import hashlib
 import json
 import os
 import sys
 import threading
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from lightning_finetune import console
-from lightning_finetune.config_keys import flatten
 from lightning_finetune.errors import ConfigError
-from lightning_finetune.run.machine.cluster import WAIT_VARIABLE, ClusterTask, seconds_to_wait
+from lightning_finetune.run.machine.cluster import (
+    WAIT_VARIABLE,
+    ClusterTask,
+    launched_as_rank,
+    own_rank,
+    seconds_to_wait,
+)
 from lightning_finetune.run.machine.devices import Hardware
-from lightning_finetune.run.settings import RULES, Settings
 
 _SECONDS_IN_SILENCE = 20
 _SECONDS_TO_CONNECT = 30
 _SECONDS_BETWEEN_LOOKS = 0.02
-# Only the first process uses output_dir and the logger, and other keys at the top are the user's own.
-_SHARED_SECTIONS = {"callbacks", *(key.partition(".")[0] for key in RULES)} - {"output_dir"}
 
 # By thread, which a fork does not keep, and address.
 # A meeting that failed stays failed, or each job of a sweep would wait again.
 _stores: dict[tuple[int, str, int], dist.Store | ConfigError] = {}
 
 
-def agree(task: ClusterTask, settings: Settings, hardware: Hardware) -> tuple[int, list[int]]:
-    """Wait for the other tasks. Returns the job's number, and how many devices each task has."""
-    shared = flatten({section: value for section, value in settings.items() if section in _SHARED_SECTIONS})
-    shared |= {"trainer.accelerator": hardware.accelerator, "trainer.devices": None}
+def agree(task: ClusterTask, shared: Mapping[str, Any], hardware: Hardware) -> tuple[int, list[int]]:
+    """Wait for the other tasks. Returns the job's number, and how many devices each task has.
+
+    `shared` has the values that must be the same in all, by dotted key.
+    """
+    shared = {**shared, "trainer.accelerator": hardware.accelerator, "trainer.devices": None}
     # A value may be a secret, and the store answers anybody.
     digests = {key: hashlib.sha256(repr(value).encode()).hexdigest()[:16] for key, value in shared.items()}
     job, notes = _meet(task, "tasks", {"settings": digests, "devices": len(hardware.devices)}, seconds_to_wait())
@@ -59,7 +66,21 @@ def withdraw(task: ClusterTask, error: ConfigError) -> None:
         _meet(task, "tasks", {"error": str(error)}, min(seconds_to_wait(), _SECONDS_IN_SILENCE))
 
 
-def store_for_a_group(process: ClusterTask, job: int) -> dist.Store:
+def connect(hardware: Hardware, job: int) -> None:
+    """Join the other processes before Lightning would, so that they can agree on the output folder."""
+    if not (hardware.is_distributed and launched_as_rank()) or dist.is_initialized():
+        return
+    process = own_rank()
+    store = _store_for_a_group(process, job)
+    if hardware.accelerator == "cuda":
+        torch.cuda.set_device(hardware.devices[process.local_rank])
+    has_nccl = hardware.accelerator == "cuda" and dist.is_nccl_available()  # Windows has none.
+    backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
+    dist.init_process_group(backend, store=store, rank=process.rank, world_size=process.count)
+    atexit.register(dist.destroy_process_group)
+
+
+def _store_for_a_group(process: ClusterTask, job: int) -> dist.Store:
     """Returns once all of the job's processes are there, and Gloo has shown that it can connect them."""
     seconds, briefly = seconds_to_wait(), timedelta(seconds=_SECONDS_TO_CONNECT)
     _meet(process, f"job {job} begins", None, seconds)

@@ -1,6 +1,5 @@
 """The processes of a run acting as one. With a single process, each of these is a plain call."""
 
-import atexit
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -9,25 +8,8 @@ import torch.distributed as dist
 
 from lightning_finetune.callbacks.distributed import waiting_for_the_first
 from lightning_finetune.errors import FineTuneError
-from lightning_finetune.run.machine.cluster import launched_as_rank, own_rank
-from lightning_finetune.run.machine.devices import Hardware
-from lightning_finetune.run.machine.meeting import store_for_a_group
 
 T = TypeVar("T")
-
-
-def connect(hardware: Hardware, job: int) -> None:
-    """Join the other processes before Lightning would, so that they can agree on the output folder."""
-    if not (hardware.is_distributed and launched_as_rank()) or dist.is_initialized():
-        return
-    process = own_rank()
-    store = store_for_a_group(process, job)
-    if hardware.accelerator == "cuda":
-        torch.cuda.set_device(hardware.devices[process.local_rank])
-    has_nccl = hardware.accelerator == "cuda" and dist.is_nccl_available()  # Windows has none.
-    backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
-    dist.init_process_group(backend, store=store, rank=process.rank, world_size=process.count)
-    atexit.register(dist.destroy_process_group)
 
 
 def is_first() -> bool:

@@ -13,7 +13,8 @@ def test_a_resumed_run_keeps_no_scores_of_weights_that_were_replaced(
 ):
     folder = OutputFolder(tmp_path)
     best = BestWeights(folder, chooses=True)
-    last = {"global_step": 6, "callbacks": {best.state_key: {"step": recorded, "scores": {"loss": 0.5}}}}
+    state = {"step": recorded, "scores": {"loss": 0.5}, "chooses": True, "choices": {}}
+    last = {"global_step": 6, "callbacks": {best.state_key: state}, "lightning_finetune": {"format_version": 2}}
     folder.last_checkpoint.parent.mkdir()
     torch.save(last | {"data_fingerprint": ""}, folder.last_checkpoint)
     torch.save({"global_step": stored, "data_fingerprint": ""}, folder.best_checkpoint)

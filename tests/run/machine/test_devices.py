@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from lightning_finetune import ConfigError
+from lightning_finetune.run.machine import MachineSettings
 from lightning_finetune.run.machine.cluster import find_cluster_task
-from lightning_finetune.run.machine.devices import Hardware, choose_hardware
-from lightning_finetune.run.precision_choice import choose_precision, require_precision
+from lightning_finetune.run.machine.devices import Hardware, choose_hardware, choose_precision, require_precision
 from lightning_finetune.torchscript import access
 from lightning_finetune.unpadding.attention import attend_flash, kernels_for
 
@@ -26,6 +26,10 @@ def srun(tasks, nodes, rank, local_rank):
     return job | step | {"SLURM_PROCID": rank, "SLURM_LOCALID": local_rank}
 
 
+def asking_for(accelerator="auto", devices="auto", num_nodes=1):
+    return MachineSettings(accelerator, devices, num_nodes, strategy="auto", precision="auto")
+
+
 @pytest.fixture
 def machine(monkeypatch):
     def set_up(gpus, variables=None, built=("sm_75", "sm_80"), **trainer):
@@ -34,10 +38,8 @@ def machine(monkeypatch):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gpus))
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: gpus[index])
         monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: built)
-        trainer = {"accelerator": "auto", "devices": "auto", "num_nodes": 1, **trainer}
-        return choose_hardware(
-            {"trainer": trainer, "strategy": {"name": "auto"}}, find_cluster_task(trainer["num_nodes"])
-        )
+        asked = asking_for(**trainer)
+        return choose_hardware(asked, find_cluster_task(asked.num_nodes))
 
     return set_up
 
@@ -126,15 +128,11 @@ def test_a_driver_that_is_too_old_stops_a_run_unless_it_asks_for_the_cpu(machine
             warnings.warn("CUDA initialization: The NVIDIA driver on your system is too old", stacklevel=1)
         return False
 
-    def choose(accelerator):
-        trainer = {"accelerator": accelerator, "devices": "auto", "num_nodes": 1}
-        return choose_hardware({"trainer": trainer, "strategy": {"name": "auto"}})
-
     machine([A100] * counted)
     monkeypatch.setattr(torch.cuda, "is_available", is_available)
     with pytest.raises(ConfigError, match=r"(?s)driver is too old.*pip install .*cu126"):
-        choose("auto")
-    assert choose("cpu").accelerator == "cpu"
+        choose_hardware(asking_for("auto"))
+    assert choose_hardware(asking_for("cpu")).accelerator == "cpu"
 
 
 def test_a_torch_for_the_cpu_beside_a_gpu_is_pointed_out(machine, monkeypatch, capsys):

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from benchmarks.plain_settings import settings_of
 from lightning_finetune import ConfigError
 from lightning_finetune.commands.launch import _place
 from lightning_finetune.run.machine import meeting
@@ -32,13 +33,14 @@ def tasks(monkeypatch):
     return run
 
 
-def agree(task, accelerator="cpu", **settings):
-    return meeting.agree(task, settings, Hardware(accelerator, list(range(task.rank + 1)), task.count, "ddp"))
+def agree(task, accelerator="cpu", **overrides):
+    shared = settings_of("lstm_reviews", overrides).shared_by_tasks()
+    return meeting.agree(task, shared, Hardware(accelerator, list(range(task.rank + 1)), task.count, "ddp"))
 
 
 def test_each_job_gets_a_number_and_all_counts_of_devices(tasks):
     def two_jobs(task):
-        own = {"output_dir": f"at {task.rank}", "trainer": {"devices": [task.rank]}}
+        own = {"output_dir": f"at {task.rank}", "trainer.devices": [task.rank]}
         return [agree(task, seed=seed, **own) for seed in range(2)]
 
     assert tasks(two_jobs) == 2 * [[(0, [1, 2]), (1, [1, 2])]]
@@ -46,8 +48,8 @@ def test_each_job_gets_a_number_and_all_counts_of_devices(tasks):
 
 def test_all_tasks_name_the_settings_that_differ_and_meet_again(tasks):
     def two_jobs(task):
-        with pytest.raises(ConfigError, match=r"differ in optimizer\.lr, trainer\.accelerator, but"):
-            agree(task, ["cpu", "cuda"][task.rank], seed=1, optimizer={"lr": task.rank})
+        with pytest.raises(ConfigError, match=r"differ in trainer\.accelerator, optimizer\.lr, but"):
+            agree(task, ["cpu", "cuda"][task.rank], seed=1, **{"optimizer.lr": task.rank + 1})
         return agree(task)
 
     assert tasks(two_jobs) == 2 * [(1, [1, 2])]
@@ -82,7 +84,7 @@ def test_a_task_that_never_comes_is_named_and_waited_for_once(tasks, monkeypatch
 
 def test_a_mesh_that_cannot_connect_names_the_variable(tasks, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "no-such-card")
-    for said in tasks(lambda process: meeting.store_for_a_group(process, 0)):
+    for said in tasks(lambda process: meeting._store_for_a_group(process, 0)):
         assert "no-such-card" in said and "set GLOO_SOCKET_IFNAME" in said
 
 

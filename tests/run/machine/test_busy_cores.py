@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch
 
-from lightning_finetune.run import busy_cores
+from lightning_finetune.run.machine import busy_cores
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux says how long a thread queued")
 
