@@ -32,7 +32,7 @@ from lightning_finetune.export.model.copying import ModelCopies
 from lightning_finetune.export.probes.axes import checked_dynamic_axes
 from lightning_finetune.export.search import Request
 from lightning_finetune.export.training.best_weights import with_weights_of
-from lightning_finetune.export.training.examples import Sources, find_example
+from lightning_finetune.export.training.examples import find_example
 from lightning_finetune.export.training.steps import StepCalls, StepSettings
 from lightning_finetune.own_files import require_replaceable
 
@@ -168,7 +168,7 @@ class Export(InterceptingCallback):
             declared = getattr(target_model(pl_module), "example_input_array", None)
         with undisturbed():
             copies = ModelCopies(model, whole_tensors)
-            self._example, is_from_the_step = find_example(copies, Sources(declared, batch, self._calls))
+            self._example, is_from_the_step = find_example(copies, declared, batch, self._calls or StepCalls(model))
         if is_from_the_step and StepSettings.are_in(self._example):
             self._settings = StepSettings(self._example)
         return copies.untouched

@@ -15,10 +15,9 @@ from lightning_finetune.export.model.calls import Arguments, as_call, plain_call
 from lightning_finetune.export.model.copying import ModelCopies
 from lightning_finetune.export.probes.axes import checked_dynamic_axes
 from lightning_finetune.export.routes.workbench import Workbench
-from lightning_finetune.export.search import ROUTES, FoundFile, Request, Search, find_file
+from lightning_finetune.export.search import FORMATS, Request, Search, Written
 from lightning_finetune.export.verify.comparison import Comparison, Verifier
 from lightning_finetune.export.verify.evidence import idle_outputs
-from lightning_finetune.extras import import_extra, import_onnxruntime
 from lightning_finetune.own_files import require_replaceable, user_path
 
 DynamicAxes = Mapping[str, Sequence[int] | Mapping[int, str]]
@@ -35,29 +34,87 @@ class ExportReport:
     inputs: tuple[str, ...] = ()
 
 
-def report_of(file: FoundFile) -> ExportReport:
+def export_model(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    example_inputs: Any,
+    *,
+    check_inputs: Iterable[Any] = (),
+    dynamic_axes: DynamicAxes | None = None,
+) -> ExportReport:
+    """Write a verified `.pt` (TorchScript), `.onnx` or `.pt2` (torch.export) file, by the suffix of `path`.
+
+    `example_inputs` is a tensor, a tuple of arguments or a mapping of keyword arguments, and `check_inputs` holds more
+    of the same. `dynamic_axes` maps the names of inputs to the only axes that may vary. The file is reloaded in another
+    process and compared with the model on these inputs, and on other sizes, padding and values. If no route gives a
+    file that agrees, ExportError says why and nothing is written. The model is never changed.
+    """
+    example = as_example(example_inputs, "example_inputs")
+    request = Request(checked_path(path), example, as_checks(check_inputs), checked_dynamic_axes(dynamic_axes))
+    require_replaceable(request.path)
+    return export_gathered(model, request, {})
+
+
+def checked_path(path: str | os.PathLike[str]) -> Path:
+    """The path, if it names a format that can be written here."""
+    target = user_path(path)
+    if target.suffix not in FORMATS:
+        *others, last = (f"{suffix} ({each.name})" for suffix, each in FORMATS.items())
+        raise ExportError(f"{target} names no format. End it in {', '.join(others)} or {last}.")
+    if target.is_dir():
+        raise ExportError(f"{target} is a folder. Give the path of the file to write.")
+    FORMATS[target.suffix].require_packages()
+    return target
+
+
+def as_example(value: Any, what: str) -> Arguments:
+    return plain_call(as_call(value), what)
+
+
+def as_checks(check_inputs: Iterable[Any]) -> list[Arguments]:
+    if isinstance(check_inputs, Mapping):
+        raise ExportError("check_inputs is a list of inputs like the example: check_inputs=[first, second].")
+    return [as_example(inputs, f"check_inputs[{index}]") for index, inputs in enumerate(check_inputs)]
+
+
+def export_gathered(model: nn.Module, request: Request, whole_tensors: Mapping[int, Tensor]) -> ExportReport:
+    """`export_model` on checked arguments. `whole_tensors` has the gathered value of each sharded tensor, by its id."""
+    if not isinstance(model, nn.Module):
+        raise ExportError(f"The model must be a torch.nn.Module, but is a {type(model).__name__}.")
+    with undisturbed() as signals, Verifier() as verifier:
+        file = Search(request, verifier, signals).run(ModelCopies(model, whole_tensors))
+    for caution in _cautions(file, request):
+        warnings.warn(caution, FineTuneWarning, stacklevel=3)
+    return _report(file)
+
+
+def try_export(model: nn.Module, request: Request, whole_tensors: Mapping[int, Tensor]) -> None:
+    """Raise what `export_gathered` would, as far as cheap probes in this process show. It leaves no file."""
+    with undisturbed() as signals:
+        Search(request, Comparison(), signals, is_trial=True).run(ModelCopies(model, whole_tensors))
+
+
+def _report(file: Written) -> ExportReport:
     bench = file.bench
     idle = [f"output {index}: {state} on every input" for index, state in idle_outputs(bench).items()]
     constants = [f"{constant}: fixed in the file" for constant in bench.signature.constants]
     lines = dict.fromkeys(read.line for read in bench.guards.guarded)
     guards = [f"sizes at which {line} takes another course: the file rejects them" for line in lines]
     not_varied = (*bench.probes.not_varied, *guards, *idle, *constants)
-    return ExportReport(
-        file.written.route, file.written.difference, tuple(bench.probes.varied), not_varied, _inputs(bench)
-    )
+    return ExportReport(file.route, file.difference, tuple(bench.probes.varied), not_varied, _inputs(bench))
 
 
 def _inputs(bench: Workbench) -> tuple[str, ...]:
-    axis_names = {dimension: axis.name for axis in bench.probes.axes for dimension in axis.dimensions}
     lines = []
     for position, tensor in enumerate(bench.reference.example.inputs):
-        shape = ", ".join(str(axis_names.get((position, dim), size)) for dim, size in enumerate(tensor.shape))
+        names = bench.probes.axis_names[position]
+        shape = ", ".join(str(names.get(dim, size)) for dim, size in enumerate(tensor.shape))
         name, place, kind = bench.signature.names[position], bench.signature.places[position], str(tensor.dtype)
         lines.append(f"{name}: {kind.removeprefix('torch.')} [{shape}], passed to forward as {place}")
     return tuple(lines)
 
 
-def cautions(file: FoundFile, request: Request) -> list[str]:
+def _cautions(file: Written, request: Request) -> list[str]:
     probes, name, found = file.bench.probes, request.path.name, []
     if file.pinned:
         found.append(
@@ -96,68 +153,3 @@ def cautions(file: FoundFile, request: Request) -> list[str]:
             "Put inputs that give real results in check_inputs."
         )
     return found
-
-
-def export_model(
-    model: nn.Module,
-    path: str | os.PathLike[str],
-    example_inputs: Any,
-    *,
-    check_inputs: Iterable[Any] = (),
-    dynamic_axes: DynamicAxes | None = None,
-) -> ExportReport:
-    """Write a verified `.pt` (TorchScript), `.onnx` or `.pt2` (torch.export) file, by the suffix of `path`.
-
-    `example_inputs` is a tensor, a tuple of arguments or a mapping of keyword arguments, and `check_inputs` holds more
-    of the same. `dynamic_axes` maps the names of inputs to the only axes that may vary. The file is reloaded in another
-    process and compared with the model on these inputs, and on other sizes, padding and values. If no route gives a
-    file that agrees, ExportError says why and nothing is written. The model is never changed.
-    """
-    example = as_example(example_inputs, "example_inputs")
-    request = Request(checked_path(path), example, as_checks(check_inputs), checked_dynamic_axes(dynamic_axes))
-    require_replaceable(request.path)
-    return export_gathered(model, request)
-
-
-def checked_path(path: str | os.PathLike[str]) -> Path:
-    """The path, if it names a format that can be written here."""
-    target = user_path(path)
-    if target.suffix not in ROUTES:
-        raise ExportError(f"{target} names no format. End it in .pt (TorchScript), .onnx or .pt2 (torch.export).")
-    if target.is_dir():
-        raise ExportError(f"{target} is a folder. Give the path of the file to write.")
-    if target.suffix == ".onnx":
-        import_onnxruntime("Exporting to ONNX")
-        for module in ("onnx", "onnxscript"):
-            import_extra(module, "onnx", "Exporting to ONNX")
-    return target
-
-
-def as_example(value: Any, what: str) -> Arguments:
-    return plain_call(as_call(value), what)
-
-
-def as_checks(check_inputs: Iterable[Any]) -> list[Arguments]:
-    if isinstance(check_inputs, Mapping):
-        raise ExportError("check_inputs is a list of inputs like the example: check_inputs=[first, second].")
-    return [as_example(inputs, f"check_inputs[{index}]") for index, inputs in enumerate(check_inputs)]
-
-
-def export_gathered(
-    model: nn.Module, request: Request, whole_tensors: Mapping[int, Tensor] | None = None
-) -> ExportReport:
-    """`export_model` on checked arguments. `whole_tensors` has the gathered value of each sharded tensor, by its id."""
-    if not isinstance(model, nn.Module):
-        raise ExportError(f"The model must be a torch.nn.Module, but is a {type(model).__name__}.")
-    with undisturbed() as signals, Verifier() as verifier:
-        file = find_file(ModelCopies(model, whole_tensors or {}), request, Search(request.path, verifier, signals))
-    for caution in cautions(file, request):
-        warnings.warn(caution, FineTuneWarning, stacklevel=3)
-    return report_of(file)
-
-
-def try_export(model: nn.Module, request: Request, whole_tensors: Mapping[int, Tensor]) -> None:
-    """Raise what `export_gathered` would, as far as cheap probes in this process show. It leaves no file."""
-    with undisturbed() as signals:
-        search = Search(request.path, Comparison(), signals)
-        find_file(ModelCopies(model, whole_tensors), request, search, is_trial=True)

@@ -1,20 +1,15 @@
-"""Turns failed routes into one error that gives the input, the line and the fix."""
+"""Why a route failed: the input, the line and the fix."""
 
 import re
 import traceback
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
-import torch
-
-from lightning_finetune.errors import ExportError
 from lightning_finetune.export.tracing.dependence import VALUES
-from lightning_finetune.export.tracing.reads import Line, Read
+from lightning_finetune.export.tracing.reads import Read
+from lightning_finetune.introspect.sites import Line, line_to_show, lines_in
 
 _LONGEST_CAUSE = 240
-_TORCH = Path(torch.__file__).parent
-NOTHING_WRITTEN = "Nothing was written, and the model is unchanged."
 
 
 class RouteError(Exception):
@@ -35,24 +30,14 @@ class RouteError(Exception):
         """Whether the file raised an error on the probe, and so gave no wrong answer."""
 
 
+Failures = dict[str, RouteError]
+"""By the name of the route."""
+
+
 def last_cause(message: str) -> str:
     """The line of an error's text that says what happened. TorchScript puts it after a traceback."""
     lines = re.sub(r"\x1b\[[\d;]*m", "", re.split(r"\n(?:RuntimeError|builtins\.\w+): ", message)[-1]).splitlines()
     return next((line.strip().rstrip(":") for line in lines if line.strip()), "")[:_LONGEST_CAUSE]
-
-
-def line_to_show(innermost_first: Sequence[Line]) -> Line | None:
-    """The user's own line, or else that of the package that the model comes from. Never one of ours or of torch."""
-    models = [line for line in innermost_first if line.is_installed and not Path(line.file).is_relative_to(_TORCH)]
-    own = [line for line in innermost_first if line.is_editable]
-    # Generated code, such as torch's checks of sizes, has no source to show.
-    lines = sorted((*own, *models), key=lambda line: line.file == "<string>")
-    return next((line for line in lines if not line.is_ours), None)
-
-
-def lines_in(text: str) -> list[Line]:
-    """The lines that a printed traceback names, innermost first."""
-    return [Line(file, int(number)) for file, number in reversed(re.findall(r'File "([^"]+)", line (\d+)', text))]
 
 
 def _root(error: BaseException) -> BaseException:
@@ -105,23 +90,16 @@ def quoted(read: Read) -> list[str]:
     return [line.quoted() for line in dict.fromkeys([read.caller, read.line]) if line and not line.is_ours]
 
 
-def export_error(
-    model_name: str, path: Path, failures: Mapping[str, RouteError], read: Read | None, hint: str | None
-) -> ExportError:
-    """The error for an export in which every route failed. `read` is to blame, if one is known."""
-    lines = [f"{model_name} cannot be exported to {path.name}: no route gives a file that computes what it does."]
+def lines_at_fault(failures: Failures) -> list[Line]:
+    # That the compiler stops at some line of Python is usual, and seldom why all else fails.
+    return [failure.line for route, failure in failures.items() if failure.line and not route.startswith("script")]
+
+
+def explained(failures: Failures, read: Read | None, advice: str) -> list[str]:
+    """Why each route failed, where, and the fix: that of `read`, if one is to blame, and else the format's `advice`."""
+    lines = []
     for reason in dict.fromkeys(map(str, failures.values())):
         lines.append(f"  {'; '.join(route for route in failures if str(failures[route]) == reason)}: {reason}")
     if read is not None:
-        lines += [*quoted(read), _fix(read)]
-    else:
-        # That the compiler stops at some line of Python is usual, and seldom why all else fails.
-        places = [
-            failure.line for route, failure in failures.items() if failure.line and not route.startswith("script")
-        ]
-        lines += [line.quoted() for line in places[:1]]
-        if path.suffix == ".pt":
-            lines.append("Write forward with tensor operations, or in the part of Python that TorchScript compiles.")
-        else:
-            lines.append("Use other tensor operations, or export to .pt, which holds all of them, branches and loops.")
-    return ExportError("\n".join([*lines, *filter(None, [hint]), NOTHING_WRITTEN]))
+        return [*lines, *quoted(read), _fix(read)]
+    return [*lines, *(line.quoted() for line in lines_at_fault(failures)[:1]), advice]

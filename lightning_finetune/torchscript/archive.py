@@ -14,9 +14,10 @@ from torch import nn
 from torch.jit import RecursiveScriptModule
 
 from lightning_finetune.autograd.norms import is_sharded
+from lightning_finetune.introspect.signatures import script_parameters
 from lightning_finetune.torchscript import access
 from lightning_finetune.torchscript.archive_modes import rate_attributes
-from lightning_finetune.torchscript.graphs import attribute_types, compiled_module
+from lightning_finetune.torchscript.graphs import attribute_types, compiled_module, own_methods
 
 _TENSOR_TYPES = {"Tensor", "Optional[Tensor]", "List[Tensor]"}
 _MADE_BY_LOADING = {"_c", "_concrete_type", "_initializing", "_modules", "_parameters", "_buffers"}
@@ -42,17 +43,7 @@ class _EagerMethod:
 
     @property
     def __signature__(self) -> inspect.Signature:
-        parameter = inspect.Parameter
-        return inspect.Signature(
-            [
-                parameter(
-                    argument.name,
-                    parameter.KEYWORD_ONLY if argument.kwarg_only else parameter.POSITIONAL_OR_KEYWORD,
-                    default=argument.default_value if argument.has_default_value() else parameter.empty,
-                )
-                for argument in self._method.schema.arguments[1:]
-            ]
-        )
+        return inspect.Signature(script_parameters(self._method))
 
 
 class ArchivePart(RecursiveScriptModule):
@@ -136,17 +127,12 @@ def as_archive_module(loaded: Any) -> ArchiveModule:
     tied: dict[tuple[Any, ...], torch.Tensor] = {}
     for part in loaded.modules():
         object.__setattr__(part, "__class__", ArchiveModule if part is loaded else ArchivePart)
-        compiled = compiled_module(part)
-        vars(part).update({name: _EagerMethod(compiled._get_method(name)) for name in _own_methods(compiled)})
+        vars(part).update({name: _EagerMethod(method) for name, method in own_methods(part).items()})
         for name, tensor in list(part.named_parameters(recurse=False, remove_duplicate=False)):
             # Changing the class, rather than making a new Parameter, keeps other attributes that hold this tensor.
             tensor.__class__ = nn.Parameter
             setattr(part, name, tied.setdefault(_memory_of(tensor), tensor))
     return loaded
-
-
-def _own_methods(compiled: Any) -> list[str]:
-    return [name for name in compiled._method_names() if not name.startswith("__")]
 
 
 def _memory_of(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -6,13 +6,7 @@ convolution ignores autocast on a CPU, and holds the cuDNN settings of its day, 
 
 from typing import Any
 
-from lightning_finetune.torchscript.graphs import (
-    all_nodes,
-    arguments_of,
-    insert_code,
-    is_constant,
-    method_graphs,
-)
+from lightning_finetune.torchscript.graphs import all_nodes, arguments_of, insert_code, is_constant, method_graphs
 
 # Mask type 1 is [batch, key]; the other two broadcast to [batch, head, query, key]. True and non-zero mean hidden.
 _ATTENTION = """

@@ -33,6 +33,12 @@ def method_graphs(part: Any) -> list[Any]:
     return [compiled._get_method(name).graph for name in compiled._method_names()]
 
 
+def own_methods(part: Any) -> dict[str, Any]:
+    """Those of one submodule by name, less the special ones such as `__setstate__`."""
+    compiled = compiled_module(part)
+    return {name: compiled._get_method(name) for name in compiled._method_names() if not name.startswith("__")}
+
+
 def all_nodes(block: Any) -> Iterator[Any]:
     """The nodes of a graph, those in branches and loops too. The graph may be edited on the way."""
     for node in list(block.nodes()):
@@ -73,7 +79,7 @@ def _compile(source: str) -> Any:
 
 
 def follow_weights(module: Any) -> None:
-    """Replace each device that the module's graphs name, in place. They must be shared with no other module."""
+    """Let a module run on whichever device holds its weights. Its graphs must be shared with no other module."""
     for part, graph in _graphs(module):
         # A part with no tensor to tell it the device has to become a piece of the root.
         if part is not module and _fixed_devices(graph) and _first_weight(part) is None and not _inputs(graph):
@@ -83,23 +89,13 @@ def follow_weights(module: Any) -> None:
         _rewrite(part, graph)
 
 
-def _graphs(module: Any) -> Iterator[tuple[Any, Any]]:
-    for part in module.modules():
-        for name in part._c._method_names():
-            if not name.startswith("__"):
-                yield part, part._c._get_method(name).graph
-
-
-def _nodes(block: Any) -> Iterator[Any]:
-    for node in block.nodes():
-        yield node
-        for inner in node.blocks():
-            yield from _nodes(inner)
+def _graphs(module: Any) -> list[tuple[Any, Any]]:
+    return [(part, method.graph) for part in module.modules() for method in own_methods(part).values()]
 
 
 def _fixed_devices(graph: Any) -> list[Any]:
     """The stored devices, and the constant tensors, which `module.to()` leaves behind. Scalars mix with any device."""
-    values = [node.output() for node in _nodes(graph) if node.kind() in ("prim::Constant", "prim::GetAttr")]
+    values = [node.output() for node in all_nodes(graph) if node.kind() in ("prim::Constant", "prim::GetAttr")]
     return [
         value
         for value in values
@@ -125,11 +121,11 @@ def _insert_device(part: Any, graph: Any) -> Any:
     graph.setInsertPoint(next(iter(graph.nodes())))
     if (weight := _first_weight(part)) is None:
         return graph.insert("prim::device", _inputs(graph)[:1]) if _inputs(graph) else None
-    value, owner = next(iter(graph.inputs())), part
+    value, owner = self_of(graph), part
     for name in weight.split("."):
         owner = getattr(owner, name)
-        node = graph.insertNode(graph.create("prim::GetAttr", [value]).s_("name", name))
-        value = node.output().setType(torch._C.TensorType.get() if torch.is_tensor(owner) else owner._c._type())
+        kind = torch._C.TensorType.get() if torch.is_tensor(owner) else compiled_module(owner)._type()
+        value = insert_attribute(graph, value, name, kind)
     return graph.insert("prim::device", [value])
 
 
@@ -160,7 +156,7 @@ def _rewrite(part: Any, graph: Any) -> None:
                 use.user.replaceInput(use.offset, device)
     # A trace on the CPU cannot tell `.cpu()` from `.to(x.device)`, so all is now on one device. Packing alone
     # takes and gives its lengths on the CPU.
-    for node in list(_nodes(graph)):
+    for node in all_nodes(graph):
         if node.kind() == "aten::_pack_padded_sequence":
             graph.setInsertPoint(node)
             node.replaceInput(1, graph.insert("aten::cpu", [node.inputsAt(1)]))

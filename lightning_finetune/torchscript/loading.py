@@ -20,7 +20,7 @@ from lightning_finetune.torchscript.graphs import all_nodes, attribute_types, fo
 
 _EXPORT_IT = "write an archive with lightning_finetune.export_model(model, 'model.pt', example_inputs)."
 _LOAD_THE_WEIGHTS = f"Build the model in Python and call its load_state_dict. Then train it as it is, or {_EXPORT_IT}"
-BROKEN = "is cut short or damaged.\nCopy or download it again."
+_BROKEN = "is cut short or damaged.\nCopy or download it again."
 _HEAD_BYTES = 1 << 20
 _PICKLE_MAGIC = b"\x80"
 
@@ -33,7 +33,7 @@ def load_torchscript(path: str | os.PathLike[str], *, map_location: str | torch.
     on, or the CPU on a machine that lacks it. An archive is a program, so load only those that you trust.
     """
     path = user_path(path)
-    if problem := why_not_an_archive(path):
+    if problem := _why_not_an_archive(path):
         raise ConfigError(f"'{path}' {problem}")
     device = _device(map_location)
     with torch.inference_mode(False):
@@ -98,7 +98,7 @@ def _is_weight_constant(node: Any) -> bool:
     return bool(tensor.is_floating_point() and sum(size > 1 for size in tensor.shape) >= 2)
 
 
-def why_not_an_archive(path: Path) -> str | None:
+def _why_not_an_archive(path: Path) -> str | None:
     """The end of a sentence that starts with the path, and the fix. None if it looks like an archive."""
     if path.is_dir():
         if (path / "model.pt").is_file():
@@ -115,7 +115,7 @@ def why_not_an_archive(path: Path) -> str | None:
         try:
             return _describe_zip(path)
         except (zipfile.BadZipFile, zlib.error, EOFError, OSError, NotImplementedError, RuntimeError):
-            return BROKEN
+            return _BROKEN
     return _describe_other(path, head)
 
 
@@ -126,7 +126,7 @@ def _describe_zip(path: Path) -> str | None:
         if "constants.pkl" in members:
             # torch does not check the checksums, and would load damaged weights with no error.
             checked = any(member.CRC for member in archive.infolist())
-            return BROKEN if checked and archive.testzip() else None
+            return _BROKEN if checked and archive.testzip() else None
         if "archive_format" in members or "serialized_exported_program.json" in archive.namelist():
             return (
                 "is a torch.export program (.pt2), not TorchScript.\n"

@@ -3,7 +3,7 @@
 import pytest
 
 from lightning_finetune import export_model, load_torchscript
-from lightning_finetune.export.search import ROUTES
+from lightning_finetune.export.search import FORMATS
 from tests.export import models
 from tests.export.models import assert_agrees, other_series, other_tokens, series, tokens
 
@@ -28,19 +28,21 @@ CASES[".onnx"] = CASES[".pt2"] | {
 }
 
 
-@pytest.mark.parametrize(("suffix", "name"), [(suffix, route.name) for suffix in ROUTES for route in ROUTES[suffix]])
+@pytest.mark.parametrize(
+    ("suffix", "name"), [(suffix, route.name) for suffix in FORMATS for route in FORMATS[suffix].routes]
+)
 def test_a_route_alone_writes_a_file_that_is_right_on_other_inputs(suffix, name, path, monkeypatch):
     build, (example, others) = CASES[suffix][name]
     model = source = build()
     if (suffix, name) == (".onnx", "script"):  # It takes archives only.
         export_model(model, path, example())
         source = load_torchscript(path)
-    monkeypatch.setitem(ROUTES, suffix, [route for route in ROUTES[suffix] if route.name == name])
+    models.keep_only_route(monkeypatch, suffix, name)
     assert export_model(source, path.with_suffix(suffix), example()).route == name
     assert_agrees(path.with_suffix(suffix), model, others())
 
 
-@pytest.mark.parametrize("suffix", ROUTES)
+@pytest.mark.parametrize("suffix", FORMATS)
 def test_bert_finds_a_route(suffix, path):
     model = models.tiny_bert()
     export_model(model, path.with_suffix(suffix), tokens(4))

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.utils import rnn
 
 from lightning_finetune.export.model.calls import output_tensors
+from lightning_finetune.export.search import FORMATS
 from lightning_finetune.torchscript import access
 
 WORDS, SIZE = 30, 4
@@ -315,3 +316,8 @@ def tiny_bert():
 class MaskedSum(Words):
     def forward(self, input_ids, attention_mask):
         return (self.words(input_ids) * attention_mask.unsqueeze(2)).sum(1)
+
+
+def keep_only_route(monkeypatch, suffix, name):
+    routes = [route for route in FORMATS[suffix].routes if route.name == name]
+    monkeypatch.setitem(FORMATS, suffix, FORMATS[suffix]._replace(routes=routes))

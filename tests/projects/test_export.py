@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightning_finetune import Export, ExportError
-from lightning_finetune.export.model.calls import FileSignature, in_forward_order, output_tensors
+from lightning_finetune.export.model.calls import FileSignature, output_tensors
 from lightning_finetune.export.routes.runtime import load_forward
 from lightning_finetune.export.training.steps import StepCalls
 from tests.projects.builders import PROJECTS
@@ -42,9 +42,9 @@ def in_own_folder(tmp_path, monkeypatch):
 def test_the_file_is_right_on_a_later_batch(name, tmp_path):
     export = Watching(tmp_path / "model.pt")
     module = PROJECTS[name].fit([export]).eval()
-    call = in_forward_order(module, export.calls.of_model)
-    signature = FileSignature.of(module, call)
-    by_place = dict(zip(signature.places, signature.inputs_of(call), strict=True))
+    signature = FileSignature.of(module, export.calls.of_model)
+    call = signature.example
+    by_place = dict(zip(signature.places, signature.example_inputs(), strict=True))
     inputs = [by_place[line.rpartition(" as ")[2]].clone() for line in export.report.inputs]
     assert not any("future_target" in line for line in export.report.inputs)
     with torch.no_grad():

@@ -1,14 +1,13 @@
 """How a model is called, and how its file is: named tensors in, and one tensor or a flat tuple of tensors out."""
 
-import copy
 import dataclasses
 import inspect
 import keyword
 import re
 import reprlib
-from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from inspect import Parameter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,38 +15,35 @@ import torch
 from torch import Tensor, nn
 
 from lightning_finetune.errors import ExportError
-from lightning_finetune.export.failures import line_to_show
 from lightning_finetune.export.model.copying import plain_tensor
-from lightning_finetune.export.tracing.capture import argument_names, is_compiled
-from lightning_finetune.export.tracing.reads import Line
+from lightning_finetune.introspect.nested import Parts, Steps, all_parts, declared_parts, leaves_of, map_leaves, spelled
+from lightning_finetune.introspect.signatures import argument_names, is_scripted, positional_names, required_names
+from lightning_finetune.introspect.sites import Line, line_to_show
 
 _DEEPEST = 8
 _INPUT_TYPES = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128),
 }
-Path = tuple[Any, ...]
 Inputs = tuple[Tensor, ...]
-Parameter = inspect.Parameter
 _MOST_AXES_OF_A_SIZE = 3
 
 
-class Attribute(str):
-    """A step of a path that reads an attribute, not an item."""
-
-
 class Arguments(NamedTuple):
+    """Those of one call, as they were nested."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
-    def mapped(self, change: Callable[[Path, Any], Any]) -> "Arguments":
+    def mapped(self, change: Callable[[Steps, Any], Any]) -> "Arguments":
         """The same call in new containers, with `change` applied to all that holds no tensor, and to each tensor."""
-        args = tuple(mapped(value, change, (position,)) for position, value in enumerate(self.args))
-        return Arguments(args, {name: mapped(value, change, (name,)) for name, value in self.kwargs.items()})
+        args = tuple(map_leaves(value, change, _input_parts, (at,)) for at, value in enumerate(self.args))
+        kwargs = {name: map_leaves(value, change, _input_parts, (name,)) for name, value in self.kwargs.items()}
+        return Arguments(args, kwargs)
 
-    def leaves(self) -> dict[Path, Any]:
-        found: dict[Path, Any] = {}
-        self.mapped(lambda path, value: found.setdefault(path, value))
+    def leaves(self) -> dict[Steps, Any]:
+        found: dict[Steps, Any] = {}
+        self.mapped(found.setdefault)
         return found
 
     def tensors(self) -> list[Tensor]:
@@ -98,81 +94,14 @@ class ObjectOfEachRow(list[Any]):
     __iter__ = __len__ = __getitem__ = __contains__ = _refuse
 
 
-def _parts(value: Any) -> dict[Any, Any]:
-    if isinstance(value, Mapping):
-        return dict(value.items())
-    if isinstance(value, list | tuple):
-        names = map(Attribute, value._fields) if hasattr(value, "_fields") else range(len(value))
-        return dict(zip(names, value, strict=True))
-    if isinstance(value, Tensor | nn.Module | type) or inspect.ismodule(value) or inspect.isroutine(value):
-        return {}
-    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-    attributes = {field.name: getattr(value, field.name, None) for field in fields} | getattr(value, "__dict__", {})
-    return {Attribute(name): item for name, item in attributes.items()}
-
-
-def _holds_input(value: Any, depth: int) -> bool:
+def _holds_input(value: Any, depth: int = 1) -> bool:
     if isinstance(value, Tensor | np.ndarray):
         return True
-    return depth < _DEEPEST and any(_holds_input(part, depth + 1) for part in _parts(value).values())
+    return depth < _DEEPEST and any(_holds_input(part, depth + 1) for part in all_parts(value).values())
 
 
-def _rebuilt(value: Any, parts: dict[Any, Any]) -> Any:
-    if isinstance(value, list | tuple):
-        return value._make(parts.values()) if hasattr(value, "_make") else type(value)(list(parts.values()))
-    if isinstance(value, Mapping):
-        return with_items(value, parts)
-    duplicate = copy.copy(value)
-    for name, part in parts.items():
-        object.__setattr__(duplicate, str(name), part)  # A dataclass may be frozen.
-    return duplicate
-
-
-def with_items(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
-    """A mapping of the same class with other values, or with fewer keys.
-
-    They go straight to where the class keeps them. Its `__setitem__` may check each one against the others, which
-    cannot change their size all at once, and its copy may share a dict with the user's batch.
-    """
-    if not isinstance(mapping, MutableMapping):
-        return items
-    old = dict(mapping.items())
-
-    def renewed(store: dict[Any, Any]) -> dict[Any, Any]:
-        held = [key for key in store if key in old and store[key] is old[key]]
-        for key in held:
-            store.update({key: items[key]}) if key in items else store.pop(key)
-        return store
-
-    if isinstance(mapping, dict):
-        base: Any = next(kind for kind in (OrderedDict, defaultdict, dict) if isinstance(mapping, kind))
-        duplicate = base.__new__(type(mapping))
-        if isinstance(mapping, defaultdict):
-            duplicate.default_factory = mapping.default_factory
-        for key, item in items.items():
-            base.__setitem__(duplicate, key, item)
-    else:
-        duplicate = copy.copy(mapping)
-    for name, value in renewed(dict(getattr(mapping, "__dict__", {}))).items():
-        vars(duplicate)[name] = renewed(copy.copy(value)) if type(value) in (dict, OrderedDict, defaultdict) else value
-    for key, value in dict(duplicate.items()).items():  # What is kept somewhere else has to go through the class.
-        if key not in items:
-            del duplicate[key]
-        elif value is not items[key]:
-            duplicate[key] = items[key]
-    return duplicate
-
-
-def mapped(value: Any, change: Callable[[Path, Any], Any], path: Path) -> Any:
-    parts = _parts(value)
-    if not parts or not _holds_input(value, len(path)):
-        return change(path, value)
-    return _rebuilt(value, {key: mapped(part, change, (*path, key)) for key, part in parts.items()})
-
-
-def spelled(start: str, steps: Iterable[Any]) -> str:
-    """A path as code, such as `batch['image'].pixels`."""
-    return start + "".join(f".{step}" if isinstance(step, Attribute) else f"[{step!r}]" for step in steps)
+def _input_parts(value: Any) -> Parts:
+    return all_parts(value) if _holds_input(value) else {}
 
 
 def as_call(value: Any) -> Arguments:
@@ -203,22 +132,10 @@ def plain_call(call: Arguments, what: str) -> Arguments:
         return call.mapped(_plain)
 
 
-def _plain(_: Path, value: Any) -> Any:
+def _plain(_: Steps, value: Any) -> Any:
     if isinstance(value, torch.device):
         return torch.device("cpu")
     return plain_tensor(value).contiguous() if isinstance(value, Tensor) else value
-
-
-def forward_parameters(model: nn.Module) -> list[inspect.Parameter]:
-    """The parameters of the model's `forward`."""
-    if is_compiled(model):
-        return [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in argument_names(model)]
-    return list(inspect.signature(model.forward).parameters.values())
-
-
-def positional_names(model: nn.Module) -> list[str]:
-    """The names of the arguments of `forward` that can be given by position."""
-    return [each.name for each in forward_parameters(model) if each.kind <= Parameter.POSITIONAL_OR_KEYWORD]
 
 
 def forward_line(model: nn.Module) -> Line | None:
@@ -232,15 +149,13 @@ def forward_line(model: nn.Module) -> Line | None:
     return line_to_show([Line(inspect.getfile(function), first + max(returns, default=0))])
 
 
-def in_forward_order(model: nn.Module, call: Arguments) -> Arguments:
+def _in_forward_order(model: nn.Module, call: Arguments) -> Arguments:
     """The same call with its keywords in the order of `forward`'s parameters, and by position where that is the same.
 
     A mapping whose keys `forward` does not know is its one argument.
     """
-    parameters = forward_parameters(model)
-    named = [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-    required = [each.name for each in parameters if each.name in named and each.default is each.empty]
-    if not call.args and len(required) == 1 and call.kwargs.keys().isdisjoint(named):
+    named = argument_names(model)
+    if not call.args and len(required_names(model)) == 1 and call.kwargs.keys().isdisjoint(named):
         return Arguments((call.kwargs,), {})
     args = list(call.args)
     kwargs = {name: call.kwargs[name] for name in (*named, *call.kwargs) if name in call.kwargs}
@@ -261,17 +176,17 @@ class FileSignature:
     constants: tuple[str, ...]
     """The arguments that are fixed in the file."""
     example: Arguments
-    stand_ins: Mapping[Path, Any]
+    stand_ins: Mapping[Steps, Any]
     """What takes the place of parts of the example. They are kept apart, since a batch's class may check its fields."""
 
     @classmethod
     def of(cls, model: nn.Module, call: Arguments) -> "FileSignature":
-        tensors, call = call.tensors(), in_forward_order(model, call)
+        tensors, call = call.tensors(), _in_forward_order(model, call)
         by_position, leaves = positional_names(model), call.leaves()
         shape = next((tensor.shape for tensor in call.tensors()), ())
         rows = set(shape[:1])
 
-        def named(path: Path) -> Path:
+        def named(path: Steps) -> Steps:
             if not isinstance(path[0], int):
                 return path
             return (by_position[path[0]] if path[0] < len(by_position) else f"input_{path[0]}", *path[1:])
@@ -279,7 +194,7 @@ class FileSignature:
         places = {path: spelled(named(path)[0], path[1:]) for path in leaves}
         forms = {path: form for path, value in leaves.items() if (form := _form(value, shape))}
         names = dict(zip(forms, _distinct_names([named(path) for path in forms]), strict=True))
-        constants, stand_ins = [], dict[Path, Any]()
+        constants, stand_ins = [], dict[Steps, Any]()
         for path, value in leaves.items():
             if path in forms:
                 stand_ins[path] = Slot(names[path], forms[path])
@@ -298,9 +213,10 @@ class FileSignature:
         arguments = [self.stand_ins.get((position,)) for position in range(len(self.example.args))]
         return not self.example.kwargs and arguments == list(map(Slot, self.names))
 
-    def inputs_of(self, call: Arguments) -> Inputs:
-        """The file's inputs in the call that the signature was made from, in forward's order."""
-        values = [value for path, value in call.leaves().items() if isinstance(self.stand_ins.get(path), Slot)]
+    def example_inputs(self) -> Inputs:
+        """The file's inputs in the call that the signature was made from."""
+        leaves = self.example.leaves()
+        values = [leaves[path] for path, each in self.stand_ins.items() if isinstance(each, Slot)]
         return tuple(plain_tensor(torch.as_tensor(value)) for value in values)
 
     def call(self, model: nn.Module, inputs: Sequence[Tensor]) -> Any:
@@ -348,10 +264,10 @@ def _are_lengths(numbers: Sequence[float], shape: Sequence[int]) -> bool:
     return any(len(numbers) == rows and max(numbers) <= steps for rows, steps in (shape[:2], shape[1::-1]))
 
 
-def _distinct_names(paths: list[Path]) -> list[str]:
+def _distinct_names(paths: list[Steps]) -> list[str]:
     """Each input's last key, or its whole path where that would be taken twice."""
 
-    def identifier(steps: Path) -> str:
+    def identifier(steps: Steps) -> str:
         name = re.sub(r"\W", "_", "_".join(map(str, steps)), flags=re.ASCII)
         is_free = name.isidentifier() and not keyword.iskeyword(name) and not re.fullmatch(r"self|output(_\d+)?", name)
         return name if is_free else f"input_{name}"
@@ -362,20 +278,15 @@ def _distinct_names(paths: list[Path]) -> list[str]:
     return [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names)]
 
 
-def _leaves(value: Any, path: str) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        yield path, value
-    elif dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
-        for field in dataclasses.fields(value):
-            yield from _leaves(getattr(value, field.name), f"{path}.{field.name}")
-    elif isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves(item, f"{path}[{key!r}]")
+def _output_parts(value: Any) -> Parts:
+    """A named tuple goes by position, since compiled code may declare it a plain one."""
+    return dict(enumerate(value)) if isinstance(value, tuple) else declared_parts(value)
 
 
 def output_tensors(output: Any) -> dict[str, Tensor]:
     """The tensors of an output, in order but `.logits` first, each under the code that reaches it, like `[0]`."""
-    leaves = dict(_leaves(output, ""))
+    found = leaves_of(output, _output_parts).items()
+    leaves = {spelled("", path): leaf for path, leaf in found if isinstance(leaf, Tensor)}
     logits = getattr(output, "logits", None)
     if not isinstance(logits, Tensor):
         return leaves
@@ -398,7 +309,7 @@ def with_signature(
     parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in ("self", *signature.names)]
     forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     entry = type(type(model).__name__, (nn.Module,), {"forward": forward, "__module__": "exported"})()
-    if is_compiled(model):
+    if is_scripted(model):
         entry.model = model
     else:
         for name in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):

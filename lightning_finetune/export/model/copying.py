@@ -20,8 +20,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_finetune.autograd.norms import is_sharded
 from lightning_finetune.errors import ExportError
-from lightning_finetune.export.tracing.capture import is_compiled, reloaded
+from lightning_finetune.export.tracing.capture import reloaded
 from lightning_finetune.introspect.nested import tensors_in
+from lightning_finetune.introspect.signatures import is_scripted
 from lightning_finetune.unpadding import remove_unpadding
 
 # Hooks and state from these packages serve training, and are no part of what the model computes.
@@ -59,12 +60,12 @@ def copy_as_it_is(model: nn.Module, whole_tensors: Mapping[int, Tensor], shares:
     return duplicate
 
 
-def unwrapped(module: nn.Module) -> nn.Module:
+def _unwrapped(module: nn.Module) -> nn.Module:
     """The module inside the wrappers of `torch.compile` and of data parallelism."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return unwrapped(module.module)
+        return _unwrapped(module.module)
     inner = module._modules.get("_orig_mod") if isinstance(module._modules, dict) else None
-    return module if inner is None else unwrapped(inner)
+    return module if inner is None else _unwrapped(inner)
 
 
 def _serves_training(value: Any) -> bool:
@@ -183,10 +184,10 @@ class _Copier:
         return functools.update_wrapper(twin, function)
 
     def _module(self, module: nn.Module) -> nn.Module:
-        if (inner := unwrapped(module)) is not module:
+        if (inner := _unwrapped(module)) is not module:
             return self.copy(inner)
-        if is_compiled(module):
-            return module if self._shares(module) else self._compiled(module)
+        if is_scripted(module):
+            return module if self._shares(module) else self._scripted(module)
         # Sharding swaps in a subclass of the model's class.
         kind = next(base for base in type(module).__mro__ if not _is_sharding_class(base))
         if vars(module).get("_trainer") is not None:
@@ -219,7 +220,7 @@ class _Copier:
     def _hooks(self, hooks: dict[Any, Any]) -> dict[Any, Any]:
         return OrderedDict((key, self.copy(hook)) for key, hook in hooks.items() if not _serves_training(hook))
 
-    def _compiled(self, module: nn.Module) -> nn.Module:
+    def _scripted(self, module: nn.Module) -> nn.Module:
         # Saving a compiled module with sharded weights would crash the process, so the whole ones stand in.
         shards = [
             (part, name, weight)

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_finetune.errors import ExportError
 from lightning_finetune.export.failures import summarize
-from lightning_finetune.export.model.calls import Arguments, FileSignature, Inputs, in_forward_order, output_tensors
+from lightning_finetune.export.model.calls import Arguments, FileSignature, Inputs, output_tensors
 from lightning_finetune.export.model.copying import ModelCopies, OperatorWatch
 from lightning_finetune.introspect.nested import tensors_in
 
@@ -145,13 +145,11 @@ class _PackedWidthCheck(TorchFunctionMode):
 class Reference:
     """Runs a fresh copy of the model on each input, since a call may change a model for good, as it does Swin."""
 
-    def __init__(
-        self, copies: ModelCopies, signature: FileSignature, example: Inputs, label: str = "the example"
-    ) -> None:
-        self.copies, self.signature = copies, signature
+    def __init__(self, copies: ModelCopies, example: Arguments, label: str = "the example") -> None:
+        self.copies, self.signature = copies, FileSignature.of(copies.untouched, example)
         self.slowest_call = 0.0
         self._has_lstm = any(isinstance(module, nn.LSTM) for module in copies.untouched.modules())
-        self.example = self.given(label, example)
+        self.example = self.given(label, self.signature.example_inputs())
         if not self.example.expected:
             raise ExportError("The model returns no tensor. Return a tensor, or a tuple, dict or dataclass of them.")
 
@@ -204,11 +202,9 @@ class Reference:
             return None
 
 
-def answer(copies: ModelCopies, call: Arguments, label: str) -> list[Tensor]:
+def answer(copies: ModelCopies, call: Arguments, label: str = "") -> list[Tensor]:
     """The model's output on a call. Raises ExportError if it fails."""
-    signature = FileSignature.of(copies.untouched, call)
-    inputs = signature.inputs_of(in_forward_order(copies.untouched, call))
-    return Reference(copies, signature, inputs, label).example.expected
+    return Reference(copies, call, label).example.expected
 
 
 def _has_nan(tensors: Sequence[Tensor]) -> bool:

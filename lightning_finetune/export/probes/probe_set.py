@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_finetune.export.model.calls import Inputs
+from lightning_finetune.errors import ExportError
+from lightning_finetune.export.model.calls import Arguments, FileSignature, Inputs
 from lightning_finetune.export.model.copying import OperatorWatch
 from lightning_finetune.export.model.reference import UNLIMITED, Cost, Probe, Reference
 from lightning_finetune.export.probes.axes import Allowed, Axis, AxisSearch, all_dimensions
@@ -20,7 +21,7 @@ NO_BOUND = 2**31 - 1
 Changes = Mapping[str, Callable[[Tensor], Tensor]]
 _INTEGER_CHANGES: Changes = {"halved": lambda x: x // 2, "plus one": lambda x: x + 1, "doubled": lambda x: x * 2}
 _RARE_INTEGERS: Changes = {"all zero": torch.zeros_like, "all one": torch.ones_like}
-VALUE_OF = {"NaN": math.nan, "infinity": math.inf, "minus infinity": -math.inf}
+_VALUE_OF = {"NaN": math.nan, "infinity": math.inf, "minus infinity": -math.inf}
 _LOOKED_FOR_BY = {
     **{name: ["NaN"] for name in ("isnan", "nansum", "nanmedian", "fmax", "fmin")},
     "isinf": ["infinity", "minus infinity"],
@@ -82,6 +83,15 @@ class Probes:
     def bounds_of_dimensions(self) -> dict[Dimension, tuple[int, int]]:
         return {dimension: bounds for axis, bounds in self.bounds.items() for dimension in axis.dimensions}
 
+    @property
+    def axis_names(self) -> list[dict[int, str]]:
+        """For each input, the names of the dimensions that vary."""
+        names: list[dict[int, str]] = [{} for _ in self._names]
+        for axis in self.axes:
+            for position, dim in axis.dimensions:
+                names[position][dim] = axis.name
+        return names
+
     def describe_bounds(self, axis: Axis) -> str:
         lowest, highest = self.bounds[axis]
         if highest == NO_BOUND:
@@ -118,6 +128,10 @@ class Probes:
                 lines.append(f"{aspect}: {', '.join(rejected)} (the model rejects this)")
         limits = sorted({limit.number for limit in self.untried})
         return lines + [f"sizes above {limit}, a number that the model's code uses with its sizes" for limit in limits]
+
+    def axes_changed_in(self, *probes: Probe) -> list[Axis]:
+        """Those on which any of these probes differs from the typical one."""
+        return [axis for axis in self.axes if any(axis.size_in(each) != axis.size_in(self.typical) for each in probes)]
 
     def name_of(self, dimension: Dimension) -> str:
         return f"{self._names[dimension[0]]} dim {dimension[1]}"
@@ -172,17 +186,50 @@ class Probes:
         for kind, position in product(looked_for(self._reference, self.typical) if floats else (), floats):
             aspect = f"values of {self._names[position]}"
             most_rows = max([self.typical, *self.sizes.all], key=lambda probe: probe.inputs[position].shape[:1]).inputs
-            for where, places in places_to_miss(most_rows[position]).items():
-                inputs = _with(most_rows, position, most_rows[position].masked_fill(places, VALUE_OF[kind]))
+            for where, places in _places_to_miss(most_rows[position]).items():
+                inputs = _with(most_rows, position, most_rows[position].masked_fill(places, _VALUE_OF[kind]))
                 words = f"with {kind} {where}"
                 self._add(aspect, words, self._reference.with_missing_values(f"{aspect} {words}", inputs))
+
+
+def given_probe(reference: Reference, label: str, call: Arguments, allowed: Allowed | None) -> Probe:
+    """One of the user's `check_inputs`, which has to be like the example."""
+    inputs, example = _inputs_of(reference, label, call), reference.example.inputs
+    probe = reference.given(label, inputs)
+    for position, (name, tensor) in enumerate(zip(reference.signature.names, inputs, strict=True)):
+        if tensor.dim() != example[position].dim():
+            raise ExportError(
+                f"{name} has {tensor.dim()} dimensions in {label}, but {example[position].dim()} in the example. "
+                "A file takes one number of them."
+            )
+        for dim, size in enumerate(tensor.shape):
+            if allowed is not None and (position, dim) not in allowed and size != example[position].size(dim):
+                raise ExportError(f"{label} has another size in dim {dim} of {name}, which dynamic_axes leaves out.")
+    return probe
+
+
+def _inputs_of(reference: Reference, label: str, call: Arguments) -> Inputs:
+    """The file's inputs in a call like the example, or in a tuple of them."""
+    names, own = reference.signature.names, FileSignature.of(reference.copies.untouched, call)
+    by_place = dict(zip(own.places, own.example_inputs(), strict=True))
+    if by_place.keys() == set(reference.signature.places):
+        return tuple(by_place[place] for place in reference.signature.places)
+    if not call.kwargs and len(call.args) == len(names) and all(isinstance(each, Tensor) for each in call.args):
+        return call.args
+    raise ExportError(
+        f"{label} has {len(by_place)} tensors ({', '.join(by_place)}), but the example has {len(names)} "
+        f"({', '.join(reference.signature.places)}).\n"
+        "Give a list of inputs like the example: check_inputs=[first, second]."
+    )
 
 
 def _with(inputs: Inputs, position: int, tensor: Tensor) -> Inputs:
     return (*inputs[:position], tensor, *inputs[position + 1 :])
 
 
-class _Watch(OperatorWatch):
+class _MissingValueWatch(OperatorWatch):
+    """Notes whether the model looks for NaN or infinity. Each runtime's operators treat them their way."""
+
     def __init__(self) -> None:
         super().__init__()
         self.found: set[str] = set()
@@ -192,7 +239,7 @@ class _Watch(OperatorWatch):
         self.found.update(_LOOKED_FOR_BY.get(name, ()))
         if name == "nan_to_num":
             # By default an infinity becomes the largest float, and overflows in the next layer.
-            self.found.update(["NaN"], (kind for kind, to in zip(VALUE_OF, args[1:], strict=False) if to is not None))
+            self.found.update(["NaN"], (kind for kind, to in zip(_VALUE_OF, args[1:], strict=False) if to is not None))
         elif name in ("eq", "ne") and args[0] is args[1]:
             self.found.add("NaN")
         elif name in ("eq", "ne") and isinstance(args[1], float) and math.isinf(args[1]):  # As `isfinite` does.
@@ -201,16 +248,16 @@ class _Watch(OperatorWatch):
 
 
 def looked_for(reference: Reference, probe: Probe) -> list[str]:
-    """The keys of VALUE_OF that the model's operators test for.
+    """The keys of _VALUE_OF that the model's operators test for.
 
     It is not enough that a model answers such an input. An argmax does, and means nothing by it.
     """
-    with _Watch() as watch:
+    with _MissingValueWatch() as watch:
         reference.copies.run(lambda model: reference.call(model, probe.inputs))
-    return [kind for kind in VALUE_OF if kind in watch.found]
+    return [kind for kind in _VALUE_OF if kind in watch.found]
 
 
-def places_to_miss(tensor: Tensor) -> dict[str, Tensor]:
+def _places_to_miss(tensor: Tensor) -> dict[str, Tensor]:
     """Masks of the tensor's shape. A model may fill in only some columns, so one has a single place in each row."""
     rows = len(tensor) if tensor.dim() else 1
     width = tensor.numel() // rows

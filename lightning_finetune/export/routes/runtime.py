@@ -1,6 +1,7 @@
-"""The program that loads and calls exported files, as a server would. It imports nothing of the package or the model.
+"""Loads and calls a file of each format, as a server would. It imports nothing of the package or the model.
 
-Requests and replies are dictionaries saved by torch, each after its length, on the standard input and output.
+It is also the program of the verifier's process. Requests and replies are dictionaries saved by torch, each after its
+length, on the standard input and output.
 """
 
 import importlib

@@ -13,13 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from lightning_finetune.errors import ExportError
-from lightning_finetune.export.failures import RouteError, line_to_show, lines_in, summarize
+from lightning_finetune.export.failures import RouteError, summarize
 from lightning_finetune.export.model.copying import widened
 from lightning_finetune.export.model.reference import Probe
 from lightning_finetune.export.routes import to_torchscript
-from lightning_finetune.export.routes.to_pt2 import axis_names, recurrent_lengths_left_open, routes_through_torch_export
-from lightning_finetune.export.routes.workbench import NotApplicableError, Route, Workbench
+from lightning_finetune.export.routes.to_pt2 import recurrent_lengths_left_open, routes_through_torch_export
+from lightning_finetune.export.routes.workbench import Format, NotApplicableError, Route, Workbench
 from lightning_finetune.export.tracing.reads import Read
+from lightning_finetune.extras import import_extra, import_onnxruntime
+from lightning_finetune.introspect.sites import line_to_show, lines_in
 
 _LARGEST_BYTES = 2**31
 _TORCHSCRIPT_OPSET = 18
@@ -86,7 +88,7 @@ def _save(bench: Workbench, program: Any, path: Path) -> None:
     _require_size(_used_weights(program))
     converted = _converted(bench, program)
     symbols = {}
-    for value, names in zip(converted.model.graph.inputs, axis_names(bench), strict=True):
+    for value, names in zip(converted.model.graph.inputs, bench.probes.axis_names, strict=True):
         symbols.update({str(value.shape[dim]): name for dim, name in names.items()})
     converted.rename_axes({symbol: name for symbol, name in symbols.items() if symbol.isidentifier()})
     _forget_sources(converted.model)
@@ -124,7 +126,7 @@ def _write_from_torchscript(capture: Callable[..., Any], bench: Workbench, probe
             buffer,
             input_names=list(bench.signature.names),
             output_names=_output_names(bench),
-            dynamic_axes=dict(zip(bench.signature.names, axis_names(bench), strict=True)),
+            dynamic_axes=dict(zip(bench.signature.names, bench.probes.axis_names, strict=True)),
             opset_version=_TORCHSCRIPT_OPSET,
             dynamo=False,
         )
@@ -138,8 +140,15 @@ def _scripted_archive(bench: Workbench, probe: Probe) -> to_torchscript.Captured
     return to_torchscript.scripted(bench, probe)
 
 
-ROUTES = (
+def _require_packages() -> None:
+    import_onnxruntime("Exporting to ONNX")
+    for module in ("onnx", "onnxscript"):
+        import_extra(module, "onnx", "Exporting to ONNX")
+
+
+_ROUTES = (
     *routes_through_torch_export(_save),
     Route("script", partial(_write_from_torchscript, _scripted_archive)),
     Route("trace", partial(_write_from_torchscript, to_torchscript.traced)),
 )
+FORMAT = Format("ONNX", _ROUTES, require_packages=_require_packages)

@@ -7,7 +7,7 @@ import io
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from lightning_finetune.export.model.reference import Probe
 from lightning_finetune.export.probes.axes import Axis
 from lightning_finetune.export.probes.probe_set import NO_BOUND
 from lightning_finetune.export.routes.padded_rnns import packing_replaced
-from lightning_finetune.export.routes.workbench import NotApplicableError, Route, Workbench
+from lightning_finetune.export.routes.workbench import Format, NotApplicableError, Route, Workbench
 from lightning_finetune.export.tracing.dependence import SIZES
 from lightning_finetune.export.tracing.patches import builtins_following_tensors
 from lightning_finetune.export.tracing.reads import Limit, Read
@@ -34,12 +34,15 @@ _ENOUGH_EXCEPTIONS = 3
 Save = Callable[[Workbench, Any, Path], None]
 
 
-class FormulaTooLongError(Exception):
+class _FormulaTooLongError(Exception):
     """The same model would give the same on any route through torch.export."""
 
 
-class FormulaWatch(TorchFunctionMode):
-    """Stops a capture at the first tensor whose size takes too long a formula."""
+class _FormulaWatch(TorchFunctionMode):
+    """Stops a capture at the first tensor whose size takes too long a formula.
+
+    torch.export simplifies the formula of each size, which can take hours for padded windows.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -50,7 +53,7 @@ class FormulaWatch(TorchFunctionMode):
         for tensor in tensors_in(result):
             sizes: Any = () if tensor.is_nested else tensor.shape
             if sum(self._count(size.node._expr) for size in sizes if isinstance(size, torch.SymInt)) > _MOST_TERMS:
-                raise FormulaTooLongError("the sizes inside the model follow its input in too involved a way")
+                raise _FormulaTooLongError("the sizes inside the model follow its input in too involved a way")
         return result
 
     def _count(self, formula: Any) -> int:
@@ -95,7 +98,7 @@ class _Assumption:
         return [probe for probe in probes if not self.holds(tensor.shape for tensor in probe.inputs)]
 
 
-def probe_beyond_assumptions(bench: Workbench, program: Any, captured_on: Probe, *, file_checks_all: bool) -> None:
+def _probe_beyond_assumptions(bench: Workbench, program: Any, captured_on: Probe, *, file_checks_all: bool) -> None:
     """Add a probe for each assumption that few break, and leave the bench those that none does.
 
     Refuse a program that has made an axis a constant.
@@ -182,26 +185,13 @@ def recurrent_lengths_left_open() -> Iterator[None]:
         forget_kernels()
 
 
-def axis_names(bench: Workbench) -> list[dict[int, str]]:
-    """For each input, the names of the dimensions that vary."""
-    names: list[dict[int, str]] = [{} for _ in bench.signature.names]
-    for axis in bench.probes.axes:
-        for position, dim in axis.dimensions:
-            names[position][dim] = axis.name
-    return names
-
-
-def _has_something_to_rewrite(bench: Workbench) -> bool:
-    return bench.packs or any(read.conversion in ("__len__", "__int__", "__float__") for read in bench.reads)
-
-
-def _watched(bench: Workbench, inputs: Inputs) -> FormulaWatch:
+def _watched(bench: Workbench, inputs: Inputs) -> _FormulaWatch:
     """Declare the bounds, which a .pt2 file then checks."""
     for (position, dim), (lowest, highest) in bench.probes.bounds_of_dimensions.items():
         torch._check(inputs[position].size(dim) >= lowest)
         if highest != NO_BOUND:
             torch._check(inputs[position].size(dim) <= highest)
-    return FormulaWatch()
+    return _FormulaWatch()
 
 
 @cache
@@ -224,51 +214,44 @@ def _program(bench: Workbench, probe: Probe, *, rewrite: bool) -> Any:
         if rewrite:
             stack.enter_context(packing_replaced(model))
             stack.enter_context(builtins_following_tensors(bench.namespaces()))
-        shapes = tuple(dict.fromkeys(names, torch.export.Dim.AUTO) for names in axis_names(bench))
+        shapes = tuple(dict.fromkeys(names, torch.export.Dim.AUTO) for names in bench.probes.axis_names)
         inputs = tuple(tensor.clone() for tensor in probe.inputs)
         entry = with_signature(model, bench.signature, around=partial(_watched, bench))
         try:
             return torch.export.export(entry, inputs, dynamic_shapes=shapes, strict=False)
-        except FormulaTooLongError as error:
-            bench.obstacle_to_graphs = str(error)
+        except _FormulaTooLongError as error:
+            bench.obstacle_to_torch_export = str(error)
             raise RouteError(str(error), line=line_of(error)) from None
 
 
-def _write(save: Save, bench: Workbench, probe: Probe, path: Path, *, rewrite: bool) -> Sequence[Read]:
-    if rewrite and not _has_something_to_rewrite(bench):
+def _write(
+    save: Save, bench: Workbench, probe: Probe, path: Path, *, rewrite: bool = False, from_size_one: bool = False
+) -> Sequence[Read]:
+    """`from_size_one` keeps torch.export from assuming that each size is at least 2, and no slice reaches its end."""
+    from torch.fx.experimental import _config
+
+    if bench.holds_torchscript:
+        raise RouteError("it cannot take TorchScript code, such as an archive from load_torchscript")
+    if bench.obstacle_to_torch_export:
+        raise RouteError(bench.obstacle_to_torch_export)
+    can_rewrite = bench.packs or any(read.conversion in ("__len__", "__int__", "__float__") for read in bench.reads)
+    if rewrite and not can_rewrite:
         raise NotApplicableError
-    program = _program(bench, probe, rewrite=rewrite)
-    probe_beyond_assumptions(bench, program, probe, file_checks_all=path.suffix == ".pt2")
-    save(bench, program, path)
+    rewrite = rewrite or (from_size_one and can_rewrite)
+    with _config.patch(backed_size_oblivious=True) if from_size_one else nullcontext():  # type: ignore[attr-defined]
+        program = _program(bench, probe, rewrite=rewrite)
+        _probe_beyond_assumptions(bench, program, probe, file_checks_all=save is _save_pt2)
+        save(bench, program, path)
     # torch.export may have baked in a read of sizes. One of values it keeps open, or refuses.
     return [read for read in bench.scout(probe, keep_numbers=rewrite).reads if read.depends_on == SIZES]
 
 
-def _write_from_size_one(save: Save, bench: Workbench, probe: Probe, path: Path) -> Sequence[Read]:
-    """Keep torch.export from assuming that each size is at least 2, and that no slice reaches its end."""
-    from torch.fx.experimental import _config
-
-    with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-        return _write(save, bench, probe, path, rewrite=_has_something_to_rewrite(bench))
-
-
-def _unless_hopeless(
-    write: Callable[..., Sequence[Read]], bench: Workbench, probe: Probe, path: Path
-) -> Sequence[Read]:
-    if bench.holds_torchscript:
-        raise RouteError("it cannot take TorchScript code, such as an archive from load_torchscript")
-    if bench.obstacle_to_graphs:
-        raise RouteError(bench.obstacle_to_graphs)
-    return write(bench, probe, path)
-
-
-def routes_through_torch_export(save: Save) -> tuple[Route, ...]:
-    writers = {
-        "torch.export": partial(_write, save, rewrite=False),
-        "torch.export with rewrites": partial(_write, save, rewrite=True),
-        "torch.export from size 1": partial(_write_from_size_one, save),
-    }
-    return tuple(Route(name, partial(_unless_hopeless, write)) for name, write in writers.items())
+def routes_through_torch_export(save: Save) -> list[Route]:
+    return [
+        Route("torch.export", partial(_write, save)),
+        Route("torch.export with rewrites", partial(_write, save, rewrite=True)),
+        Route("torch.export from size 1", partial(_write, save, from_size_one=True)),
+    ]
 
 
 def _keep_only_the_model(program: Any) -> None:
@@ -289,7 +272,7 @@ def _keep_only_the_model(program: Any) -> None:
 
 
 class _PatientFile(io.FileIO):
-    """Keeps a failure to write until torch's writer has finished."""
+    """Keeps a failure to write until torch's writer has finished, which would else abort the process."""
 
     failure: OSError | None = None
 
@@ -304,17 +287,13 @@ class _PatientFile(io.FileIO):
         return length
 
 
-def save_program(program: Any, path: Path) -> None:
+def _save_pt2(bench: Workbench, program: Any, path: Path) -> None:
+    _keep_only_the_model(program)
+    bench.note_operators(lambda: program.graph)
     with _PatientFile(path, "w") as file:
         torch.export.save(program, file)  # type: ignore[arg-type]
     if file.failure is not None:
         raise file.failure
 
 
-def _save_pt2(bench: Workbench, program: Any, path: Path) -> None:
-    _keep_only_the_model(program)
-    bench.note_operators(lambda: program.graph)
-    save_program(program, path)
-
-
-PT2_ROUTES = routes_through_torch_export(_save_pt2)
+FORMAT = Format("torch.export", routes_through_torch_export(_save_pt2))

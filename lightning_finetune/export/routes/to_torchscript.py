@@ -11,20 +11,12 @@ from typing import Any, get_args, get_origin
 import torch
 from torch import Tensor, nn
 
-from lightning_finetune.export.model.calls import (
-    Arguments,
-    FileSignature,
-    in_forward_order,
-    output_tensors,
-    with_signature,
-)
+from lightning_finetune.export.model.calls import Arguments, FileSignature, output_tensors, with_signature
 from lightning_finetune.export.model.reference import Probe
 from lightning_finetune.export.routes.archive_writing import save_archive
-from lightning_finetune.export.routes.workbench import NotApplicableError, Route, Workbench, without_trace_aware
+from lightning_finetune.export.routes.workbench import Format, NotApplicableError, Route, Workbench
 from lightning_finetune.export.tracing.capture import (
     can_be_saved,
-    is_compiled,
-    require_sizes,
     script_afresh,
     script_under_hooks,
     script_with_forward,
@@ -32,9 +24,10 @@ from lightning_finetune.export.tracing.capture import (
 )
 from lightning_finetune.export.tracing.dependence import SIZES
 from lightning_finetune.export.tracing.patches import names_replaced
-from lightning_finetune.export.tracing.reads import Read
+from lightning_finetune.export.tracing.reads import Read, without_trace_aware
+from lightning_finetune.introspect.signatures import is_scripted
 from lightning_finetune.torchscript import access
-from lightning_finetune.torchscript.graphs import follow_weights
+from lightning_finetune.torchscript.graphs import follow_weights, insert_code
 
 Captured = tuple[Any, Sequence[Read]]
 
@@ -45,7 +38,7 @@ def _is_declared_a_pair(model: nn.Module) -> bool:
 
 
 def _script_root(bench: Workbench, model: nn.Module, probe: Probe) -> Captured:
-    if not is_compiled(model) and (model._forward_hooks or model._forward_pre_hooks):
+    if not is_scripted(model) and (model._forward_hooks or model._forward_pre_hooks):
         recorder = bench.recorder(model)
         module = script_under_hooks(model, with_signature(model, bench.signature), probe.inputs, recorder)
         return module, recorder.reads()
@@ -56,7 +49,7 @@ def _script_root(bench: Workbench, model: nn.Module, probe: Probe) -> Captured:
     is_flat_tuple = type(output) is tuple and len(paths) > 1 and paths == [f"[{i}]" for i in range(len(output))]
     if (paths == [""] or is_flat_tuple) and bench.signature.is_flat:
         return script_afresh(model), ()
-    if is_compiled(model):
+    if is_scripted(model):
         raise NotApplicableError
     stand_ins = {}
     if dataclasses.is_dataclass(output) and not isinstance(output, Mapping):
@@ -92,12 +85,13 @@ def _script_part(model: nn.Module, name: str) -> bool:
     if not can_be_saved(compiled):
         return False
     for parent in list(model.modules()):
-        if not is_compiled(parent):
+        if not is_scripted(parent):
             parent._modules.update({key: compiled for key, child in parent._modules.items() if child is part})
     return True
 
 
-def _with_scripted_parts(bench: Workbench, probe: Probe, *, keep_numbers: bool) -> Captured:
+def _with_scripted_parts(bench: Workbench, probe: Probe, *, keep_numbers: bool = False) -> Captured:
+    """Compile the smallest modules and functions that read their tensors, and trace the rest."""
     model = bench.fresh_model()
     functions, parts = [], dict[str, bool]()
     reads = {(read.site, read.modules): read for read in without_trace_aware(bench.reads)}
@@ -117,12 +111,7 @@ def _with_scripted_parts(bench: Workbench, probe: Probe, *, keep_numbers: bool) 
         return _trace(bench, model, probe, keep_numbers=keep_numbers)
 
 
-def traced_with_scripted_parts(bench: Workbench, probe: Probe) -> Captured:
-    """Compile the smallest modules and functions that read their tensors, and trace the rest."""
-    return _with_scripted_parts(bench, probe, keep_numbers=False)
-
-
-def traced_with_numbers(bench: Workbench, probe: Probe) -> Captured:
+def _traced_with_numbers(bench: Workbench, probe: Probe) -> Captured:
     """The same, with `len`, `int`, `float`, `min`, `max` and `item` giving tensors in the code that is left."""
     if not bench.namespaces():
         raise NotApplicableError
@@ -131,23 +120,23 @@ def traced_with_numbers(bench: Workbench, probe: Probe) -> Captured:
     return _trace(bench, bench.fresh_model(), probe, keep_numbers=True)
 
 
-def scripted_with_traced_parts(bench: Workbench, probe: Probe) -> Captured:
+def _with_traced_parts(bench: Workbench, probe: Probe) -> Captured:
     """Trace the children that do not compile, and compile the root around them."""
     model = bench.fresh_model()
-    if is_compiled(model) or not without_trace_aware(bench.reads):
+    if is_scripted(model) or not without_trace_aware(bench.reads):
         raise NotApplicableError
     calls, reads, replaced = _first_calls(bench, probe), list[Read](), False
-    for name, (args, kwargs) in calls.items():
+    for name, call in calls.items():
         if any(name.startswith(f"{outer}.") for outer in calls) or _script_part(model, name):
             continue
-        part, inputs = model.get_submodule(name), (*args, *kwargs.values())
-        if not all(isinstance(value, Tensor) for value in inputs):
+        if not all(isinstance(value, Tensor) for value in (*call.args, *call.kwargs.values())):
             raise NotApplicableError
-        signature = FileSignature.of(part, call := Arguments(args, kwargs))
-        inputs = signature.inputs_of(in_forward_order(part, call))
-        recorder = bench.recorder(part)
+        part = model.get_submodule(name)
+        signature, recorder = FileSignature.of(part, call), bench.recorder(part)
         entry = with_signature(part, signature, flatten=False)
-        model.set_submodule(name, trace_patched(entry, inputs, recorder, bench.modules_with_aliases))
+        model.set_submodule(
+            name, trace_patched(entry, signature.example_inputs(), recorder, bench.modules_with_aliases)
+        )
         reads, replaced = reads + recorder.reads(), True
     if not replaced:
         raise NotApplicableError
@@ -155,19 +144,36 @@ def scripted_with_traced_parts(bench: Workbench, probe: Probe) -> Captured:
     return module, [*reads, *root_reads]
 
 
-def _first_calls(bench: Workbench, probe: Probe) -> dict[str, tuple[tuple[Any, ...], dict[str, Any]]]:
+def _first_calls(bench: Workbench, probe: Probe) -> dict[str, Arguments]:
     """The arguments with which each submodule is first called."""
     model, calls = bench.fresh_model(), dict[str, Any]()
 
     def record(name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        calls.setdefault(name, (args, kwargs))
+        calls.setdefault(name, Arguments(args, kwargs))
 
     for name, module in model.named_modules():
-        if name and not is_compiled(module):
+        if name and not is_scripted(module):
             module.register_forward_pre_hook(partial(record, name), with_kwargs=True)
     with torch.no_grad():
         bench.signature.call(model, [tensor.clone() for tensor in probe.inputs])
     return calls
+
+
+def _require_sizes(module: Any, names: Sequence[str], bounds: Mapping[tuple[int, int], tuple[int, int]]) -> None:
+    """Make `forward` raise unless its arguments have sizes within the bounds, given by position and dimension."""
+    lines = [f"def check({', '.join(f'input_{position}: Tensor' for position in range(len(names)))}) -> None:"]
+    for (position, dim), (lowest, highest) in bounds.items():
+        sizes = f"size {lowest}" if lowest == highest else f"sizes from {lowest} to {highest}"
+        rule = f"This file takes only {sizes} in dim {dim} of {names[position]}, but got "
+        actual = f"input_{position}.size({dim})"
+        lines += [
+            f"    if {actual} < {lowest} or {actual} > {highest}:",
+            f"        raise ValueError({rule!r} + str({actual}))",
+        ]
+    graph = module.forward.graph
+    graph.setInsertPoint(next(iter(graph.nodes()), graph.return_node()))
+    insert_code(graph, "\n".join([*lines, "    return None\n"]), list(graph.inputs())[1 : len(names) + 1])
+    graph.setInsertPoint(graph.return_node())
 
 
 def _write(capture: Any, bench: Workbench, probe: Probe, path: Path) -> Sequence[Read]:
@@ -178,16 +184,18 @@ def _write(capture: Any, bench: Workbench, probe: Probe, path: Path) -> Sequence
     held = [each for each in bench.probes.fixed if is_doubtful or each not in bench.probes.allowed]
     bounds = {each: (bench.probes.fixed[each],) * 2 for each in held} | bench.probes.bounds_of_dimensions
     if bounds:
-        require_sizes(module, bench.signature.names, bounds)
+        _require_sizes(module, bench.signature.names, bounds)
     bench.note_operators(lambda: module.inlined_graph)
     save_archive(module, path, bench.reference.copies.untouched)
     return reads
 
 
-ROUTES = (
+_ROUTES = (
     Route("script", partial(_write, scripted)),
-    Route("trace with scripted parts", partial(_write, traced_with_scripted_parts), attempts=2),
+    Route("trace with scripted parts", partial(_write, _with_scripted_parts), attempts=2),
     Route("trace", partial(_write, traced), attempts=3),
-    Route("trace with dynamic numbers", partial(_write, traced_with_numbers), attempts=2),
-    Route("script with traced parts", partial(_write, scripted_with_traced_parts)),
+    Route("trace with dynamic numbers", partial(_write, _traced_with_numbers), attempts=2),
+    Route("script with traced parts", partial(_write, _with_traced_parts)),
 )
+_ADVICE = "Write forward with tensor operations, or in the part of Python that TorchScript compiles."
+FORMAT = Format("TorchScript", _ROUTES, _ADVICE, is_optimized_in_use=True)

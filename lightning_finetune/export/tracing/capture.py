@@ -5,7 +5,7 @@ import io
 import linecache
 import types
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 from unittest import mock
 
@@ -15,12 +15,8 @@ from torch.jit import _recursive, _script
 
 from lightning_finetune.export.tracing.patches import Namespace, TracePatches, autograd_functions_inlined
 from lightning_finetune.export.tracing.reads import ReadRecorder
+from lightning_finetune.introspect.signatures import is_scripted
 from lightning_finetune.torchscript import access
-
-
-def is_compiled(module: nn.Module) -> bool:
-    """Whether the module is scripted, traced or loaded from an archive."""
-    return isinstance(module, torch.jit.ScriptModule)
 
 
 def reloaded(module: nn.Module) -> Any:
@@ -31,15 +27,10 @@ def reloaded(module: nn.Module) -> Any:
     return access.load(buffer, map_location="cpu")
 
 
-def argument_names(module: Any) -> list[str]:
-    """The names of the arguments of a TorchScript module's `forward`."""
-    return [argument.name for argument in module.forward.schema.arguments[1:]]
-
-
 def script_afresh(module: nn.Module) -> Any:
     """Script a module. `torch.jit.script` would share its graphs, and any failure, with later modules of the class."""
     module = _script.call_prepare_scriptable_func(module)
-    if is_compiled(module):
+    if is_scripted(module):
         return module
     return _recursive.create_script_module(module, _recursive.infer_methods_to_compile, share_types=False)
 
@@ -144,21 +135,3 @@ def trace_patched(
     ):
         copies = tuple(tensor.clone() for tensor in inputs)
         return access.trace(module, copies, check_trace=False, strict=False, _store_inputs=False)
-
-
-def require_sizes(module: Any, names: Sequence[str], bounds: Mapping[tuple[int, int], tuple[int, int]]) -> None:
-    """Make `forward` raise unless its arguments have sizes within the bounds, given by position and dimension."""
-    lines = [f"def check({', '.join(f'input_{position}: Tensor' for position in range(len(names)))}) -> None:"]
-    for (position, dim), (lowest, highest) in bounds.items():
-        sizes = f"size {lowest}" if lowest == highest else f"sizes from {lowest} to {highest}"
-        rule = f"This file takes only {sizes} in dim {dim} of {names[position]}, but got "
-        actual = f"input_{position}.size({dim})"
-        lines += [
-            f"    if {actual} < {lowest} or {actual} > {highest}:",
-            f"        raise ValueError({rule!r} + str({actual}))",
-        ]
-    check = torch._C.CompilationUnit("\n".join([*lines, "    return None\n"])).check
-    graph = module.forward.graph
-    graph.setInsertPoint(next(iter(graph.nodes()), graph.return_node()))
-    graph.insertGraph(check.graph, list(graph.inputs())[1 : len(names) + 1])
-    graph.setInsertPoint(graph.return_node())

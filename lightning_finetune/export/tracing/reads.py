@@ -6,8 +6,7 @@ import functools
 import linecache
 import re
 import sys
-import sysconfig
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType, FunctionType
@@ -27,10 +26,9 @@ from lightning_finetune.export.tracing.dependence import (
 )
 from lightning_finetune.export.tracing.patches import ListOfTensor
 from lightning_finetune.introspect.nested import tensors_in
+from lightning_finetune.introspect.sites import Line, module_of
 from lightning_finetune.torchscript import access
 
-_OURS = Path(__file__).parents[2]
-_NOT_WRITTEN_BY_THE_USER = (sysconfig.get_path("stdlib"), "<frozen", "<eval_with_key", "<forward ")
 _UNLESS_TRACING = re.compile(r" and not [\w.]*is_tracing\(\):")
 _REPORTING_CALLS = {"print", "warn", "warning", "warning_once", "info", "debug", "error", "log", "log_dict"}
 _BRANCHES = {"__bool__", "__contains__", "equal", "allclose", "is_nonzero"}
@@ -48,85 +46,6 @@ _PLUMBING = (
 # Their models know when they are traced, and most of their reads only choose between ways to one result.
 _TRACE_AWARE = {"transformers", "peft"}
 _MACHINERY = ("lightning_finetune.export", "lightning_finetune.torchscript", "contextlib")
-
-
-class Line(NamedTuple):
-    file: str
-    number: int
-
-    def __str__(self) -> str:
-        return f"{Path(self.file).name}:{self.number}"
-
-    def quoted(self) -> str:
-        return f"{self.file}:{self.number}: {linecache.getline(self.file, self.number).strip()}"
-
-    @property
-    def is_ours(self) -> bool:
-        return Path(self.file).is_relative_to(_OURS)
-
-    @property
-    def is_installed(self) -> bool:
-        return not {"site-packages", "dist-packages"}.isdisjoint(Path(self.file).parts)
-
-    @property
-    def is_editable(self) -> bool:
-        """Whether the line is in the user's project."""
-        return not (self.is_installed or self.is_ours or self.file.startswith(_NOT_WRITTEN_BY_THE_USER))
-
-    def only_checks(self) -> bool:
-        """Whether it asserts or reports, or tests for an `if` that only raises or reports."""
-        return self.number in _kinds_of_lines(_source(self.file))[0]
-
-    def is_harmless(self) -> bool:
-        """Whether it only checks, stores as in `self.last = ...`, or is a shortcut for when nothing traces."""
-        is_shortcut = self.is_installed and bool(_UNLESS_TRACING.search(linecache.getline(self.file, self.number)))
-        return is_shortcut or any(self.number in lines for lines in _kinds_of_lines(_source(self.file)))
-
-
-def _source(file: str) -> str:
-    return "".join(linecache.getlines(file))
-
-
-@functools.lru_cache(maxsize=64)
-def _kinds_of_lines(source: str) -> tuple[set[int], set[int]]:
-    checking, storing = set[int](), set[int]()
-    try:
-        nodes = list(ast.walk(ast.parse(source)))
-    except SyntaxError:
-        nodes = []
-    loaded = [node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load)]
-    for node in nodes:
-        if isinstance(node, ast.Assert) or _reports(node):
-            checking.update(_lines(node))
-        elif isinstance(node, ast.If) and _is_check(node):
-            checking.update(_lines(node.test))
-        elif _stores(node, loaded):
-            storing.update(_lines(node))
-    return checking, storing
-
-
-def _lines(node: ast.AST) -> range:
-    return range(node.lineno, node.end_lineno + 1)  # type: ignore[attr-defined]
-
-
-def _called(node: ast.AST) -> str:
-    is_call = isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)
-    return ast.unparse(node.value.func) if is_call else ""  # type: ignore[attr-defined]
-
-
-def _reports(node: ast.AST) -> bool:
-    return _called(node).rpartition(".")[2] in _REPORTING_CALLS
-
-
-def _is_check(node: ast.If) -> bool:
-    return isinstance(node.body[-1], ast.Raise) or (not node.orelse and all(map(_reports, node.body)))
-
-
-def _stores(node: ast.AST, loaded: list[str]) -> bool:
-    if isinstance(node, ast.Assign):
-        return all(isinstance(target, ast.Attribute) and target.attr not in loaded for target in node.targets)
-    called = _called(node)
-    return called.startswith("self.") and called.endswith((".append", ".extend"))
 
 
 @dataclass(frozen=True)
@@ -163,6 +82,10 @@ class Read:
     def is_branch(self) -> bool:
         return self.conversion in _BRANCHES or (self.conversion == "item" and type(self.value) is bool)
 
+    @property
+    def is_own_branch_on_sizes(self) -> bool:
+        return self.is_branch and self.depends_on == SIZES and self.line.is_editable
+
 
 class Limit(NamedTuple):
     """A number at which the model may change course, and the size that it was held against, if that is known."""
@@ -173,20 +96,24 @@ class Limit(NamedTuple):
     line: Line | None = None
 
 
+def without_trace_aware(reads: Iterable[Read]) -> list[Read]:
+    return [read for read in reads if not read.is_trace_aware]
+
+
 def _is_model_code(frame: FrameType) -> bool:
-    module = frame.f_globals.get("__name__", "")
+    module = module_of(frame)
     return module.partition(".")[0] != "torch" and not module.startswith(_MACHINERY)
 
 
 def _is_trace_aware(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").partition(".")[0] in _TRACE_AWARE
+    return module_of(frame).partition(".")[0] in _TRACE_AWARE
 
 
 def _frames(frame: FrameType | None) -> Iterator[FrameType]:
     """The running frames of the model, innermost first, as far as the export's call of it."""
     while frame is not None:
         if not frame.f_code.co_filename.startswith(_PLUMBING):
-            if frame.f_globals.get("__name__", "").startswith("lightning_finetune.export"):
+            if module_of(frame).startswith("lightning_finetune.export"):
                 return
             yield frame
         frame = frame.f_back
@@ -247,7 +174,7 @@ class ReadRecorder(TorchFunctionMode):
     def reads(self) -> list[Read]:
         """The reads that can change the model's result."""
         found = [read for read, result in self._reads if not self._stays_a_tensor(result)]
-        harmless = {line for line in {read.line for read in found} if line.is_harmless()}
+        harmless = {line for line in {read.line for read in found} if is_harmless(line)}
         return [read for read in found if read.line not in harmless]
 
     def _stays_a_tensor(self, result: Any) -> bool:
@@ -282,7 +209,7 @@ class ReadRecorder(TorchFunctionMode):
             return
         if self._dependence.of_values(result) != SIZES or not all(abs(side) < 2**31 for side in args[:2]):
             return
-        if (line := Line(frame.f_code.co_filename, frame.f_lineno)).only_checks():
+        if _only_checks(line := Line(frame.f_code.co_filename, frame.f_lineno)):
             return
         for size, number in (args[:2], args[1::-1]):
             if isinstance(size, Tensor) and self._dependence.of_values(size) == SIZES:
@@ -355,3 +282,57 @@ def _numbers_nearby(frame: FrameType, owners: list[Any]) -> list[float]:
     names = [*code.co_names, *(each for each in code.co_consts if isinstance(each, str))]
     named: list[Any] = [scope.get(name) for scope in (frame.f_globals, attributes, *scopes) for name in names]
     return [each for each in (*code.co_consts, *named, *variables) if type(each) in (int, float) and each < 2**62]
+
+
+def _only_checks(line: Line) -> bool:
+    """Whether it asserts or reports, or tests for an `if` that only raises or reports."""
+    checking, _ = _kinds_of_lines("".join(linecache.getlines(line.file)))
+    return line.number in checking
+
+
+def is_harmless(line: Line) -> bool:
+    """Whether it only checks, stores as in `self.last = ...`, or is a shortcut for when nothing traces."""
+    is_shortcut = line.is_installed and bool(_UNLESS_TRACING.search(linecache.getline(line.file, line.number)))
+    return is_shortcut or any(line.number in lines for lines in _kinds_of_lines("".join(linecache.getlines(line.file))))
+
+
+@functools.lru_cache(maxsize=64)
+def _kinds_of_lines(source: str) -> tuple[set[int], set[int]]:
+    checking, storing = set[int](), set[int]()
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except SyntaxError:
+        nodes = []
+    loaded = [node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load)]
+    for node in nodes:
+        if isinstance(node, ast.Assert) or _reports(node):
+            checking.update(_lines(node))
+        elif isinstance(node, ast.If) and _is_check(node):
+            checking.update(_lines(node.test))
+        elif _stores(node, loaded):
+            storing.update(_lines(node))
+    return checking, storing
+
+
+def _lines(node: ast.AST) -> range:
+    return range(node.lineno, node.end_lineno + 1)  # type: ignore[attr-defined]
+
+
+def _called(node: ast.AST) -> str:
+    is_call = isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)
+    return ast.unparse(node.value.func) if is_call else ""  # type: ignore[attr-defined]
+
+
+def _reports(node: ast.AST) -> bool:
+    return _called(node).rpartition(".")[2] in _REPORTING_CALLS
+
+
+def _is_check(node: ast.If) -> bool:
+    return isinstance(node.body[-1], ast.Raise) or (not node.orelse and all(map(_reports, node.body)))
+
+
+def _stores(node: ast.AST, loaded: list[str]) -> bool:
+    if isinstance(node, ast.Assign):
+        return all(isinstance(target, ast.Attribute) and target.attr not in loaded for target in node.targets)
+    called = _called(node)
+    return called.startswith("self.") and called.endswith((".append", ".extend"))

@@ -4,24 +4,26 @@ import re
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from dataclasses import is_dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_finetune.errors import ExportError
-from lightning_finetune.export.model.calls import (
-    Arguments,
-    as_call,
-    forward_parameters,
-    plain_call,
-    positional_names,
-    with_items,
-)
+from lightning_finetune.export.model.calls import Arguments, as_call, plain_call
 from lightning_finetune.export.model.copying import ModelCopies
 from lightning_finetune.export.model.reference import answer, difference
 from lightning_finetune.export.training.steps import StepCalls
-from lightning_finetune.introspect.batches import TARGET_KEY
+from lightning_finetune.introspect.batches import TARGET_KEY, target_of
+from lightning_finetune.introspect.nested import with_items
+from lightning_finetune.introspect.signatures import (
+    argument_names,
+    defaults_of,
+    positional_names,
+    positional_range,
+    required_names,
+    takes_any_keyword,
+)
 
 _FIX = "Give Export its example_inputs: a tuple of forward's arguments, or a mapping of its keyword arguments."
 _DECLARED = "example_input_array"
@@ -29,50 +31,37 @@ _LARGEST_PLAUSIBLE, _SMALLEST_PLAUSIBLE = 1e20, 1e-30
 _NAME_OF_A_TARGET = re.compile(r"y|(\w+_)?(label|target)s?(_ids)?|(start|end)_positions|num_items_in_batch")
 
 
-class Sources(NamedTuple):
-    declared: Any
-    """The module's `example_input_array`."""
-    batch: Any
-    calls: StepCalls | None
+def find_example(copies: ModelCopies, declared: Any, batch: Any, calls: StepCalls) -> tuple[Arguments, bool]:
+    """The first candidate that the model takes in eval mode, less its targets, and whether it is the step's call.
 
-
-class Found(NamedTuple):
-    example: Arguments
-    is_from_the_step: bool
-
-
-def find_example(copies: ModelCopies, sources: Sources) -> Found:
-    """The first candidate that the model takes in eval mode, less what serves only its loss."""
+    `declared` is the module's `example_input_array`.
+    """
     failures = []
-    step = sources.calls.of_model if sources.calls else None
-    for origin, candidate in _candidates(sources):
+    target = None if isinstance(batch, Mapping) else target_of(batch)  # Those of a mapping are known by their names.
+    for origin, candidate in _candidates(declared, batch, calls):
         try:
-            call = candidate if isinstance(candidate, Arguments) else _call_from_batch(copies.untouched, sources.batch)
-            is_declared = origin == _DECLARED
-            example = without_targets(copies, call, _target_of(sources.batch), origin, is_declared=is_declared)
+            call = _call_from_batch(copies.untouched, batch) if candidate is None else candidate
+            example = _without_targets(copies, call, target, origin)
         except ExportError as error:
             failures.append(str(error).partition("\n")[0])
         else:
-            return Found(example, step is not None and candidate is step)
-    shown = failures[: 1 if step is not None and sources.declared is None else 2]
+            return example, call is calls.of_model
+    shown = failures[: 1 if calls.of_model is not None and declared is None else 2]
     raise ExportError("\n".join(["Export found no inputs that forward takes in eval mode.", *shown, _FIX]))
 
 
-def _candidates(sources: Sources) -> Iterator[tuple[str, Arguments | None]]:
+def _candidates(declared: Any, batch: Any, calls: StepCalls) -> Iterator[tuple[str, Arguments | None]]:
     """None stands for the batch."""
-    step = sources.calls.of_model if sources.calls else None
-    children = sources.calls.of_children if sources.calls else {}
-    if sources.declared is not None:
-        yield _DECLARED, _with_real_values(as_call(sources.declared), step)
-    if step is not None:
-        yield "what the training step passes to it", step
+    if declared is not None:
+        yield _DECLARED, _with_real_values(as_call(declared), calls.of_model)
+    if calls.of_model is not None:
+        yield "what the training step passes to it", calls.of_model
     # A step that calls `self.net(x, mask)` shows better than the batch's order what the inputs are.
-    inner = sources.calls.of_network if sources.calls else None
-    in_batch = set(map(id, Arguments((sources.batch,), {}).tensors()))
-    if inner is not None and in_batch.issuperset(map(id, inner.tensors())):
+    in_batch = set(map(id, Arguments((batch,), {}).tensors()))
+    if (inner := calls.of_network) is not None and in_batch.issuperset(map(id, inner.tensors())):
         yield "what the training step passes to its network", inner
     yield "the first batch", None
-    for child, call in children.items():
+    for child, call in calls.of_children.items():
         yield f"what the training step passes to its {type(child).__name__}", call
 
 
@@ -106,22 +95,16 @@ def _is_placeholder(tensor: Tensor) -> bool:
     return is_dense and (_is_unwritten(tensor) or bool((tensor == tensor.flatten()[0]).all()))
 
 
-def _target_of(batch: Any) -> Any:
-    return batch[-1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
-
-
 def _call_from_batch(model: nn.Module, batch: Any) -> Arguments:
     """What `forward` takes of a batch: a sequence less its target, or the values of a mapping by their names."""
-    parameters = forward_parameters(model)
-    named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-    required = [each.name for each in named if each.default is each.empty]
+    named, required = argument_names(model), required_names(model)
     if isinstance(batch, Mapping):
-        if len(required) == 1 and all(each.name not in batch for each in named):
+        if len(required) == 1 and all(name not in batch for name in named):
             return Arguments((batch,), {})
         if missing := [name for name in required if name not in batch]:
             raise ExportError(f"forward needs {missing}, but a batch has the keys {list(batch)}.")
-        keys = [each.name for each in named if each.name in batch]
-        if any(each.kind is each.VAR_KEYWORD for each in parameters):
+        keys = [name for name in named if name in batch]
+        if takes_any_keyword(model):
             keys += [key for key in batch if key not in keys and isinstance(batch[key], Tensor)]
         return Arguments((), {key: batch[key] for key in keys if batch[key] is not None})
     if not isinstance(batch, Sequence) or isinstance(batch, str):
@@ -130,17 +113,15 @@ def _call_from_batch(model: nn.Module, batch: Any) -> Arguments:
         return _call_from_batch(model, batch[0])
     if len(required) > len(batch):
         raise ExportError(f"forward needs {len(required)} arguments, but a batch has {len(batch)} items.")
-    count = max(len(batch) - 1, len(required), 1)
-    if not any(each.kind is each.VAR_POSITIONAL for each in parameters):
-        count = min(count, sum(each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters))
+    _, most = positional_range(model)
+    count = int(min(max(len(batch) - 1, len(required), 1), most))
     return Arguments(tuple(batch[:count]), {})
 
 
-def without_targets(
-    copies: ModelCopies, call: Arguments, target_of_batch: Any, label: str, *, is_declared: bool
-) -> Arguments:
-    """A plain copy of a call that the model takes. An argument stays unless the model is shown not to need it.
+def _without_targets(copies: ModelCopies, call: Arguments, target_of_batch: Any, label: str) -> Arguments:
+    """A plain copy of a call, less the targets. A served model has none, and a model that got them returns its loss.
 
+    An argument stays unless the model is shown not to need it.
     `labels` goes whenever the model runs without it, unless the user's own example has it and it changes the answer.
     """
     whole = plain_call(call, label)
@@ -149,7 +130,7 @@ def without_targets(
     if len(bare.leaves()) != len(whole.leaves()) or TARGET_KEY in dropped:
         with suppress(ExportError):
             outputs = answer(copies, plain_call(bare, label), label)
-            if (TARGET_KEY in dropped and not is_declared) or not _needs_targets(copies, whole, outputs):
+            if (TARGET_KEY in dropped and label != _DECLARED) or not _needs_targets(copies, whole, outputs):
                 return bare
     return _without_unused_targets(copies, whole, answer(copies, whole, label))
 
@@ -160,7 +141,7 @@ def _without_unused_targets(copies: ModelCopies, call: Arguments, outputs: list[
         if len(path) > 1 and isinstance(value, Tensor) and _NAME_OF_A_TARGET.fullmatch(str(path[-1])):
             bare = call.mapped(lambda other, leaf, path=path: None if other == path else leaf)  # type: ignore[misc]
             with suppress(ExportError):
-                if bare.tensors() and difference(answer(copies, bare, ""), outputs)[0] == 0:
+                if bare.tensors() and difference(answer(copies, bare), outputs)[0] == 0:
                     call = bare
     return call
 
@@ -173,8 +154,7 @@ def _names_of_targets(model: nn.Module, call: Arguments, target_of_batch: Any) -
 
 
 def _without(model: nn.Module, call: Arguments, names: list[str]) -> Arguments:
-    optional = {each.name: each.default for each in forward_parameters(model) if each.default is not each.empty}
-    required = {each.name for each in forward_parameters(model)} - optional.keys()
+    optional, required = defaults_of(model), required_names(model)
     args = [_without_keys(value, names) for value in call.args]
     for position, name in reversed(list(enumerate(positional_names(model)[: len(args)]))):
         if name in names and name in optional:
@@ -202,7 +182,7 @@ def _decodes_its_labels(model: nn.Module, labels: Tensor) -> bool:
 def _needs_targets(copies: ModelCopies, whole: Arguments, outputs: list[Tensor]) -> bool:
     """Whether the model, which gives `outputs` without its targets, is shown to make more than a loss of them."""
     try:
-        with_targets = answer(copies, whole, "")
+        with_targets = answer(copies, whole)
     except ExportError:  # In eval mode it takes only the call without them.
         return False
     losses = [sum(tensor.dim() == 0 for tensor in each) for each in (with_targets, outputs)]

@@ -15,11 +15,11 @@ from lightning_finetune.export.isolation import undisturbed
 from lightning_finetune.export.model.calls import Arguments, FileSignature, SizeOf
 from lightning_finetune.export.model.copying import ModelCopies
 from lightning_finetune.export.model.reference import answer, difference
-from lightning_finetune.export.tracing.capture import is_compiled
+from lightning_finetune.introspect.signatures import is_scripted
 
 
 class StepCalls:
-    """The first call of each. It holds the step's own tensors, and calls no torch function."""
+    """The first call of the model, and of each child. It holds the step's own tensors, and calls no torch function."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -49,7 +49,7 @@ class StepCalls:
                 hooked = list(self._model.children())
             for module in hooked:
                 # A hook would take a frozen transformer layer off its fast path, and so change its rounding.
-                if not (is_compiled(module) or isinstance(module, nn.TransformerEncoderLayer)):
+                if not (is_scripted(module) or isinstance(module, nn.TransformerEncoderLayer)):
                     stack.enter_context(module.register_forward_pre_hook(self._note, prepend=True, with_kwargs=True))
             yield
 
@@ -91,6 +91,11 @@ def _sizes(call: Arguments) -> Iterator[SizeOf]:
 
 
 class StepSettings:
+    """The numbers, flags and words that a step passes beside its tensors. A file bakes in their last values.
+
+    One that has changed along with a tensor's size, such as `len(x)`, is computed in the file.
+    """
+
     def __init__(self, example: Arguments) -> None:
         self._example, self._changed = example, set[Any]()
         self._other: Arguments | None = None
@@ -141,7 +146,7 @@ class StepSettings:
         calls = self.example, self._with_sizes(self._other)
         with undisturbed(), suppress(ExportError):
             copies = ModelCopies(model, whole_tensors)
-            last, earlier = (answer(copies, call, "") for call in calls)
+            last, earlier = (answer(copies, call) for call in calls)
             if difference(last, earlier)[0] == 0:
                 return None
         baked, other = (FileSignature.of(model, call).constants for call in calls)

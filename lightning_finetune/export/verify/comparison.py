@@ -45,19 +45,15 @@ class Comparison:
         reference = bench.reference
         seconds = _PATIENCE_SECONDS + 50 * reference.slowest_call
         try:
-            loading = {
-                "path": str(path.absolute()),
-                "threads": torch.get_num_threads(),
-                "packages": bench.needed_packages,
-            }
-            reply = self._ask(loading, seconds)
+            setup = {"threads": torch.get_num_threads(), "packages": bench.needed_packages}
+            reply = self._ask({"path": str(path.absolute()), **setup}, seconds)
             if "error" in reply:
                 raise RouteError(f"the file does not load: {last_cause(reply['error'])}")
             peaks = [max(map(peak, each)) for each in zip(*(probe.expected for probe in probes), strict=False)]
             largest = 0.0
             for probe in probes:
                 is_small = sum(tensor.numel() for tensor in probe.inputs) <= _REPEATED_UP_TO_ELEMENTS
-                is_repeated = path.suffix == ".pt" and (is_small or probe is probes[0])
+                is_repeated = bench.format.is_optimized_in_use and (is_small or probe is probes[0])
                 for _ in range(self.calls if is_repeated else 1):
                     largest = max(largest, self._compare(probe, reference, peaks, seconds))
             for probe in bench.probes.out_of_bounds:

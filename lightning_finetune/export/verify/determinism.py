@@ -13,11 +13,11 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_finetune.errors import ExportError
-from lightning_finetune.export.failures import line_to_show
 from lightning_finetune.export.model.calls import Inputs
 from lightning_finetune.export.model.reference import TOLERANCE, Probe, Reference, difference
-from lightning_finetune.export.tracing.reads import Line, running_lines
+from lightning_finetune.export.tracing.reads import running_lines
 from lightning_finetune.introspect.nested import tensors_in
+from lightning_finetune.introspect.sites import Line, line_to_show
 
 _CONTAINERS = ("_parameters", "_buffers", "_modules")
 

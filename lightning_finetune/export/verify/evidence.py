@@ -8,9 +8,9 @@ from torch import Tensor
 
 from lightning_finetune.export.failures import RouteError
 from lightning_finetune.export.model.reference import Probe
-from lightning_finetune.export.routes.workbench import Workbench, is_own_branch_on_sizes, without_trace_aware
+from lightning_finetune.export.routes.workbench import Workbench
 from lightning_finetune.export.tracing.dependence import VALUES
-from lightning_finetune.export.tracing.reads import Read
+from lightning_finetune.export.tracing.reads import Read, without_trace_aware
 
 _FEWEST_TELLING_LABELS = 8
 
@@ -39,7 +39,7 @@ def require_no_values_in_python(baked: Sequence[Read]) -> None:
 
 def require_limits_met(bench: Workbench, baked: Sequence[Read], captured_on: Probe) -> None:
     """Refuse a file that cannot reject the sizes beyond a limit, as in `if rows > 8 and length > 600_000`."""
-    for limit, probe in bench.hidden_limits.items() if any(map(is_own_branch_on_sizes, baked)) else ():
+    for limit, probe in bench.hidden_limits.items() if any(read.is_own_branch_on_sizes for read in baked) else ():
         if not bench.meets(captured_on, limit):
             raise RouteError(f"{limit.line} has a limit of {limit.number} behind a branch, too large to try", probe)
 

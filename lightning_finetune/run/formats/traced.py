@@ -11,10 +11,9 @@ from torch import nn
 from lightning_finetune.callbacks.export import Export, WholeTensors
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import ConfigError, ExportError
-from lightning_finetune.export.model.calls import positional_names
 from lightning_finetune.export.model.copying import copy_model
 from lightning_finetune.export.routes.to_onnx import require_onnx_size
-from lightning_finetune.export.tracing.capture import is_compiled
+from lightning_finetune.introspect.signatures import is_scripted, positional_names
 from lightning_finetune.models.adapters import has_adapters, merge_adapters
 from lightning_finetune.models.heads import as_served
 from lightning_finetune.report.result import Failed, Verified
@@ -57,7 +56,7 @@ class RunExport(Export):
 
 
 def require_pt2(model: nn.Module, data: TaskData) -> None:
-    if any(map(is_compiled, model.modules())):
+    if any(map(is_scripted, model.modules())):
         raise ConfigError(
             "torch.export cannot read a TorchScript archive. Keep export.formats to torchscript and onnx."
         )

@@ -9,12 +9,10 @@ import torch
 from torch import nn
 
 from lightning_finetune import FineTuneWarning, export_model
-from lightning_finetune.export import search
 from lightning_finetune.export.failures import RouteError
 from lightning_finetune.export.probes import sizes
-from lightning_finetune.export.routes import to_onnx
 from lightning_finetune.export.routes.to_pt2 import _Assumption
-from tests.export.models import assert_agrees, load
+from tests.export.models import assert_agrees, keep_only_route, load
 
 pytestmark = pytest.mark.filterwarnings("ignore:model")
 
@@ -84,7 +82,7 @@ def test_a_pt2_file_checks_the_limit_by_itself(path):
 
 
 def test_an_onnx_file_from_a_trace_rejects_them_too(path, monkeypatch):
-    monkeypatch.setitem(search.ROUTES, ".onnx", to_onnx.ROUTES[-1:])
+    keep_only_route(monkeypatch, ".onnx", "trace")
     export_model(model := Halving("length"), path.with_suffix(".onnx"), torch.rand(2, 5))
     assert_rejects_only_beyond(path.with_suffix(".onnx"), model, [(1, FAR)], (1, FAR + 1), "out of data bounds")
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from lightning_finetune import ConfigError, Export, ExportError, FineTuneModule
 from tests.export import models
 from tests.export.models import assert_agrees, other_series
-from tests.export.test_callback import QUIET, Own, fit, labelled_series
+from tests.export.training.test_callback import QUIET, Own, fit, labelled_series
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -8,7 +8,8 @@ from torch.utils.data import DataLoader
 
 from lightning_finetune import Export, ExportError, FineTuneModule, Penalty, Regularize
 from lightning_finetune.export.model.copying import ModelCopies
-from lightning_finetune.export.training.examples import Sources, find_example
+from lightning_finetune.export.training.examples import find_example
+from lightning_finetune.export.training.steps import StepCalls
 from lightning_finetune.torchscript import access
 from tests.export import models
 from tests.export.models import assert_agrees, other_series, series, tokens
@@ -117,7 +118,7 @@ def test_mistakes_show_before_training(tmp_path):
 
 
 def example_in(batch, model):
-    return find_example(ModelCopies(model, {}), Sources(None, batch, None)).example
+    return find_example(ModelCopies(model, {}), None, batch, StepCalls(model))[0]
 
 
 @pytest.mark.parametrize(
@@ -142,5 +143,5 @@ def test_a_batch_with_no_inputs_asks_for_an_example(batch):
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
 def test_two_ranks_write_the_whole_model_once_and_share_an_error(strategy, tmp_path, tmp_path_factory):
-    assert_ranks_pass("tests.export.on_two_ranks", strategy, tmp_path, logs=tmp_path_factory.mktemp("logs"))
+    assert_ranks_pass("tests.export.training.on_two_ranks", strategy, tmp_path, logs=tmp_path_factory.mktemp("logs"))
     assert [file.name for file in tmp_path.iterdir()] == ["rank0.pt"]

@@ -10,7 +10,7 @@ from lightning_finetune import ExportError, FineTuneWarning, export_model
 from lightning_finetune.export.model import reference
 from tests.export import models
 from tests.export.models import assert_agrees, load, series
-from tests.export.test_probes import probes_of
+from tests.export.probes.test_probe_set import probes_of
 
 ONNX = pytest.param(".onnx", marks=pytest.mark.slow)
 PT2 = pytest.param(".pt2", marks=pytest.mark.slow)

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from lightning_finetune import Export, ExportError, FineTuneWarning
 from tests.export import models
 from tests.export.models import assert_agrees, load, other_series, series, tokens
-from tests.export.test_callback import QUIET, NoForward, Own, fit, labelled_series
+from tests.export.training.test_callback import QUIET, NoForward, Own, fit, labelled_series
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

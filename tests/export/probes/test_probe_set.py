@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from lightning_finetune.export.model.calls import Arguments, FileSignature
+from lightning_finetune.export.model.calls import Arguments
 from lightning_finetune.export.model.copying import ModelCopies
 from lightning_finetune.export.model.reference import Reference, difference
 from lightning_finetune.export.probes.inputs import InputMaker, Padding
@@ -26,7 +26,7 @@ class Calling(nn.Module):
 
 
 def probes_of(model, *example):
-    return Probes(Reference(ModelCopies(model, {}), FileSignature.of(model, Arguments(example, {})), example))
+    return Probes(Reference(ModelCopies(model, {}), Arguments(example, {})))
 
 
 @pytest.mark.parametrize(

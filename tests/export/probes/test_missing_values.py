@@ -3,12 +3,11 @@ import torch
 from torch import nn
 
 from lightning_finetune import ExportError, export_model
-from lightning_finetune.export import search
 from lightning_finetune.export.probes.probe_set import looked_for
-from lightning_finetune.export.routes import onnx_edits, to_onnx
-from tests.export.models import assert_agrees
-from tests.export.test_probes import Calling
-from tests.export.test_rounding import reference_of
+from lightning_finetune.export.routes import onnx_edits
+from tests.export.models import assert_agrees, keep_only_route
+from tests.export.probes.test_probe_set import Calling
+from tests.export.verify.test_rounding import reference_of
 
 ALL = ["NaN", "infinity", "minus infinity"]
 
@@ -48,6 +47,6 @@ def test_onnx_keeps_the_nan_that_the_model_looks_for_behind_a_maximum(tmp_path):
 @pytest.mark.slow
 def test_a_file_that_treats_a_nan_otherwise_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(onnx_edits, "keep_nans", lambda graph: None)
-    monkeypatch.setitem(search.ROUTES, ".onnx", to_onnx.ROUTES[:1])
+    keep_only_route(monkeypatch, ".onnx", "torch.export")
     with pytest.raises(ExportError, match=r"(?s)off by .* values of x with NaN.*Fill them in at the start"):
         export_model(FillsOneColumn(), tmp_path / "model.onnx", torch.randn(2, 2, 6), dynamic_axes={"x": [0]})

@@ -1,4 +1,4 @@
-"""One of the two processes of test_callback.py: `python -m tests.export.on_two_ranks STRATEGY FOLDER`."""
+"""One of the two processes of test_callback.py: `python -m tests.export.training.on_two_ranks STRATEGY FOLDER`."""
 
 import copy
 import os
@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 from lightning_finetune import Export, ExportError, FineTuneModule, export_model
 from tests.export import models
-from tests.export.test_callback import QUIET
+from tests.export.training.test_callback import QUIET
 
 STRATEGY, FOLDER = sys.argv[1], Path(sys.argv[2])
 

@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from lightning_finetune import ExportError, export_model, load_torchscript
-from lightning_finetune.export.failures import line_to_show
 from lightning_finetune.export.routes.padded_rnns import packing_replaced
-from lightning_finetune.export.tracing.reads import Line
+from lightning_finetune.introspect.sites import Line, line_to_show
 from lightning_finetune.models.deepfm import DeepFM
 from tests.export import models
 from tests.export.models import assert_agrees, other_series, other_tokens, series, tokens

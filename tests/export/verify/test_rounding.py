@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from lightning_finetune.export.failures import RouteError
-from lightning_finetune.export.model.calls import Arguments, FileSignature
+from lightning_finetune.export.model.calls import Arguments
 from lightning_finetune.export.model.copying import ModelCopies
 from lightning_finetune.export.model.reference import TOLERANCE, Reference, difference
 from lightning_finetune.export.verify.comparison import Comparison, is_rounding
@@ -21,7 +21,7 @@ class Cancelling(nn.Module):
 
 
 def reference_of(model, *inputs):
-    return Reference(ModelCopies(model, {}), FileSignature.of(model, Arguments(inputs, {})), inputs)
+    return Reference(ModelCopies(model, {}), Arguments(inputs, {}))
 
 
 def passes(file, *, offset=1e3, is_ours=True):
