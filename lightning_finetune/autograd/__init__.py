@@ -1,1 +1,1 @@
-"""Parameters, inference tensors, gradients and penalties, on torch alone."""
+"""On torch alone: parameters, inference tensors and penalties, and the means to watch a step and read its graph."""

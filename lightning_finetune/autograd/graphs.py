@@ -10,7 +10,7 @@ from torch.autograd.graph import Node
 
 from lightning_finetune.autograd.snapshots import leaving_no_trace
 from lightning_finetune.autograd.watching import WholeCall
-from lightning_finetune.introspect.nested import map_batch, tensors_in
+from lightning_finetune.introspect.nested import cloned, tensors_in
 
 
 def graph_ends(tensors: Iterable[Tensor]) -> list[Tensor | Node]:
@@ -70,7 +70,7 @@ def cut_inside(call: WholeCall, args: tuple[Any, ...], kwargs: dict[str, Any], r
         for tensor in outside:
             tensor.data = torch.full_like(tensor, torch.nan)
         with leaving_no_trace(call.module), suppress(RuntimeError):
-            args, kwargs = map_batch((args, kwargs), lambda _, tensor: tensor.clone())
+            args, kwargs = cloned((args, kwargs))
             pairs = zip(outputs, tensors_in(call.call(*args, **kwargs)), strict=False)
             if any(after.isnan().any() and not before.isnan().any() for before, after in pairs):
                 return outside

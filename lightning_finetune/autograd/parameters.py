@@ -1,4 +1,4 @@
-"""Finding parameters: in any source, by name, and by pattern."""
+"""Finding parameters in any source, by name and by pattern, and naming them in messages."""
 
 import difflib
 import inspect
@@ -7,11 +7,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lightning_finetune.errors import ConfigError, GradientError
 
 Setting = TypeVar("Setting")
+
+HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
 def gather_parameters(*sources: Any) -> list[Tensor]:
@@ -65,6 +69,10 @@ def plain_name(name: str, prefix: str = "") -> str:
 def some_of(names: Sequence[str]) -> str:
     """For messages: "'a.weight' and 15 more"."""
     return f"'{names[0]}'" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def parameters_by_name(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -128,3 +136,7 @@ def frozen_parts(module: nn.Module) -> Iterator[nn.Module]:
             yield from frozen_parts(child)
     elif trainable:
         yield module
+
+
+def optimized_parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 from lightning_finetune.audit.cuts.kept import find_kept, refuse_spent
 from lightning_finetune.audit.nonfinite import StepRecord
 from lightning_finetune.audit.session import Session
-from lightning_finetune.autograd.groups import optimized_parameters
 from lightning_finetune.autograd.norms import local_values, total_norm
+from lightning_finetune.autograd.parameters import optimized_parameters
 from lightning_finetune.callbacks.distributed import (
     UnusedParameters,
     first_of_ranks,

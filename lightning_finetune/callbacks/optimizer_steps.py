@@ -9,8 +9,8 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from lightning_finetune.autograd.groups import optimized_parameters
 from lightning_finetune.autograd.norms import clip_by_norm, clip_by_value, is_sharded
+from lightning_finetune.autograd.parameters import optimized_parameters
 from lightning_finetune.callbacks.packages import is_a
 from lightning_finetune.introspect.sites import frames, module_of
 

@@ -7,8 +7,12 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from torch.optim import Optimizer, SparseAdam
 
-from lightning_finetune.autograd.groups import optimized_parameters
-from lightning_finetune.autograd.parameters import matching_names, parameters_by_name, require_patterns
+from lightning_finetune.autograd.parameters import (
+    matching_names,
+    optimized_parameters,
+    parameters_by_name,
+    require_patterns,
+)
 from lightning_finetune.autograd.penalty import Penalty, add_penalty_gradient
 from lightning_finetune.callbacks.interception import InterceptingCallback
 from lightning_finetune.callbacks.optimizer_steps import RawSteps, active_scaler, unscale

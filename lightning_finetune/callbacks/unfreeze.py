@@ -7,10 +7,10 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
-from lightning_finetune.autograd.groups import optimized_parameters
 from lightning_finetune.autograd.inference_tensors import is_inference
 from lightning_finetune.autograd.parameters import (
     frozen_parts,
+    optimized_parameters,
     parameters_by_name,
     require_patterns,
     some_of,

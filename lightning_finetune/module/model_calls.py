@@ -9,8 +9,8 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from lightning_finetune.autograd.parameters import HALF_TYPES
 from lightning_finetune.autograd.snapshots import leaving_no_trace
-from lightning_finetune.autograd.widening import HALF_TYPES
 from lightning_finetune.errors import DataError
 from lightning_finetune.introspect.batches import TARGET_KEY, is_sequence, primary_output, split_batch, without_loss
 from lightning_finetune.introspect.nested import cloned, tensors_in

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from lightning_finetune.autograd.groups import optimized_parameters
+from lightning_finetune.autograd.parameters import optimized_parameters
 
 
 def default_optimizer(parameters: list[Tensor]) -> Optimizer:

@@ -8,8 +8,8 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 from lightning_finetune.autograd.graphs import graph_ends, leaves
-from lightning_finetune.autograd.groups import optimized_parameters
 from lightning_finetune.autograd.norms import scale_gradients
+from lightning_finetune.autograd.parameters import optimized_parameters
 from lightning_finetune.callbacks.distributed import sum_over_ranks
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.introspect.batches import IGNORED_LABEL, TARGET_KEY, own_loss

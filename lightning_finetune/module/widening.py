@@ -8,8 +8,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
-from lightning_finetune.autograd.parameters import plain_name, some_of
-from lightning_finetune.autograd.widening import HALF_TYPES, type_name
+from lightning_finetune.autograd.parameters import HALF_TYPES, plain_name, some_of, type_name
 from lightning_finetune.callbacks.packages import is_a
 from lightning_finetune.callbacks.target import name_prefix, target_model
 from lightning_finetune.callbacks.unfreeze import Unfreeze

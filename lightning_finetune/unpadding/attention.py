@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_finetune.autograd.parameters import HALF_TYPES
 from lightning_finetune.unpadding.attention_cpu import attend_row_by_row
 from lightning_finetune.unpadding.hardware import is_ampere_or_later
 from lightning_finetune.unpadding.override import Override
@@ -22,7 +23,7 @@ def kernels_for(device: torch.device, dtype: torch.dtype) -> list[Kernel]:
     """The kernels worth trying, fastest first."""
     if device.type == "cpu":
         return [attend_row_by_row]
-    if dtype in (torch.float16, torch.bfloat16) and has_flash_attention(device):
+    if dtype in HALF_TYPES and has_flash_attention(device):
         return [attend_flash, attend_padded]
     return [attend_padded]
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_finetune.autograd.parameters import HALF_TYPES
 from lightning_finetune.unpadding.attention import Kernel, attend_flash, attend_padded
 from lightning_finetune.unpadding.packed_call import call_packed, shortest_reach
 from lightning_finetune.unpadding.packing import Packing
@@ -88,7 +89,7 @@ def _compare_flash_gradients(encoder: Any, real: Tensor, device: torch.device, d
 
 
 def require_close(actual: Tensor, expected: Tensor, dtype: torch.dtype, complaint: str) -> None:
-    if dtype in (torch.float16, torch.bfloat16):
+    if dtype in HALF_TYPES:
         tolerance = 5e-2
     elif actual.is_cpu:
         tolerance = 1e-4

@@ -11,8 +11,7 @@ from torch.optim import Optimizer
 from lightning_finetune.audit.cuts.evidence import Evidence
 from lightning_finetune.audit.cuts.suspects import Suspects, Verdict
 from lightning_finetune.audit.loop import Loop
-from lightning_finetune.autograd.groups import optimized_parameters
-from lightning_finetune.autograd.parameters import matching_names, parameters_by_name, some_of
+from lightning_finetune.autograd.parameters import matching_names, optimized_parameters, parameters_by_name, some_of
 from lightning_finetune.autograd.penalty import MADE_BY_PENALTY
 from lightning_finetune.autograd.watching import Call
 from lightning_finetune.errors import FineTuneWarning, GradientError

@@ -11,10 +11,8 @@ from torch.optim import Optimizer
 from lightning_finetune.audit.checks.check import Check
 from lightning_finetune.audit.checks.updates.idle_rate import highest_rate
 from lightning_finetune.audit.loop import Loop
-from lightning_finetune.autograd.groups import optimized_parameters
 from lightning_finetune.autograd.norms import local_values
-from lightning_finetune.autograd.parameters import some_of
-from lightning_finetune.autograd.widening import HALF_TYPES, type_name
+from lightning_finetune.autograd.parameters import HALF_TYPES, optimized_parameters, some_of, type_name
 
 _SAMPLE_SIZE = 4096
 _LOST_SHARE = 1 / 3

@@ -9,9 +9,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_finetune.audit.checks.check import Check
 from lightning_finetune.audit.loop import Loop
-from lightning_finetune.autograd.groups import optimized_parameters
 from lightning_finetune.autograd.norms import local_values
-from lightning_finetune.autograd.parameters import some_of
+from lightning_finetune.autograd.parameters import optimized_parameters, some_of
 
 _STEPS_TO_CHECK = 2
 

@@ -5,7 +5,7 @@ from torch.optim import Optimizer
 
 from lightning_finetune.audit.checks.check import Check
 from lightning_finetune.audit.loop import Loop
-from lightning_finetune.autograd.groups import optimized_parameters
+from lightning_finetune.autograd.parameters import optimized_parameters
 from lightning_finetune.introspect.sites import frames, line_to_cite, project_lines
 
 # Fewer may be accumulation that has not reached its first step.
