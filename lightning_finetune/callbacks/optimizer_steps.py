@@ -17,7 +17,7 @@ from lightning_finetune.introspect.sites import frames, module_of
 _LIGHTNING_OPTIMIZER = ("lightning.pytorch.core.optimizer", "pytorch_lightning.core.optimizer")
 
 Hook = Callable[[Optimizer], None]
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_StepArguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def active_scaler(trainer: Trainer) -> GradScaler | None:
@@ -86,7 +86,7 @@ class RawSteps:
         with register_optimizer_step_pre_hook(self._enter), register_optimizer_step_post_hook(self._leave):
             return step(*args, **kwargs)
 
-    def _enter(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+    def _enter(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _StepArguments | None:
         counts = not self._running and self._is_raw(optimizer)
         self._running.append(counts)
         if not (counts and self._is_unscaled(optimizer)):

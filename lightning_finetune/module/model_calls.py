@@ -96,7 +96,7 @@ class ModelCalls:
 
 
 def _takes_labels_as_input(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], labels: Any) -> bool:
-    """As one does that builds its decoder's input from them.
+    """Whether the model needs them, as one does that builds its decoder's input from them.
 
     Any other model is better off without them, since its own loss may refuse labels that suit the user's.
     """
@@ -146,7 +146,7 @@ def _layout_of(batch: Sequence[Any]) -> list[str]:
 
 
 def _ends_in_target(model: nn.Module, batch: Sequence[Any], known_layout: list[str] | None) -> bool:
-    """Whether a batch to predict on does. `known_layout` is that of the batches with a target seen so far."""
+    """For a batch to predict on. `known_layout` is that of the batches with a target that the model has seen."""
     fewest, most = positional_range(model)
     if len(batch) <= max(fewest, 1) or len(batch) > most:
         return len(batch) > max(most, 1)
