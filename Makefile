@@ -79,7 +79,7 @@ $(BIN)/uv: | $(BIN)/python
 
 .venv-projects/installed: tests/projects/requirements.txt pyproject.toml constraints.txt | $(BIN)/uv
 	$(PYTHON) -m venv --clear --without-pip $(@D)
-	$(INSTALL) --constraint constraints.txt --requirement $< --editable ".[text,onnx,dev]"
+	$(INSTALL) --constraint constraints.txt --requirement $< --editable ".[text,onnx,lora,dev]"
 	touch $@
 
 # Like many GPU machines, these have no Hydra, and the oldest has no ONNX.

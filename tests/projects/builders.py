@@ -4,7 +4,6 @@
 """
 
 import logging
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,9 +11,6 @@ from functools import partial
 import numpy as np
 import pandas as pd
 import torch
-
-# neuralforecast imports Ray, and lightly before 1.6 asks a server for its latest version.
-os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "LIGHTLY_DID_VERSION_CHECK": "True", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 QUIET = {
     "accelerator": "cpu",

@@ -3,32 +3,14 @@
 import re
 
 import pytest
-import torch
-from torch.utils._pytree import tree_map_only
 
 from lightning_finetune import CloneInferenceTensors, GradientCollector, GradientError
 from lightning_finetune.callbacks.packages import EitherCallback
 from tests.projects.builders import PROJECTS
+from tests.projects.faults import detached, under_no_grad
 from tests.training import assert_same, no_warning
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.parametrize("name", PROJECTS)]
-
-
-@pytest.fixture(autouse=True)
-def in_own_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def detached(forward):
-    return lambda *args, **kwargs: tree_map_only(torch.Tensor, lambda x: x.detach(), forward(*args, **kwargs))
-
-
-def under_no_grad(forward):
-    def call(*args, **kwargs):
-        with torch.no_grad():
-            return forward(*args, **kwargs)
-
-    return call
 
 
 class Plant(EitherCallback):

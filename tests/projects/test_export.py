@@ -33,11 +33,6 @@ class Watching(Export):
         super().on_train_start(trainer, module)
 
 
-@pytest.fixture(autouse=True)
-def in_own_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 @pytest.mark.parametrize("name", [name for name in PROJECTS if name not in CAUSES])
 def test_the_file_is_right_on_a_later_batch(name, tmp_path):
     export = Watching(tmp_path / "model.pt")
