@@ -10,6 +10,7 @@ from lightning_finetune.errors import ConfigError, DataError, ExportError, FineT
 
 if TYPE_CHECKING:
     from lightning_finetune.audit.collection import collect_gradients
+    from lightning_finetune.audit.watch import watch
     from lightning_finetune.autograd.inference_tensors import clone_inference_tensors
     from lightning_finetune.autograd.parameters import gather_parameters
     from lightning_finetune.autograd.penalty import Penalty
@@ -41,6 +42,7 @@ _HOME_OF_NAME = {
     "load_model": "models.saved",
     "load_torchscript": "torchscript.loading",
     "unpad": "unpadding",
+    "watch": "audit.watch",
 }
 
 __all__ = [
@@ -65,6 +67,7 @@ __all__ = [
     "load_model",
     "load_torchscript",
     "unpad",
+    "watch",
 ]
 
 

@@ -155,11 +155,11 @@ def assert_same(model, reference, tolerance=1e-5):
     torch.testing.assert_close(state, dict(reference.state_dict()), atol=tolerance, rtol=0)
 
 
-def assert_trains_as_without_us(build, batches, warning=None, **options):
+def assert_trains_as_without_us(build, batches, warning=None, on_fault="raise", **options):
     """With GradientCollector, `build()` ends with the very same weights, and gives just this warning or none."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        fit(watched := build(), batches, GradientCollector(), **options)
+        fit(watched := build(), batches, GradientCollector(on_fault=on_fault), **options)
         fit(stock := build(), batches, **options)
     said = [str(each.message) for each in caught if each.category is FineTuneWarning]
     assert len(said) == (warning is not None), said

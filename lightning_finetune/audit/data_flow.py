@@ -1,6 +1,6 @@
 """Telling the values that come from the data from those that come from weights and constants alone."""
 
-from collections.abc import Callable
+from collections.abc import Container
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,14 +10,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lightning_finetune.introspect.nested import map_batch
 
 _SUMS = frozenset({"add", "add_", "__radd__", "sub", "sub_", "__rsub__", "stack"})
+_FROM_PYTHON = frozenset({"tensor", "as_tensor"})
 
 
 class DataFlow:
-    """Follows the tensors of a batch. `is_other_source` judges a tensor that no watched function has returned."""
+    """Follows the tensors of a batch. With none to go by, any tensor from elsewhere is data but for the `constants`."""
 
-    def __init__(self, batch: Any, is_other_source: Callable[[Tensor], bool] = lambda tensor: False) -> None:
+    def __init__(self, batch: Any, constants: Container[int] = ()) -> None:
         self._is_data = WeakIdKeyDictionary()
-        self._is_other_source = is_other_source
+        self._constants = constants
         map_batch(batch, self._add_source)
         self.has_sources = bool(self._is_data)
         self.penalty_terms: set[tuple[Node, Node]] = set()
@@ -27,10 +28,14 @@ class DataFlow:
         if isinstance(tensor, nn.Parameter):
             return False
         known = self._is_data.get(tensor)
-        return self._is_other_source(tensor) if known is None else known
+        if known is None:
+            return not self.has_sources and id(tensor) not in self._constants and tensor.dim() > 0
+        return known
 
     def follow(self, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         """Note a call that has just run."""
+        if name in _FROM_PYTHON and not inputs:
+            return
         constants = [tensor for tensor in inputs if not self.holds(tensor)]
         has_data = len(constants) < len(inputs)
         if name in _SUMS and has_data and outputs and (total := outputs[0].grad_fn):

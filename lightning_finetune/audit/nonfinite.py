@@ -53,14 +53,14 @@ class StepRecord:
         """Where the NaN began, if this process's data, weights or forward pass show it."""
         broken = self._broken_batch()
         for batch in [broken] if broken else self._batches:
-            if origin := _origin_in_batch(batch.data, count_infinity=False):
+            if origin := origin_in_batch(batch.data, count_infinity=False):
                 return origin
         origin = origin_in_weights(self._parameters())
         if origin or broken is None:
             return origin
         return (
             self._origin_in_forward(broken)
-            or _origin_in_batch(broken.data, count_infinity=True)
+            or origin_in_batch(broken.data, count_infinity=True)
             or origin_in_gradients({}, loss_is_finite=False)
         )
 
@@ -89,7 +89,7 @@ def is_finite(tensor: Tensor) -> bool:
     return is_lazy(tensor) or bool(local_values(tensor.detach()).isfinite().all())
 
 
-def _origin_in_batch(batch: Any, *, count_infinity: bool) -> str | None:
+def origin_in_batch(batch: Any, *, count_infinity: bool) -> str | None:
     """An infinity in a batch may be a mask, so it is blamed only when nothing else is."""
     found = []
 

@@ -20,6 +20,11 @@ def local_values(tensor: Any) -> Tensor:
     return tensor.coalesce().values() if tensor.is_sparse else tensor
 
 
+def sample_of(weight: Tensor, size: int = 1024) -> Tensor:
+    """Enough of a weight to see later whether it has changed."""
+    return local_values(weight.detach()).flatten()[:size].clone()
+
+
 @torch.no_grad()
 def total_norm(gradients: Iterable[Any]) -> Tensor:
     """The 2-norm of all gradients together. With shards, every process must call this and gets the same result."""

@@ -1,7 +1,11 @@
 """Watching the torch functions that a step calls, without changing what they compute."""
 
+import copy
+import logging
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +14,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_
 
 from lightning_finetune.autograd.parameters import plain_name
 from lightning_finetune.introspect.signatures import is_scripted
-from lightning_finetune.introspect.sites import Site, frames, line_to_cite, project_lines
+from lightning_finetune.introspect.sites import Site, frames, line_to_show, project_lines
 
 # In eval mode these take a fused kernel with other rounding, but not while they are watched.
 _FAST_PATH_MODULES = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
@@ -48,6 +52,28 @@ class WholeCall:
             return handle_torch_function(self, _PROBE, *args, **kwargs)
         return self.call(*args, **kwargs)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A copy of the module is not watched."""
+        return copy.deepcopy(self.call, memo)
+
+
+class PassingHook:
+    """A module's hook that compiled and traced code passes over, and that a pickle of the module does without."""
+
+    def __init__(self, hook: Callable[..., None]) -> None:
+        self._hook = hook
+
+    def __call__(self, *args: Any) -> None:
+        if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+            self._hook(*args)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PassingHook":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As a function that does nothing, and that loads where this package is not installed."""
+        return partial, (logging.root.log, logging.NOTSET)
+
 
 class Watcher(TorchFunctionMode):
     """Sends each torch function that is called inside `watching()` through `handle`."""
@@ -56,23 +82,26 @@ class Watcher(TorchFunctionMode):
         super().__init__()
         self.model = model
         self.prefix = prefix
+        self._process = os.getpid()
         self._module_names = {id(module): plain_name(name, prefix) for name, module in model.named_modules()}
 
     def handle(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling():
+        # The workers of a DataLoader are forks, which never leave the block.
+        if torch.compiler.is_compiling() or os.getpid() != self._process:
             return func(*args, **kwargs or {})
         return self.handle(func, args, kwargs or {})
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, *, outermost: bool = False) -> Iterator[None]:
+        """`outermost` is for a block that does not nest with those of other function modes."""
         with ExitStack() as stack:
             if not _steps_are_compiled(self.model):
                 for module in _closed_modules(self.model):
                     stack.enter_context(_called_whole(module))
-                stack.enter_context(self)
+                stack.enter_context(_below_other_modes(self) if outermost else self)
             yield
 
     def site(self, error: BaseException | None = None) -> Site:
@@ -80,12 +109,24 @@ class Watcher(TorchFunctionMode):
         stack = list(frames(error))
         owners = (frame.f_locals.get("self") for frame, _ in stack if frame.f_code.co_varnames[:1] == ("self",))
         module = next((self._module_names[id(owner)] for owner in owners if id(owner) in self._module_names), "")
-        return Site(module, line_to_cite(project_lines(stack)))
+        return Site(module, line_to_show(project_lines(stack)))
 
 
 def unwatched() -> AbstractContextManager[Any]:
     """No watcher sees the calls in this block, and no subclass of Tensor does. torch has no public way to that."""
     return torch._C.DisableTorchFunction()
+
+
+def running_modules(model: nn.Module) -> list[nn.Module]:
+    """The parts of the model whose `forward` is running, from the inside out."""
+    parts = {id(module): module for module in model.modules()}
+    owners = (frame.f_locals.get("self") for frame, _ in frames() if frame.f_code.co_name == "forward")
+    return [parts[id(owner)] for owner in owners if id(owner) in parts]
+
+
+def can_be_hooked(module: nn.Module) -> bool:
+    """A hook would take an encoder layer off its fused kernel, and TorchScript has none."""
+    return not (is_scripted(module) or isinstance(module, nn.TransformerEncoderLayer))
 
 
 def function_name(function: Any) -> str:
@@ -106,6 +147,25 @@ def is_compiled(module: nn.Module) -> bool:
     """Whether torch.compile has taken over the module's call. torch has no public way to ask."""
     wraps_another = "_orig_mod" in dict(module.named_children())
     return wraps_another or vars(module).get("_compiled_call_impl") is not None or _steps_are_compiled(module)
+
+
+@contextmanager
+def _below_other_modes(mode: TorchFunctionMode) -> Iterator[None]:
+    """Leaving a mode takes whichever is on top. torch has no public way to any other place on its stack."""
+
+    def take_all() -> list[TorchFunctionMode]:
+        return [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())][::-1]
+
+    def put_back(modes: list[TorchFunctionMode]) -> None:
+        # That of `set_default_device` must stay the lowest.
+        for each in sorted(modes, key=lambda each: not hasattr(each, "old_device")):
+            torch._C._push_on_torch_function_stack(each)
+
+    put_back([mode, *take_all()])
+    try:
+        yield
+    finally:
+        put_back([each for each in take_all() if each is not mode])
 
 
 def _steps_are_compiled(module: nn.Module) -> bool:

@@ -9,14 +9,14 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_finetune.audit.session import Session
+from lightning_finetune.audit.session import Options, Session
 from lightning_finetune.autograd.inference_tensors import InferenceGuard, repair_batch, repair_module
 from lightning_finetune.autograd.parameters import some_of
 from lightning_finetune.autograd.watching import Watcher
 from lightning_finetune.callbacks.distributed import first_of_ranks, on_any_rank
 from lightning_finetune.callbacks.gradient_collector import GradientCollector
 from lightning_finetune.callbacks.interception import InterceptingCallback
-from lightning_finetune.callbacks.lightning_loop import LightningLoop, checked_training_step
+from lightning_finetune.callbacks.lightning_loop import LightningLoop, checked_training_step, end_training
 from lightning_finetune.callbacks.target import name_prefix
 from lightning_finetune.errors import FineTuneWarning, GradientError
 
@@ -74,7 +74,7 @@ class CloneInferenceTensors(InterceptingCallback):
         self._intercept(trainer.strategy, "training_step", partial(self._training_step, trainer))
         # A clone can turn a crash into a weight that silently never learns, so somebody has to look for that.
         if not any(isinstance(callback, GradientCollector) for callback in trainer.callbacks):  # type: ignore[attr-defined]
-            self._session = Session(LightningLoop(trainer), checks=[])
+            self._session = Session(LightningLoop(trainer), Options(), checks=[])
             self._intercept_while_listed(trainer, trainer.strategy, "training_step", self._checked_step)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -97,7 +97,7 @@ class CloneInferenceTensors(InterceptingCallback):
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if self._session:
-            fault = self._session.cuts.fault(optimizer) if self.repaired else None
+            fault = self._session.reporter.weigh(self._session.cuts.fault(optimizer)) if self.repaired else None
             if on_any_rank(trainer, fault is not None)[0]:
                 raise GradientError(first_of_ranks(trainer, fault))
 
@@ -106,8 +106,8 @@ class CloneInferenceTensors(InterceptingCallback):
             self._session.cuts.after_update()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._session and (fault := first_of_ranks(trainer, self._session.cuts.last_fault())):
-            raise GradientError(fault)
+        if self._session:
+            end_training(trainer, self._session)
 
     def _checked_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._session and (self.repaired or self._steps_to_guard):

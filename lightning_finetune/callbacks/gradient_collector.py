@@ -1,7 +1,8 @@
 """The callback that puts a Trainer's run under the checks, and repairs its steps where that is possible."""
 
-import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -10,9 +11,11 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_finetune.audit.checks.updates.non_finite import NonFinite
 from lightning_finetune.audit.cuts.kept import find_kept, refuse_spent
+from lightning_finetune.audit.findings import NOTHING_CHECKED, Fault, OnFault
 from lightning_finetune.audit.nonfinite import StepRecord
-from lightning_finetune.audit.session import Session
+from lightning_finetune.audit.session import Options, Session
 from lightning_finetune.autograd.norms import local_values, total_norm
 from lightning_finetune.autograd.parameters import optimized_parameters
 from lightning_finetune.callbacks.distributed import (
@@ -25,23 +28,31 @@ from lightning_finetune.callbacks.distributed import (
 )
 from lightning_finetune.callbacks.frozen_parts import FrozenStatistics
 from lightning_finetune.callbacks.interception import InterceptingCallback
-from lightning_finetune.callbacks.lightning_loop import LightningLoop, checked_evaluation_step, checked_training_step
+from lightning_finetune.callbacks.lightning_loop import (
+    LightningLoop,
+    checked_evaluation_step,
+    checked_training_step,
+    end_training,
+)
 from lightning_finetune.callbacks.optimizer_steps import RawSteps, active_scaler, clip_gradients, unscale
-from lightning_finetune.errors import ConfigError, FineTuneWarning, GradientError
+from lightning_finetune.errors import ConfigError, GradientError
+
+_RECENT_STEPS = 10  # times `max_skipped_in_a_row`
 
 
 class GradientCollector(InterceptingCallback):
     """Checks that gradients arrive and are finite, and logs their norm as `train/grad_norm`.
 
     A trainable parameter that shapes the loss but is cut off from it is a `GradientError`. One that the loss does not
-    need is fine, also under DDP. Other silent faults, such as a softmax before cross-entropy, get one warning each.
+    need is fine, also under DDP. Any other proven fault stops the run too, and what may be meant gets one warning.
 
     Args:
         on_nonfinite: `"skip"` leaves out an optimizer step whose gradient is NaN or infinite, with a warning, and
             puts buffers back as they were. `"raise"` stops. An fp16 overflow is left to the loss scaler.
-        max_skipped_in_a_row: One more skipped step in a row than this stops the training.
+        max_skipped_in_a_row: One more skipped step than this stops the training, in a row or as most of the recent.
         ignore: Patterns of parameters that are meant to get no gradient.
-        on_fault: `"warn"` goes on after a parameter is found cut off, with a warning in place of the error.
+        skip: Names of checks to leave out.
+        on_fault: `"warn"` turns every stop into a warning.
 
     Attributes:
         last_norm: The latest finite norm, with penalties and before clipping. None before the first step.
@@ -49,10 +60,14 @@ class GradientCollector(InterceptingCallback):
     """
 
     ignore: tuple[str, ...] = ()
+    skip: tuple[str, ...] = ()
     on_fault = "raise"
     last_loss = 0.0  # the sum of the latest step's losses in this process, also if the step was skipped
 
     _session: Session
+    _observing = ExitStack()
+    _were_skipped: deque[bool]
+    _last_origin: str
     _record: StepRecord | None
     _loss: Tensor | float
     _to_log: dict[str, Tensor]
@@ -63,20 +78,19 @@ class GradientCollector(InterceptingCallback):
         on_nonfinite: Literal["skip", "raise"] = "skip",
         max_skipped_in_a_row: int = 10,
         ignore: Iterable[str] = (),
-        on_fault: Literal["raise", "warn"] = "raise",
+        skip: Iterable[str] = (),
+        on_fault: OnFault = "raise",
     ) -> None:
         super().__init__()
         if on_nonfinite not in ("skip", "raise"):
             raise ConfigError(f'GradientCollector: on_nonfinite must be "skip" or "raise", not {on_nonfinite!r}.')
-        if on_fault not in ("raise", "warn"):
-            raise ConfigError(f'GradientCollector: on_fault must be "raise" or "warn", not {on_fault!r}.')
         if not isinstance(max_skipped_in_a_row, int) or max_skipped_in_a_row < 1:
             raise ConfigError(
                 f"GradientCollector: max_skipped_in_a_row must be a whole number from 1, not {max_skipped_in_a_row!r}."
             )
         self.on_nonfinite = on_nonfinite
         self.max_skipped_in_a_row = max_skipped_in_a_row
-        self.ignore = _as_patterns(ignore)
+        self.ignore, self.skip, _ = Options.of(ignore, skip, on_fault)
         self.on_fault = on_fault
         self.last_norm: float | None = None
         self.skipped_steps = 0
@@ -100,20 +114,22 @@ class GradientCollector(InterceptingCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._release()
         loop = LightningLoop(trainer)
-        self._session = session = Session(loop, ignore=self.ignore, only_warns=self.on_fault == "warn")
+        self._session = session = Session(loop, Options.of(self.ignore, self.skip, self.on_fault))
         strategy, intercept = trainer.strategy, partial(self._intercept_while_listed, trainer)
         for name in ("validation", "test", "predict"):
             intercept(strategy, f"{name}_step", partial(checked_evaluation_step, session, name))
         mend_sharding(trainer, self._intercept)
         if stage != "fit":
             return
-        refuse_spent(find_kept(pl_module, loop.prefix).generators, session.cuts.report)
+        self._were_skipped = deque(maxlen=_RECENT_STEPS * self.max_skipped_in_a_row)
+        self._observing.enter_context(session.observing())
+        refuse_spent(find_kept(pl_module, loop.prefix).generators, session.reporter.report)
         intercept(strategy, "training_step", partial(self._training_step, trainer))
         intercept(strategy, "backward", self._backward)
         intercept(strategy, "optimizer_step", self._optimizer_step)
         if not pl_module.automatic_optimization:
-            before = partial(self._before_raw_step, trainer)
-            raw_steps = RawSteps(trainer, partial(_warn_of_unchecked, trainer), before, session.after_update)
+            before = partial(self.on_before_optimizer_step, trainer, pl_module)
+            raw_steps = RawSteps(trainer, self._warn_of_unchecked, before, session.after_update)
             intercept(strategy, "training_step", raw_steps.training_step)
         self._intercept(trainer.precision_plugin, "backward", partial(self._reach_unused, trainer))
         self._intercept(trainer.precision_plugin, "clip_gradients", partial(clip_gradients, trainer))
@@ -132,8 +148,7 @@ class GradientCollector(InterceptingCallback):
         gradients = [weight.grad for weight in optimized_parameters(optimizer) if weight.grad is not None]
         if not (gradients or self._record.has_loss() or cuts.has_seen_backward):
             return
-        cuts.only_warns |= not self._record.has_loss()
-        fault = cuts.fault(optimizer)
+        fault = self._session.reporter.weigh(cuts.fault(optimizer))
         if gradients:
             unscale(trainer, optimizer)
         values = _read_step(trainer, total_norm(gradients), self._loss, fault is not None, self._to_log)
@@ -148,6 +163,7 @@ class GradientCollector(InterceptingCallback):
             self._leave_out(trainer, optimizer, index, self._record)
             return
         self._skipped_in_a_row.pop(index, None)
+        self._were_skipped.append(False)
         self.last_norm = values.norm
         if not trainer.barebones:
             name = "train/grad_norm" + (f"_{index}" if index else "")
@@ -160,9 +176,8 @@ class GradientCollector(InterceptingCallback):
         self._session.tell("after_epoch")
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._session.tell("after_training")
-        if fault := first_of_ranks(trainer, self._session.cuts.last_fault()):
-            raise GradientError(fault)
+        self._stop_if_most_were_skipped(least=1)
+        end_training(trainer, self._session)
 
     def log_after_read(self, name: str, value: Tensor) -> None:
         """Send a number to the loggers and the progress bar with the step's one read, so that they need none."""
@@ -183,10 +198,11 @@ class GradientCollector(InterceptingCallback):
             self._record.buffers.restore()
         return output
 
-    def _before_raw_step(self, trainer: Trainer, optimizer: Optimizer) -> None:
-        """Code that goes around Lightning may make updates that no hook shows, so a cut in it is only a warning."""
-        self._session.cuts.only_warns = True
-        self.on_before_optimizer_step(trainer, trainer.lightning_module, optimizer)
+    def _warn_of_unchecked(self, steps: str) -> None:
+        self._report(Fault(NOTHING_CHECKED, f"GradientCollector leaves out {steps}", is_proven=False))
+
+    def _report(self, fault: Fault) -> None:
+        self._session.reporter.report(fault, quietly=self._session.loop.rank > 0)
 
     def _backward(self, backward: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         """`on_before_backward` would see the loss multiplied by the scale of fp16."""
@@ -222,17 +238,35 @@ class GradientCollector(InterceptingCallback):
             raise GradientError(f'{problem}.\n{origin}\nFix that, or leave such steps out with on_nonfinite="skip".')
         self.skipped_steps += 1
         in_a_row = self._skipped_in_a_row[index] = self._skipped_in_a_row.get(index, 0) + 1
+        self._were_skipped.append(True)
+        self._last_origin = origin
         if in_a_row > self.max_skipped_in_a_row:
-            raise GradientError(
+            message = (
                 f"{problem}, which makes {in_a_row} steps in a row.\n{origin}\n"
                 "The weights are those of the last finite step. Fix the cause, or lower the learning rate."
             )
-        if trainer.is_global_zero:
-            warnings.warn(f"{problem}, so the step was skipped.\n{origin}", FineTuneWarning, stacklevel=2)
+            self._report(Fault(NonFinite.name, message))
+        self._stop_if_most_were_skipped(least=self.max_skipped_in_a_row + 1)
+        self._report(Fault(NonFinite.name, f"{problem}, so the step was skipped.\n{origin}", is_proven=False))
+
+    def _stop_if_most_were_skipped(self, least: int) -> None:
+        skipped, steps = sum(self._were_skipped), len(self._were_skipped)
+        if skipped >= least and 2 * skipped > steps:
+            self._were_skipped.clear()
+            message = (
+                f"{skipped} of the last {steps} steps were skipped for a gradient that is NaN or infinite, so most of "
+                f"the data is not learned.\n{self._last_origin}\nFix the cause, or lower the learning rate."
+            )
+            self._report(Fault(NonFinite.name, message))
+
+    def _release(self) -> None:
+        self._observing.close()
+        super()._release()
 
     def _state_between_runs(self) -> dict[str, Any]:
         return super()._state_between_runs() | {
             "_session": None,
+            "_observing": ExitStack(),
             "_record": None,
             "_loss": 0.0,
             "_to_log": {},
@@ -276,15 +310,3 @@ def _repeat_step(trainer: Trainer, args: tuple[Any, ...]) -> None:
     vars(module)["log"] = lambda *args, **kwargs: None  # the search for a NaN puts all attributes back
     with torch.enable_grad(), trainer.precision_plugin.train_step_context():
         module.training_step(*args)
-
-
-def _as_patterns(ignore: Any) -> tuple[str, ...]:
-    patterns = tuple(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else (ignore,)
-    if not all(isinstance(pattern, str) for pattern in patterns):
-        raise ConfigError(f'GradientCollector: ignore takes name patterns, such as ["teacher.*"], not {ignore!r:.80}.')
-    return patterns
-
-
-def _warn_of_unchecked(trainer: Trainer, steps: str) -> None:
-    if trainer.is_global_zero:
-        warnings.warn(f"GradientCollector leaves out {steps}", FineTuneWarning, stacklevel=2)

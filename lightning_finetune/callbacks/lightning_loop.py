@@ -8,13 +8,17 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lightning_finetune.audit.loop import Schedule
+from lightning_finetune.audit.loop import Schedule, averaged_weights
 from lightning_finetune.audit.session import Session
+from lightning_finetune.callbacks.distributed import first_of_ranks
 from lightning_finetune.callbacks.packages import is_a
 from lightning_finetune.callbacks.target import name_prefix
+from lightning_finetune.errors import GradientError
 
 
 class LightningLoop:
+    is_lightning = True
+
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self.model: nn.Module = trainer.lightning_module
@@ -49,9 +53,7 @@ class LightningLoop:
         if getattr(strategy, "_model_averaging_period", None) is not None:
             return []
         if isinstance(wrapper, DistributedDataParallel):
-            return [
-                weight for name, weight in self.model.named_parameters() if name not in wrapper.parameters_to_ignore
-            ]
+            return averaged_weights(wrapper)
         return list(self.model.parameters()) if is_a(strategy, "ModelParallelStrategy") else []
 
 
@@ -68,3 +70,10 @@ def checked_training_step(session: Session, step: Callable[..., Any], batch: Any
 def checked_evaluation_step(session: Session, stage: str, step: Callable[..., Any], batch: Any, *args: Any) -> Any:
     with session.explaining(), session.evaluation_batch(stage, batch):
         return step(batch, *args)
+
+
+def end_training(trainer: Trainer, session: Session) -> None:
+    """Judge what is still open. Every process must call this."""
+    session.tell("after_training")
+    if fault := first_of_ranks(trainer, session.reporter.weigh(session.cuts.last_fault())):
+        raise GradientError(fault)

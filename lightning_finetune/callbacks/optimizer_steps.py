@@ -1,23 +1,19 @@
 """Optimizer steps that Lightning leaves scaled, refuses to clip, or never hears of."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
 from torch.amp import GradScaler
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from lightning_finetune.audit.optimizer_hooks import Hook, around_updates
 from lightning_finetune.autograd.norms import clip_by_norm, clip_by_value, is_sharded
 from lightning_finetune.autograd.parameters import optimized_parameters
 from lightning_finetune.callbacks.packages import is_a
 from lightning_finetune.introspect.sites import frames, module_of
 
 _LIGHTNING_OPTIMIZER = ("lightning.pytorch.core.optimizer", "pytorch_lightning.core.optimizer")
-
-Hook = Callable[[Optimizer], None]
-_StepArguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def active_scaler(trainer: Trainer) -> GradScaler | None:
@@ -78,34 +74,19 @@ class RawSteps:
     ) -> None:
         self._trainer, self._left_out = trainer, left_out
         self._before, self._after = before, after
-        self._running: list[bool] = []  # an optimizer may step another, and only the outermost counts
         self._has_told = False
 
     def training_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._running = []
-        with register_optimizer_step_pre_hook(self._enter), register_optimizer_step_post_hook(self._leave):
+        with around_updates(self._before_update, self._after_update):
             return step(*args, **kwargs)
 
-    def _enter(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _StepArguments | None:
-        counts = not self._running and self._is_raw(optimizer)
-        self._running.append(counts)
-        if not (counts and self._is_unscaled(optimizer)):
-            return None
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if not callable(closure):
+    def _before_update(self, optimizer: Optimizer) -> None:
+        if self._is_raw(optimizer) and self._is_unscaled(optimizer):
             self._before(optimizer)
-            return None
-        closure = partial(self._call_closure, closure, optimizer)
-        return ((args[0], closure, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": closure})
 
-    def _leave(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._running and self._running.pop():
+    def _after_update(self, optimizer: Optimizer) -> None:
+        if self._is_raw(optimizer):
             self._after(optimizer)
-
-    def _call_closure(self, closure: Callable[[], Any], optimizer: Optimizer) -> Any:
-        loss = closure()
-        self._before(optimizer)
-        return loss
 
     def _is_raw(self, optimizer: Optimizer) -> bool:
         if any(module_of(frame) in _LIGHTNING_OPTIMIZER for frame, _ in frames()):

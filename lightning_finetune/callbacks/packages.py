@@ -2,9 +2,11 @@
 
 import importlib
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from lightning_utilities.core import rank_zero
+
+from lightning_finetune.errors import ConfigError
 
 # The last one wins Lightning's messages in a program that has imported neither.
 _PACKAGES = ("pytorch_lightning", "lightning.pytorch")
@@ -26,12 +28,23 @@ def _callback_classes() -> list[type]:
     return list(dict.fromkeys(reversed(classes)))  # a program may have made one name an alias of the other
 
 
+class _UnknownHook(ConfigError, AttributeError):
+    """To `hasattr`, it is an attribute that is missing."""
+
+
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as EitherCallback
 else:
 
     class EitherCallback(*_callback_classes()):
         """A callback for the Trainer of either package."""
+
+        def __getattr__(self, name: str) -> NoReturn:
+            """The trainer of another library asks for hooks of its own."""
+            raise _UnknownHook(
+                f"{type(self).__name__} has no '{name}'. It is a callback for Lightning's Trainer alone.\n"
+                "To check any other training, run it inside `with lightning_finetune.watch(model):`."
+            )
 
 
 def lightning_class(value: object, name: str) -> type | None:

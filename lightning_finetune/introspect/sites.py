@@ -76,7 +76,7 @@ class Site(NamedTuple):
     """Where a torch function was called: the innermost module, and the line to look at."""
 
     module: str
-    line: str
+    line: Line | None
 
     @property
     def part(self) -> str:

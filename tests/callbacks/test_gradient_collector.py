@@ -99,6 +99,17 @@ def test_a_broken_weight_is_named_and_a_long_run_of_skips_stops():
         fit(Own(model), examples(), collector)
 
 
+@pytest.mark.filterwarnings("ignore::lightning_finetune.FineTuneWarning")
+@pytest.mark.parametrize(("count", "said"), [(30, "11 of the last 15 steps"), (4, "3 of the last 4 steps")])
+def test_a_run_that_skips_most_of_its_steps_stops(count, said):
+    batches = with_nan(examples(count), *(index for index in range(count) if index % 4))
+    with pytest.raises(GradientError, match=rf"(?s){said}.*batch\[0\] holds NaN"):
+        fit(Own(network()), batches, GradientCollector(), max_epochs=1)
+    for options in ({"on_fault": "warn"}, {"skip": "non-finite"}):
+        fit(Own(model := network()), batches, GradientCollector(**options), max_epochs=1)
+        assert_same(model, by_hand(network(), batches[::4], epochs=1), 0)
+
+
 def test_the_search_for_the_origin_changes_neither_random_state_nor_attributes():
     def fails_once(self, x):
         self.calls += 1
@@ -206,7 +217,14 @@ def test_nothing_stays_patched_after_a_run_or_an_error():
 
 
 @pytest.mark.parametrize(
-    "options", [{"on_nonfinite": "ignore"}, {"max_skipped_in_a_row": 0}, {"on_fault": "skip"}, {"ignore": [1]}]
+    "options",
+    [
+        {"on_nonfinite": "ignore"},
+        {"max_skipped_in_a_row": 0},
+        {"on_fault": "skip"},
+        {"ignore": [1]},
+        {"skip": ["softmax"]},
+    ],
 )
 def test_bad_arguments(options):
     with pytest.raises(ConfigError, match=next(iter(options))):

@@ -3,7 +3,7 @@
 from lightning_finetune.audit.checks.check import Check
 from lightning_finetune.audit.checks.loss.broadcast import Broadcast
 from lightning_finetune.audit.checks.loss.label_range import LabelRange
-from lightning_finetune.audit.checks.loss.language_model_targets import LanguageModelTargets
+from lightning_finetune.audit.checks.loss.language_model_targets import DecoderFedSource, UnshiftedLabels
 from lightning_finetune.audit.checks.loss.probabilities_as_logits import ProbabilitiesAsLogits
 from lightning_finetune.audit.checks.model.in_place import InPlace
 from lightning_finetune.audit.checks.model.modes_in_validation import ModesInValidation
@@ -12,19 +12,24 @@ from lightning_finetune.audit.checks.updates.drifted_replicas import DriftedRepl
 from lightning_finetune.audit.checks.updates.half_weights import HalfWeights
 from lightning_finetune.audit.checks.updates.idle_rate import IdleRate
 from lightning_finetune.audit.checks.updates.never_zeroed import NeverZeroed
+from lightning_finetune.audit.checks.updates.non_finite import NonFinite
 from lightning_finetune.audit.checks.updates.unapplied_gradients import UnappliedGradients
+from lightning_finetune.audit.findings import NO_GRADIENT, NOT_IN_OPTIMIZER, NOTHING_CHECKED, STALE_TENSOR
 
 ALL: list[type[Check]] = [
     Broadcast,
+    DecoderFedSource,
     DriftedReplicas,
     HalfWeights,
     IdleRate,
     InPlace,
     LabelRange,
-    LanguageModelTargets,
     ModesInValidation,
     NeverZeroed,
+    NonFinite,
     ProbabilitiesAsLogits,
     RnnInFp16,
     UnappliedGradients,
+    UnshiftedLabels,
 ]
+NAMES = sorted([NO_GRADIENT, NOT_IN_OPTIMIZER, NOTHING_CHECKED, STALE_TENSOR, *(check.name for check in ALL)])

@@ -1,6 +1,5 @@
 """What the watched batches of one step show about the gradients that did not arrive."""
 
-import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,41 +9,37 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_finetune.audit.cuts.kept import KeptTensor, fault_of_kept, find_kept, is_spent, refuse_spent
-from lightning_finetune.audit.cuts.messages import explain, headline, no_gradient
+from lightning_finetune.audit.cuts.kept import Kept, KeptTensor, fault_of_kept, find_kept, is_spent, refuse_spent
+from lightning_finetune.audit.cuts.messages import Why, explain, headline, no_gradient
 from lightning_finetune.audit.cuts.tracer import Cut, CutTracer
-from lightning_finetune.autograd.graphs import leaves
+from lightning_finetune.audit.findings import NO_GRADIENT, Fault, Reporter
+from lightning_finetune.audit.loop import Loop
+from lightning_finetune.autograd.graphs import graph_ends, leaves
 from lightning_finetune.autograd.inference_tensors import CACHE_SOURCES
 from lightning_finetune.autograd.parameters import plain_name
 from lightning_finetune.autograd.watching import Call, is_compiled
-from lightning_finetune.errors import FineTuneWarning, GradientError
 
 _ZERO_GRADIENT_NODES = ("RoundBackward", "FloorBackward", "CeilBackward", "TruncBackward", "SignBackward")
 # For each model, the weights behind what a watched call left in an attribute, by its path. It outlasts a run.
 _MADE_FROM = WeakIdKeyDictionary()
 
 
-def refuse(message: str) -> None:
-    raise GradientError(message)
-
-
 class Evidence:
     """Watch a step, call `note_loss` with each loss, then ask about the parameters that got no gradient.
-
-    Names are those of `model`, without the leading `prefix`. `report` gets each fault that needs no such question.
 
     Attributes:
         cuts: For each parameter, the first cut through which it shaped a loss.
         followers: The parameters into which the step wrote values that come from others.
     """
 
-    def __init__(self, model: nn.Module, prefix: str = "", report: Callable[[str], None] = refuse) -> None:
-        self.model = model
-        self.prefix = prefix
-        self._report = report
+    def __init__(self, loop: Loop, reporter: Reporter) -> None:
+        self._loop, self.model = loop, loop.model
+        self._report = reporter.report
+        self.stock: Kept | None = None
+        self._carried = WeakIdKeyDictionary()
         self._tracer: CutTracer | None = None
         self._warned: set[str] = set()
-        self._made_from: dict[str, set[str]] = _MADE_FROM.setdefault(model, {})
+        self._made_from: dict[str, set[str]] = _MADE_FROM.setdefault(loop.model, {})
         self.forget()
 
     def forget(self) -> None:
@@ -55,56 +50,66 @@ class Evidence:
         self._flat: dict[str, str] = {}
         self._connected: set[str] = set()
         self._penalized: set[str] = set()
-        self._has_data_loss = False
+        self.has_loss = self._has_data_loss = False
+
+    def take_stock(self, updated: Collection[int] | None) -> None:
+        """For a step that is watched in several blocks: what the model keeps now is what comes from before the step.
+
+        `updated` holds the ids of the weights that have just changed. What comes from others alone is still up to date,
+        as is a generator's output after the step of its critic.
+        """
+        self.stock = find_kept(self.model, self._loop.prefix)
+        if updated is None:
+            return
+        for key, item in list(self.stock.tensors.items()):
+            is_computed = item.tensor.requires_grad and not item.tensor.is_leaf
+            if is_computed and not any(id(leaf) in updated for leaf in leaves(graph_ends([item.tensor]), set())):
+                del self.stock.tensors[key]
 
     @contextmanager
-    def watching(
-        self, batch: Any = None, run: Callable[[Call], Any] = Call.run, *, training: bool = True
-    ) -> Iterator[None]:
+    def watching(self, batch: Any, run: Callable[[Call], Any], *, training: bool, is_idle: bool) -> Iterator[None]:
         """`run` is asked to make each call of a torch function."""
-        kept = find_kept(self.model, self.prefix)
+        kept = self.stock or find_kept(self.model, self._loop.prefix)
         unread = {path: generator for path, generator in kept.generators.items() if not is_spent(generator)}
-        self._tracer = tracer = CutTracer(self.model, self.prefix, run, self._report)
-        tracer.restart(kept.tensors if training else {}, batch)
+        tracer = CutTracer(self.model, self._loop.prefix, kept.tensors if training else {}, batch, run, self._report)
+        self._tracer, tracer.carried, tracer.is_idle = tracer, self._carried, is_idle
         try:
-            with tracer.watching():
+            with tracer.watching(outermost=not self._loop.is_lightning):
                 yield
         finally:
             self._tracer = None
+        if not self._loop.is_lightning:  # its blocks end where the loop's own code may not
+            tracer.carry_over()
         refuse_spent(unread, self._report)
         if not training:
             tracer.note_caches()
-        for key, item in find_kept(self.model, self.prefix).tensors.items():
+        for key, item in find_kept(self.model, self._loop.prefix).tensors.items():
             if key not in kept.tensors:
                 self._made_from.setdefault(item.path, set()).update(tracer.weights_cut_from(item.tensor))
 
-    def next_step(self) -> None:
-        """Start afresh without leaving `watching`."""
-        self.forget()
-        if self._tracer:
-            self._tracer.restart(find_kept(self.model, self.prefix).tensors)
-
-    def note_loss(self, loss: Tensor, optimized: Collection[int] = ()) -> None:
-        """Learn what shaped this loss. `optimized` holds the ids of the parameters that optimizers update."""
+    def note_loss(self, loss: Tensor, unoptimized: Callable[[set[int]], set[int]]) -> None:
+        """Learn what shaped this loss. `unoptimized` picks the ids of the tensors that no optimizer holds."""
         if tracer := self._tracer:
+            self.has_loss = True
             events = tracer.events_behind(loss)
             nodes: set[Node] = set()
             reached = list(leaves([loss.grad_fn or loss], nodes, _ZERO_GRADIENT_NODES))
             self._read_cuts(tracer, [event for event in events if isinstance(event, Cut)])
             self._read_graph(tracer, loss, reached, nodes)
-            outsiders = {id(leaf) for leaf in reached if tracer.name_of(leaf) is None and id(leaf) not in optimized}
-            self._read_kept([event for event in events if isinstance(event, KeptTensor)], outsiders, nodes)
-        if not loss.requires_grad:
-            trainable = [name for name, parameter in self.parameters().items() if parameter.requires_grad]
-            self.check(trainable)
-            cause = "Look for torch.no_grad(), .detach() or .item() between the model and the loss."
-            raise GradientError(
-                "The loss does not require grad and does not have a grad_fn: it depends on no trainable parameter.\n"
-                + (cause if trainable else "Every parameter is frozen. Make those that should learn trainable.")
-            )
+            kept = [event for event in events if isinstance(event, KeptTensor)]
+            outsiders = {id(leaf) for leaf in reached if tracer.name_of(leaf) is None}
+            self._read_kept(kept, unoptimized(outsiders) if kept else set(), nodes)
+
+    def fault_of_bare_loss(self) -> Fault:
+        """Why a loss has no graph at all."""
+        trainable = [name for name, parameter in self.parameters().items() if parameter.requires_grad]
+        cause = "Look for torch.no_grad(), .detach() or .item() between the model and the loss."
+        message = "The loss does not require grad and does not have a grad_fn: it depends on no trainable parameter.\n"
+        message += cause if trainable else "Every parameter is frozen. Make those that should learn trainable."
+        return self.immediate_fault(trainable) or Fault(NO_GRADIENT, message)
 
     def parameters(self) -> dict[str, nn.Parameter]:
-        return {plain_name(name, self.prefix): parameter for name, parameter in self.model.named_parameters()}
+        return {plain_name(name, self._loop.prefix): parameter for name, parameter in self.model.named_parameters()}
 
     def only_penalized(self) -> set[str]:
         """The parameters whose whole gradient comes from terms of the loss that no data went into."""
@@ -114,24 +119,22 @@ class Evidence:
         """Those of the parameters without a gradient that shaped the loss, and that the step did not update itself."""
         return [name for name in missing if name in self.cuts and name not in self.followers]
 
-    def check(self, missing: Collection[str]) -> None:
-        """Raise if a parameter that is `missing` its gradient should have had one. Warn if it has only a penalty's."""
+    def immediate_fault(self, missing: Collection[str], ignored: Collection[int] = ()) -> Fault | None:
+        """For a caller that waits for no later step. A part that has only a penalty's gradient proves nothing."""
+        judged = [name for name, weight in self.parameters().items() if id(weight) not in ignored]
         without = {*missing, *self.only_penalized()}
-        idle = [name for name in self.parameters() if name in without]
+        idle = [name for name in judged if name in without]
         if names := self.cut_off(idle):
-            message = self.message(names, *explain([self.cuts[name] for name in names]), idle)
-            if self.cut_off(missing):
-                refuse(message)
-            warnings.warn(message, FineTuneWarning, stacklevel=2)
-        if fault := self.other_fault(idle, self.parameters()):
-            refuse(fault)
+            fault = self.no_gradient(names, explain([self.cuts[name] for name in names]), idle)
+            return fault._replace(is_proven=any(name in missing for name in names))
+        return self.other_fault(idle, judged)
 
-    def other_fault(self, missing: list[str], among: Collection[str]) -> str | None:
+    def other_fault(self, missing: list[str], among: Collection[str]) -> Fault | None:
         """What else keeps a gradient from the `missing`, or gives one `among` those that step only ever zero."""
         if flat := [name for name in self._flat if name not in self._connected and name in among]:
             cause = f"The only way to the loss leads through {self._flat[flat[0]]}(), whose gradient is always zero."
             fix = "Pass the gradient around it, as in x + (x.round() - x).detach()"
-            return self.message(flat, cause, fix, missing)
+            return self.no_gradient(flat, Why(cause, fix), missing)
         unexplained = [name for name in missing if name not in self.cuts]
         if not unexplained:
             return None
@@ -140,16 +143,16 @@ class Evidence:
         self._check_compiled(unexplained)
         return None
 
-    def message(self, names: list[str], cause: str, fix: str, idle: Collection[str] = (), steps: int = 1) -> str:
+    def no_gradient(self, names: list[str], why: Why, idle: Collection[str] = (), steps: int = 1) -> Fault:
         """Its advice to freeze the named parameters may cover the `idle` ones too, and no other that is trainable."""
         parameters = self.parameters()
         spared = {id(parameters[name]) for name in (*names, *idle) if name in parameters}
         learners = [
-            plain_name(name, self.prefix)
+            plain_name(name, self._loop.prefix)
             for name, weight in self.model.named_parameters(remove_duplicate=False)
             if weight.requires_grad and id(weight) not in spared
         ]
-        return no_gradient(names, cause, fix, learners, steps)
+        return no_gradient(self._loop, names, why, learners, steps)
 
     def _read_cuts(self, tracer: CutTracer, cuts: list[Cut]) -> None:
         seen: set[Node] = set()
@@ -179,12 +182,12 @@ class Evidence:
             self._report(fault)
         self._caches += [item for item in kept if item.tensor.is_floating_point() and not item.tensor.requires_grad]
 
-    def _cache_fault(self, missing: list[str]) -> str | None:
+    def _cache_fault(self, missing: list[str]) -> Fault | None:
         """A cache that was filled unwatched shows only as an unused weight beside a tensor that the loss needs."""
         for cache in self._caches:
             if names := self._replaced_by(cache, missing):
                 cause = f"The loss uses {cache.label} instead, which an earlier call left and which has no gradient."
-                return self.message(names, cause, "Compute that at each training step")
+                return self.no_gradient(names, Why(cause, "Compute that at each training step"))
         return None
 
     def _replaced_by(self, cache: KeptTensor, missing: list[str]) -> list[str]:
@@ -213,4 +216,4 @@ class Evidence:
         if not self._warned.issuperset(names):
             self._warned.update(names)
             message = f"{headline(names)}\n{advice} If it is unused, freeze it."
-            warnings.warn(message, FineTuneWarning, stacklevel=2)
+            self._report(Fault(NO_GRADIENT, message, is_proven=False))

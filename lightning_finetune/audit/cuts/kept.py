@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.nn.parameter import is_lazy
 
+from lightning_finetune.audit.findings import NOT_IN_OPTIMIZER, STALE_TENSOR, Fault
 from lightning_finetune.autograd.inference_tensors import CACHE_SOURCES
 from lightning_finetune.autograd.memory import memory_of, trainable_memory
 from lightning_finetune.autograd.parameters import plain_name
@@ -72,13 +73,14 @@ def is_spent(generator: GeneratorType) -> bool:
     return inspect.getgeneratorstate(generator) == inspect.GEN_CLOSED
 
 
-def refuse_spent(generators: dict[str, GeneratorType], report: Callable[[str], None]) -> None:
+def refuse_spent(generators: dict[str, GeneratorType], report: Callable[[Fault], None]) -> None:
     for path, generator in generators.items():
         if is_spent(generator):
-            report(
+            message = (
                 f"'{path}' keeps a generator of parameters, which is empty once it has been read.\n"
-                "Keep the module instead and call parameters() at each use, or use Regularize for a penalty."
+                "Keep the module instead, and call parameters() at each use."
             )
+            report(Fault(STALE_TENSOR, message))
 
 
 def viewed_weight(tensor: Tensor) -> Tensor | None:
@@ -117,27 +119,30 @@ def _parameter_generator(value: Any, depth: int = 4) -> GeneratorType | None:
 
 def fault_of_kept(
     model: nn.Module, parameters: Mapping[str, Tensor], kept: list[KeptTensor], outsiders: set[int], nodes: set[Node]
-) -> str | None:
+) -> Fault | None:
     """`nodes` is the graph of the loss, and `outsiders` holds the ids of its leaves that nothing updates."""
     weights = trainable_memory(model)
     for item in kept:
         weight = viewed_weight(item.tensor)
         if id(item.tensor if weight is None else weight) in outsiders:
-            return (
+            return Fault(
+                NOT_IN_OPTIMIZER,
                 f"'{item.path}' gets a gradient, but it is not a parameter of the model, so nothing updates it.\n"
                 "Register it (nn.Parameter, nn.ParameterList, nn.ModuleList), look it up inside forward if the "
-                "model's own has been replaced, or set requires_grad=False."
+                "model's own has been replaced, or set requires_grad=False.",
             )
         if weight is None and (item.tensor.grad_fn in nodes or _is_outdated(model, parameters, item)):
-            return (
+            return Fault(
+                STALE_TENSOR,
                 f"'{item.path}' was computed from trainable weights before this step, and the loss still uses "
                 "it, so it does not follow the weights as they change.\n"
-                "Compute it inside forward at each training step, or detach() it if it is meant as a constant."
+                "Compute it inside forward at each training step, or detach() it if it is meant as a constant.",
             )
         if not item.tensor.requires_grad and memory_of(item.tensor) in weights:
-            return (
+            return Fault(
+                STALE_TENSOR,
                 f"The loss uses {item.label}, a detached view of a trainable weight, which passes no gradient.\n"
-                "Keep the parameter itself. If no gradient is meant to pass, call detach() inside forward."
+                "Keep the parameter itself. If no gradient is meant to pass, call detach() inside forward.",
             )
     return None
 

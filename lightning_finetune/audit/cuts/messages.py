@@ -3,28 +3,39 @@
 import glob
 from collections.abc import Collection
 from itertools import takewhile
+from typing import NamedTuple
 
 from lightning_finetune.audit.cuts.tracer import CACHE, CHECKPOINT, INFERENCE_MODE, NO_GRAD, SCRIPT, Cut
+from lightning_finetune.audit.findings import NO_GRADIENT, Fault
+from lightning_finetune.audit.loop import Loop
 from lightning_finetune.autograd.parameters import some_of
-from lightning_finetune.introspect.sites import Site
+from lightning_finetune.introspect.sites import Line, Site
 
 _SWITCHES = {NO_GRAD: "no_grad", INFERENCE_MODE: "inference_mode"}
+
+
+class Why(NamedTuple):
+    cause: str
+    fix: str
+    line: Line | None = None
 
 
 def headline(names: list[str]) -> str:
     return f"{some_of(names)} {'is' if len(names) == 1 else 'are'} trainable but got no gradient."
 
 
-def no_gradient(names: list[str], cause: str, fix: str, learners: Collection[str], steps: int) -> str:
+def no_gradient(loop: Loop, names: list[str], why: Why, learners: Collection[str], steps: int) -> Fault:
     """`learners` are all names of the parameters that the suggested patterns must leave alone."""
     patterns = [f'"{pattern}"' for pattern in _patterns_for(names, learners)]
     schedule = ", ".join(f"{pattern}: None" for pattern in patterns)
-    freeze = f", or freeze it: Unfreeze({{{schedule}}})" if learners else ""
+    ignore = f"ignore=[{', '.join(patterns)}]"
+    if loop.is_lightning:
+        freeze, allow = f"Unfreeze({{{schedule}}})", f"allow it: GradientCollector({ignore})"
+    else:
+        freeze, allow = "requires_grad_(False)", f"pass {ignore}"
+    fix = f"{why.fix} to train it, or freeze it: {freeze}." if learners else f"{why.fix} to train it."
     waited = f"Nothing has changed it in {steps} steps. " if steps > 1 else ""
-    return (
-        f"{headline(names)}\n{cause}\n{fix} to train it{freeze}.\n"
-        f"{waited}If that is meant, allow it: GradientCollector(ignore=[{', '.join(patterns)}])."
-    )
+    return Fault(NO_GRADIENT, f"{headline(names)}\n{why.cause}\n{fix}\n{waited}If that is meant, {allow}.", why.line)
 
 
 def parts_apart_from(names: Collection[str], others: Collection[str]) -> dict[str, list[str]]:
@@ -43,14 +54,18 @@ def _patterns_for(names: Collection[str], learners: Collection[str]) -> list[str
     return [glob.escape(group[0]) if len(group) == 1 else f"{glob.escape(_common_part(group))}.*" for group in groups]
 
 
-def explain(cuts: list[Cut]) -> tuple[str, str]:
-    """The cause and the fix of the first cut."""
+def explain(cuts: list[Cut]) -> Why:
+    """Names the first cut."""
     kind, site = cuts[0].kind, cuts[0].site
     if kind in (NO_GRAD, INFERENCE_MODE, CHECKPOINT):
         switch = cuts[0].switch
         same = [cut for cut in cuts if cut.kind == kind and cut.switch == switch]
         modules = list(dict.fromkeys(cut.site.module for cut in same))
-        site = Site(_common_part(modules) or site.module, str(switch or site.line))
+        site = Site(_common_part(modules) or site.module, switch or site.line)
+    return Why(*_cause_and_fix(kind, site), site.line)
+
+
+def _cause_and_fix(kind: str, site: Site) -> tuple[str, str]:
     if kind in _SWITCHES:
         return f"{site.part} ran under {kind}{site.at}.", f"Remove {_SWITCHES[kind]}"
     if kind == CHECKPOINT:

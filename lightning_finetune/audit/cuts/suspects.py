@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,17 +10,12 @@ from torch import Tensor
 from lightning_finetune.audit.cuts.evidence import Evidence
 from lightning_finetune.audit.cuts.messages import explain, parts_apart_from
 from lightning_finetune.audit.cuts.tracer import CACHE, Cut
+from lightning_finetune.audit.findings import Fault
 from lightning_finetune.audit.loop import Loop
-from lightning_finetune.autograd.norms import local_values
+from lightning_finetune.autograd.norms import sample_of
 
 _STEPS_TO_WAIT = 20
 _STEPS_OF_A_PAUSE = 2  # at the end of a run, in a part that has learned before
-_SAMPLE_SIZE = 1024
-
-
-class Verdict(NamedTuple):
-    message: str
-    is_certain: bool
 
 
 @dataclass
@@ -34,7 +28,7 @@ class _Suspect:
     steps: int = 0
 
     def has_moved(self) -> bool:
-        return self.sample is not None and not torch.equal(self.sample.cpu(), _sample(self.weight).cpu())
+        return self.sample is not None and not torch.equal(self.sample.cpu(), sample_of(self.weight).cpu())
 
 
 class Suspects:
@@ -66,10 +60,10 @@ class Suspects:
             for name in members:
                 cut = replace(self._evidence.cuts[name], sources=[])  # the sources would keep the step's graph alive
                 self.waiting[name] = _Suspect(
-                    parameters[name], cut, part, _sample(parameters[name]) if is_twin else None
+                    parameters[name], cut, part, sample_of(parameters[name]) if is_twin else None
                 )
 
-    def verdict(self, stepping: Collection[int], learning: Collection[int]) -> Verdict | None:
+    def verdict(self, stepping: Collection[int], learning: Collection[int]) -> Fault | None:
         """Before an update. Both hold ids: of the parameters in it, and of those with a gradient from the data."""
         self._learned.update(learning)
         self._clear_teachers()
@@ -83,21 +77,21 @@ class Suspects:
                 suspect.steps += 1
         # No turn comes for a weight whose place a cache has taken.
         due = [name for name, each in self.waiting.items() if each.steps >= _STEPS_TO_WAIT or each.cut.kind == CACHE]
-        return self._accuse(due, is_certain=True)
+        return self._accuse(due, is_proven=True)
 
     def after_update(self) -> None:
         """A penalty lets the optimizer move a suspect, which proves nothing."""
         for suspect in self.waiting.values():
             if suspect.sample is not None and suspect.weight.grad is not None:
-                suspect.sample = _sample(suspect.weight)
+                suspect.sample = sample_of(suspect.weight)
 
-    def last_verdict(self) -> Verdict | None:
+    def last_verdict(self) -> Fault | None:
         """When training ends. A part that has learned before may have ended it within a pause."""
         self._clear_teachers()
         if never_learned := [name for name, each in self.waiting.items() if id(each.weight) not in self._learned]:
-            return self._accuse(never_learned, is_certain=True)
+            return self._accuse(never_learned, is_proven=True)
         stopped = [name for name, each in self.waiting.items() if each.steps > _STEPS_OF_A_PAUSE]
-        return None if self._take_turns else self._accuse(stopped, is_certain=False)
+        return None if self._take_turns else self._accuse(stopped, is_proven=False)
 
     def _clear_teachers(self) -> None:
         teachers = {suspect.part for suspect in self.waiting.values() if suspect.has_moved()}
@@ -107,7 +101,7 @@ class Suspects:
         self._settled.update(names)
         return [self.waiting.pop(name) for name in names]
 
-    def _accuse(self, names: list[str], *, is_certain: bool) -> Verdict | None:
+    def _accuse(self, names: list[str], *, is_proven: bool) -> Fault | None:
         if not names:
             return None
         suspects = self._settle(names)
@@ -115,10 +109,6 @@ class Suspects:
         never_learned = {name for name, weight in parameters.items() if id(weight) not in self._learned}
         spared = (never_learned - self.waiting.keys()).intersection(self._idle)
         steps = max(suspect.steps for suspect in suspects)
-        message = self._evidence.message(names, *explain([suspect.cut for suspect in suspects]), spared, steps)
+        fault = self._evidence.no_gradient(names, explain([suspect.cut for suspect in suspects]), spared, steps)
         # The term that gives them a gradient may be all that they are meant to learn from.
-        return Verdict(message, is_certain and not self._penalized.issuperset(names))
-
-
-def _sample(weight: Tensor) -> Tensor:
-    return local_values(weight.detach()).flatten()[:_SAMPLE_SIZE].clone()
+        return fault._replace(is_proven=is_proven and not self._penalized.issuperset(names))

@@ -5,8 +5,8 @@ value came through. The marks on the loss then say which weights shaped it witho
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import dataclass, replace
+from functools import cache, partial, reduce
 from itertools import pairwise, takewhile
 from operator import or_
 from typing import Any
@@ -19,6 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_finetune.audit.cuts.kept import KeptTensor, view_fault
 from lightning_finetune.audit.data_flow import DataFlow
+from lightning_finetune.audit.findings import STALE_TENSOR, Fault
 from lightning_finetune.autograd.graphs import cut_inside, graph_ends, leaves
 from lightning_finetune.autograd.inference_tensors import CACHE_SOURCES
 from lightning_finetune.autograd.memory import memory_of
@@ -62,20 +63,28 @@ class Cut:
 class CutTracer(Watcher):
     """Records the cuts of one step, and which of the `kept` tensors it reads.
 
-    `run` makes each call, and `report` gets the message of a fault that cannot wait for the loss.
+    `run` makes each call, and `report` gets a fault that cannot wait for the loss.
+
+    Attributes:
+        carried: The cuts behind tensors that an earlier tracer saw made.
+        is_idle: It lets calls pass until one takes a trainable tensor, since what comes before is the loading of data.
     """
 
     def __init__(
-        self, model: nn.Module, prefix: str, run: Callable[[Call], Any], report: Callable[[str], None]
+        self,
+        model: nn.Module,
+        prefix: str,
+        kept: dict[int, KeptTensor],
+        batch: Any,
+        run: Callable[[Call], Any],
+        report: Callable[[Fault], None],
     ) -> None:
         super().__init__(model, prefix)
-        self._run, self._report = run, report
+        self.kept, self._run, self._report = kept, run, report
+        self.carried = WeakIdKeyDictionary()
+        self.is_idle = False
         self._switch: Line | None = None
-        self.restart({})
-
-    def restart(self, kept: dict[int, KeptTensor], batch: Any = None) -> None:
-        self.kept = kept
-        self.data = DataFlow(batch, self._may_be_data)
+        self.data = DataFlow(batch, kept)
         self._writes: list[tuple[str, int, list[Tensor | Node]]] = []  # a parameter, and a value's mark and graph
         self._names_by_memory: dict[int | None, str] = {}
         self._events: list[Cut | KeptTensor] = []
@@ -131,16 +140,31 @@ class CutTracer(Watcher):
             if names := {name for cut in cuts for name in self.names_behind(cut, set())}:
                 CACHE_SOURCES[tensor] = tuple(sorted(names))
 
+    def carry_over(self) -> None:
+        """Add the cuts behind the tensors that live on to `carried`, with names in place of their graphs."""
+
+        @cache
+        def by_name(cut: Cut) -> Cut:
+            return replace(cut, sources=[], names=tuple(sorted(set(self.names_behind(cut, set())))))
+
+        for tensor, mark in [item for item in self._marks.items() if item[1]]:
+            cuts = (by_name(event) for event in self._decode(mark) if isinstance(event, Cut))
+            self.carried[tensor] = {(cut.kind, cut.site, cut.names): cut for cut in cuts}
+
     def handle(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = function_name(function)
         inputs = _value_inputs(function, name, args, kwargs)
+        if name == "_set_grad_enabled" and args[0] != torch.is_grad_enabled():
+            self._switch = None if args[0] else _running_switch()
+        if self.is_idle:
+            if not isinstance(function, WholeCall) and not any(t.requires_grad or t in self.carried for t in inputs):
+                return function(*args, **kwargs)
+            self.is_idle = False
         mark = 0
         for tensor in inputs:
             mark |= self._mark_of(tensor)
         attached = [tensor for tensor in inputs if tensor.requires_grad]
         sources = graph_ends(attached) if name == "detach_" else None
-        if name == "_set_grad_enabled" and args[0] != torch.is_grad_enabled():
-            self._switch = None if args[0] else _running_switch()
         if (name == "data=" or writes_first_argument(name)) and args:
             self._note_write(tensors_in(args[0]), tensors_in((args[1:], kwargs)))
         result = self._run(Call(function, name, args, kwargs, self.site))
@@ -182,10 +206,11 @@ class CutTracer(Watcher):
         mark = self._marks[tensor] if tensor in self._marks else self._mark_of_newcomer(tensor)
         if kept := self.kept.get(id(tensor)):
             if torch.is_grad_enabled() and (fault := view_fault(tensor)):
-                self._report(
+                message = (
                     f"'{kept.path}' keeps a view of a trainable weight: {fault}.\n"
-                    "Keep the parameter itself and take the view inside forward, or use Regularize for a penalty."
+                    "Keep the parameter itself, and take the view inside forward."
                 )
+                self._report(Fault(STALE_TENSOR, message))
             mark |= self._bit(id(tensor), lambda: kept)
         if names := CACHE_SOURCES.get(tensor):
             mark |= self._bit((CACHE, names), lambda: Cut(CACHE, self.site(), [], names))
@@ -193,6 +218,8 @@ class CutTracer(Watcher):
 
     def _mark_of_newcomer(self, tensor: Tensor) -> int:
         """For a tensor that no function of this step has returned."""
+        if cuts := self.carried.get(tensor):
+            return reduce(or_, (self._bit(key, partial(replace, cut)) for key, cut in cuts.items()))
         # Constructors such as nn.Parameter(x) cannot be watched, but their result shares the memory of x.
         if memory_of(tensor) and (origin := self._by_memory.get(tensor.untyped_storage())):
             mark, ends = origin
@@ -202,10 +229,6 @@ class CutTracer(Watcher):
             # No attribute shows it, so it is a cache in a closure or a global.
             return self._bit(id(tensor), lambda: KeptTensor(holder, "", tensor))
         return 0
-
-    def _may_be_data(self, tensor: Tensor) -> bool:
-        """With no batch to go by, whatever the model does not keep is taken for data."""
-        return not self.data.has_sources and id(tensor) not in self.kept and tensor.dim() > 0
 
     def _note_write(self, targets: list[Tensor], values: list[Tensor]) -> None:
         for target in targets:

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from lightning_finetune import DataError, FineTuneWarning, GradientCollector, GradientError
+from lightning_finetune import DataError, GradientCollector, GradientError
 from tests.training import (
     Own,
     Stepping,
@@ -62,9 +62,12 @@ def with_loss(loss):
 
 
 @pytest.mark.parametrize("name", LOSSES)
-def test_a_loss_that_trains_badly_gets_one_warning_and_a_sound_one_none(name):
+def test_a_loss_that_trains_badly_is_named_once_and_a_sound_one_never(name):
     loss, warning = LOSSES[name]
-    assert_trains_as_without_us(lambda: with_loss(loss), examples(), warning, max_epochs=1)
+    assert_trains_as_without_us(lambda: with_loss(loss), examples(), warning, "warn", max_epochs=1)
+    if warning and name != "sigmoid before classes":  # which may be meant
+        with pytest.raises(GradientError, match=f"(?s){warning}"):
+            fit(with_loss(loss), examples(), GradientCollector())
 
 
 @pytest.mark.parametrize("row", [lambda weights: weights, torch.exp])
@@ -77,7 +80,7 @@ def test_a_column_of_data_may_meet_a_row_of_weights_as_long_as_the_batch(row):
 
 def test_the_layer_that_applies_a_softmax_is_named():
     model = network().append(nn.Softmax(1))
-    with pytest.warns(FineTuneWarning, match="'net.3' applies softmax"):
+    with pytest.raises(GradientError, match=r"'net.3' applies softmax"):
         fit(Own(model), examples(), GradientCollector())
 
 

@@ -9,8 +9,9 @@ from torch.nn import functional
 
 from lightning_finetune import FineTuneWarning
 from lightning_finetune.audit.checks.model.rnn_in_fp16 import RnnInFp16
+from lightning_finetune.audit.findings import Reporter
 from lightning_finetune.autograd.watching import Call
-from lightning_finetune.introspect.sites import Site
+from lightning_finetune.introspect.sites import Line, Site
 from tests.training import SIZE, Own, Through, assert_trains_as_without_us, examples, network, no_warning
 
 
@@ -47,8 +48,8 @@ def test_training_behaviour_in_validation(name):
 
 def test_an_rnn_that_answers_in_fp16_under_bf16():
     """Only cuDNN does that, so the check is handed such an answer."""
-    check = RnnInFp16(SimpleNamespace(model=None, rank=0))
-    call = Call(torch.lstm, "lstm", (), {}, lambda: Site("lstm", "model.py:7"))
+    check = RnnInFp16(SimpleNamespace(model=None, rank=0, is_lightning=True), Reporter())
+    call = Call(torch.lstm, "lstm", (), {}, lambda: Site("lstm", Line("model.py", 7)))
     half, full = (torch.ones(2, dtype=dtype, requires_grad=True) for dtype in (torch.float16, torch.float32))
     with no_warning():
         with torch.autocast("cpu", torch.float16):

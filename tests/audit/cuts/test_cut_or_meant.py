@@ -263,7 +263,8 @@ def around_lightning(way, loss=lambda self, x, labels: cross_entropy(self.net(x)
     "way", ["loss.backward", "raw optimizer", "loss.backward, raw", "loss.backward, own optimizer"]
 )
 def test_manual_optimization_that_goes_around_lightning_is_checked(way):
-    assert_trains_as_without_us(lambda: around_lightning(way, head_alone), examples(), line_of(head_alone, "no_grad"))
+    with pytest.raises(GradientError, match=line_of(head_alone, "no_grad")):
+        fit(around_lightning(way, head_alone), examples(), GradientCollector())
 
     module, penalty = around_lightning(way), Penalty(l2=0.1)
     with pytest.warns(FineTuneWarning, match=r"(?s)skipped.*batch\[0\] holds NaN"):

@@ -22,9 +22,11 @@ _BY_HAND = frozenset({"sub", "subtract", "__rsub__", "mul", "multiply", "div", "
 
 
 class Broadcast(LossCheck):
+    name = "broadcast-loss"
+
     @contextmanager
     def watching(self, batch: Any) -> Iterator[None]:
-        self._data = DataFlow(batch)
+        self._data = DataFlow(batch, set(map(id, self.model.buffers())))
         self._widened_in = WeakIdKeyDictionary()  # tensor -> the function that gave it a new axis
         try:
             yield
@@ -33,7 +35,8 @@ class Broadcast(LossCheck):
 
     def after_call(self, call: Call, result: Any) -> None:
         if outputs := tensors_in(result):
-            self._data.follow("", tensors_in((call.args, call.kwargs)), outputs)
+            name = "" if call.name.startswith("rand") else call.name  # noise is no target
+            self._data.follow(name, tensors_in((call.args, call.kwargs)), outputs)
         if _adds_an_axis(call) and isinstance(result, Tensor):
             self._widened_in[result] = next(iter(_running_functions()), None)
         if call.name not in _LOSSES and call.name not in _BY_HAND:
@@ -51,6 +54,7 @@ class Broadcast(LossCheck):
                 f"`{call.name.strip('_')}`{site.at} broadcasts {list(output.shape)} against {list(target.shape)}, so "
                 "the loss pairs every output with every target, and the model learns a constant.\n"
                 "Give both the same shape, as in output.view_as(target).",
+                site,
             )
 
     def _is_meant(self, call: Call, first: Tensor, second: Tensor) -> bool:

@@ -8,21 +8,22 @@ from torch import Tensor
 from lightning_finetune.audit.checks.check import LossCheck, are_plain
 from lightning_finetune.autograd.watching import Call
 from lightning_finetune.errors import DataError
-from lightning_finetune.introspect.sites import Site, frames, module_of
+from lightning_finetune.introspect.sites import frames, module_of
 
 _REFUSING = ("cross_entropy", "nll_loss", "binary_cross_entropy")
 _SLACK = 0.01  # for targets that were smoothed or interpolated
 
 
 class LabelRange(LossCheck):
+    name = "label-range"
     stages = ("training", "validation", "test")
 
     def before_call(self, call: Call) -> None:
         """On a GPU, the call itself would end the process with a device-side assert and no line."""
         if call.name in _REFUSING:
             arguments = {**call.kwargs, "input": call.argument(0, "input"), "target": call.argument(1, "target")}
-            if problem := _problem(call.name, arguments):
-                raise _refusal(call.name, call.site(), problem)
+            if problem := _problem(call.name, arguments, self.loop.is_lightning):
+                self.stop(f"`{call.name}`{call.site().at} {problem}", call.site(), DataError)
 
     def after_call(self, call: Call, result: Any) -> None:
         if call.name != "binary_cross_entropy_with_logits":
@@ -32,7 +33,7 @@ class LabelRange(LossCheck):
         if may_be_masked or not are_plain(targets, result) or not result.requires_grad:
             return
         if problem := _binary_problem(targets, _SLACK):  # torch takes them, and the loss falls without end
-            self.suspect(result, f"`{call.name}`{call.site().at} {problem}")
+            self.suspect(result, f"`{call.name}`{call.site().at} {problem}", call.site())
 
     def explain(self, error: Exception) -> DataError | None:
         """On the CPU, the traceback of an unwatched step still holds the arguments."""
@@ -41,16 +42,12 @@ class LabelRange(LossCheck):
         for frame, _ in frames(error):
             name = frame.f_code.co_name
             if name in _REFUSING and module_of(frame) == "torch.nn.functional":
-                problem = _problem(name, frame.f_locals)
-                return _refusal(name, self.site_of(error), problem) if problem else None
+                problem = _problem(name, frame.f_locals, self.loop.is_lightning)
+                return DataError(f"`{name}`{self.site_of(error).at} {problem}") if problem else None
         return None
 
 
-def _refusal(function: str, site: Site, problem: str) -> DataError:
-    return DataError(f"`{function}`{site.at} {problem}")
-
-
-def _problem(function: str, arguments: Mapping[str, Any]) -> str | None:
+def _problem(function: str, arguments: Mapping[str, Any], is_lightning: bool) -> str | None:
     scores, labels = arguments["input"], arguments["target"]
     if not are_plain(scores, labels):
         return None
@@ -59,10 +56,10 @@ def _problem(function: str, arguments: Mapping[str, Any]) -> str | None:
     if labels.is_floating_point() or not scores.dim():
         return None
     if labels.dim() > 1 and labels.shape == scores.shape[:-1] and labels.shape[1:] != scores.shape[2:]:
+        own_loss = " For a Hugging Face model, FineTuneModule(model) with no loss uses the model's own."
         return (
             f"got scores of shape {list(scores.shape)} for labels of shape {list(labels.shape)}, but it looks for the "
-            "classes along the second axis.\nPass scores.movedim(-1, 1). For a Hugging Face model, "
-            "FineTuneModule(model) with no loss uses the model's own."
+            f"classes along the second axis.\nPass scores.movedim(-1, 1).{own_loss if is_lightning else ''}"
         )
     if labels.dim() != scores.dim() - 1:
         return None

@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from lightning_finetune.audit.checks.check import LossCheck, are_plain
-from lightning_finetune.audit.loop import Loop
 from lightning_finetune.autograd.watching import Call
 from lightning_finetune.introspect.sites import Site
 
@@ -27,8 +26,10 @@ _KEEPING_VALUES = frozenset(
 
 
 class ProbabilitiesAsLogits(LossCheck):
-    def __init__(self, loop: Loop) -> None:
-        super().__init__(loop)
+    name = "softmax-twice"
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
         self._sites: dict[Node, Site] = {}
 
     def after_call(self, call: Call, result: Any) -> None:
@@ -45,11 +46,14 @@ class ProbabilitiesAsLogits(LossCheck):
             activation = "softmax"
         if activation is None or (call.name, activation) == ("log_softmax", "sigmoid"):
             return
-        site = self._sites.get(node, Site("", "")) if node else Site("", "")
+        site = self._sites.get(node, Site("", None)) if node else Site("", None)
         self.suspect(
             result,
             f"{site.part} applies {activation}{site.at}, but `{call.name}`{call.site().at} does not take "
             f"probabilities, so the loss is flattened and learning stalls.\n{_FIXES[call.name].format(activation)}",
+            call.site(),
+            # Scores that a sigmoid has bounded may be meant as the logits of a choice among them.
+            is_proof=activation == "softmax" or call.name == "binary_cross_entropy_with_logits",
         )
 
     def after_batch(self) -> None:

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_finetune.audit.checks.check import Check
-from lightning_finetune.audit.loop import Loop
 from lightning_finetune.autograd.graphs import nodes_behind
 from lightning_finetune.autograd.memory import changes_of, memory_of, spoiled_tensors
 from lightning_finetune.autograd.watching import Call, writes_first_argument
@@ -27,14 +26,16 @@ class _Change(NamedTuple):
 
 
 class InPlace(Check):
-    def __init__(self, loop: Loop) -> None:
-        super().__init__(loop)
+    name = "in-place"
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
         self._changes = WeakIdKeyDictionary()  # storage -> its changes in a watched step
         self._loss: Tensor | None = None
 
     def after_call(self, call: Call, result: Any) -> None:
         written = [tensor for tensor in _written_by(call) if memory_of(tensor) and not tensor.is_inference()]
-        site = call.site() if written else Site("", "")
+        site = call.site() if written else Site("", None)
         for tensor in written:
             change = _Change(changes_of(tensor), call.name, site)
             self._changes.setdefault(tensor.untyped_storage(), []).append(change)
@@ -80,7 +81,7 @@ def _describe(shape: str, change: _Change | None) -> str:
     if change is None:
         return (
             f"{problem}.\nLook for +=, x[...] =, inplace=True or a method that ends in an underscore. "
-            "Trainer(detect_anomaly=True) shows where the tensor was made."
+            "torch.autograd.detect_anomaly() shows where the tensor was made."
         )
     where = f" in {change.site.part}" if change.site.module else ""
     how = _OPERATORS.get(change.function, change.function)

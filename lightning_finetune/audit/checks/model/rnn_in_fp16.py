@@ -10,6 +10,8 @@ from lightning_finetune.introspect.nested import tensors_in
 
 
 class RnnInFp16(Check):
+    name = "rnn-in-fp16"
+
     def after_call(self, call: Call, result: Any) -> None:
         if call.name not in RNN_FUNCTIONS:
             return
@@ -19,8 +21,10 @@ class RnnInFp16(Check):
             return
         if torch.get_autocast_dtype(device) == torch.bfloat16:
             site = call.site()
+            with_scaler = 'Trainer(precision="16-mixed")' if self.loop.is_lightning else "fp16 with a GradScaler"
             self.warn(
                 f"{site.part}{site.at} ran in fp16, as cuDNN's RNNs do even under bf16-mixed. No loss scaler guards "
-                'it there, so small gradients become 0.\nUse Trainer(precision="16-mixed"), or call the RNN on '
-                f'x.float() inside torch.autocast("{device}", enabled=False).'
+                f"it there, so small gradients become 0.\nUse {with_scaler}, or call the RNN on "
+                f'x.float() inside torch.autocast("{device}", enabled=False).',
+                site,
             )

@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 
 from lightning_finetune.audit.checks.check import Check
 from lightning_finetune.audit.checks.updates.idle_rate import highest_rate
-from lightning_finetune.audit.loop import Loop
 from lightning_finetune.autograd.norms import local_values
 from lightning_finetune.autograd.parameters import HALF_TYPES, optimized_parameters, some_of, type_name
 
@@ -18,7 +17,6 @@ _SAMPLE_SIZE = 4096
 _LOST_SHARE = 1 / 3
 _ADAM_BOUND = 100  # a sound update of Adam is at most a few times the rate
 _KEEPS_REMAINDERS = re.compile("kahan|compensat|stochastic|master", re.IGNORECASE)
-_FIX = 'Call model.float(), and use Trainer(precision="bf16-mixed") or "16-mixed" for speed.'
 
 
 class _Sample(NamedTuple):
@@ -30,8 +28,10 @@ class _Sample(NamedTuple):
 class HalfWeights(Check):
     """Looks at the steps 1, 2, 4, 8 and so on, since a warm-up can hide both faults at first."""
 
-    def __init__(self, loop: Loop) -> None:
-        super().__init__(loop)
+    name = "half-weights"
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
         self._steps: Counter[int] = Counter()
         self._rates: dict[int, float] = {}
         self._samples: list[_Sample] = []
@@ -41,7 +41,7 @@ class HalfWeights(Check):
         step, rate = self._steps[id(optimizer)] + 1, highest_rate(optimizer) or 0.0
         self._is_at_full_rate = _is_at_full_rate(optimizer, rate, self._rates.get(id(optimizer)))
         self._rates[id(optimizer)] = rate
-        if self.has_warned or step.bit_count() > 1:
+        if self.has_reported or step.bit_count() > 1:
             return
         weights = [weight for weight in optimized_parameters(optimizer) if weight.dtype in HALF_TYPES]
         dense = [weight for weight in weights if weight.grad is not None and not weight.grad.is_sparse]
@@ -56,10 +56,12 @@ class HalfWeights(Check):
 
     def _judge(self, optimizer: Optimizer, samples: list[_Sample]) -> None:
         kind, name = type_name(samples[0].weight.dtype), type(optimizer).__name__
+        mixed = 'Trainer(precision="bf16-mixed") or "16-mixed"' if self.loop.is_lightning else "torch.autocast"
+        fix = f"Call model.float(), and use {mixed} for speed."
         if broken := [each.weight for each in samples if not local_values(each.weight).isfinite().all()]:
             self.warn(
                 f"A step of {name} made {some_of(self.names_of(broken))} NaN or infinite, from finite gradients: "
-                f"the weights are stored in {kind}, which is too narrow for the optimizer's state.\n{_FIX}"
+                f"the weights are stored in {kind}, which is too narrow for the optimizer's state.\n{fix}"
             )
             return
         moves = [(_sample(each.weight) - each.values).abs() for each in samples]
@@ -67,7 +69,7 @@ class HalfWeights(Check):
             self.warn(
                 f"A step of {name} moved {some_of(self.names_of([each.weight for each in thrown]))} by up to "
                 f"{max(move.max().item() for move in moves if move.numel()):.2g}, far beyond its rate: the weights "
-                f"are stored in {kind}, which is too narrow for the optimizer's state.\n{_FIX}"
+                f"are stored in {kind}, which is too narrow for the optimizer's state.\n{fix}"
             )
             return
         due = [each.gradient != 0 for each in samples]
@@ -76,7 +78,7 @@ class HalfWeights(Check):
         if share > _LOST_SHARE and self._is_at_full_rate and not _keeps_remainders(optimizer):
             self.warn(
                 f"{share:.0%} of the updates of {name} were lost in a step: the weights are stored in {kind}, "
-                f"in which so small a change rounds away.\n{_FIX}"
+                f"in which so small a change rounds away.\n{fix}"
             )
 
 

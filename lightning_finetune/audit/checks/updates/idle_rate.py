@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_finetune.audit.checks.check import Check
-from lightning_finetune.audit.loop import Loop
 
 _NOTHING = 1e-6  # as a share of the highest rate
 # A sound schedule may start at 0 and end there, but does not stay.
@@ -28,8 +27,10 @@ class _Course:
 
 
 class IdleRate(Check):
-    def __init__(self, loop: Loop) -> None:
-        super().__init__(loop)
+    name = "idle-rate"
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
         self._courses: WeakKeyDictionary[Optimizer, _Course] = WeakKeyDictionary()
 
     def before_update(self, optimizer: Optimizer) -> None:
@@ -55,14 +56,14 @@ class IdleRate(Check):
             course.steps_in_epoch = 0
 
     def _judge(self, optimizer: Optimizer, course: _Course, least_steps: int) -> None:
-        if self.has_warned or course.idle_steps < max(least_steps, _IDLE_SHARE * course.steps):
+        if self.has_reported or course.idle_steps < max(least_steps, _IDLE_SHARE * course.steps):
             return
         problem = f"has been {course.rate:.2g}"
         if course.has_been_useful:
             problem = f"has fallen from {course.highest:.2g} to {course.rate:.2g}, and has been next to nothing"
         self.warn(
-            f"The learning rate of {type(optimizer).__name__} {problem} for {course.idle_steps} steps (epoch "
-            f"{self.loop.epoch}), so these steps change nothing.\n{self._likely_cause(optimizer)}"
+            f"The learning rate of {type(optimizer).__name__} {problem} for {course.idle_steps} steps (step "
+            f"{self.loop.step}), so these steps change nothing.\n{self._likely_cause(optimizer)}"
         )
 
     def _likely_cause(self, optimizer: Optimizer) -> str:

@@ -1,6 +1,7 @@
 """Gradients that are not zeroed between two steps of their optimizer."""
 
 from collections import Counter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +9,6 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_finetune.audit.checks.check import Check
-from lightning_finetune.audit.loop import Loop
 from lightning_finetune.autograd.norms import local_values
 from lightning_finetune.autograd.parameters import optimized_parameters, some_of
 
@@ -16,10 +16,16 @@ _STEPS_TO_CHECK = 2
 
 
 class NeverZeroed(Check):
-    def __init__(self, loop: Loop) -> None:
-        super().__init__(loop)
+    name = "never-zeroed"
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
         self._steps: Counter[int] = Counter()
         self._applied = WeakIdKeyDictionary()  # gradient -> whether a backward pass has begun with it still there
+
+    def wants_to_watch(self, stage: str) -> bool:
+        """Only a watched step shows the backward pass of a plain loop."""
+        return stage == "training" and not self.loop.is_lightning and not all(self._applied.values())
 
     def after_update(self, optimizer: Optimizer) -> None:
         self._steps[id(optimizer)] += 1

@@ -1,10 +1,11 @@
 """Manual optimization that computes gradients, and then drops them or never steps."""
 
+from typing import Any
+
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_finetune.audit.checks.check import Check
-from lightning_finetune.audit.loop import Loop
 from lightning_finetune.autograd.parameters import optimized_parameters
 from lightning_finetune.introspect.sites import frames, line_to_cite, project_lines
 
@@ -14,8 +15,10 @@ _BATCHES_IN_EPOCHS = 100
 
 
 class UnappliedGradients(Check):
-    def __init__(self, loop: Loop) -> None:
-        super().__init__(loop)
+    name = "unapplied-gradients"
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
         self._batches = 0
         self._has_backward = self._has_stepped = self._has_applied = False
         self._arrived: set[int] = set()
@@ -34,7 +37,7 @@ class UnappliedGradients(Check):
             self._has_applied, self._arrived = True, set()
         elif any(id(weight) in self._arrived for weight in weights):
             self._empty_steps += 1
-        if self._empty_steps == 2 and not self.has_warned:
+        if self._empty_steps == 2 and not self.has_reported:
             self.warn(
                 f"The step of {type(optimizer).__name__} ({line_to_cite(project_lines(frames()))}) changes nothing: "
                 "its gradients were zeroed after the backward pass.\n"
@@ -55,7 +58,8 @@ class UnappliedGradients(Check):
 
     def _require_a_step(self, batches: int) -> None:
         if self.loop.is_manual and self._has_backward and not self._has_stepped and self._batches >= batches:
+            who, step = ("training_step", "self.optimizers()") if self.loop.is_lightning else ("The loop", "optimizer")
             self.warn(
-                f"training_step has computed gradients for {self._batches} batches, but has stepped no optimizer, so "
-                "they were not checked.\nCall self.optimizers().step(), unless you update the weights by hand."
+                f"{who} has computed gradients for {self._batches} batches, but has stepped no optimizer, so "
+                f"they were not checked.\nCall {step}.step(), unless you update the weights by hand."
             )
