@@ -60,3 +60,4 @@ def test_the_wheel_trains_and_predicts(tmp_path):
     new = tiny.write_reviews(tmp_path / "new.csv", count=5)
     assert len(run(programs / "lightning-finetune-predict", "run/model", new, cwd=tmp_path).splitlines()) == 6
     assert "MODEL_FOLDER" in run(programs / "lightning-finetune-evaluate", "--help", cwd=tmp_path)
+    assert "SCRIPT" in run(programs / "lightning-finetune-check", "--help", cwd=tmp_path)
