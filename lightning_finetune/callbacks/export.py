@@ -36,7 +36,7 @@ from lightning_finetune.export.training.examples import find_example
 from lightning_finetune.export.training.steps import StepCalls, StepSettings
 from lightning_finetune.own_files import require_replaceable
 
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
 WholeTensors = dict[int, Tensor]
 
 
@@ -175,8 +175,8 @@ class Export(InterceptingCallback):
 
 
 def _on_rank_zero(
-    trainer: Trainer, pl_module: LightningModule, action: Callable[[nn.Module, WholeTensors], Result]
-) -> Result:
+    trainer: Trainer, pl_module: LightningModule, action: Callable[[nn.Module, WholeTensors], Returned]
+) -> Returned:
     """Act on the whole model in one process. All get the result, or raise the error."""
     model = target_model(pl_module)
     whole_tensors = _gather_shards(model, keep=trainer.is_global_zero)

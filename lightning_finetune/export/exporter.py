@@ -15,7 +15,7 @@ from lightning_finetune.export.model.calls import Arguments, as_call, plain_call
 from lightning_finetune.export.model.copying import ModelCopies
 from lightning_finetune.export.probes.axes import checked_dynamic_axes
 from lightning_finetune.export.routes.workbench import Workbench
-from lightning_finetune.export.search import FORMATS, Request, Search, Written
+from lightning_finetune.export.search import FORMAT_OF_SUFFIX, KeptFile, Request, Search
 from lightning_finetune.export.verify.comparison import Comparison, Verifier
 from lightning_finetune.export.verify.evidence import idle_outputs
 from lightning_finetune.own_files import require_replaceable, user_path
@@ -58,12 +58,12 @@ def export_model(
 def checked_path(path: str | os.PathLike[str]) -> Path:
     """The path, if it names a format that can be written here."""
     target = user_path(path)
-    if target.suffix not in FORMATS:
-        *others, last = (f"{suffix} ({each.name})" for suffix, each in FORMATS.items())
+    if target.suffix not in FORMAT_OF_SUFFIX:
+        *others, last = (f"{suffix} ({each.name})" for suffix, each in FORMAT_OF_SUFFIX.items())
         raise ExportError(f"{target} names no format. End it in {', '.join(others)} or {last}.")
     if target.is_dir():
         raise ExportError(f"{target} is a folder. Give the path of the file to write.")
-    FORMATS[target.suffix].require_packages()
+    FORMAT_OF_SUFFIX[target.suffix].require_packages()
     return target
 
 
@@ -94,7 +94,7 @@ def try_export(model: nn.Module, request: Request, whole_tensors: Mapping[int, T
         Search(request, Comparison(), signals, is_trial=True).run(ModelCopies(model, whole_tensors))
 
 
-def _report(file: Written) -> ExportReport:
+def _report(file: KeptFile) -> ExportReport:
     bench = file.bench
     idle = [f"output {index}: {state} on every input" for index, state in idle_outputs(bench).items()]
     constants = [f"{constant}: fixed in the file" for constant in bench.signature.constants]
@@ -114,7 +114,7 @@ def _inputs(bench: Workbench) -> tuple[str, ...]:
     return tuple(lines)
 
 
-def _cautions(file: Written, request: Request) -> list[str]:
+def _cautions(file: KeptFile, request: Request) -> list[str]:
     probes, name, found = file.bench.probes, request.path.name, []
     if file.pinned:
         found.append(

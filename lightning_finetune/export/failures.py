@@ -1,13 +1,12 @@
 """Why a route failed: the input, the line and the fix."""
 
 import re
-import traceback
 from collections.abc import Sequence
 from typing import Any
 
 from lightning_finetune.export.tracing.dependence import VALUES
 from lightning_finetune.export.tracing.reads import Read
-from lightning_finetune.introspect.sites import Line, line_to_show, lines_in
+from lightning_finetune.introspect.sites import Line, frames, line_to_show, lines_in, project_lines
 
 _LONGEST_CAUSE = 240
 
@@ -47,8 +46,7 @@ def _root(error: BaseException) -> BaseException:
 def line_of(error: BaseException) -> Line | None:
     """Where in the model an error arose."""
     root = _root(error)
-    frames = [Line(frame.f_code.co_filename, number) for frame, number in traceback.walk_tb(root.__traceback__)]
-    in_model = [line for line in reversed(frames) if "onnxscript" not in line.file and "onnx_ir" not in line.file]
+    in_model = [line for line in project_lines(frames(root)) if line.package not in ("onnxscript", "onnx_ir")]
     return line_to_show(in_model) or line_to_show(lines_in(str(root))[::-1])
 
 

@@ -33,7 +33,7 @@ from lightning_finetune.export.verify.comparison import Comparison
 from lightning_finetune.export.verify.determinism import require_steady
 from lightning_finetune.own_files import STAGING_PREFIX, atomic_path, stamp
 
-FORMATS = {".pt": to_torchscript.FORMAT, ".onnx": to_onnx.FORMAT, ".pt2": to_pt2.FORMAT}
+FORMAT_OF_SUFFIX = {".pt": to_torchscript.FORMAT, ".onnx": to_onnx.FORMAT, ".pt2": to_pt2.FORMAT}
 _TRIAL_SHARE = 0.05
 _FILL_IN_FIRST = (
     "The model looks for NaN or infinity, and some operator before that treats them otherwise in the file. "
@@ -50,9 +50,7 @@ class Request(NamedTuple):
     dynamic_axes: Mapping[str, Mapping[int, str | None]] | None = None
 
 
-class Written(NamedTuple):
-    """The file that a search has kept."""
-
+class KeptFile(NamedTuple):
     bench: Workbench
     route: str
     difference: float
@@ -62,13 +60,13 @@ class Written(NamedTuple):
 
 
 class Search:
-    """A trial probes cheaply, and keeps no file."""
+    """The search of one export. A trial probes cheaply, and keeps no file."""
 
     def __init__(self, request: Request, comparison: Comparison, signals: Signals, *, is_trial: bool = False) -> None:
         self._request, self._comparison, self._signals, self._is_trial = request, comparison, signals, is_trial
-        self._path, self._format = request.path, FORMATS[request.path.suffix]
+        self._path, self._format = request.path, FORMAT_OF_SUFFIX[request.path.suffix]
 
-    def run(self, copies: ModelCopies) -> Written:
+    def run(self, copies: ModelCopies) -> KeptFile:
         """Try the routes at all sizes, then within bounds, and then all again with some axes pinned."""
         reference, dynamic_axes = Reference(copies, self._request.example), self._request.dynamic_axes
         allowed = None
@@ -84,7 +82,7 @@ class Search:
             bench = Workbench(reference, probes, self._format)
             _require_one_number_of_outputs(bench, self._path)
             found = self._first_route(bench)
-            if isinstance(found, Written):
+            if isinstance(found, KeptFile):
                 return found._replace(pinned=pinned, why_narrow=why_narrow)
             read = _read_to_blame(bench, found)
             why_narrow = why_narrow or "\n".join([_best_reason(found), *(quoted(read) if read else [])])
@@ -105,7 +103,7 @@ class Search:
         lines = [*explained(failures, read, self._format.advice), *hints]
         return _refusal(bench, self._path, "no route gives a file that computes what it does", lines)
 
-    def _within_bounds(self, bench: Workbench, failures: Failures, read: Read | None) -> Written | None:
+    def _within_bounds(self, bench: Workbench, failures: Failures, read: Read | None) -> KeptFile | None:
         """The file of a route that fails only far from the user's sizes, as beyond a table of positions.
 
         The file rejects those sizes. Where the user's own code is the cause, it is better mended than cut off.
@@ -114,13 +112,13 @@ class Search:
         for route, failure in failures.items():
             while _tighten_a_bound(bench, failure, is_beyond_mending=is_beyond_mending):
                 found = self._first_route(bench, only=route)
-                if isinstance(found, Written):
+                if isinstance(found, KeptFile):
                     return found
                 failure = found[route]
             bench.probes.bounds.clear()
         return None
 
-    def _first_route(self, bench: Workbench, only: str | None = None) -> Written | Failures:
+    def _first_route(self, bench: Workbench, only: str | None = None) -> KeptFile | Failures:
         """Write the file by the first route that holds, or say how each one failed."""
         failures: Failures = {}
         for route in self._format.routes:
@@ -138,7 +136,7 @@ class Search:
             self._signals.check()
         return failures
 
-    def _follow(self, route: Route, bench: Workbench) -> Written:
+    def _follow(self, route: Route, bench: Workbench) -> KeptFile:
         captured_on, failures = [bench.probes.typical], list[RouteError]()
         while True:
             try:
@@ -154,7 +152,7 @@ class Search:
                     raise failures[0] from None
                 captured_on.append(failure.probe)
 
-    def _attempt(self, route: Route, bench: Workbench, captured_on: list[Probe], scratch: Path) -> Written:
+    def _attempt(self, route: Route, bench: Workbench, captured_on: list[Probe], scratch: Path) -> KeptFile:
         bench.start_file()
         try:
             baked = route.write(bench, captured_on[-1], scratch)
@@ -177,7 +175,7 @@ class Search:
         evidence.require_limits_met(bench, baked, captured_on[-1])
         if not self._is_trial:  # Training will change the outputs.
             evidence.require_telling_outputs(bench, baked)
-        return Written(bench, route.name, gap)
+        return KeptFile(bench, route.name, gap)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from torch import nn
 from torch.jit import RecursiveScriptModule
 
 from lightning_finetune.autograd.norms import is_sharded
-from lightning_finetune.introspect.signatures import script_parameters
+from lightning_finetune.introspect.signatures import argument_names, script_parameters
 from lightning_finetune.torchscript import access
 from lightning_finetune.torchscript.archive_modes import rate_attributes
 from lightning_finetune.torchscript.graphs import attribute_types, compiled_module, own_methods
@@ -108,7 +108,7 @@ class ArchiveModule(ArchivePart):
     @property
     def input_names(self) -> list[str]:
         """The names of `forward`'s arguments, in order."""
-        return list(inspect.signature(self.forward).parameters)
+        return argument_names(self)
 
 
 def _restore_module_methods() -> None:

@@ -3,7 +3,7 @@
 import pytest
 
 from lightning_finetune import export_model, load_torchscript
-from lightning_finetune.export.search import FORMATS
+from lightning_finetune.export.search import FORMAT_OF_SUFFIX
 from tests.export import models
 from tests.export.models import assert_agrees, other_series, other_tokens, series, tokens
 
@@ -29,7 +29,8 @@ CASES[".onnx"] = CASES[".pt2"] | {
 
 
 @pytest.mark.parametrize(
-    ("suffix", "name"), [(suffix, route.name) for suffix in FORMATS for route in FORMATS[suffix].routes]
+    ("suffix", "name"),
+    [(suffix, route.name) for suffix in FORMAT_OF_SUFFIX for route in FORMAT_OF_SUFFIX[suffix].routes],
 )
 def test_a_route_alone_writes_a_file_that_is_right_on_other_inputs(suffix, name, path, monkeypatch):
     build, (example, others) = CASES[suffix][name]
@@ -42,7 +43,7 @@ def test_a_route_alone_writes_a_file_that_is_right_on_other_inputs(suffix, name,
     assert_agrees(path.with_suffix(suffix), model, others())
 
 
-@pytest.mark.parametrize("suffix", FORMATS)
+@pytest.mark.parametrize("suffix", FORMAT_OF_SUFFIX)
 def test_bert_finds_a_route(suffix, path):
     model = models.tiny_bert()
     export_model(model, path.with_suffix(suffix), tokens(4))

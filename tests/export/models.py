@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import rnn
 
 from lightning_finetune.export.model.calls import output_tensors
-from lightning_finetune.export.search import FORMATS
+from lightning_finetune.export.search import FORMAT_OF_SUFFIX
 from lightning_finetune.torchscript import access
 
 WORDS, SIZE = 30, 4
@@ -319,5 +319,5 @@ class MaskedSum(Words):
 
 
 def keep_only_route(monkeypatch, suffix, name):
-    routes = [route for route in FORMATS[suffix].routes if route.name == name]
-    monkeypatch.setitem(FORMATS, suffix, FORMATS[suffix]._replace(routes=routes))
+    routes = [route for route in FORMAT_OF_SUFFIX[suffix].routes if route.name == name]
+    monkeypatch.setitem(FORMAT_OF_SUFFIX, suffix, FORMAT_OF_SUFFIX[suffix]._replace(routes=routes))

@@ -32,7 +32,7 @@ _TRAINING_PACKAGES = (
 )
 _IMMUTABLE = {type(None), bool, int, float, str, torch.dtype}
 Shares = Callable[[Any], bool]
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
 _FEWEST_ELEMENTS_TO_SHARE = 2**16
 
 
@@ -326,23 +326,23 @@ class ModelCopies:
         """A copy that no call has changed. Call it only on inputs that `run` has shown to leave the weights alone."""
         return copy_as_it_is(self.untouched, {}, self._shares)
 
-    def run(self, action: Callable[[nn.Module], Result]) -> Result:
+    def run(self, action: Callable[[nn.Module], Returned]) -> Returned:
         """Use a fresh copy."""
 
-        def attempt() -> Result:
+        def attempt() -> Returned:
             # Copying a TorchScript module takes long, and only a capture changes one.
             model = copy_as_it_is(self.untouched, {}, lambda each: isinstance(each, nn.Module) or self._shares(each))
             return self._guarded(lambda: action(model))
 
         return self._unshared_if_written(attempt)
 
-    def _unshared_if_written(self, action: Callable[[], Result]) -> Result:
+    def _unshared_if_written(self, action: Callable[[], Returned]) -> Returned:
         with suppress(_SharedWeightWritten):
             return action()
         self._may_share, self._shared = False, set()
         return action()
 
-    def _guarded(self, action: Callable[[], Result]) -> Result:
+    def _guarded(self, action: Callable[[], Returned]) -> Returned:
         if not self._shared:
             return action()
         with _WriteGuard(self._shared):

@@ -181,7 +181,7 @@ def _tiled(tensor: Tensor, shape: list[int]) -> Tensor:
     return tensor.clone()
 
 
-def is_blank(tensor: Tensor) -> bool:
+def _is_blank(tensor: Tensor) -> bool:
     """Whether an output is empty, all zeros, or the same in each of several rows."""
     if tensor.numel() == 0 or not tensor.any():
         return True
@@ -189,7 +189,7 @@ def is_blank(tensor: Tensor) -> bool:
 
 
 def _blanks(probe: Probe) -> int:
-    return sum(map(is_blank, probe.expected))
+    return sum(map(_is_blank, probe.expected))
 
 
 class ProbeMaker(InputMaker):

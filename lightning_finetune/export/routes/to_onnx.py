@@ -18,7 +18,7 @@ from lightning_finetune.export.model.copying import widened
 from lightning_finetune.export.model.reference import Probe
 from lightning_finetune.export.routes import to_torchscript
 from lightning_finetune.export.routes.to_pt2 import recurrent_lengths_left_open, routes_through_torch_export
-from lightning_finetune.export.routes.workbench import Format, NotApplicableError, Route, Workbench
+from lightning_finetune.export.routes.workbench import FileFormat, NotApplicableError, Route, Workbench
 from lightning_finetune.export.tracing.reads import Read
 from lightning_finetune.extras import import_extra, import_onnxruntime
 from lightning_finetune.introspect.sites import line_to_show, lines_in
@@ -151,4 +151,4 @@ _ROUTES = (
     Route("script", partial(_write_from_torchscript, _scripted_archive)),
     Route("trace", partial(_write_from_torchscript, to_torchscript.traced)),
 )
-FORMAT = Format("ONNX", _ROUTES, require_packages=_require_packages)
+FORMAT = FileFormat("ONNX", _ROUTES, require_packages=_require_packages)

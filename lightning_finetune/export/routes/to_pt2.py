@@ -22,7 +22,7 @@ from lightning_finetune.export.model.reference import Probe
 from lightning_finetune.export.probes.axes import Axis
 from lightning_finetune.export.probes.probe_set import NO_BOUND
 from lightning_finetune.export.routes.padded_rnns import packing_replaced
-from lightning_finetune.export.routes.workbench import Format, NotApplicableError, Route, Workbench
+from lightning_finetune.export.routes.workbench import FileFormat, NotApplicableError, Route, Workbench
 from lightning_finetune.export.tracing.dependence import SIZES
 from lightning_finetune.export.tracing.patches import builtins_following_tensors
 from lightning_finetune.export.tracing.reads import Limit, Read
@@ -296,4 +296,4 @@ def _save_pt2(bench: Workbench, program: Any, path: Path) -> None:
         raise file.failure
 
 
-FORMAT = Format("torch.export", routes_through_torch_export(_save_pt2))
+FORMAT = FileFormat("torch.export", routes_through_torch_export(_save_pt2))

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from lightning_finetune.export.model.calls import Arguments, FileSignature, output_tensors, with_signature
 from lightning_finetune.export.model.reference import Probe
 from lightning_finetune.export.routes.archive_writing import save_archive
-from lightning_finetune.export.routes.workbench import Format, NotApplicableError, Route, Workbench
+from lightning_finetune.export.routes.workbench import FileFormat, NotApplicableError, Route, Workbench
 from lightning_finetune.export.tracing.capture import (
     can_be_saved,
     script_afresh,
@@ -198,4 +198,4 @@ _ROUTES = (
     Route("script with traced parts", partial(_write, _with_traced_parts)),
 )
 _ADVICE = "Write forward with tensor operations, or in the part of Python that TorchScript compiles."
-FORMAT = Format("TorchScript", _ROUTES, _ADVICE, is_optimized_in_use=True)
+FORMAT = FileFormat("TorchScript", _ROUTES, _ADVICE, is_optimized_in_use=True)

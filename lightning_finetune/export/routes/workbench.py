@@ -39,7 +39,7 @@ class Route(NamedTuple):
     """Each attempt after the first captures the model on the probe that the last file got wrong."""
 
 
-class Format(NamedTuple):
+class FileFormat(NamedTuple):
     """A kind of file. `runtime.py` loads each, and `search.py` lists them."""
 
     name: str
@@ -63,7 +63,7 @@ class Scouting(NamedTuple):
 class Workbench:
     """The model's signature, the probes with their right answers, and what the model reads from its tensors."""
 
-    def __init__(self, reference: Reference, probes: Probes, file_format: Format) -> None:
+    def __init__(self, reference: Reference, probes: Probes, file_format: FileFormat) -> None:
         self.reference, self.probes, self.format = reference, probes, file_format
         self.signature = reference.signature
         self.holds_torchscript = any(map(is_scripted, reference.copies.untouched.modules()))

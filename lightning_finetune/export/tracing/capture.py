@@ -1,6 +1,5 @@
 """Scripting and tracing that leave no mark on the process, for one attempt after another."""
 
-import inspect
 import io
 import linecache
 import types
@@ -15,7 +14,7 @@ from torch.jit import _recursive, _script
 
 from lightning_finetune.export.tracing.patches import Namespace, TracePatches, autograd_functions_inlined
 from lightning_finetune.export.tracing.reads import ReadRecorder
-from lightning_finetune.introspect.signatures import is_scripted
+from lightning_finetune.introspect.signatures import argument_names, is_scripted
 from lightning_finetune.torchscript import access
 
 
@@ -90,7 +89,7 @@ def script_under_hooks(module: nn.Module, caller: nn.Module, inputs: Sequence[Te
     with mock.patch.multiple(module, _forward_hooks={}, _forward_pre_hooks={}):
         compiled = script_afresh(module)
     vars(module)["forward"] = compiled.inner_forward
-    names = list(inspect.signature(caller.forward).parameters)
+    names = argument_names(caller)
 
     def call(*tensors: Tensor) -> Any:
         with TracePatches(keep_numbers=False), recorder:

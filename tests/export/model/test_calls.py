@@ -1,6 +1,6 @@
 """Inputs as users have them: mappings, keywords, and containers of tensors."""
 
-from collections import UserDict
+from collections import UserDict, namedtuple
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_finetune import ExportError, export_model
+from lightning_finetune.export.model.calls import output_tensors
 from tests.export import models
 from tests.export.models import load, series, tokens
 
@@ -89,3 +90,9 @@ def test_such_objects_do_no_harm_if_forward_leaves_them_alone(path):
     model, (steps,), weight = TakesOne(), series(3, 2), torch.rand(3, 1)
     export_model(model, path, {"steps": series()[0], "weight": torch.rand(2, 1), "files": ["a.wav", "b.wav"]})
     torch.testing.assert_close(load(path)(steps, weight), model({"steps": steps, "weight": weight}))
+
+
+def test_a_named_tuple_in_the_output_goes_by_position():
+    """Compiled code may declare it a plain tuple."""
+    pair = namedtuple("Pair", "first second")(torch.ones(1), {"scores": torch.ones(2), "note": "text"})
+    assert list(output_tensors([pair])) == ["[0][0]", "[0][1]['scores']"]
