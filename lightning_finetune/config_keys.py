@@ -6,7 +6,7 @@ from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple
 
 # A section of the config that is handed to a class or a function, such as its `_target_`.
-Arguments = Mapping[str, Any]
+ConfigSection = Mapping[str, Any]
 
 
 class Rule(NamedTuple):

@@ -17,7 +17,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import nn
 
 from lightning_finetune import console, old_runs
-from lightning_finetune.config_keys import Arguments
+from lightning_finetune.config_keys import ConfigSection
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import ConfigError, ExportError
 from lightning_finetune.extras import import_extra
@@ -29,7 +29,7 @@ from lightning_finetune.run import summary
 from lightning_finetune.run.checkpoints.resume import Past, check_resumable, read_past, record_of, require_new_test_rows
 from lightning_finetune.run.checkpoints.saving import ending_on_signals
 from lightning_finetune.run.formats import FORMATS, with_sources
-from lightning_finetune.run.formats.folder import ModelFiles, class_weights, earlier_exports
+from lightning_finetune.run.formats.folder import ModelFiles, earlier_exports, weights_in_training
 from lightning_finetune.run.instantiate import factory, require_arguments
 from lightning_finetune.run.loggers import import_loggers_package, log_final_scores, logging_to
 from lightning_finetune.run.machine import ranks
@@ -99,12 +99,11 @@ def run(settings: Settings, hardware: Hardware) -> JobSummary | None:
         if settings.baselines:
             device = training.trainer.strategy.root_device
             baselines = ranks.alone(lambda: baselines_of_the_untrained(model, data, device)) or []
-        logging_all = logging_to(training.trainer.logger, settings.config, settings.credentials)
-        with using_files(folder.root), ending_on_signals(folder), logging_all:
+        logged = logging_to(training.trainer.logger, settings.config, settings.credentials)
+        with using_files(folder.root), ending_on_signals(folder), logged:
             _fit_and_test(training, folder.last_checkpoint if resuming else None)
-            result_so_far = partial(
-                summary.result_of, training, ranks.on_first(lambda: earlier_exports(folder)), warned, stored
-            )
+            earlier = ranks.on_first(lambda: earlier_exports(folder))
+            result_so_far = partial(summary.result_of, training, earlier, warned, stored)
             # The scores must outlast a crash or a kill in an export.
             ranks.on_first(lambda: _save(result_so_far().as_stored(), folder))
             for export in training.exports.values():
@@ -152,7 +151,7 @@ def _load_data(settings: Settings, past: Past) -> TaskData:
     return data
 
 
-def _with_the_models_revision(data: Arguments, model: Arguments) -> Arguments:
+def _with_the_models_revision(data: ConfigSection, model: ConfigSection) -> ConfigSection:
     """`model.revision` pins the model's own tokenizer too, but not one from elsewhere."""
     places = data["tokenizer"] if isinstance(data.get("tokenizer"), list) else [data.get("tokenizer")]
     if model.get("revision") and "tokenizer" in data and model.get("default_encoder", model.get("name")) in places:
@@ -198,9 +197,8 @@ def _finish(
         finally:
             write_result(folder.result, replace(result, warnings=warned).as_stored())
     with console.warning_if_it_fails("The score has no interval"):
-        result = replace(
-            result, intervals=intervals(data.learning_task, data.row_targets[module.rows], module.estimates)
-        )
+        targets = data.row_targets[module.rows]
+        result = replace(result, intervals=intervals(data.learning_task, targets, module.estimates))
     if settings.baselines:
         result = replace(result, baselines=baseline_scores(data, more_baselines))
     with console.warning_if_it_fails("The scores are not checked for signs of a poor model"):
@@ -214,7 +212,7 @@ def _finish(
     with console.warning_if_it_fails(f"{folder.report} is not written"):
         _write_report(replace(result, warnings=warned), training, base_model)
     _save(replace(result, warnings=warned).as_stored(), folder)
-    console.show(summary.closing_lines(result, data.learning_task, folder))
+    console.show(summary.end_lines(result, data.learning_task, folder))
     if failures := [entry.error for entry in result.export.values() if isinstance(entry, Failed)]:
         raise ExportError(
             "\n".join(failures) + f"\nThe trained weights are safe in {folder.best_checkpoint.parent}. To export them "
@@ -231,7 +229,7 @@ def _write_report(result: RunResult, training: Training, base_model: str) -> Non
         describe=lambda at: data.describe(int(rows[at])),
         understood=lambda at: data.row_layout.understood(int(rows[at])),
         training_targets=data.row_targets[data.splits["train"]],
-        class_weights=class_weights(data),
+        class_weights=weights_in_training(data),
     )
     title = f"{base_model}, fine-tuned on {Path(data.sources['train'].name).name}"
     dropped = ((source.name, row.line, row.reason) for source in data.sources.values() for row in source.dropped)

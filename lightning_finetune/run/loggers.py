@@ -13,7 +13,7 @@ from typing import Any
 from lightning.pytorch.loggers import Logger, MLFlowLogger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.loggers.logger import DummyLogger
 
-from lightning_finetune.config_keys import Arguments, flatten
+from lightning_finetune.config_keys import ConfigSection, flatten
 from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.extras import import_extra
 from lightning_finetune.report.result import RunResult
@@ -31,7 +31,7 @@ _NO_TELEMETRY = {
 _LOGS = "logs"
 
 
-def import_loggers_package(section: Arguments) -> None:
+def import_loggers_package(section: ConfigSection) -> None:
     """With its telemetry off, unless the user has set the variable."""
     if module := _MODULE_OF_LOGGER.get(str(section["_target_"]).rpartition(".")[2]):
         for name, value in _NO_TELEMETRY.get(module, {}).items():
@@ -39,7 +39,7 @@ def import_loggers_package(section: Arguments) -> None:
         import_extra(module, module, f"logger={module}")
 
 
-def logger_of(section: Arguments, root: Path, *, dry_run: bool) -> Logger | None:
+def logger_of(section: ConfigSection, root: Path, *, dry_run: bool) -> Logger | None:
     if section["_target_"] is None:
         return None
     if not dry_run:
@@ -49,7 +49,7 @@ def logger_of(section: Arguments, root: Path, *, dry_run: bool) -> Logger | None
         return _build(section, Path(elsewhere))
 
 
-def _build(section: Arguments, root: Path) -> Logger:
+def _build(section: ConfigSection, root: Path) -> Logger:
     target = factory("logger", section).func
     if target is MLFlowLogger and not ranks.is_first():
         return DummyLogger()  # Each process would make the database, all at once.
@@ -59,7 +59,7 @@ def _build(section: Arguments, root: Path) -> Logger:
     return logger
 
 
-def _defaults(target: Callable[..., Any], section: Arguments, root: Path) -> Arguments:
+def _defaults(target: Callable[..., Any], section: ConfigSection, root: Path) -> ConfigSection:
     logs = (root / _LOGS).absolute()
     if target is WandbLogger:
         return {"save_dir": str(logs), "name": root.as_posix()}

@@ -17,7 +17,7 @@ from lightning_finetune.config_keys import (
     POSITIVE,
     RATE,
     TEXT,
-    Arguments,
+    ConfigSection,
     Rule,
     either,
     filled,
@@ -92,11 +92,11 @@ class Settings:
     checkpoint: CheckpointSettings
     regularize: Mapping[str, RegularizeEntry]
     unfreeze: Mapping[str, UnfreezeEntry]
-    trainer: Arguments
-    model: Arguments
-    data: Arguments
-    logger: Arguments
-    callbacks: Mapping[str, Arguments]
+    trainer: ConfigSection
+    model: ConfigSection
+    data: ConfigSection
+    logger: ConfigSection
+    callbacks: Mapping[str, ConfigSection]
     # All of it, with the user's own keys. It is only stored and compared, and sent to the job's other processes.
     config: Mapping[str, Any]
     credentials: Credentials
@@ -249,7 +249,7 @@ def _problems_of_values(config: Mapping[str, Any], flat: dict[str, Any]) -> Iter
             yield unknown_key(key, flat)
 
 
-def is_built_in(section: Arguments) -> bool:
+def is_built_in(section: ConfigSection) -> bool:
     return str(section.get("_target_")).startswith("lightning_finetune.")
 
 

@@ -107,7 +107,7 @@ def _evidence(entry: Written) -> str:
     return f"verified to {entry.max_difference:.0e}"
 
 
-def closing_lines(result: RunResult, task: Task, folder: OutputFolder) -> str:
+def end_lines(result: RunResult, task: Task, folder: OutputFolder) -> str:
     lines = ["", aligned(score_table(result, task), text_columns=1), *interval_lines(result, task), ""]
     if len(files := file_table(result.export, task)) > 2:
         lines += [aligned(files, text_columns=1), ""]

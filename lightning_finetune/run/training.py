@@ -24,7 +24,7 @@ from lightning_finetune.callbacks.gradient_collector import GradientCollector
 from lightning_finetune.callbacks.regularize import Regularize
 from lightning_finetune.callbacks.target import target_model
 from lightning_finetune.callbacks.unfreeze import Unfreeze
-from lightning_finetune.config_keys import Arguments
+from lightning_finetune.config_keys import ConfigSection
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.run.checkpoints.saving import AtomicCheckpointIO, BestWeights, LastCheckpoint
@@ -119,11 +119,11 @@ def assemble(
     return Training(trainer, module, data, folder, precision, history, best, stopper, collector, cloner, exports)
 
 
-def _validation_chooses(options: Arguments, data: TaskData) -> bool:
+def _validation_chooses(options: ConfigSection, data: TaskData) -> bool:
     return data.has_rows_to_choose_on() and options.get("limit_val_batches") != 0
 
 
-def _count_validations(options: Arguments, batches: int, steps: int) -> int:
+def _count_validations(options: ConfigSection, batches: int, steps: int) -> int:
     """At most."""
     if options.get("limit_val_batches") == 0:
         return 0
@@ -135,7 +135,7 @@ def _count_validations(options: Arguments, batches: int, steps: int) -> int:
     return math.ceil(epochs * batches / batches_apart)
 
 
-def _batches_per_epoch(options: Arguments, batches: int) -> int:
+def _batches_per_epoch(options: ConfigSection, batches: int) -> int:
     limit, interval = options.get("limit_train_batches"), options.get("val_check_interval")
     if isinstance(limit, int | float):
         batches = min(batches, limit if isinstance(limit, int) else int(batches * limit))
@@ -146,7 +146,7 @@ def _batches_per_epoch(options: Arguments, batches: int) -> int:
     return batches
 
 
-def _length(options: Arguments, batches: int, enough_steps: int) -> tuple[int, int]:
+def _length(options: ConfigSection, batches: int, enough_steps: int) -> tuple[int, int]:
     """The Trainer's max_epochs, and the optimizer steps of the whole run."""
     per_epoch, epochs = math.ceil(batches / options["accumulate_grad_batches"]), options["max_epochs"]
     if epochs is None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from lightning_finetune.config_keys import Arguments, flatten
+from lightning_finetune.config_keys import ConfigSection, flatten
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.data.trained_rows import NO_ROWS, UNKNOWN_ROWS, TrainedRows
 from lightning_finetune.errors import ConfigError, FineTuneWarning
@@ -60,7 +60,7 @@ class Past(NamedTuple):
     # Only of an old run: the task that it found, whatever would be found today.
     old_task: str | None = None
 
-    def data_arguments(self, data: Arguments) -> Arguments:
+    def data_arguments(self, data: ConfigSection) -> ConfigSection:
         if self.old_task and is_built_in(data) and not data.get("task"):
             return {**data, "task": self.old_task}
         return data
@@ -71,15 +71,13 @@ class Past(NamedTuple):
         if self.old_task:
             data.split_kind = data.split_kind or "random"
 
-    def model_arguments(self, model: Arguments, native_format: str | None) -> Arguments:
-        """A null head becomes that of the run to resume, or the native one if a format needs that."""
+    def model_arguments(self, model: ConfigSection, for_format: str | None) -> ConfigSection:
+        """A null head becomes that of the run to resume, or the native one, which the format `for_format` needs."""
         if model.get("_target_") != f"{pretrained_classifier.__module__}.{pretrained_classifier.__name__}":
             return model
-        wanted = model.get("head") or ("native" if native_format else None)
+        wanted = model.get("head") or ("native" if for_format else None)
         if wanted and self.head and wanted != self.head:
-            cause = (
-                f"model.head is {wanted}" if model.get("head") else f"the {native_format} format needs the native one"
-            )
+            cause = f"model.head is {wanted}" if model.get("head") else f"the {for_format} format needs the native one"
             raise ConfigError(
                 f"Cannot resume the run in {self.root}: it has the {self.head} head, and {cause}.\n"
                 f"To go on from its encoder, start a run with model.name={self.root} in another output_dir."
@@ -87,7 +85,7 @@ class Past(NamedTuple):
         return {**model, "head": wanted or self.head}
 
 
-def read_past(resumed: OutputFolder | None, model: Arguments) -> Past:
+def read_past(resumed: OutputFolder | None, model: ConfigSection) -> Past:
     if resumed is None or not resumed.last_checkpoint.exists():
         return Past(_rows_behind(model))
     contents = _read_last(resumed)
@@ -122,7 +120,7 @@ def migrate(checkpoint: dict[str, Any]) -> None:
     record["settings"] = Credentials(record["settings"], RULES).hidden_in(record["settings"])
 
 
-def _rows_behind(model: Arguments) -> TrainedRows:
+def _rows_behind(model: ConfigSection) -> TrainedRows:
     name = model.get("name") or model.get("default_encoder")
     return lineage.rows_behind(Path(name)) if isinstance(name, str) else NO_ROWS
 

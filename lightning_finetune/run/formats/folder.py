@@ -130,14 +130,14 @@ class ModelFiles:
             "label_column": data.sources["train"].label_column,
             **data.label_config,
             **self.stated,
-            "class_weights": class_weights(data),
+            "class_weights": weights_in_training(data),
         }
         with console.warning_if_it_fails("The model folder lacks the run's constant baseline"):
             facts["constant_baseline"] = stored_constant(data.rows_for_baselines())
         return {key: value for key, value in facts.items() if value is not None}
 
 
-def class_weights(data: TaskData) -> list[float] | None:
+def weights_in_training(data: TaskData) -> list[float] | None:
     return data.learning_task.weights_of_labels(data.row_targets, data.plan.row_weights)
 
 
