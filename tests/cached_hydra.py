@@ -7,6 +7,7 @@ from unittest import mock
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import ConfigRepository
+from hydra._internal.hydra import Hydra
 
 from tests.forks import ROOT
 
@@ -32,7 +33,14 @@ def configs_cached():
         files = tuple((default.config_path, default.package) for default in defaults)
         return once(repo, files, lambda: stock_merge(self, defaults, repo))
 
+    stock_mode = Hydra.get_mode
+
+    def mode(self, config_name, overrides):
+        """Hydra would compose the whole config for this one key, which no file of the tests sets."""
+        return stock_mode(self, config_name, overrides) if "hydra.mode" in " ".join(overrides) else None
+
     with (
+        mock.patch.object(Hydra, "get_mode", mode),
         mock.patch.object(ConfigRepository, "load_config", load),
         mock.patch.object(ConfigLoaderImpl, "_compose_config_from_defaults_list", merge),
     ):

@@ -164,6 +164,13 @@ def bare(quick):
 
 
 @pytest.fixture
+def light(bare):
+    """The same steps with a tiny LSTM, at a third of the cost, for what does not depend on the model."""
+    lstm = ["+experiment=lstm_reviews", "model.embedding_size=16", "model.hidden_size=16"]
+    return [*lstm, *(each for each in bare if not each.startswith(("+experiment", "model.")))]
+
+
+@pytest.fixture
 def command(tmp_path, monkeypatch, capfd):
     """Calls the training command in this process, which saves the seconds that a new one spends on imports."""
     from lightning_finetune.commands import train  # A GPU machine may lack Hydra.

@@ -1,6 +1,7 @@
 """Marked secrets, rows and paths are planted, and every byte of every output is searched for them."""
 
 import io
+import json
 import sys
 import warnings
 import zipfile
@@ -163,6 +164,17 @@ def test_an_export_holds_only_what_forward_reads(build, name, route, tmp_path):
         assert not hasattr(archive, "first_row")
         torch.testing.assert_close(dict(archive.named_parameters()), dict(model.named_parameters()))
         assert not archive(torch.randn(64, 4)).all() and archive.get_submodule("layers.1").num_batches_tracked == 1
+
+
+def test_a_weak_password_in_the_environment_changes_no_tag_and_no_format(command, light, monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "password")
+    monkeypatch.setenv("HUB_PASSWORD", "torchscript")
+    rows = [{"tokens": text.split()[:3], "tags": [0, 1, 0]} for text, _ in tiny.review_rows(60)]
+    Path("tags.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    tags = ["data.path=tags.jsonl", "data.tag_names=[O,B-password]", "trainer.max_steps=1"]
+    run = command(*light, *tags, "export.formats=[torchscript]")
+    assert json.loads((run.folder / "model/config.json").read_text())["tag_names"] == ["O", "B-password"]
+    assert run.result["config"]["data"]["tag_names"] == ["O", "B-[hidden]"]
 
 
 def without_credentials(config):

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from benchmarks.plain_settings import config_of, settings_of
+from lightning_finetune import ConfigError
 from lightning_finetune.commands.arguments import for_hydra
 from lightning_finetune.model_folder import FILE_OF_FORMAT
 from lightning_finetune.run.formats import FORMATS
@@ -86,22 +87,14 @@ def test_all_mistakes_are_named_at_once(command):
         ("precision=16", r"cannot run on this machine's CPU. It can run: .*precision=bf16"),
         ("presicion=32", r"Did you mean precision\?"),
         ("batch_size=3", r"Did you mean data.batch_size\?"),
-        ("+data.bach_size=3", r"Did you mean data.batch_size\?"),
         ("+data.min_count=3", r"no key data.min_count"),
-        ("+sead=3", r"Did you mean seed\?"),
-        ("data.batch_size=0", r"data.batch_size is 0, but it must be a whole number from 1"),
-        ("model.dropout=1.5", r"model.dropout is 1.5"),
         ("data.max_length=65", r"from 3 to 64"),
-        ("data.path=nowhere.csv", r"nowhere.csv, but that file does not exist"),
         ("data.label_column=stars", r"(?s)stars.*text.*label"),
         ("+trainer.limit_trian_batches=3", r"Did you mean trainer.limit_train_batches\?"),
-        ("+trainer.precision=32", r"Use precision="),
         ("+trainer.limit_val_batches=-2", r"limit_val_batches"),
-        ("trainer.accelerator=tpu", r"one of auto, cpu, gpu"),
         ("trainer.num_nodes=2", r"MASTER_ADDR"),
         ("model.name=./no/such/model", r"(?s)no/such/model.*all-MiniLM-L6-v2"),
         ("regularize.head.pattern=haed.*", r"(?s)haed.*head"),
-        ("+unfreeze.encoder.epoch=1", r"needs \+unfreeze.encoder.pattern"),
         ("+callbacks.mine._target_=no.such.Class", r"no.such.Class cannot be loaded"),
         ("optimizer.lr=${nothing}", r"optimizer.lr: .*nothing"),
         ("optimizer=3", r"optimizer"),
@@ -113,12 +106,31 @@ def test_all_mistakes_are_named_at_once(command):
         ("stray", r"'stray' cannot be read as KEY=VALUE"),
     ],
 )
-def test_a_mistake_ends_with_status_2_before_training(command, quick, mistake, expected):
+def test_a_mistake_ends_with_status_2_before_training(command, quick, light, mistake, expected):
+    job = quick if mistake.startswith(("model.", "regularize.", "data.max_length")) else light
     # A dry run starts no processes, so it cannot miss their addresses.
-    assert "num_nodes" in mistake or re.search(expected, command(*quick, mistake, "dry_run=true", status=2).output)
-    run = command(*quick, mistake, status=2)
+    assert "num_nodes" in mistake or re.search(expected, command(*job, mistake, "dry_run=true", status=2).output)
+    run = command(*job, mistake, status=2)
     assert re.search(expected, run.output), run.output
     assert not (run.folder / "checkpoints").exists()
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "expected"),
+    [
+        ("data.bach_size", 3, r"Did you mean data.batch_size\?"),
+        ("sead", 3, r"Did you mean seed\?"),
+        ("data.batch_size", 0, r"data.batch_size is 0, but it must be a whole number from 1"),
+        ("model.dropout", 1.5, r"model.dropout is 1.5"),
+        ("data.path", "nowhere.csv", r"nowhere.csv, but that file does not exist"),
+        ("trainer.precision", 32, r"Use precision="),
+        ("trainer.accelerator", "tpu", r"one of auto, cpu, gpu"),
+        ("unfreeze.encoder.epoch", 1, r"needs \+unfreeze.encoder.pattern"),
+    ],
+)
+def test_a_mistake_that_the_config_alone_shows(key, value, expected):
+    with pytest.raises(ConfigError, match=expected):
+        check_config(config_of("bert_reviews", {key: value}))
 
 
 def test_a_model_and_columns_need_the_data_that_they_are_for(command, reviews):

@@ -26,12 +26,12 @@ def ranking(output):
     return [int(job) for job in re.findall(r"^\d+ +(\d+) .*\d\.\d{3}$", output.partition("\nrank ")[2], re.MULTILINE)]
 
 
-def test_a_sweep_ends_with_its_jobs_ranked_and_a_page(command, quick):
-    arguments = [*quick, *SHORT, "trainer.max_steps=40", "trainer.max_epochs=5", "optimizer.lr=1e-6,-1,1e-2"]
+def test_a_sweep_ends_with_its_jobs_ranked_and_a_page(command, light):
+    arguments = [*light, *SHORT, "trainer.max_steps=16", "optimizer.lr=1e-6,-1,1e-1"]
     sweep = command(*arguments, status=2)
     worse, better = (Run(sweep.folder / job).result["validation"]["macro_f1"] for job in "02")
     assert worse < better and ranking(sweep.output) == [2, 0] and "same rows" not in sweep.output
-    assert re.search(r"Job 2: .*optimizer.lr=0.01", sweep.output)
+    assert re.search(r"Job 2: .*optimizer.lr=0.1", sweep.output)
     assert "Failed: job 1, optimizer.lr=-1. ConfigError: optimizer.lr is -1" in sweep.output
     page = (sweep.folder / "sweep.html").read_text()
     assert re.findall(r'href="(.*?)"', page) == ["2/report.html", "0/report.html"] and f"{better:.3f}" in page

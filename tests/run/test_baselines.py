@@ -53,13 +53,13 @@ def test_the_scores_outlast_a_failure_to_write_the_clients_files(command, quick,
     assert json.loads(Path("run/result.json").read_text())["test"]["loss"] > 0
 
 
-def test_no_baselines_and_a_full_standard_output(command, quick, monkeypatch):
+def test_no_baselines_and_a_full_standard_output(command, light, monkeypatch):
     class Full(io.StringIO):
         def write(self, text):
             raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(sys, "stdout", Full())
-    run = command(*quick, "trainer.max_steps=1", "baselines=false")
+    run = command(*light, "trainer.max_steps=1")
     assert run.result["baselines"] == {} and "baseline" not in run.output and (run.folder / "report.html").exists()
     assert "Cannot write to the standard output: No space" in run.output and "this model" in run.output
 

@@ -64,7 +64,9 @@ def test_the_lstm_archive_is_right_at_every_batch_size_and_length(text_run):
 
 def test_an_archive_goes_in_and_our_own_is_fine_tuned_again(text_run, command, bert):
     first = text_run("torchscript_reviews", f"model.default_encoder={bert}")
-    second = text_run("torchscript_reviews", f"model.name={first.folder / 'model' / 'model.pt'}", into="second")
+    second = text_run(
+        "torchscript_reviews", f"model.name={first.folder / 'model' / 'model.pt'}", "baselines=false", into="second"
+    )
     before, after = first.weights("best"), second.weights()
     assert before.keys() == after.keys()
     moved = [(before[name] - after[name]).abs().max().item() for name in before if name.endswith("weight")]
@@ -82,7 +84,12 @@ def test_an_archive_goes_in_and_our_own_is_fine_tuned_again(text_run, command, b
 
     tiny.write_csv("three.csv", [(text, "abc"[len(text) % 3]) for text, _ in tiny.review_rows()])
     third = command(
-        "+experiment=torchscript_reviews", "model.name=second/model", "data.path=three.csv", *SHORT, into="third"
+        "+experiment=torchscript_reviews",
+        "model.name=second/model",
+        "data.path=three.csv",
+        *SHORT,
+        "baselines=false",
+        into="third",
     )
     assert third.weights()["model.head.weight"].shape == (3, 16)
     assert Predictor(third.folder / "model").predict(["great tea"])[0].label in "abc"

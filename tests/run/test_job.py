@@ -94,13 +94,13 @@ def test_the_run_trains_as_a_hand_written_loop_on_the_stock_model(command, bare,
     torch.testing.assert_close(model(*inputs), expected, atol=1e-4, rtol=0)
 
 
-def test_the_weights_that_validated_best_are_scored(command, quick):
+def test_the_weights_that_validated_best_are_scored(command, bare):
     # With its labels swapped, the validation file scores worse the more the model learns.
     swapped = [(text, "good" if label == "bad" else "bad") for text, label in tiny.review_rows(60, seed=1)]
     tiny.write_csv("swapped.csv", swapped)
     # The tokenizer drops accents, so the model gets the same rows, which are no copies.
     tiny.write_csv("accents.csv", [(text.replace("a", "á").replace("e", "é"), label) for text, label in swapped])
-    run = command(*quick, "data.validation_path=swapped.csv", "data.test_path=accents.csv", "trainer.max_epochs=5")
+    run = command(*bare, "data.validation_path=swapped.csv", "data.test_path=accents.csv", "trainer.max_epochs=3")
 
     result = run.result
     assert result["training"]["best_step"] == run.checkpoint("best")["global_step"] < result["training"]["steps"]
@@ -108,10 +108,10 @@ def test_the_weights_that_validated_best_are_scored(command, quick):
 
 
 @pytest.mark.parametrize("validation", ["data.validation_path=swapped.csv", "data.validation_fraction=0"])
-def test_a_handful_of_validation_rows_or_none_leaves_the_last_weights(command, bare, validation):
+def test_a_handful_of_validation_rows_or_none_leaves_the_last_weights(command, light, validation):
     swapped = [(text, "good" if label == "bad" else "bad") for text, label in tiny.review_rows(10, seed=1)]
     tiny.write_csv("swapped.csv", swapped)
-    arguments = [*bare, validation, "trainer.max_epochs=5", "+trainer.check_val_every_n_epoch=2", "resume=true"]
+    arguments = [*light, validation, "trainer.max_epochs=3", "+trainer.check_val_every_n_epoch=2", "resume=true"]
     run = command(*arguments)
 
     result = run.result
@@ -121,8 +121,8 @@ def test_a_handful_of_validation_rows_or_none_leaves_the_last_weights(command, b
     assert command(*arguments).result["test"] == result["test"]
 
 
-def test_max_steps_validates_the_last_weights_and_logs(command, bare):
-    run = command(*bare, "trainer.max_steps=11")
+def test_max_steps_validates_the_last_weights_and_logs(command, light):
+    run = command(*light, "trainer.max_steps=11")
     assert run.result["training"]["steps"] == run.checkpoint()["global_step"] == 11
     with (run.folder / "logs" / "version_0" / "metrics.csv").open() as file:
         logged = list(csv.DictReader(file))
@@ -130,9 +130,10 @@ def test_max_steps_validates_the_last_weights_and_logs(command, bare):
     assert {"train/loss", "train/grad_norm", "test/accuracy"} <= logged[0].keys()
 
 
-def test_the_trainers_limits_shorten_the_schedule_but_not_the_test(command, bare):
-    limited = command(*bare, "+trainer.limit_train_batches=3", "+trainer.limit_test_batches=0", "data.batch_size=4")
-    whole = command(*bare, "+trainer.limit_train_batches=3", "data.batch_size=4", into="whole")
+def test_the_trainers_limits_shorten_the_schedule_but_not_the_test(command, light):
+    limited = command(*light, "+trainer.limit_train_batches=3", "+trainer.limit_test_batches=0", "data.batch_size=4")
+    whole = command(*light, "+trainer.limit_train_batches=3", "data.batch_size=4", "logger=none", into="whole")
+    assert not (whole.folder / "logs").exists()
     assert limited.result["test"] == whole.result["test"] != whole.result["validation"]
     assert limited.result["training"]["steps"] == 6 and set(limited.checkpoint()["lr_schedulers"][0]["_last_lr"]) == {0}
 
@@ -142,47 +143,42 @@ def test_a_model_that_diverged_is_not_exported(command, quick):
     assert "Lower optimizer.lr" in run.output and not (run.folder / "model").exists()
 
 
-def test_tensorboard_and_no_logger(command, bare):
-    assert list(command(*bare, "trainer.max_steps=1", "logger=tensorboard").folder.glob("logs/*/events.out*"))
-    assert not (command(*bare, "trainer.max_steps=1", "logger=none", into="other").folder / "logs").exists()
-
-
 def test_a_poor_model_and_truncation_are_warned_of(command, quick):
     run = command(*quick, "trainer.max_steps=4", "data.max_length=5", "data.class_weights=none")
     for expected in ("predicts only one class", "loses to the TF-IDF baseline", "are truncated to 5 tokens"):
         assert expected in run.output and any(expected in warning for warning in run.result["warnings"])
 
 
-def test_dry_run_writes_the_data_alone_and_blocks_no_run(command, quick):
-    run = command(*quick, "dry_run=true")
+def test_dry_run_writes_the_data_alone_and_blocks_no_run(command, light):
+    run = command(*light, "dry_run=true")
     assert [path.name for path in run.files()] == ["result.json"]
     assert set(run.result) == {"format_version", "data"}
     assert run.result["data"]["classes"] == {"bad": 61, "good": 243}
-    assert "test" in command(*quick, "trainer.max_steps=1").result
+    assert "test" in command(*light, "trainer.max_steps=1").result
 
 
-def test_results_are_replaced_only_when_asked(command, bare):
-    first = command(*bare, "trainer.max_steps=1")
+def test_results_are_replaced_only_when_asked(command, light):
+    first = command(*light, "trainer.max_steps=1")
     (first.folder / "notes.txt").write_text("mine")
     before = first.files()
 
     for more in ([], ["dry_run=true"]):
-        assert "overwrite=true" in command(*bare, *more, status=2).output
-    command(*bare, "overwrite=true", "data.label_column=nothing", status=2)
-    command(*bare, "overwrite=true", "regularize.head.pattern=nothing", "logger=none", status=2)
-    command(*bare, "resume=true", "dry_run=true")
-    command(*bare, "overwrite=true", "dry_run=true")
+        assert "overwrite=true" in command(*light, *more, status=2).output
+    command(*light, "overwrite=true", "data.label_column=nothing", status=2)
+    command(*light, "overwrite=true", "+regularize.head.pattern=nothing", "logger=none", status=2)
+    command(*light, "resume=true", "dry_run=true")
+    command(*light, "overwrite=true", "dry_run=true")
     assert first.files() == before
 
-    assert command(*bare, "trainer.max_steps=2", "overwrite=true").result["training"]["steps"] == 2
+    assert command(*light, "trainer.max_steps=2", "overwrite=true").result["training"]["steps"] == 2
     assert (first.folder / "notes.txt").read_text() == "mine"
 
 
-def test_runs_never_share_a_folder(command, quick):
+def test_runs_never_share_a_folder(command, light):
     with ExitStack() as running:
         first, second = claim_folder(None, running), claim_folder(None, running)
         assert first.root != second.root
-        assert "Another run is writing" in command(*quick, into=first.root, status=2).output
+        assert "Another run is writing" in command(*light, into=first.root, status=2).output
 
 
 def test_a_failed_export_keeps_the_weights_and_resume_makes_up_for_it(command, bare, monkeypatch):
@@ -212,13 +208,13 @@ def test_a_failed_export_keeps_the_weights_and_resume_makes_up_for_it(command, b
     assert names_in(longer.folder / "model") == [], "files of the earlier weights must not pass for the new ones"
 
 
-def test_the_scores_outlast_a_crash_in_an_export(command, quick, monkeypatch, tmp_path):
+def test_the_scores_outlast_a_crash_in_an_export(command, light, monkeypatch, tmp_path):
     def crash(*arguments, **options):
         raise MemoryError
 
     monkeypatch.setattr(export_callback, "try_export", lambda *arguments: None)
     monkeypatch.setattr(export_callback, "export_gathered", crash)
-    arguments = [*quick, "trainer.max_steps=3", "baselines=false", "resume=true"]
+    arguments = [*light, "trainer.max_steps=3", "resume=true"]
     with pytest.raises(MemoryError):
         command(*arguments, "export.formats=[torchscript]")
     left = Run(tmp_path / "run").result
@@ -226,15 +222,15 @@ def test_the_scores_outlast_a_crash_in_an_export(command, quick, monkeypatch, tm
     assert left["test"] == command(*arguments).result["test"]
 
 
-def test_a_sweep_gives_each_job_its_folder(command, bare):
-    sweep = command(*bare, "--multirun", "seed=0,1", "trainer.max_steps=1")
+def test_a_sweep_gives_each_job_its_folder(command, light):
+    sweep = command(*light, "--multirun", "seed=0,1", "trainer.max_steps=1")
     assert [json.loads((sweep.folder / job / "result.json").read_text())["config"]["seed"] for job in "01"] == [0, 1]
-    named = command(*bare, "-m", "seed=0,1", "dry_run=true", into="seed${seed}")
+    named = command(*light, "-m", "seed=0,1", "dry_run=true", into="seed${seed}")
     assert (named.folder.parent / "seed1" / "result.json").exists()
 
 
 def test_bf16_changes_only_the_rounding(command, bare):
-    arguments = [*bare, "model.dropout=0", "trainer.max_epochs=8"]
+    arguments = [*bare, "model.dropout=0", "trainer.max_epochs=3", "optimizer.lr=8e-3"]
     exact, rounded = (command(*arguments, f"precision={name}", into=name) for name in ("32", "bf16"))
     first_losses = [run.checkpoint()["callbacks"]["History"]["losses"][:4] for run in (exact, rounded)]
     assert first_losses[0] != first_losses[1] and first_losses[0] == pytest.approx(first_losses[1], abs=0.02)
@@ -242,10 +238,10 @@ def test_bf16_changes_only_the_rounding(command, bare):
     assert {weight.dtype for weight in rounded.weights().values()} == {torch.float32}
 
 
-def test_a_console_that_lacks_the_letters_of_the_folder(command, bare, monkeypatch):
+def test_a_console_that_lacks_the_letters_of_the_folder(command, light, monkeypatch):
     console = io.TextIOWrapper(io.BytesIO(), encoding="cp1252", write_through=True)
     monkeypatch.setattr(sys, "stdout", console)
-    assert command(*bare, "trainer.max_steps=1", into="模型").result["test"]
+    assert command(*light, "trainer.max_steps=1", into="模型").result["test"]
     assert rb"\u6a21\u578b" in console.buffer.getvalue()
 
 

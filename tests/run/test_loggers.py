@@ -38,27 +38,27 @@ def final_scores(run):
     }
 
 
-def test_csv_gets_the_settings_and_the_final_scores(command, quick):
-    run = command(*quick, "trainer.max_steps=1", f"logger._target_={__name__}.with_no_name")
+def test_csv_gets_the_settings_and_the_final_scores(command, light):
+    run = command(*light, "baselines=true", "trainer.max_steps=1", f"logger._target_={__name__}.with_no_name")
     (logs,) = run.folder.glob("*/version_0")
     assert yaml.safe_load((logs / "hparams.yaml").read_text())["optimizer.lr"] == 3e-3
     last = list(csv.DictReader((logs / "metrics.csv").read_text().splitlines()))[-1]
     assert {name: float(last[name]) for name in final_scores(run)} == final_scores(run)
 
 
-def test_tensorboard_gets_them_for_its_table_of_runs(command, quick):
+def test_tensorboard_gets_them_for_its_table_of_runs(command, light):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    run = command(*quick, "trainer.max_steps=1", "logger=tensorboard")
+    run = command(*light, "baselines=true", "trainer.max_steps=1", "logger=tensorboard")
     events = EventAccumulator(str(run.folder / "logs" / "version_0")).Reload()
     assert {name: events.Scalars(name)[-1].value for name in final_scores(run)} == pytest.approx(final_scores(run))
     table = b"".join(events.PluginTagToContent("hparams").values())
     assert b"optimizer.lr" in table and b"test/accuracy" in table
 
 
-def test_a_logger_that_fails_on_the_way_is_one_warning(command, quick, monkeypatch):
+def test_a_logger_that_fails_on_the_way_is_one_warning(command, light, monkeypatch):
     monkeypatch.setattr(LosesItsServer, "calls", 0)
-    run = command(*quick, "baselines=false", f"logger._target_={__name__}.LosesItsServer")
+    run = command(*light, f"logger._target_={__name__}.LosesItsServer")
     assert run.output.count("the server is gone") == LosesItsServer.calls == 1
     assert any("The logger failed" in warning for warning in run.result["warnings"])
     assert run.result["training"]["steps"] == 16

@@ -44,8 +44,8 @@ def test_it_stops_where_lightnings_callback_does(values, patience, min_delta, na
     ],
     ids=["keys", "within an epoch", "Lightning's callback"],
 )
-def test_a_run_that_stopped_early_says_so_and_stays_stopped(command, quick, more, steps):
-    arguments = [*quick, "trainer.max_epochs=9", "baselines=false", "resume=true", *more]
+def test_a_run_that_stopped_early_says_so_and_stays_stopped(command, light, more, steps):
+    arguments = [*light, "trainer.max_epochs=9", "resume=true", *more]
     results = []
     for _ in range(2):
         run = command(*arguments)
@@ -73,8 +73,8 @@ def test_with_more_patience_it_goes_on_as_if_it_had_never_stopped(command, quick
         ([LIGHTNINGS, "+callbacks.stop.monitor=val_loss"], "Did you mean val/loss?"),
     ],
 )
-def test_a_mistake_is_refused_before_training(command, quick, mistake, expected):
-    run = command(*quick, *mistake, status=2)
+def test_a_mistake_is_refused_before_training(command, light, mistake, expected):
+    run = command(*light, *mistake, status=2)
     assert expected in run.output and not (run.folder / "checkpoints").exists()
 
 
@@ -95,6 +95,6 @@ def test_a_diverged_run_is_told_to_lower_its_rate(command, quick, more):
     assert "Training diverged" in output and "Lower optimizer.lr" in output and "Train longer" not in output
 
 
-def test_a_run_that_has_hardly_begun_is_told_to_train_longer(command, quick):
-    output = command(*quick, "optimizer.lr=1e-7", "trainer.max_epochs=3").output
+def test_a_run_that_has_hardly_begun_is_told_to_train_longer(command, light):
+    output = command(*light, "baselines=true", "optimizer.lr=1e-7", "trainer.max_epochs=3").output
     assert "Train longer" in output and "Lower optimizer.lr" not in output

@@ -12,37 +12,41 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from lightning_finetune.data.table import TableData
+from lightning_finetune.data.trained_rows import NO_ROWS
+from lightning_finetune.run.checkpoints.resume import Past
 from lightning_finetune.run.machine.signals import handling_stop_signals
 from tests import tiny
 from tests.run.hooks import DISTURB, Crash, Disturb
 from tests.run.runs import TRAIN, Run, assert_same_bits, names_in
 
-STAGED = ["+unfreeze.encoder.pattern=encoder.embeddings.*", "+unfreeze.encoder.epoch=1"]
+# An epoch has 8 steps, so these fall within one, on its last batch, on its first, and on the run's last.
+STOPS = [("crash", 4), ("SIGINT", 7), ("crash", 8), ("SIGTERM", 15)]
+MORE_STOPS = [("crash", 1), ("SIGTERM", 4), ("SIGHUP", 5), ("SIGUSR1", 6), ("SIGINT", 8), ("crash", 14)]
+STAGED = ["+unfreeze.words.pattern=embedding.*", "+unfreeze.words.epoch=1"]
 
 
 @pytest.mark.parametrize(
-    "more",
-    [[], ["trainer.accumulate_grad_batches=3", "data.batch_size=11", "model.unpad=false", *STAGED]],
-    ids=["plain", "accumulated and staged"],
+    ("job", "more", "stops", "in_the_test"),
+    [
+        ("bare", [], STOPS, []),
+        (
+            "light",
+            ["trainer.accumulate_grad_batches=3", "data.batch_size=11", *STAGED],
+            STOPS + MORE_STOPS,
+            ["SIGINT", "SIGTERM"],
+        ),
+    ],
+    ids=["unpadded", "accumulated and staged"],
 )
-def test_stopped_again_and_again_it_ends_with_the_same_bits(command, bare, monkeypatch, more):
-    arguments = [*bare, *more, DISTURB, "checkpoint.every_n_steps=3", "resume=true"]
+def test_stopped_again_and_again_it_ends_with_the_same_bits(
+    command, request, monkeypatch, job, more, stops, in_the_test
+):
+    arguments = [*request.getfixturevalue(job), *more, DISTURB, "checkpoint.every_n_steps=3", "resume=true"]
     unbroken = command(*arguments, into="unbroken")
     assert "starts from the beginning" in unbroken.output
 
-    # An epoch has 8 steps, so these fall within one, on its last batch, on its first, and on the run's last.
-    for what, step in [
-        ("crash", 1),
-        ("crash", 4),
-        ("SIGTERM", 4),
-        ("SIGHUP", 5),
-        ("SIGUSR1", 6),
-        ("SIGINT", 7),
-        ("crash", 8),
-        ("SIGINT", 8),
-        ("crash", 14),
-        ("SIGTERM", 15),
-    ]:
+    for what, step in sorted(stops, key=lambda stop: stop[1]):
         monkeypatch.setenv("DISTURB", f"{what} {step}")
         if what == "crash":
             with pytest.raises(Crash):
@@ -50,7 +54,7 @@ def test_stopped_again_and_again_it_ends_with_the_same_bits(command, bare, monke
         else:
             stopped = command(*arguments, status=128 + getattr(signal, what))
             assert "resume=true" in stopped.output and stopped.checkpoint()["global_step"] == step + 1
-    for what in ("SIGINT", "SIGTERM"):
+    for what in in_the_test:
         monkeypatch.setenv("DISTURB", f"{what}@test")
         assert "resume=true" in command(*arguments, status=128 + getattr(signal, what)).output
     monkeypatch.delenv("DISTURB")
@@ -62,8 +66,8 @@ def test_stopped_again_and_again_it_ends_with_the_same_bits(command, bare, monke
 
 
 @pytest.mark.parametrize("more", [[], ["+trainer.check_val_every_n_epoch=null"]], ids=["by epoch", "across epochs"])
-def test_a_resume_skips_no_validation_within_an_epoch(command, bare, monkeypatch, more):
-    arguments = [*bare, *more, DISTURB, "+trainer.val_check_interval=3", "resume=true"]
+def test_a_resume_skips_no_validation_within_an_epoch(command, light, monkeypatch, more):
+    arguments = [*light, *more, DISTURB, "+trainer.val_check_interval=3", "resume=true"]
     unbroken = command(*arguments, into="unbroken")
     monkeypatch.setenv("DISTURB", "crash 4")
     with pytest.raises(Crash):
@@ -80,9 +84,9 @@ def test_a_resume_skips_no_validation_within_an_epoch(command, bare, monkeypatch
     assert validations[0] == validations[1] and [each["step"] for each in validations[0][:2]] == [3, 6]
 
 
-def test_changes_are_named(command, bare, reviews):
-    before = command(*bare, "trainer.max_epochs=1").files()
-    arguments = [*bare, "trainer.max_epochs=1", "resume=true"]
+def test_changes_are_named(command, light, reviews):
+    before = command(*light, "trainer.max_epochs=1").files()
+    arguments = [*light, "trainer.max_epochs=1", "resume=true"]
 
     refused = command(*arguments, "data.batch_size=8", "optimizer.lr=0.1", status=2)
     assert "data.batch_size was 32 and is now 8" in refused.output and "optimizer.lr was 0.003" in refused.output
@@ -96,37 +100,43 @@ def test_changes_are_named(command, bare, reviews):
     assert "trainer.max_epochs was 1 and is now 2" in longer.output and longer.result["training"]["steps"] == 16
 
 
-def test_a_run_cut_short_by_max_steps_can_be_lengthened(command, bare):
-    command(*bare, "trainer.max_epochs=null", "trainer.max_steps=3")
+@pytest.mark.parametrize(("old_task", "split"), [("classification", "random"), (None, None)])
+def test_only_an_old_run_is_kept_from_a_split_by_time(old_task, split):
+    Past(NO_ROWS, old_task=old_task).settle(data := TableData(path="orders.csv"))
+    assert data.split_kind == split
+
+
+def test_a_run_cut_short_by_max_steps_can_be_lengthened(command, light):
+    command(*light, "trainer.max_epochs=null", "trainer.max_steps=3")
     assert (
-        command(*bare, "trainer.max_epochs=null", "trainer.max_steps=12", "resume=true").result["training"]["steps"]
+        command(*light, "trainer.max_epochs=null", "trainer.max_steps=12", "resume=true").result["training"]["steps"]
         == 12
     )
 
 
-def test_a_damaged_or_newer_checkpoint_is_named(command, bare):
-    run = command(*bare, "trainer.max_steps=1")
+def test_a_damaged_or_newer_checkpoint_is_named(command, light):
+    run = command(*light, "trainer.max_steps=1")
     path, checkpoint = run.folder / "checkpoints" / "last.ckpt", run.checkpoint()
     checkpoint["lightning_finetune"]["format_version"] += 1
     torch.save(checkpoint, path)
-    assert "newer lightning-finetune" in command(*bare, "resume=true", status=2).output
+    assert "newer lightning-finetune" in command(*light, "resume=true", status=2).output
     path.write_bytes(path.read_bytes()[:1000])
-    assert "damaged" in command(*bare, "resume=true", status=2).output
+    assert "damaged" in command(*light, "resume=true", status=2).output
 
 
-def test_a_damaged_best_checkpoint_is_named_before_training(command, bare):
-    run = command(*bare, "trainer.max_epochs=1")
+def test_a_damaged_best_checkpoint_is_named_before_training(command, light):
+    run = command(*light, "trainer.max_epochs=1")
     path = run.folder / "checkpoints" / "best.ckpt"
     whole = path.read_bytes()
     weights = run.weights("best")["model.head.weight"].numpy().tobytes()
     for damaged in (whole[:5000], b"", whole.replace(weights, bytes(len(weights)))):
         path.write_bytes(damaged)
         before = run.files()
-        assert "best.ckpt is damaged" in command(*bare, "resume=true", status=2).output
+        assert "best.ckpt is damaged" in command(*light, "resume=true", status=2).output
         assert run.files() == before
 
     path.unlink()
-    resumed = command(*bare, "trainer.max_epochs=1", "resume=true")
+    resumed = command(*light, "trainer.max_epochs=1", "resume=true")
     assert "are lost" not in resumed.output and resumed.result["training"]["best_step"] == 8
     assert resumed.weights("best")["model.head.weight"].numpy().tobytes() == weights
 
@@ -146,30 +156,30 @@ def test_a_run_goes_on_without_earlier_best_weights_and_says_so(command, bare):
     assert longer.result["training"]["best_step"] == longer.checkpoint("best")["global_step"] == 24
 
 
-def test_a_failed_read_is_not_called_a_failed_write(command, bare, monkeypatch):
+def test_a_failed_read_is_not_called_a_failed_write(command, light, monkeypatch):
     monkeypatch.setattr(Disturb, "on_test_start", lambda *hook: Path("words.txt").read_text())
-    output = command(*bare, DISTURB, "trainer.max_steps=1", status=1).output
+    output = command(*light, DISTURB, "trainer.max_steps=1", status=1).output
     assert "Cannot use words.txt: No such file" in output and "Cannot write" not in output
 
 
-def test_by_default_it_saves_every_ten_minutes(command, bare, monkeypatch):
+def test_by_default_it_saves_every_ten_minutes(command, light, monkeypatch):
     now = [0]
     monkeypatch.setattr("lightning_finetune.run.checkpoints.saving.time", SimpleNamespace(monotonic=lambda: now[0]))
     monkeypatch.setattr(Disturb, "on_after_backward", lambda *hook: now.append(now.pop() + 4 * 60))
     monkeypatch.setenv("DISTURB", "crash 7")
     with pytest.raises(Crash):
-        command(*bare, DISTURB)
+        command(*light, DISTURB)
     assert Run(Path("run")).checkpoint()["global_step"] == 6
 
 
-def test_a_closed_terminal_takes_no_words_and_the_run_is_saved_all_the_same(command, bare, monkeypatch):
+def test_a_closed_terminal_takes_no_words_and_the_run_is_saved_all_the_same(command, light, monkeypatch):
     class Closed(io.StringIO):
         def write(self, text):
             raise OSError(errno.EIO, "Input/output error")
 
     monkeypatch.setattr(sys, "stderr", Closed())
     monkeypatch.setenv("DISTURB", "SIGHUP 7")  # The line of a validation comes before the checkpoint.
-    assert command(*bare, DISTURB, status=128 + signal.SIGHUP).checkpoint()["global_step"] == 8
+    assert command(*light, DISTURB, status=128 + signal.SIGHUP).checkpoint()["global_step"] == 8
 
 
 def test_under_nohup_a_closed_terminal_stops_nothing():
@@ -183,8 +193,8 @@ def test_under_nohup_a_closed_terminal_stops_nothing():
     assert heard == [signal.SIGUSR2]
 
 
-def test_a_full_disk_leaves_the_last_good_checkpoint(command, bare, monkeypatch):
-    arguments = [*bare, DISTURB, "checkpoint.every_n_steps=2", "resume=true"]
+def test_a_full_disk_leaves_the_last_good_checkpoint(command, light, monkeypatch):
+    arguments = [*light, DISTURB, "checkpoint.every_n_steps=2", "resume=true"]
     unbroken = command(*arguments, into="unbroken")
     monkeypatch.setenv("DISTURB", "SIGTERM 2")
     stopped = command(*arguments, status=128 + signal.SIGTERM)
