@@ -23,8 +23,8 @@ from pathlib import Path
 
 from lightning_finetune import DataError
 from lightning_finetune.data import read_labelled_text
-from lightning_finetune.data.duplicates import text_hashes
 from lightning_finetune.data.splits import split_rows
+from lightning_finetune.data.text.hashes import text_hashes
 
 FORMATS = ("csv", "tsv.gz", "jsonl", "parquet")
 COLUMNS = ("review_id", "product_id", "star_rating", "helpful_votes", "review_headline", "review_body", "review_date")

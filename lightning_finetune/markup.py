@@ -3,10 +3,11 @@
 import html
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-_WIDTH, _HEIGHT, _LEFT, _BOTTOM, _EDGE = 460, 220, 48, 36, 10
+_WIDTH, _HEIGHT, _LEFT, _BOTTOM, _EDGE = 460, 220, 72, 36, 10
 _MOST_POINTS = 200
 _MOST_DOTS = 1000
 _MOST_MARKED = 15
@@ -47,8 +48,8 @@ def chart(title: str, per_step: Sequence[float], marks: Sequence[tuple[int, floa
     """A line through the values of steps 1, 2 and so on, with a dot at each (step, value) of `marks`."""
     if not (points := thinned(per_step)):
         return tag("p", f"{title}: no finite values.")
-    axes = _StepAxes(len(per_step), [value for _, value in [*points, *marks]])
-    return tag("figure", tag("figcaption", title), axes.drawing(title, axes.line(points), *axes.dots(marks)))
+    axes = _step_axes(len(per_step), [value for _, value in [*points, *marks]])
+    return axes.figure(title, [axes.line(points), *axes.dots(marks)])
 
 
 def curves(title: str, points_of_name: Mapping[str, Sequence[Sequence[float]]]) -> Markup:
@@ -56,94 +57,78 @@ def curves(title: str, points_of_name: Mapping[str, Sequence[Sequence[float]]]) 
     every = [point for points in points_of_name.values() for point in points]
     if not every:
         return tag("p", f"{title}: no finite values.")
-    axes = _StepAxes(math.ceil(max(step for step, _ in every)), [value for _, value in every])
+    axes = _step_axes(math.ceil(max(step for step, _ in every)), [value for _, value in every])
     lines, legend = [], []
     for at, (name, points) in enumerate(points_of_name.items()):
         dots = axes.dots(points) if len(points) <= _MOST_MARKED else []
         lines.append(tag("g", axes.line(points), *dots, class_=f"series-{at}"))
         legend.append(tag("li", name, class_=f"series-{at}"))
-    return tag("figure", tag("figcaption", title), axes.drawing(title, *lines), tag("ul", *legend, class_="legend"))
-
-
-class _StepAxes:
-    """Steps from left to right, and values from 0 up."""
-
-    def __init__(self, steps: int, values: Sequence[float]) -> None:
-        self._steps, self._top = steps, _round_up(max(values))
-
-    def _x(self, step: float) -> float:
-        return round(_LEFT + step / self._steps * (_WIDTH - _LEFT - 2 * _EDGE), 1)
-
-    def _y(self, value: float) -> float:
-        return round(_EDGE + (1 - value / self._top) * (_HEIGHT - _BOTTOM - _EDGE), 1)
-
-    def line(self, points: Iterable[Sequence[float]]) -> Markup:
-        return tag("polyline", points=" ".join(f"{self._x(step)},{self._y(value)}" for step, value in points))
-
-    def dots(self, points: Iterable[Sequence[float]]) -> list[Markup]:
-        return [tag("circle", tag("title", f"{y:.3f}"), cx=self._x(x), cy=self._y(y), r=4) for x, y in points]
-
-    def drawing(self, title: str, *shapes: Markup) -> Markup:
-        x, y, parts = self._x, self._y, []
-        for level in (0, self._top / 2, self._top):
-            parts.append(tag("line", x1=x(0), x2=x(self._steps), y1=y(level), y2=y(level)))
-            parts.append(tag("text", f"{level:.3g}", x=_LEFT - 6, y=y(level) + 4, text_anchor="end"))
-        for step in sorted({0, self._steps // 2, self._steps}):
-            parts.append(tag("text", f"{step:,}", x=x(step), y=_HEIGHT - _BOTTOM + 16, text_anchor="middle"))
-        parts.append(tag("text", "step", x=x(self._steps / 2), y=_HEIGHT - 4, text_anchor="middle"))
-        return tag("svg", *parts, *shapes, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title)
+    return axes.figure(title, lines, tag("ul", *legend, class_="legend"))
 
 
 def scatter(title: str, true: np.ndarray, predicted: np.ndarray) -> Markup:
     """A dot for each row, or for some hundreds of them, on equal axes."""
-    least, most = min(true.min(), predicted.min()), max(true.max(), predicted.max())
-
-    def x(value: float) -> float:
-        return round(2 * _LEFT + (value - least) / (most - least or 1) * (_WIDTH - 3 * _LEFT), 1)
-
-    def y(value: float) -> float:
-        return round(_EDGE + (most - value) / (most - least or 1) * (_HEIGHT - _BOTTOM - _EDGE), 1)
-
-    parts = [tag("line", x1=x(least), y1=y(least), x2=x(most), y2=y(most))]
-    for level in (least, most):
-        parts.append(tag("text", f"{level:.4g}", x=x(least) - 6, y=y(level) + 4, text_anchor="end"))
-        parts.append(tag("text", f"{level:.4g}", x=x(level), y=y(least) + 16, text_anchor="middle"))
-    middle = (least + most) / 2
-    parts.append(tag("text", "true", x=x(middle), y=_HEIGHT - 4, text_anchor="middle"))
-    parts.append(tag("text", "predicted", x=x(least) - 6, y=y(middle), text_anchor="end"))
-    shown = range(0, len(true), -(-len(true) // _MOST_DOTS))
-    parts += [tag("circle", cx=x(true[at]), cy=y(predicted[at]), r=2, opacity=0.5) for at in shown]
-    drawing = tag("svg", *parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title)
-    return tag("figure", tag("figcaption", title), drawing)
+    ticks = {end: f"{end:.4g}" for end in (min(true.min(), predicted.min()), max(true.max(), predicted.max()))}
+    axes, step = _Axes(ticks, ticks, "true", "predicted"), -(-len(true) // _MOST_DOTS)
+    dots = axes.dots(zip(true[::step], predicted[::step], strict=True), radius=2)
+    return axes.figure(title, [axes.diagonal(), tag("g", *dots, fill_opacity=0.5)])
 
 
-def curve(title: str, axes: tuple[str, str], xs: np.ndarray, ys: np.ndarray, *, is_reliability: bool = False) -> Markup:
+def curve(
+    title: str, names: tuple[str, str], xs: np.ndarray, ys: np.ndarray, *, is_reliability: bool = False
+) -> Markup:
     """A line through shares from 0 to 1. A reliability diagram also has the diagonal, and a dot at each point."""
-
-    def x(value: float) -> float:
-        return round(_LEFT + value * (_WIDTH - _LEFT - 2 * _EDGE), 1)
-
-    def y(value: float) -> float:
-        return round(_EDGE + (1 - value) * (_HEIGHT - _BOTTOM - _EDGE), 1)
-
-    parts = []
-    for level in (0, 0.5, 1):
-        parts.append(tag("line", x1=x(0), x2=x(1), y1=y(level), y2=y(level)))
-        parts.append(tag("text", level, x=_LEFT - 6, y=y(level) + 4, text_anchor="end"))
-        parts.append(tag("text", level, x=x(level), y=y(0) + 16, text_anchor="middle"))
-    parts.append(tag("text", axes[0], x=x(0.5), y=_HEIGHT - 4, text_anchor="middle"))
-    parts.append(tag("text", axes[1], transform=f"translate(12 {y(0.5)}) rotate(-90)", text_anchor="middle"))
-    shown = np.linspace(0, len(xs) - 1, min(len(xs), _MOST_POINTS)).round().astype(np.int64)
-    parts.append(tag("polyline", points=" ".join(f"{x(xs[at])},{y(ys[at])}" for at in shown)))
-    if is_reliability:
-        parts.append(tag("line", x1=x(0), y1=y(0), x2=x(1), y2=y(1)))
-        parts += [tag("circle", cx=x(xs[at]), cy=y(ys[at]), r=3) for at in shown]
-    drawing = tag("svg", *parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title)
-    return tag("figure", tag("figcaption", title), drawing)
+    ticks = {share: str(share) for share in (0, 0.5, 1)}
+    axes, shown = _Axes(ticks, ticks, *names), np.linspace(0, len(xs) - 1, min(len(xs), _MOST_POINTS)).round()
+    points = [(xs[at], ys[at]) for at in shown.astype(np.int64)]
+    more = [axes.diagonal(), *axes.dots(points, radius=3)] if is_reliability else []
+    return axes.figure(title, [axes.line(points), *more])
 
 
-def _round_up(value: float) -> float:
-    if value <= 0:
-        return 1.0
-    unit = 10.0 ** math.floor(math.log10(value)) / 5
-    return math.ceil(value / unit) * unit
+class _Axes(NamedTuple):
+    """The text of each tick, by its value. The outermost ticks are the ends of an axis."""
+
+    x_ticks: Mapping[float, str]
+    y_ticks: Mapping[float, str]
+    x_name: str
+    y_name: str = ""
+
+    def _x(self, value: float) -> float:
+        return round(_LEFT + _way_along(self.x_ticks, value) * (_WIDTH - _LEFT - 2 * _EDGE), 1)
+
+    def _y(self, value: float) -> float:
+        return round(_EDGE + (1 - _way_along(self.y_ticks, value)) * (_HEIGHT - _BOTTOM - _EDGE), 1)
+
+    def line(self, points: Iterable[Sequence[float]]) -> Markup:
+        return tag("polyline", points=" ".join(f"{self._x(x)},{self._y(y)}" for x, y in points))
+
+    def dots(self, points: Iterable[Sequence[float]], radius: int = 4) -> list[Markup]:
+        return [tag("circle", tag("title", f"{y:.3f}"), cx=self._x(x), cy=self._y(y), r=radius) for x, y in points]
+
+    def diagonal(self) -> Markup:
+        return tag("line", x1=_LEFT, y1=_HEIGHT - _BOTTOM, x2=_WIDTH - 2 * _EDGE, y2=_EDGE)
+
+    def figure(self, title: str, shapes: Sequence[Markup], *below: Markup) -> Markup:
+        parts, middle = [], (_EDGE + _HEIGHT - _BOTTOM) / 2
+        for y, text in self.y_ticks.items():
+            parts.append(tag("line", x1=_LEFT, x2=_WIDTH - 2 * _EDGE, y1=self._y(y), y2=self._y(y)))
+            parts.append(tag("text", text, x=_LEFT - 6, y=self._y(y) + 4, text_anchor="end"))
+        for x, text in self.x_ticks.items():
+            parts.append(tag("text", text, x=self._x(x), y=_HEIGHT - _BOTTOM + 16, text_anchor="middle"))
+        parts.append(tag("text", self.x_name, x=(_LEFT + _WIDTH) / 2 - _EDGE, y=_HEIGHT - 4, text_anchor="middle"))
+        parts.append(tag("text", self.y_name, transform=f"translate(24 {middle}) rotate(-90)", text_anchor="middle"))
+        drawing = tag("svg", *parts, *shapes, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title)
+        return tag("figure", tag("figcaption", title), drawing, *below)
+
+
+def _way_along(ticks: Mapping[float, str], value: float) -> float:
+    return (value - min(ticks)) / (max(ticks) - min(ticks) or 1)
+
+
+def _step_axes(steps: int, values: Sequence[float]) -> _Axes:
+    """Steps from left to right, and values from 0 up to a round number."""
+    top = 1.0
+    if max(values) > 0:
+        unit = 10.0 ** math.floor(math.log10(max(values))) / 5
+        top = math.ceil(max(values) / unit) * unit
+    return _Axes({at: f"{at:,}" for at in (0, steps // 2, steps)}, {y: f"{y:.3g}" for y in (0, top / 2, top)}, "step")

@@ -4,17 +4,12 @@ import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.own_files import checksum, stored_json, write_text
 
-if TYPE_CHECKING:
-    from tokenizers import Tokenizer
-
 FORMAT_VERSION = 3
-# A release that does not know one of these keys would give wrong answers, so it must refuse the folder.
-_KEYS_OF_FORMAT_3 = {"word_pattern"}
 # Prediction takes the first that a folder has.
 FILE_OF_FORMAT = {
     "torchscript": "model.pt",
@@ -24,17 +19,8 @@ FILE_OF_FORMAT = {
     "onnx_int8": "model.int8.onnx",
 }
 _FILES_FOR_TRANSFORMERS = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json", "README.md")
-# What the first release could answer keeps its format and its name, by task and inputs. It refuses all else.
-_TASK_IN_FORMAT_1 = {
-    ("classification", "text"): "text-classification",
-    ("classification", "table"): "tabular-classification",
-    ("classification", None): "classification",
-}
-_DJL_TRANSLATORS = "ai.djl.huggingface.translator"
-_DJL_ENGINE_OF_FILE = {
-    "model.pt": {"engine": "PyTorch", "option.modelName": "model", "option.mapLocation": "true"},
-    "model.onnx": {"engine": "OnnxRuntime", "option.modelName": "model"},
-}
+# Format 1 had one task, under a name that told the inputs too.
+_INPUTS_IN_FORMAT_1 = {"text-classification": "text", "tabular-classification": "table", "classification": None}
 
 _NAME_THE_FOLDER = "Name the model/ folder that a run leaves in its output_dir."
 COPY_AGAIN = "Copy the model folder again from the run that made it."
@@ -47,10 +33,9 @@ def write_model_config(
 
     `inputs` names the encoder, and is None where only a DataModule of the user's own can make the model's inputs.
     """
-    first_name = _TASK_IN_FORMAT_1.get((task, inputs))
     config: dict[str, Any] = {
-        "format_version": 3 if _KEYS_OF_FORMAT_3 & more.keys() else 1 if first_name else 2,
-        "task": first_name or task,
+        "format_version": FORMAT_VERSION,
+        "task": task,
         "inputs": inputs,
         "id2label": {str(index): label for index, label in enumerate(labels)},
         "label2id": {label: index for index, label in enumerate(labels)},
@@ -90,43 +75,27 @@ def read_model_config(folder: str | os.PathLike[str]) -> dict[str, Any]:
         raise ConfigError(f"'{path}' names no task.\n{COPY_AGAIN}")
     if not isinstance(config.get("files", {}), dict):
         raise ConfigError(f"files in '{path}' must give a checksum for each name.\n{COPY_AGAIN}")
-    meanings = {name: meaning for meaning, name in _TASK_IN_FORMAT_1.items() if version == 1}
-    task, inputs = meanings.get(config["task"], (config["task"], config.get("inputs")))
-    return config | {"task": task, "inputs": inputs, "labels": _labels_in_order(config.get("id2label"), path)}
+    config = {"inputs": None} | config | {"labels": _labels_in_order(config.get("id2label"), path)}
+    return _from_format_1(config, path.parent) if version == 1 else config
 
 
-def write_tokenizer_files(
-    folder: str | os.PathLike[str],
-    tokenizer: "Tokenizer",
-    *,
-    max_length: int,
-    pad_token_id: int,
-    translator: Mapping[str, str],
-) -> None:
-    """Write what a client needs to make the inputs from raw text. `tokenizer` is left as it is.
-
-    `translator` has DJL's `translatorFactory` and its options, which are written where DJL has a file to load.
-    """
-    pad_token = tokenizer.id_to_token(pad_token_id)
-    if pad_token is None:
-        raise ValueError(f"The tokenizer has no token with pad_token_id={pad_token_id}.")
-    served = type(tokenizer).from_str(tokenizer.to_str())
-    served.enable_truncation(max_length, direction=(tokenizer.truncation or {}).get("direction", "right"))
-    served.enable_padding(pad_id=pad_token_id, pad_token=pad_token)
-
-    write_text(Path(folder) / "tokenizer.json", served.to_str())
-    engines = [engine for name, engine in _DJL_ENGINE_OF_FILE.items() if (Path(folder) / name).is_file()]
-    if not engines:
-        return
-    properties = {
-        **engines[0],
-        **translator,
-        "translatorFactory": f"{_DJL_TRANSLATORS}.{translator['translatorFactory']}",
-        "maxLength": max_length,
-        # Without this, DJL cuts texts at 512 tokens whatever maxLength says.
-        "modelMaxLength": max_length,
-    }
-    write_text(Path(folder) / "serving.properties", "".join(f"{key}={value}\n" for key, value in properties.items()))
+def _from_format_1(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Format 2 needs no such step. It only lacks keys, and each reader of those has a default."""
+    if config["task"] in _INPUTS_IN_FORMAT_1:
+        config |= {"task": "classification", "inputs": _INPUTS_IN_FORMAT_1[config["task"]]}
+    if "score_names" in config or folder.resolve().name != "model":
+        return config
+    # The first release did not store how labels are read and scored, but the result.json of its run has that.
+    result = stored_json(folder.resolve().parent / "result.json")
+    try:
+        facts = {
+            "score_names": list(result["test"]),
+            "label_column": result["data"]["label_column"],
+            "positive_from": result["config"]["data"].get("positive_from"),
+        }
+        return facts | config if list(result["data"]["classes"]) == config["labels"] else config
+    except (LookupError, TypeError, AttributeError):
+        return config
 
 
 def is_model_folder(folder: Path) -> bool:

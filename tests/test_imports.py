@@ -5,6 +5,9 @@ import graphlib
 import re
 from pathlib import Path
 
+from lightning_finetune.data.kinds import KINDS
+from lightning_finetune.tasks.base import tasks_by_name
+
 PACKAGE = Path(__file__).parents[1] / "lightning_finetune"
 LAYERS = [
     "commands",
@@ -77,19 +80,38 @@ def test_there_is_no_circle():
     assert set(graphlib.TopologicalSorter(graph).static_order()) == set(FILE_OF_MODULE)
 
 
-def test_the_run_has_no_branch_on_the_task():
-    """It knows `Task` alone. Only the check of `data.task` lists names, and transformers has a pipeline per kind."""
-    kinds = {"Classification", "MultiLabel", "Regression", "Tagging", "tags_words"}
-    names = {"classification", "multi_label", "regression", "tagging"}
-    found = [
-        (module, word)
-        for module, path in FILE_OF_MODULE.items()
-        if module.startswith("run.") and module != "run.formats.huggingface"
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
-        for word in (getattr(node, field, None) for field in ("name", "id", "attr", "value"))
-        if isinstance(word, str) and word in (kinds if module == "run.settings" else kinds | names)
-    ]
-    assert found == []
+def words_in(node):
+    """The names and strings of the code, but for the migrations of what a release with one task stored."""
+    if re.search("first_release|format_1|old_run", str(getattr(node, "name", ""))):
+        return
+    if isinstance(node, ast.Assign) and "FORMAT_1" in ast.unparse(node.targets[0]):
+        return
+    yield from (word for key in ("name", "id", "attr", "value") if isinstance(word := getattr(node, key, None), str))
+    for child in ast.iter_child_nodes(node):
+        yield from words_in(child)
+
+
+def modules_that_name(words):
+    trees = {module: ast.parse(path.read_text(encoding="utf-8")) for module, path in FILE_OF_MODULE.items()}
+    return {module for module, tree in trees.items() if words.intersection(words_in(tree))}
+
+
+def test_nothing_outside_of_tasks_asks_which_task_it_has():
+    tasks = [task for task in tasks_by_name().values() if task.__module__.startswith(PACKAGE.name)]
+    outside = {module for module in FILE_OF_MODULE if module.partition(".")[0] != "tasks"}
+    # `read_labelled_text` promises classes, and the check of `data.task` lists the names before numpy is loaded.
+    assert modules_that_name({task.__name__ for task in tasks}) & outside == {"data.text.labelled_text"}
+    assert modules_that_name({task.name for task in tasks}) & outside <= {"data.text.labelled_text", "run.settings"}
+
+
+def test_only_its_models_and_formats_know_a_kind_of_input():
+    """Nor need anything else change when a kind is added."""
+    for kind in KINDS:
+        own = f"data.{kind.name}"
+        users = {module for module in FILE_OF_MODULE for other in imports_of(module) if other.startswith(own)}
+        # The last two load a folder for transformers.
+        allowed = (own, "data.kinds", "models.", "run.formats.huggingface", "prediction.runtime")
+        assert {module for module in users if not module.startswith(allowed)} <= {"data"}
 
 
 def test_a_job_is_launched_without_hydra():

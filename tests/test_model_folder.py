@@ -6,7 +6,8 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from lightning_finetune import ConfigError
-from lightning_finetune.model_folder import read_model_config, write_model_config, write_tokenizer_files
+from lightning_finetune.data.text.encoder import write_tokenizer_files
+from lightning_finetune.model_folder import read_model_config, write_model_config
 
 TRANSLATOR = {"translatorFactory": "TextClassificationTranslatorFactory"}
 
@@ -48,21 +49,15 @@ def test_serving_properties_has_the_engine_of_the_file_that_is_there(tmp_path, f
 
 
 @pytest.mark.parametrize(
-    ("task", "inputs", "stored"),
-    [
-        ("classification", "text", (1, "text-classification")),
-        ("classification", "table", (1, "tabular-classification")),
-        ("classification", None, (1, "classification")),
-        ("classification", "pair", (2, "classification")),
-        ("multi_label", "text", (2, "multi_label")),
-        ("regression", "table", (2, "regression")),
-    ],
+    ("inputs", "name_in_format_1"),
+    [("text", "text-classification"), ("table", "tabular-classification"), (None, "classification")],
 )
-def test_only_what_the_first_release_answers_rightly_has_its_format(tmp_path, task, inputs, stored):
-    write_model_config(tmp_path, task=task, inputs=inputs, labels=["a", "b"])
-    written = json.loads((tmp_path / "config.json").read_text())
-    assert (written["format_version"], written["task"]) == stored
-    assert {"task": task, "inputs": inputs}.items() <= read_model_config(tmp_path).items()
+def test_a_new_folder_has_the_newest_format_and_reads_as_one_of_format_1(tmp_path, inputs, name_in_format_1):
+    write_model_config(tmp_path, task="classification", inputs=inputs, labels=["a", "b"])
+    written, read = json.loads((tmp_path / "config.json").read_text()), read_model_config(tmp_path)
+    assert (written["format_version"], written["task"], written.pop("inputs")) == (3, "classification", inputs)
+    (tmp_path / "config.json").write_text(json.dumps(written | {"format_version": 1, "task": name_in_format_1}))
+    assert read_model_config(tmp_path) == read | {"format_version": 1}
 
 
 @pytest.mark.parametrize(

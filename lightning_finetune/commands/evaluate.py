@@ -9,12 +9,12 @@ from lightning_finetune.own_files import user_path
 
 def _evaluate(options: argparse.Namespace) -> None:
     # Imported late, so that --help answers at once.
+    from lightning_finetune.data.labelled_rows import FileToScore
     from lightning_finetune.prediction.evaluation import closing_lines, evaluate
-    from lightning_finetune.prediction.scored_file import LabelledFile
     from lightning_finetune.prediction.served import ServedModel
 
     model = ServedModel(user_path(options.model_folder), options.format)
-    file = LabelledFile(user_path(options.file), options.text_column, options.label_column, options.encoding)
+    file = FileToScore(user_path(options.file), options.text_column, options.label_column, options.encoding)
     print(closing_lines(evaluate(model, file, options.output, progress=True), model.task, options.output))
 
 

@@ -1,12 +1,16 @@
-"""An encoder, and the rows that it has encoded."""
+"""What a kind of input must do with a row, in training and in prediction alike. Nothing here needs torch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
+from lightning_finetune.data import frames
+from lightning_finetune.data.layouts import Layout
+from lightning_finetune.errors import DataError
+from lightning_finetune.model_folder import write_model_config
 from lightning_finetune.reading.columns import Columns
 from lightning_finetune.reading.rows import Table
 from lightning_finetune.tasks import Task
@@ -58,15 +62,27 @@ class Encoded(RowLayout, ABC):
 class Encoder(ABC):
     """Turns cells into the model's arguments, and keeps what that takes in the model folder."""
 
+    # The value of "inputs" in config.json.
     name: ClassVar[str]
+    # What gets an answer. It serves the tasks that have the same.
+    unit: ClassVar[str] = "row"
+    # What `open` reads beside config.json.
+    file: ClassVar[str]
+    # Of the training file. A sample has none, and neither has a model folder of an earlier release.
+    layout: Layout | None
 
     @classmethod
     @abstractmethod
     def open(cls, folder: Path, config: Mapping[str, Any]) -> "Encoder": ...
 
-    @abstractmethod
     def save(self, folder: Path, task: Task) -> None:
         """Write config.json, and all else that a client needs beside the exported model."""
+        more = task.config() | self._write_files(folder, task) | (self.layout.config() if self.layout else {})
+        write_model_config(folder, task=task.name, inputs=self.name, labels=task.labels, **more)
+
+    @abstractmethod
+    def _write_files(self, folder: Path, task: Task) -> dict[str, Any]:
+        """Returns the encoder's keys of config.json."""
 
     @abstractmethod
     def locate(self, table: Table, text_column: Columns) -> tuple[Table, list[int]]:
@@ -86,3 +102,25 @@ class Encoder(ABC):
     def as_scored(self, rows: Sequence[Any], targets: np.ndarray) -> tuple[Sequence[Any], np.ndarray]:
         """Parsed rows and their targets, in the form in which they are trained on and scored."""
         return rows, targets
+
+    def parse_rows(self, rows: Iterable[Any]) -> list[Any]:
+        """The rows that a program passes: one by one, or as a table such as a DataFrame."""
+        if isinstance(rows, str | Mapping):
+            raise DataError("A Predictor takes several rows. Put a single one in a list: predict([row]).")
+        is_frame, parsed = bool(frames.column_names(rows)), []
+        for index, row in enumerate(self._cells_of_frame(rows) if is_frame else frames.plain(rows)):
+            try:
+                parsed.append(self.parse(row if is_frame else self.cells(frames.plain(row))))
+            except ValueError as reason:
+                raise DataError(f"Row {index} cannot be answered: {reason}.") from None
+        return parsed
+
+    def _cells_of_frame(self, frame: Any) -> list[list[str]]:
+        if (table := frames.as_table(frame)) is None:
+            return []
+        try:
+            table, places = self.locate(table, None)
+        except DataError as error:
+            finding = str(error).rpartition("\n")[0]
+            raise DataError(f"{finding}\nName its columns as in training, or pass the rows in a list.") from None
+        return [[row.values[at] for at in places] for row in table]

@@ -1,22 +1,66 @@
 """Which rows train, and which are scored: none that the model trains on, or has trained on in an earlier run."""
 
+import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from lightning_finetune.data.duplicates import Copies
 from lightning_finetune.data.splits import latest_rows, split_rows
 from lightning_finetune.data.times import Times
-from lightning_finetune.errors import ConfigError, DataError
+from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
 
 SPLITS = ("train", "validation", "test")
 Splits = dict[str, np.ndarray]
 # Of the rows that a split by time should leave for training.
 _LEAST_SHARE_FOR_TRAINING = 0.25
+
+
+@dataclass
+class Duplicates:
+    """Rows with equal `keys` are copies of each other."""
+
+    keys: np.ndarray
+    describe: Callable[[int], str]
+
+    def of(self, others: Sequence[np.ndarray], rows: np.ndarray) -> np.ndarray:
+        """For each of `rows`, whether it is a copy of a row in one of the `others`."""
+        return np.isin(self.keys[rows], self.keys[np.concatenate([rows[:0], *others])])
+
+    def count_overlap(self, splits: Mapping[str, np.ndarray]) -> int:
+        """How many rows are copies of a row in an earlier split."""
+        parts = list(splits.values())
+        return sum(int(self.of(parts[:at], rows).sum()) for at, rows in enumerate(parts))
+
+    def warn_of_conflicts(self, rows: np.ndarray) -> None:
+        if len(rows):
+            warnings.warn(
+                f"{len(rows):,} of {len(self.keys):,} rows are equal to another row that has a different label, such "
+                f"as {self.describe(rows[0])[:60]!r}. No model can get them all right. If they are many, the label "
+                "may depend on a column that is not read, or each row may hold one of several labels.",
+                FineTuneWarning,
+                stacklevel=2,
+            )
+
+    def warn_of_few_distinct_test_rows(self, rows: np.ndarray) -> None:
+        _, first, counts = np.unique(self.keys[rows], return_index=True, return_counts=True)
+        if len(counts) < len(rows) / 2:
+            warnings.warn(
+                f"The {len(rows):,} test rows hold only {len(counts):,} distinct ones, so the scores rest on few "
+                f"examples: {self.describe(rows[first[counts.argmax()]])[:60]!r} is there {counts.max():,} times. "
+                "Remove the copies from the file.",
+                FineTuneWarning,
+                stacklevel=2,
+            )
+
+
+def rows_in_conflict(keys: np.ndarray, label_ids: np.ndarray) -> np.ndarray:
+    """Those that have a copy with another label."""
+    _, first, groups = np.unique(keys, return_index=True, return_inverse=True)
+    return np.flatnonzero(np.isin(groups, groups[label_ids != label_ids[first[groups]]]))
 
 
 @dataclass
@@ -27,11 +71,13 @@ class HoldingOut:
     strata: np.ndarray
     seed: int
     keys: np.ndarray | None
-    # With None, every file stays whole.
-    copies: Copies | None
+    # None where equal rows are no copies.
+    duplicates: Duplicates | None
     # For each row, whether the model that the run starts from has trained on it.
     trained_before: np.ndarray
     times: Times | None
+    # An old run keeps the split that it began with, and its files whole.
+    keeps_files_whole: bool
     # By split, the rows that have left it.
     copies_left_out: Counter[str] = field(default_factory=Counter)
     trained_left_out: Counter[str] = field(default_factory=Counter)
@@ -42,6 +88,8 @@ class HoldingOut:
             raise ConfigError(
                 "data.validation_fraction and data.test_fraction leave no rows to train on. Their sum must be below 1."
             )
+        if self.keeps_files_whole:
+            self.trained_before = np.zeros_like(self.trained_before)
         splits = self._apart(given)
         if fractions and len(pool := splits["train"]):
             parts = self._by_time(pool, fractions, self.times) if self.times else self._at_random(pool, fractions)
@@ -51,6 +99,12 @@ class HoldingOut:
         for split in ("train", "test") if can_do_without else SPLITS:
             if len(splits[split]) == 0 and fractions.get(split) != 0:
                 raise DataError(self._why_none_for(split))
+        self._overlap = (
+            self.duplicates.count_overlap(splits if self.keeps_files_whole else given) if self.duplicates else 0
+        )
+        if self._overlap and self.keeps_files_whole:
+            finding = f"The splits overlap in {self._overlap:,} rows, which flatters the scores."
+            warnings.warn(f"{finding} A new run leaves them out.", FineTuneWarning, stacklevel=2)
         return splits
 
     def _apart(self, splits: Splits) -> Splits:
@@ -61,8 +115,8 @@ class HoldingOut:
             if split != "train":
                 self.trained_left_out[split] += int(self.trained_before[rows].sum())
                 rows = rows[~self.trained_before[rows]]
-            if self.copies:
-                is_copy = self.copies.of(list(kept.values()), rows)
+            if self.duplicates and not self.keeps_files_whole:
+                is_copy = self.duplicates.of(list(kept.values()), rows)
                 self.copies_left_out[split] += int(is_copy.sum())
                 rows = rows[~is_copy]
             kept[split] = rows
@@ -127,6 +181,7 @@ class HoldingOut:
     def facts(self) -> dict[str, Any]:
         """Keys of "data" in result.json."""
         return {
+            "rows_overlapping": self._overlap,
             "split": "time" if self.times else "random",
             "time_column": self.times and self.times.column,
             "rows_trained_before": int(self.trained_before.sum()),

@@ -1,10 +1,33 @@
-"""What goes into a model, for training and prediction alike. Nothing here needs torch."""
+"""The kinds of input. Each has a folder here, whose DataModule a config names. Nothing in this list needs torch."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from lightning_finetune.data.encoder import Encoder
-from lightning_finetune.data.table.encoder import TableEncoder
+from lightning_finetune.data.labelled_rows import FileToScore, LabelledRows
+from lightning_finetune.data.table.encoder import FEATURES_FILE, TableEncoder
+from lightning_finetune.data.table.files import read_table_to_score
 from lightning_finetune.data.text.encoder import PairEncoder, TextEncoder
+from lightning_finetune.data.text.files import read_texts_to_score
 from lightning_finetune.data.text.words import WordsEncoder
+from lightning_finetune.tasks import Task
+from lightning_finetune.tasks.labels import LabelStyle
 
-ENCODERS: dict[str, type[Encoder]] = {
-    kind.name: kind for kind in (TextEncoder, PairEncoder, WordsEncoder, TableEncoder)
-}
+
+class Kind(NamedTuple):
+    name: str
+    encoders: tuple[type[Encoder], ...]
+    # What they may write into a model folder, beside config.json.
+    files: tuple[str, ...]
+    # Reads a labelled file by what training settled: the encoder, the task, config.json and the style of the labels.
+    read_to_score: Callable[[FileToScore, Any, type[Task], Mapping[str, Any], LabelStyle], LabelledRows]
+
+
+KINDS = (
+    Kind(
+        "text", (TextEncoder, PairEncoder, WordsEncoder), ("tokenizer.json", "serving.properties"), read_texts_to_score
+    ),
+    Kind("table", (TableEncoder,), (FEATURES_FILE,), read_table_to_score),
+)
+# By the value of "inputs" in config.json.
+KIND_AND_ENCODER = {encoder.name: (kind, encoder) for kind in KINDS for encoder in kind.encoders}

@@ -1,11 +1,13 @@
-"""The one way from a table's rows to labels, for texts and tables alike."""
+"""The one way from a file's rows to labels, for every kind of input, in training and in evaluation."""
 
 import sys
+from abc import ABC, abstractmethod
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -14,10 +16,11 @@ from lightning_finetune.data.strings import Labels
 from lightning_finetune.data.times import TimeColumns
 from lightning_finetune.errors import DataError
 from lightning_finetune.old_runs import old_run
-from lightning_finetune.reading.rows import Row
-from lightning_finetune.tasks import Classification, Task
+from lightning_finetune.reading.columns import Columns, as_list
+from lightning_finetune.reading.rows import Row, Table
+from lightning_finetune.tasks import Task
 from lightning_finetune.tasks.base import Objection
-from lightning_finetune.tasks.detection import find_task
+from lightning_finetune.tasks.detection import DEFAULT_TASK, find_task
 from lightning_finetune.tasks.label_cells import LabelCells
 from lightning_finetune.tasks.labels import NO, LabelColumn, LabelStyle, unlabelled_marks
 
@@ -33,9 +36,19 @@ class DroppedRow(NamedTuple):
     reason: str
 
 
+class FileToScore(NamedTuple):
+    path: Path
+    text_column: Columns
+    label_column: Columns
+    encoding: str | None
+
+
 @dataclass
-class LabelledRows:
-    """The label cells of a file's usable rows, as they are written, and the rows that were left out."""
+class LabelledRows(ABC):
+    """The label cells of a file's usable rows, as they are written, and the rows that were left out.
+
+    Each kind of input adds what goes into the model.
+    """
 
     file: str
     label_cells: LabelCells
@@ -44,23 +57,34 @@ class LabelledRows:
     # Set for a file that may be split by time.
     times: TimeColumns | None = field(default=None, kw_only=True)
 
+    @abstractmethod
+    def hashes(self) -> np.ndarray:
+        """A `row_hash` for each row."""
+
+    @abstractmethod
+    def describe(self, at: int) -> str:
+        """A row as the report shows it."""
+
+    @abstractmethod
+    def parsed(self, encoder: Any) -> Sequence[Any]:
+        """The rows as that encoder of their kind takes them."""
+
     def collect(
         self,
-        rows: Iterable[Row],
-        sample: Sequence[Row],
+        table: Table,
         parse: Callable[[list[str]], Any],
         keep: Callable[[Any], None],
         max_rows: int | None,
         style: LabelStyle,
     ) -> None:
         """`parse` takes a row's cells, and raises a ValueError if they are unusable. `keep` gets what it returns."""
-        self._sample = self._sampled_cells(sample)
+        self._sample = self._sampled_cells(table.sample)
         verdicts = _Verdicts(self._screen(style))
         label_ids = array("q")
         self.dropped: list[DroppedRow] = []
         self.malformed = 0
         self._rejected = Counter[str]()
-        for line, values, problem in rows:
+        for line, values, problem in table:
             if problem:
                 self.malformed += 1
                 self.dropped.append(DroppedRow(line, sys.intern(problem)))
@@ -110,7 +134,7 @@ class LabelledRows:
         return sum("blank" not in row.reason and "missing" not in row.reason for row in self.dropped)
 
     def _screen(self, style: LabelStyle) -> Objection:
-        return self.label_cells.screen(self.task or Classification, self._sample, style)
+        return self.label_cells.screen(self.task or DEFAULT_TASK, self._sample, style)
 
     def _sampled_cells(self, sample: Sequence[Row]) -> list[str]:
         cells = []
@@ -150,6 +174,10 @@ class Settled(Generic[AnyFile]):
         return {"label_column": names if len(names) > 1 else names[0], **self.style.config()}
 
 
+def trained_label_columns(config: Mapping[str, Any]) -> list[str]:
+    return [str(name) for name in as_list(config.get("label_column"))]
+
+
 def read_and_settle(
     read: Callable[[type[Task] | None, LabelStyle], Mapping[str, AnyFile]],
     task: type[Task] | None,
@@ -160,19 +188,20 @@ def read_and_settle(
 
     The task and the style decide which rows are usable, so finding them can take further reads.
     """
-    style = _STYLE_OF_OLD_RUNS if old_run() else style
+    is_old_run = old_run()
+    style = _STYLE_OF_OLD_RUNS if is_old_run else style
     named, files = task, read(task, style)
     first, *others = files.values()
     if not (task := first.task):
         marked = style.filled(unlabelled=unlabelled_marks(first.column(style)))
         counts = sum((file.column(marked, with_rejected=True).counts for file in files.values()), Counter[str]())
         task = find(first.column(marked)._replace(counts=counts))
-        if task is not Classification:
+        if task is not DEFAULT_TASK:
             named, files = task, read(task, style)
             first, *others = files.values()
     style = first.label_cells.style_of(task, first.column(style))
     # What is a label in the first file is one in the others, however rare it is there.
-    for_reading = style.filled(names=first.cells.names) if others and not old_run() else style
+    for_reading = style.filled(names=first.cells.names) if others and not is_old_run else style
     if not all(file.has_the_rows_of(for_reading) for file in files.values()):
         files = read(named, for_reading)
     labels, names = dict[str, Labels](), style.names
@@ -181,7 +210,7 @@ def read_and_settle(
         labels[split] = file.labels(task, own)
         if (found := task.names_of(labels[split].names)) is None:
             continue
-        if names and not found and not old_run():
+        if names and not found and not is_old_run:
             raise DataError(f"{file.column(own)} gives no row a label, so there is nothing to score. Label its rows.")
         names = list(dict.fromkeys([*(names or ()), *found]))
     return Settled(files, labels, task, style)

@@ -1,14 +1,12 @@
 """What training settled about its file's columns, and where those columns are in any other file."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from lightning_finetune.data.text.columns import find_pair
 from lightning_finetune.errors import ConfigError, DataError
-from lightning_finetune.reading.columns import find_columns, find_text_column, has_columns, profile
+from lightning_finetune.reading.columns import find_columns, has_columns, profile
 from lightning_finetune.reading.rows import Table
-from lightning_finetune.reading.sentences import find_words_column
 from lightning_finetune.wording import listing
 
 _CONFIG_KEY = "training_columns"
@@ -30,7 +28,7 @@ class Layout:
     def of(cls, table: Table, inputs: Sequence[int], labels: Sequence[int]) -> "Layout":
         # pandas counts from 0, and may put its index first.
         names = ["" if name in map(str, range(at - 1, at + 2)) else name for at, name in enumerate(table.columns)]
-        return cls(names, _kinds(table), list(inputs), list(labels))
+        return cls(names, kinds_of_columns(table), list(inputs), list(labels))
 
     @classmethod
     def by_names(cls, inputs: Sequence[str], labels: Sequence[str] = ()) -> "Layout":
@@ -60,35 +58,14 @@ class Layout:
         if table.has_header:
             names = self.names_at(places)
             return find_columns(table, names, "") if has_columns(table, names) else []
-        kinds = _kinds(table)
-        return list(places) if kinds == self.kinds else self._by_order_of_texts(kinds, places)
-
-    def texts(self, table: Table, key: str, other_than: Collection[int] = ()) -> list[int]:
-        """Where the model's texts are. `key` is what settles it where this cannot."""
-        if places := self.settled(table, self.inputs):
-            return places
-        kinds = _kinds(table)
-        places = self._found_as_in_training(table, kinds, key, other_than)
-        self.require_used(table, places, self.inputs, key)
-        # Training chose among several texts, so what is found by looks must be at the place of its choice.
-        offered = [at for at, kind in enumerate(self.kinds) if kind == "text" and at not in self.labels]
-        was_a_choice = min(kinds.count("text"), len(offered)) > len(self.inputs)
-        if not places or (was_a_choice and places != self._by_order_of_texts(kinds, self.inputs)):
-            raise self._unsettled(table, self.inputs, key)
-        return places
-
-    def words(self, table: Table, key: str) -> list[int]:
-        """Where a tagger's words are. It takes raw texts too, which its training file may have had beside them."""
-        if places := self.settled(table, self.inputs):
-            return places
-        at = find_words_column(table)
-        return [find_text_column(table, key) if at is None else at]
+        kinds = kinds_of_columns(table)
+        return list(places) if kinds == self.kinds else self.by_order_of_texts(kinds, places)
 
     def require_used(self, table: Table, found: Sequence[int], places: Sequence[int], key: str) -> None:
         """A column that training had, and passed over, does not stand in for those at `places`."""
         others = {name.casefold() for at, name in enumerate(self.names) if at not in places}
         if any(table.columns[at].casefold() in others for at in found):
-            raise self._unsettled(table, places, key)
+            raise self.unsettled(table, places, key)
 
     def numbered(self, table: Table, places: Sequence[int]) -> list[int]:
         """Where the columns are that training was given by their positions. The file may lack the labels."""
@@ -97,34 +74,20 @@ class Layout:
             return find_columns(table, names, "the model's column")
         # The index of pandas shifts the other columns, unless the training file had it too.
         has_index = table.has_header and profile(table, ())[0].is_index
-        shift = int(has_index and (self.kinds[0] != "index" or _kinds(table)[1:2] == ["index"]))
+        shift = int(has_index and (self.kinds[0] != "index" or kinds_of_columns(table)[1:2] == ["index"]))
         trained = range(len(self.names))
         for order in (list(trained), [at for at in trained if at not in self.labels]):
             if len(order) == len(table.columns) - shift and set(places) <= set(order):
                 return [order.index(at) + shift for at in places]
-        raise self._unsettled(table, places, None)
+        raise self.unsettled(table, places, None)
 
-    def _found_as_in_training(self, table: Table, kinds: list[str], key: str, other_than: Collection[int]) -> list[int]:
-        count = len(self.inputs)
-        if count == 1:
-            return [find_text_column(table, key, other_than=other_than)]
-        if count == 2 and (pair := find_pair(table, other_than)):
-            return list(pair)
-        # Only the order can tell where one of the files has no names.
-        if table.has_header and any(self.names_at(self.inputs)):
-            return []
-        texts = [at for at, kind in enumerate(kinds) if kind == "text"]
-        lettered = [at for at, kind in enumerate(kinds) if kind not in ("index", "numbers")]
-        choices = (self._by_order_of_texts(kinds, self.inputs), texts, lettered if len(kinds) == count else [])
-        return next((places for places in choices if len(places) == count), [])
-
-    def _by_order_of_texts(self, kinds: list[str], places: Sequence[int]) -> list[int]:
+    def by_order_of_texts(self, kinds: list[str], places: Sequence[int]) -> list[int]:
         trained, texts = ([at for at, kind in enumerate(each) if kind == "text"] for each in (self.kinds, kinds))
         if len(trained) != len(texts) or not set(places) <= set(trained):
             return []
         return [texts[trained.index(at)] for at in places]
 
-    def _unsettled(self, table: Table, places: Sequence[int], key: str | None) -> DataError:
+    def unsettled(self, table: Table, places: Sequence[int], key: str | None) -> DataError:
         names = self.names_at(places)
         trained = listing(names) if all(names) else f"column {', '.join(str(at + 1) for at in places)}"
         known = all(names) or self.kinds
@@ -135,5 +98,5 @@ class Layout:
         )
 
 
-def _kinds(table: Table) -> list[str]:
+def kinds_of_columns(table: Table) -> list[str]:
     return [column.kind for column in profile(table, ())]

@@ -1,7 +1,6 @@
-"""The base of every DataModule of a run: it joins the rows that a subclass reads with a task, and batches them."""
+"""The bases of a run's DataModules: they join the rows that a subclass reads with a task, and batch them."""
 
 import hashlib
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,20 +14,21 @@ from lightning.pytorch import LightningDataModule
 
 from lightning_finetune.data.baselines import Baseline, Rows, constant_baseline
 from lightning_finetune.data.batches import EvaluationLoader, Share, TrainingLoader, TrainingPlan
-from lightning_finetune.data.duplicates import Copies, rows_in_conflict
-from lightning_finetune.data.encoder import RowLayout
-from lightning_finetune.data.holding_out import SPLITS, HoldingOut
+from lightning_finetune.data.encoder import Encoder, RowLayout
+from lightning_finetune.data.holding_out import SPLITS, Duplicates, HoldingOut, rows_in_conflict
+from lightning_finetune.data.labelled_rows import Settled
 from lightning_finetune.data.strings import Labels
 from lightning_finetune.data.times import Times
 from lightning_finetune.data.trained_rows import NO_ROWS, UNKNOWN_ROWS, TrainedRows
-from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
+from lightning_finetune.errors import ConfigError, DataError
 from lightning_finetune.model_folder import write_model_config
 from lightning_finetune.old_runs import old_run
 from lightning_finetune.reading.cells import to_cell
-from lightning_finetune.tasks import Classification, Task
+from lightning_finetune.reading.columns import Columns
+from lightning_finetune.tasks import Task
 from lightning_finetune.tasks.base import task_named
-from lightning_finetune.tasks.classification import USUAL_SCORES
-from lightning_finetune.tasks.labels import LabelColumn
+from lightning_finetune.tasks.detection import DEFAULT_TASK
+from lightning_finetune.tasks.labels import LabelColumn, LabelStyle
 from lightning_finetune.transfers import upload
 
 # On fewer validation rows the best score is mostly luck, and the last weights do better on new rows.
@@ -68,7 +68,7 @@ class TaskData(LightningDataModule, ABC):
     """
 
     # The first of the scores picks the best weights. Unless a subclass sets them, they are the task's.
-    score_names: tuple[str, ...] = USUAL_SCORES
+    score_names: tuple[str, ...] = tuple(DEFAULT_TASK.score_names)
     # Tokens per example, where examples differ in length.
     lengths: np.ndarray | None = None
     # True for a model whose answers change with the padding.
@@ -140,25 +140,22 @@ class TaskData(LightningDataModule, ABC):
         labels = Labels.joined([_as_labels(source.labels) for source in self.sources.values()])
         first = self.sources["train"]
         column = LabelColumn(labels.counts(), first.label_column, first.name)
-        task = (self._task_class or Classification).from_labels(column)
+        task = (self._task_class or DEFAULT_TASK).from_labels(column)
         self.labels = task.labels
         self.row_targets = self.label_ids = task.targets(labels.names)[labels.ids]
         task.require_learnable(self.row_targets[: len(first.labels)], column)
         self._hold_out(task)
         self.learning_task = task.fitted(self.row_targets[self.splits["train"]])
         self.encode()
-        if self.score_names is not USUAL_SCORES:
+        if self.score_names is not TaskData.score_names:
             self.learning_task = replace(self.learning_task, score_names=self.score_names)
         self.score_names = tuple(self.learning_task.scores)
-        self._check_copies(labels.ids)
+        self._check_duplicates(labels.ids)
 
     @property
     def trained_rows(self) -> TrainedRows:
         """Of this run, and of all that it builds on."""
         return self.trained_before.joined(self.trained_here)
-
-    def class_counts(self, rows: np.ndarray | slice) -> np.ndarray:
-        return np.bincount(self.label_ids[rows], minlength=len(self.labels))
 
     def has_rows_to_choose_on(self) -> bool:
         """Whether the validation rows are enough to choose among weights or settings."""
@@ -245,14 +242,6 @@ class TaskData(LightningDataModule, ABC):
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return super().transfer_batch_to_device(upload(batch, device), device, dataloader_idx)
 
-    def _times_wanted(self, time_column: str | int | None, *, by_default: bool) -> bool:
-        """Whether `read` should look for the times of the training file."""
-        if time_column is not None and self.split_kind == "random":
-            raise ConfigError("data.time_column is for a split by time, but data.split is random. Leave one out.")
-        if self.split_kind is None:
-            return time_column is not None or by_default
-        return self.split_kind == "time"
-
     def _hold_out(self, task: Task) -> None:
         first, hashes, keys = self.sources["train"], self._of_all_rows("hashes"), self._of_all_rows("keys")
         ends = np.cumsum([len(source.labels) for source in self.sources.values()])
@@ -263,19 +252,16 @@ class TaskData(LightningDataModule, ABC):
                 f"data.split is time, but {first.name} has no column of times that differ.\n"
                 "Name it with data.time_column=NAME, or set data.split=random."
             )
-        self._copies = None if keys is None else Copies(keys, self.describe)
-        # An old run keeps the split that it began with, and its files whole.
-        is_trained = (
-            np.zeros(ends[-1], dtype=bool) if hashes is None or old_run() else self.trained_before.holds(hashes)
-        )
+        self._duplicates = None if keys is None else Duplicates(keys, self.describe)
         self.holding_out = holding = HoldingOut(
             files={split: source.name for split, source in self.sources.items()},
             strata=task.strata(self.row_targets[given["train"]]),
             seed=self._seed if self._split_seed is None else self._split_seed,
             keys=None if first.keys is None else np.asarray(first.keys),
-            copies=None if old_run() else self._copies,
-            trained_before=is_trained,
+            duplicates=self._duplicates,
+            trained_before=np.zeros(ends[-1], dtype=bool) if hashes is None else self.trained_before.holds(hashes),
             times=first.times if any(fractions.values()) else None,
+            keeps_files_whole=old_run(),
         )
         self.splits = holding.split(given, fractions)
         with holding.named_as_the_cause():
@@ -283,11 +269,7 @@ class TaskData(LightningDataModule, ABC):
         self.trained_here = UNKNOWN_ROWS
         if hashes is not None:
             self.trained_here = TrainedRows.of(hashes[self.splits["train"]], repeat_by_chance=keys is None)
-        overlap = self._copies.count_overlap(self.splits if old_run() else given) if self._copies else 0
-        self._facts_of_splits = {"rows_overlapping": overlap, **holding.facts()}
-        if overlap and old_run():
-            message = f"The splits overlap in {overlap:,} rows, which flatters the scores. A new run leaves them out."
-            warnings.warn(message, FineTuneWarning, stacklevel=2)
+        self._facts_of_splits = holding.facts()
 
     def _of_all_rows(self, name: str) -> np.ndarray | None:
         parts = [getattr(source, name) for source in self.sources.values()]
@@ -295,17 +277,73 @@ class TaskData(LightningDataModule, ABC):
 
     def _exact_keys(self, rows: np.ndarray) -> np.ndarray:
         """Equal where the model cannot tell the rows apart. Copies may differ in what decides their label."""
-        assert self._copies is not None
-        return self._copies.keys[rows]
+        assert self._duplicates is not None
+        return self._duplicates.keys[rows]
 
-    def _check_copies(self, label_ids: np.ndarray) -> None:
-        if self._copies:
-            rows = rows_in_conflict(self._copies.keys, label_ids)
+    def _check_duplicates(self, label_ids: np.ndarray) -> None:
+        if self._duplicates:
+            rows = rows_in_conflict(self._duplicates.keys, label_ids)
             rows = rows[rows_in_conflict(self._exact_keys(rows), label_ids[rows])]
             self._facts_of_splits["rows_conflicting"] = len(rows)
             if self.warns_of_conflicts:
-                self._copies.warn_of_conflicts(rows)
-            self._copies.warn_of_few_distinct_test_rows(self.splits["test"])
+                self._duplicates.warn_of_conflicts(rows)
+            self._duplicates.warn_of_few_distinct_test_rows(self.splits["test"])
+
+
+class FileData(TaskData):
+    """The base of each kind's DataModule. It reads the user's files, and leaves its encoder in the model folder."""
+
+    row_encoder: Encoder
+
+    def __init__(
+        self,
+        *,
+        path: str | None = None,
+        validation_path: str | None = None,
+        test_path: str | None = None,
+        label_column: Columns = None,
+        time_column: str | int | None = None,
+        unlabelled: Sequence[str | float] | None = None,
+        blank_is_no: bool | None = None,
+        encoding: str | None = None,
+        max_rows: int | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        paths = zip(SPLITS, (path, validation_path, test_path), strict=True)
+        self._paths = {split: str(value) for split, value in paths if value}
+        if self._paths and not path:
+            given = next(iter(self._paths))
+            raise ConfigError(f"data.{given}_path is given, but no file to train on. Add data.path=FILE.")
+        self._label_column, self._time_column = label_column, time_column
+        self._style = LabelStyle.of_settings(unlabelled, blank_is_no)
+        self._encoding, self._max_rows = encoding, max_rows
+
+    def write_model_files(self, folder: Path) -> None:
+        self.row_encoder.save(folder, self.learning_task)
+
+    def _sources_of(self, settled: Settled[Any]) -> dict[str, Source]:
+        """With no keys yet. Takes over the task and the style that the files have settled."""
+        self._task_class, self.label_config = settled.task, settled.config()
+        return {
+            split: Source(
+                self._paths.get(split, file.file),
+                settled.labels[split],
+                file.label_cells.name,
+                dropped=file.dropped,
+                hashes=file.hashes(),
+                times=file.times and file.times.chosen(),
+            )
+            for split, file in settled.files.items()
+        }
+
+    def _times_wanted(self, *, by_default: bool) -> bool:
+        """Whether `read` should look for the times of the training file."""
+        if self._time_column is not None and self.split_kind == "random":
+            raise ConfigError("data.time_column is for a split by time, but data.split is random. Leave one out.")
+        if self.split_kind is None:
+            return self._time_column is not None or by_default
+        return self.split_kind == "time"
 
 
 def _as_labels(labels: Sequence[Any]) -> Labels:
@@ -313,13 +351,3 @@ def _as_labels(labels: Sequence[Any]) -> Labels:
     if isinstance(labels, Labels):
         return labels
     return Labels.of(to_cell(list(label)) if isinstance(label, list | tuple | set) else label for label in labels)
-
-
-def given_paths(path: str | None, validation_path: str | None, test_path: str | None) -> dict[str, str]:
-    """The user's files by split."""
-    paths = {
-        split: str(value) for split, value in zip(SPLITS, (path, validation_path, test_path), strict=True) if value
-    }
-    if paths and "train" not in paths:
-        raise ConfigError(f"data.{next(iter(paths))}_path is given, but no file to train on. Add data.path=FILE.")
-    return paths

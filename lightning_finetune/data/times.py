@@ -10,7 +10,7 @@ import numpy as np
 from lightning_finetune.data.strings import Strings
 from lightning_finetune.errors import DataError
 from lightning_finetune.reading.names import words_of
-from lightning_finetune.reading.rows import Row
+from lightning_finetune.reading.rows import Table
 
 # A column with more gaps, such as the day on which an order came back, would split by what fills it.
 _LEAST_SHARE_OF_TIMES = 0.9
@@ -45,14 +45,12 @@ class Times(NamedTuple):
 class TimeColumns:
     """Keeps the cells of those columns whose first rows hold times, and then chooses one."""
 
-    def __init__(
-        self, file: str, columns: Sequence[str], sample: Sequence[Row], labels: Collection[int], *named: int
-    ) -> None:
-        """`labels` and `named` are places among the columns. A named one is taken whatever its first rows hold."""
-        self._file, self._columns, self._is_named = file, columns, bool(named)
-        rows = [row.values for row in sample if not row.problem]
-        others = (at for at in range(len(columns)) if at not in labels)
-        found = (at for at in others if _holds_times(columns[at], [row[at] for row in rows]))
+    def __init__(self, table: Table, other_than: Collection[int], named: Sequence[int]) -> None:
+        """`other_than` and `named` are places of columns. A named one is taken whatever its first rows hold."""
+        self._file, self._columns, self._is_named = table.path, table.columns, bool(named)
+        rows = [row.values for row in table.sample if not row.problem]
+        others = (at for at in range(len(table.columns)) if at not in other_than)
+        found = (at for at in others if _holds_times(table.columns[at], [row[at] for row in rows]))
         self._cells = {at: Strings() for at in named or found}
 
     def add(self, values: Sequence[str]) -> None:

@@ -1,5 +1,6 @@
 """The hashes of the rows that a model and its ancestors trained on, by which those rows stay out of its scores."""
 
+import hashlib
 import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +12,11 @@ from lightning_finetune.model_folder import COPY_AGAIN
 from lightning_finetune.own_files import TRAINED_ROWS_FILE, atomic_path
 
 _FORMAT_VERSION = 1
+
+
+def row_hash(content: bytes) -> int:
+    """A uint64 for what a row holds. Models store these, so it must never change."""
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little")
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,7 @@ def _under_new_head(archive: nn.Module, data: TextData) -> nn.Module:
     if len(_input_order(archive)) < len(_INPUTS):
         data.drop_segments()
     kind = PairArchiveClassifier if data.row_encoder.with_segments else ArchiveClassifier
-    model = kind(archive, _example(data), len(data.labels), data.learning_task.tags_words)
+    model = kind(archive, _example(data), len(data.labels), data.per_token)
     start_head(model.head, data)
     return model
 
@@ -149,7 +149,7 @@ def _our_own_again(archive: Any, folder: Path, data: TextData) -> nn.Module:
     config, task = read_model_config(folder), data.learning_task
     if not config.get("token_type_ids"):
         data.drop_segments()
-    fits = (config["inputs"] == WordsEncoder.name) == task.tags_words
+    fits = (config["inputs"] == WordsEncoder.name) == data.per_token
     if not fits or bool(config.get("token_type_ids")) != data.row_encoder.with_segments:
         raise ConfigError(
             f"The model in {folder} was exported for {config['inputs']} inputs, and these are {data.row_encoder.name} "

@@ -1,6 +1,5 @@
 """An encoder under a head: a linear one on the mean of its token vectors, or the one that transformers gives it."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ from torch import nn
 
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.models.padding import padded_on_the_left, reads_last_column
-from lightning_finetune.tasks import Classification, MultiLabel, Regression, Task
+from lightning_finetune.tasks import Task
 
 HEAD_DROPOUT = 0.1
 
@@ -51,13 +50,6 @@ class PairClassifier(TextClassifier):
         self, input_ids: torch.Tensor, attention_mask: torch.Tensor, token_type_ids: torch.Tensor
     ) -> torch.Tensor:
         return self.head(self.dropout(self.vectors(input_ids, attention_mask, token_type_ids)))
-
-
-_PROBLEM_OF_TASK: Mapping[type[Task], str] = {
-    Classification: "single_label_classification",
-    MultiLabel: "multi_label_classification",
-    Regression: "regression",
-}
 
 
 class NativeClassifier(nn.Module):
@@ -111,7 +103,7 @@ class NativeClassifier(nn.Module):
         config = self.network.config
         config.id2label = dict(enumerate(task.labels))
         config.label2id = {label: index for index, label in enumerate(task.labels)}
-        config.problem_type = problem_type(task)
+        config.problem_type = task.pipeline and task.pipeline.problem_type
         self.network.num_labels = len(task.labels)
 
 
@@ -132,8 +124,3 @@ def has_token_head(config: Any) -> bool:
 
 def has_sequence_head(config: Any) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-
-
-def problem_type(task: Task) -> str | None:
-    """By this, a pipeline knows whether to apply a softmax, a sigmoid or nothing."""
-    return next((name for kind, name in _PROBLEM_OF_TASK.items() if isinstance(task, kind)), None)

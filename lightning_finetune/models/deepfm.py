@@ -59,5 +59,5 @@ class DeepFM(nn.Module):
 
 def deepfm(data: TableData, *, embedding_size: int, hidden_sizes: Sequence[int], dropout: float | None) -> DeepFM:
     """The model of `deepfm_movielens` and `deepfm_criteo`."""
-    features, outputs = data.features, None if data.has_two_classes else len(data.labels)
+    features, outputs = data.features, None if data.learning_task.is_binary else len(data.labels)
     return DeepFM(features.vocabulary_sizes, len(features.dense), embedding_size, hidden_sizes, dropout or 0.0, outputs)

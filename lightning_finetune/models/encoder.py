@@ -20,7 +20,7 @@ from lightning_finetune.models.classifiers import (
     auto_class,
 )
 from lightning_finetune.models.heads import start_head
-from lightning_finetune.models.starting_points import Start, find_start
+from lightning_finetune.models.starting_points import StartingPoint, find_starting_point
 from lightning_finetune.old_runs import old_run
 from lightning_finetune.unpadding.hardware import forget_old_shapes
 from lightning_finetune.wording import listing
@@ -48,8 +48,8 @@ def pretrained_classifier(
 ) -> TextClassifier | NativeClassifier:
     """The model of `bert_reviews` and, with a rank, of `bert_reviews_lora`."""
     forget_old_shapes()
-    start, task = find_start(name, revision), data.learning_task
-    places = start.places_of(task)
+    start, task = find_starting_point(name, revision), data.learning_task
+    places = start.places_of(task, data.per_token)
     head = head or (start.head if places else "mean")
     if head == "native":
         model, has_weights = _native_classifier(start, data, dropout)
@@ -77,21 +77,21 @@ def load_encoder(
     name: str | None, data: TextData, revision: str | None = None, dropout: float | None = None
 ) -> tuple[Any, int]:
     """The encoder in fp32, tried on the data's shortest and longest text, and the size of its token vectors."""
-    return _bare_encoder(find_start(name, revision), data, dropout)
+    return _bare_encoder(find_starting_point(name, revision), data, dropout)
 
 
-def _mean_classifier(start: Start, data: TextData, dropout: float | None, unpad: bool, lora_rank: int | None) -> Any:
+def _mean_classifier(
+    start: StartingPoint, data: TextData, dropout: float | None, unpad: bool, lora_rank: int | None
+) -> Any:
     encoder, vector_size = _bare_encoder(start, data, dropout)
     kind = PairClassifier if data.row_encoder.with_segments else TextClassifier
     dropout = HEAD_DROPOUT if dropout is None else dropout
-    return kind(
-        _prepared(encoder, unpad, lora_rank), vector_size, len(data.labels), dropout, data.learning_task.tags_words
-    )
+    return kind(_prepared(encoder, unpad, lora_rank), vector_size, len(data.labels), dropout, data.per_token)
 
 
-def _native_classifier(start: Start, data: TextData, dropout: float | None) -> tuple[Any, bool]:
+def _native_classifier(start: StartingPoint, data: TextData, dropout: float | None) -> tuple[Any, bool]:
     """Also returns whether the start had every weight of the head."""
-    per_token, config = data.learning_task.tags_words, start.config
+    per_token, config = data.per_token, start.config
     transformers = import_extra("transformers", "text", "A pretrained text model")
     known = (
         transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING
@@ -133,7 +133,7 @@ def _prepared(encoder: Any, unpad: bool, lora_rank: int | None) -> Any:
     return encoder if lora_rank is None else with_adapters(encoder, lora_rank)
 
 
-def _remark(start: Start, head: str, is_kept: bool, has_these_labels: bool) -> str:
+def _remark(start: StartingPoint, head: str, is_kept: bool, has_these_labels: bool) -> str:
     if is_kept:
         return f"The {head} head of {start.name} has these labels, and is kept."
     if has_these_labels:
@@ -143,7 +143,7 @@ def _remark(start: Start, head: str, is_kept: bool, has_these_labels: bool) -> s
     return f"The {head} head is new."
 
 
-def _bare_encoder(start: Start, data: TextData, dropout: float | None) -> tuple[Any, int]:
+def _bare_encoder(start: StartingPoint, data: TextData, dropout: float | None) -> tuple[Any, int]:
     encoder, _ = _load(start, "AutoModel", dropout)
     return encoder, _try_on_data(encoder, start.name, data, keep_pooler=False)
 
@@ -169,7 +169,7 @@ def _try_on_data(encoder: Any, name: str, data: TextData, *, keep_pooler: bool) 
     return vector_size
 
 
-def _load(start: Start, kind: str, dropout: float | None) -> tuple[Any, set[str]]:
+def _load(start: StartingPoint, kind: str, dropout: float | None) -> tuple[Any, set[str]]:
     """Also returns the names of the weights that the start lacks."""
     name, config = start.name, start.config
     if getattr(config, "is_encoder_decoder", False):

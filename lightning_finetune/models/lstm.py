@@ -62,6 +62,6 @@ def lstm_classifier(data: TextData, *, embedding_size: int, hidden_size: int, dr
     """The model of `lstm_reviews`."""
     kind = PairLSTMClassifier if data.row_encoder.with_segments else LSTMClassifier
     sizes = data.tokenizer.vocabulary_size, len(data.labels), embedding_size, hidden_size
-    model = kind(*sizes, dropout or 0.0, data.learning_task.tags_words)
+    model = kind(*sizes, dropout or 0.0, data.per_token)
     start_head(model.head, data)
     return model

@@ -96,7 +96,7 @@ def blueprint_of(model: Any, task: Task) -> dict[str, Any]:
         "kind": kind,
         "task": task.name,
         "labels": list(map(str, task.labels)),
-        "per_token": task.tags_words,
+        "per_token": kind is not None and getattr(model, "per_token", False),
         "takes_no_padding": takes_no_padding(model),
         "output_scale": list(map(float, task.output_scale)),
         "dropout": next((part.p for part in reversed(list(model.modules())) if isinstance(part, nn.Dropout)), 0.0),

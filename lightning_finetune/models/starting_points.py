@@ -11,19 +11,13 @@ from torch import nn
 from lightning_finetune.data.text.hub import from_config, load_pretrained
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.model_folder import FILE_OF_FORMAT, is_model_folder
-from lightning_finetune.models.classifiers import (
-    NativeClassifier,
-    TextClassifier,
-    has_sequence_head,
-    has_token_head,
-    problem_type,
-)
+from lightning_finetune.models.classifiers import NativeClassifier, TextClassifier, has_sequence_head, has_token_head
 from lightning_finetune.models.saved import find_run, open_run
 from lightning_finetune.reading.cells import normalize_label
 from lightning_finetune.tasks import Task
 
 
-class Start(ABC):
+class StartingPoint(ABC):
     name: str
     config: Any
     # "mean" or "native", and the labels of its outputs.
@@ -35,16 +29,16 @@ class Start(ABC):
         """transformers' model in fp32, and the names of the weights that start from random values."""
 
     @abstractmethod
-    def serves(self, task: Task) -> bool:
+    def serves(self, task: Task, per_token: bool) -> bool:
         """Whether the head was trained for this kind of task."""
 
     @abstractmethod
     def last_layer(self, loaded: nn.Linear) -> "Layer":
         """The head's weights, as they give a number in the file's own unit. `loaded` is the head that `load` gave."""
 
-    def places_of(self, task: Task) -> list[int] | None:
+    def places_of(self, task: Task, per_token: bool) -> list[int] | None:
         """For each of the task's labels, its output in the head. None unless the head has just these labels."""
-        if self.head is None or not self.serves(task) or len(self.labels) != len(task.labels):
+        if self.head is None or not self.serves(task, per_token) or len(self.labels) != len(task.labels):
             return None
         for form in (str, _loosely):
             theirs, ours = list(map(form, self.labels)), list(map(form, task.labels))
@@ -69,7 +63,7 @@ class Layer(NamedTuple):
                 head.bias.copy_(self.bias[places])
 
 
-def find_start(name: str | None, revision: str | None) -> Start:
+def find_starting_point(name: str | None, revision: str | None) -> StartingPoint:
     if not name:
         raise ConfigError("model.name is empty. Set it to a hub name or a local folder.")
     path = Path(name)
@@ -86,7 +80,7 @@ def find_start(name: str | None, revision: str | None) -> Start:
     return _Pretrained(name, revision)
 
 
-class _Pretrained(Start):
+class _Pretrained(StartingPoint):
     def __init__(self, name: str, revision: str | None) -> None:
         self.name, self._revision = name, revision
         self.config = load_pretrained("AutoConfig", name, revision)
@@ -99,20 +93,22 @@ class _Pretrained(Start):
         network, loading = load_pretrained(auto_class, self.name, self._revision, config=self.config, **options)
         return network, set(loading["missing_keys"])
 
-    def serves(self, task: Task) -> bool:
-        if task.tags_words or has_token_head(self.config):
-            return task.tags_words and has_token_head(self.config)
-        return self.config.problem_type in (None, problem_type(task))
+    def serves(self, task: Task, per_token: bool) -> bool:
+        if per_token or has_token_head(self.config):
+            return per_token and has_token_head(self.config)
+        return self.config.problem_type in (None, task.pipeline and task.pipeline.problem_type)
 
-    def places_of(self, task: Task) -> list[int] | None:
-        is_unnamed_number = self.config.problem_type == "regression" and self.labels == ["LABEL_0"]
-        return [0] if is_unnamed_number and self.head and self.serves(task) else super().places_of(task)
+    def places_of(self, task: Task, per_token: bool) -> list[int] | None:
+        # Where it says what it was trained for, a single output needs no name.
+        if self.labels == ["LABEL_0"] and len(task.labels) == 1 and self.config.problem_type:
+            return [0] if self.head and self.serves(task, per_token) else None
+        return super().places_of(task, per_token)
 
     def last_layer(self, loaded: nn.Linear) -> Layer:
         return Layer(loaded.weight, loaded.bias)
 
 
-class _Run(Start):
+class _Run(StartingPoint):
     def __init__(self, name: str, root: Path) -> None:
         self.name = name
         self._model, self._blueprint = open_run(root)
@@ -132,7 +128,7 @@ class _Run(Start):
         weights = self._model.encoder.state_dict(prefix=prefix)
         return network, set(network.load_state_dict(weights, strict=False).missing_keys)
 
-    def serves(self, task: Task) -> bool:
+    def serves(self, task: Task, per_token: bool) -> bool:
         return bool(self._blueprint["task"] == task.name)
 
     def last_layer(self, loaded: nn.Linear) -> Layer:

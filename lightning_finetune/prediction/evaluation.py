@@ -1,39 +1,40 @@
 """A finished model's scores and report on a labelled file."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from lightning_finetune.console import progress_bar
 from lightning_finetune.data.baselines import Baseline, Rows, constant_baseline, restored_constant
+from lightning_finetune.data.labelled_rows import FileToScore
 from lightning_finetune.data.trained_rows import TrainedRows
 from lightning_finetune.errors import ConfigError, FineTuneError, FineTuneWarning
 from lightning_finetune.own_files import is_evaluation, require_replaceable
-from lightning_finetune.prediction.scored_file import Labelled, LabelledFile, read_labelled
+from lightning_finetune.prediction.scored_file import read_to_score
 from lightning_finetune.prediction.served import ServedModel
 from lightning_finetune.report.figures import aligned, interval_lines, score_table
 from lightning_finetune.report.page import write_report
 from lightning_finetune.report.result import EvaluationResult, write_result
 from lightning_finetune.tasks import Task
-from lightning_finetune.tasks.base import ragged
 from lightning_finetune.tasks.resampling import intervals
 from lightning_finetune.tasks.sections import Tested
 
 
-def evaluate(model: ServedModel, file: LabelledFile, output: Path | None, *, progress: bool) -> EvaluationResult:
+def evaluate(model: ServedModel, file: FileToScore, output: Path | None, *, progress: bool) -> EvaluationResult:
     if output is not None:
         _prepare(output)
     with _warnings_noted() as warned:
-        rows = read_labelled(model, file)
+        rows, parsed, task, targets, unknown = read_to_score(model, file)
         if rows.dropped:
             line, reason = rows.dropped[0]
             message = f"{file.path} has rows that cannot be scored: {len(rows.dropped):,}. At line {line}, {reason}."
             warnings.warn(message, FineTuneWarning, stacklevel=2)
         trained = TrainedRows.of_model_folder(model.folder)
-        is_new = ~trained.found_beyond_chance(rows.hashes)
+        is_new = ~trained.found_beyond_chance(rows.hashes())
         if known := int((~is_new).sum()):
             warnings.warn(
                 f"The model has trained on {known:,} of the {len(is_new):,} rows of {file.path}, which flatters its "
@@ -41,11 +42,11 @@ def evaluate(model: ServedModel, file: LabelledFile, output: Path | None, *, pro
                 FineTuneWarning,
                 stacklevel=2,
             )
-    with progress_bar("Scoring", "row", total=len(rows.parsed), disable=not progress) as bar:
-        lines, understood = zip(*model.estimates(rows.parsed, bar.update), strict=True)
-    task, targets, dropped = rows.task, rows.targets, len(rows.dropped)
-    estimates = _with_unknown(ragged(lines) if task.tags_words else np.array(lines), model.task, task)
-    constant = _constant_baseline(model, rows, targets)
+    with progress_bar("Scoring", "row", total=len(parsed), disable=not progress) as bar:
+        lines, understood = zip(*model.estimates(parsed, bar.update), strict=True)
+    dropped = len(rows.dropped)
+    estimates = _with_unknown(lines, model.task, task)
+    constant = _constant_baseline(model, task, targets, list(unknown))
     result = EvaluationResult(
         model={"folder": str(model.folder), "format": model.format, "base": model.config.get("base_model")},
         data={
@@ -53,9 +54,9 @@ def evaluate(model: ServedModel, file: LabelledFile, output: Path | None, *, pro
             "path": str(file.path),
             "rows_read": len(targets) + dropped,
             "rows_dropped": dropped,
-            "label_column": rows.label_column,
+            "label_column": rows.label_cells.name,
             **task.facts(targets),
-            "unknown_labels": rows.unknown,
+            "unknown_labels": unknown,
             "splits": {"test": len(targets)},
             "rows_trained_before": known if known or trained.is_complete else None,
         },
@@ -78,20 +79,19 @@ def evaluate(model: ServedModel, file: LabelledFile, output: Path | None, *, pro
     return result
 
 
-def _with_unknown(estimates: np.ndarray, known: Task, task: Task) -> np.ndarray:
+def _with_unknown(estimates: Sequence[Any], known: Task, task: Task) -> np.ndarray:
     """The estimates of a model that has the task `known`, with a probability of 0 for the further labels of `task`."""
-    if not (more := len(task.labels) - len(known.labels)):
-        return estimates
-    widths = (0, 0), (0, more)
-    return ragged([np.pad(words, widths) for words in estimates]) if task.tags_words else np.pad(estimates, widths)
+    if more := len(task.labels) - len(known.labels):
+        estimates = [np.concatenate([each, np.zeros((*each.shape[:-1], more))], axis=-1) for each in estimates]
+    return task.stacked(estimates)
 
 
-def _constant_baseline(model: ServedModel, rows: Labelled, targets: np.ndarray) -> Baseline:
+def _constant_baseline(model: ServedModel, task: Task, targets: np.ndarray, unknown: list[str]) -> Baseline:
     if "constant_baseline" not in model.config:  # An earlier release wrote the folder, so the file's rows stand in.
         every = np.arange(len(targets))
-        return constant_baseline(Rows(rows.task, targets, dict.fromkeys(("train", "validation", "test"), every), True))
+        return constant_baseline(Rows(task, targets, dict.fromkeys(("train", "validation", "test"), every), True))
     known, estimates = restored_constant(model.config["constant_baseline"], model.task, targets)
-    return Baseline(known.with_names(list(rows.unknown)), _with_unknown(estimates, known, rows.task))
+    return Baseline(known.with_names(unknown), _with_unknown(list(estimates), known, task))
 
 
 def closing_lines(result: EvaluationResult, task: Task, output: Path | None) -> str:

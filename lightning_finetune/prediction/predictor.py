@@ -3,24 +3,22 @@
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from lightning_finetune.console import progress_bar
-from lightning_finetune.data import frames
-from lightning_finetune.data.table.encoder import TableEncoder
-from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
+from lightning_finetune.data.labelled_rows import FileToScore
+from lightning_finetune.errors import FineTuneWarning
 from lightning_finetune.own_files import user_path
 from lightning_finetune.prediction.served import ROWS_PER_WINDOW, ServedModel
 from lightning_finetune.prediction.spreadsheet import csv_writer
 from lightning_finetune.reading.columns import Columns
 from lightning_finetune.reading.opening import open_table
 from lightning_finetune.reading.rows import Row, Table
-from lightning_finetune.tasks import Regression
-from lightning_finetune.tasks.base import Prediction, ragged
+from lightning_finetune.tasks.base import Prediction
 
 
 class Predictor:
@@ -45,9 +43,7 @@ class Predictor:
 
     def probabilities(self, rows: Iterable[Any]) -> np.ndarray:
         """A line for each row, with a probability for each of `labels`. In tagging, each row has a line per word."""
-        self._require_probabilities()
-        lines = [estimate for estimate, _ in self._estimates(rows)]
-        return ragged(lines) if self._task.tags_words else np.array(lines).reshape(len(lines), len(self.labels))
+        return self._task.probabilities(estimate for estimate, _ in self._estimates(rows))
 
     def evaluate(
         self,
@@ -62,9 +58,8 @@ class Predictor:
         """Score the model on a labelled file. The folder `output` gets report.html, and the result as result.json."""
         # Imported late, so that a first answer does not wait for the report's code.
         from lightning_finetune.prediction.evaluation import evaluate
-        from lightning_finetune.prediction.scored_file import LabelledFile
 
-        file = LabelledFile(user_path(path), text_column, label_column, encoding)
+        file = FileToScore(user_path(path), text_column, label_column, encoding)
         return evaluate(self._model, file, None if output is None else user_path(output), progress=progress).as_stored()
 
     def predict_file(
@@ -82,7 +77,7 @@ class Predictor:
         With no `output` they go to the standard output. A row that cannot be answered stays, with those two empty.
         `probabilities` adds a column for each label.
         """
-        added = ["prediction", "confidence", *(self._probability_columns() if probabilities else ())]
+        added = ["prediction", "confidence", *(self._task.probability_columns() if probabilities else ())]
         count, unanswered, first_reason = 0, 0, ""
         with open_table(path, encoding=encoding) as opened:
             table, places = self._encoder.locate(opened, text_column)
@@ -115,48 +110,12 @@ class Predictor:
             return reason
 
     def _estimates(self, rows: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
-        return self._model.estimates(self._parse(rows))
-
-    def _parse(self, rows: Iterable[Any]) -> list[Any]:
-        if isinstance(rows, str | Mapping):
-            raise DataError("A Predictor takes several rows. Put a single one in a list: predict([row]).")
-        if isinstance(self._encoder, TableEncoder) and set(self._encoder.columns) <= set(frames.column_names(rows)):
-            rows = frames.records(rows, self._encoder.columns)  # Values keep their types, so a bool finds its spelling.
-        is_table, parsed = bool(frames.column_names(rows)), []
-        for index, row in enumerate(self._cells_of_table(rows) if is_table else frames.plain(rows)):
-            try:
-                parsed.append(self._encoder.parse(row if is_table else self._encoder.cells(frames.plain(row))))
-            except ValueError as reason:
-                raise DataError(f"Row {index} cannot be answered: {reason}.") from None
-        return parsed
-
-    def _cells_of_table(self, frame: Any) -> list[list[str]]:
-        if (table := frames.as_table(frame)) is None:
-            return []
-        try:
-            table, places = self._encoder.locate(table, None)
-        except DataError as error:
-            finding = str(error).rpartition("\n")[0]
-            raise DataError(f"{finding}\nName its columns as in training, or pass the rows in a list.") from None
-        return [[row.values[at] for at in places] for row in table]
-
-    def _require_probabilities(self) -> None:
-        if isinstance(self._task, Regression):
-            raise ConfigError(f"The model in {self._model.folder} predicts a number, which has no probabilities.")
-
-    def _probability_columns(self) -> list[str]:
-        self._require_probabilities()
-        columns = [f"probability_{label}" for label in self.labels]
-        return ["words", *columns] if self._task.tags_words else columns
+        return self._model.estimates(self._encoder.parse_rows(rows))
 
     def _cells(self, estimate: Any, row: Any, with_probabilities: bool) -> list[str]:
         label, confidence = self._task.answer(estimate, row)
         cells = [self._task.as_cell(label), "" if confidence is None else f"{confidence:.6f}"]
-        if not with_probabilities:
-            return cells
-        if not self._task.tags_words:
-            return [*cells, *(f"{probability:.6f}" for probability in estimate)]
-        return [*cells, *map(self._task.as_cell, [row.words, *estimate.round(6).T.tolist()])]
+        return [*cells, *self._task.probability_cells(estimate, row)] if with_probabilities else cells
 
 
 def _column_titles(table: Table, added: Sequence[str]) -> list[str]:

@@ -1,6 +1,5 @@
 """A model folder, opened and checked: from parsed rows to the task's estimates."""
 
-import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from lightning_finetune.data.encoder import Encoded
-from lightning_finetune.data.kinds import ENCODERS
-from lightning_finetune.data.table.encoder import FEATURES_FILE
+from lightning_finetune.data.kinds import KIND_AND_ENCODER
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.model_folder import COPY_AGAIN, FILE_OF_FORMAT, formats_in, read_model_config, require_intact
 from lightning_finetune.prediction.runtime import Forward, open_file, wanted_threads
-from lightning_finetune.tasks import MultiLabel, Task
+from lightning_finetune.tasks import Task
 from lightning_finetune.tasks.base import tasks_by_name
 
 # So many rows are encoded at a time.
@@ -26,9 +24,7 @@ ROWS_PER_WINDOW = 4096
 class ServedModel:
     def __init__(self, folder: Path, format_name: str | None) -> None:
         self.folder, self.config = folder, read_model_config(folder)
-        if "score_names" not in self.config:
-            self.config = _facts_of_first_release(folder, self.config["labels"]) | self.config
-        if self.config["inputs"] not in ENCODERS:
+        if self.config["inputs"] not in KIND_AND_ENCODER:
             raise ConfigError(
                 f"{folder} holds a model whose inputs only its own DataModule can make. Load its model.pt in your own "
                 "code. Prediction serves models of texts and of tables."
@@ -36,9 +32,10 @@ class ServedModel:
         self.task = _task_of(folder, self.config)
         self.format = _choose_format(folder, self.config, format_name)
         self.path = folder / FILE_OF_FORMAT[self.format]
-        for name in ("tokenizer.json", FEATURES_FILE, self.path.name):
+        self.kind, encoder = KIND_AND_ENCODER[self.config["inputs"]]
+        for name in (encoder.file, self.path.name):
             require_intact(folder, self.config, name)
-        self.encoder = ENCODERS[self.config["inputs"]].open(folder, self.config)
+        self.encoder = encoder.open(folder, self.config)
         self._forward = open_file(self.path)
 
     def estimates(
@@ -87,30 +84,13 @@ class ServedModel:
         return outputs.astype(np.float64)
 
 
-def _facts_of_first_release(folder: Path, labels: list[str]) -> dict[str, Any]:
-    """Its config.json does not say how labels are read and scored, but the result.json of its run does."""
-    try:
-        result = json.loads((folder.resolve().parent / "result.json").read_text(encoding="utf-8"))
-        facts = {
-            "score_names": list(result["test"]),
-            "label_column": result["data"]["label_column"],
-            "positive_from": result["config"]["data"].get("positive_from"),
-        }
-        return facts if folder.resolve().name == "model" and list(result["data"]["classes"]) == labels else {}
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
-        return {}
-
-
 def _task_of(folder: Path, config: Mapping[str, Any]) -> Task:
     if config["task"] not in tasks_by_name():
         raise ConfigError(
             f"{folder} holds a model of the task {config['task']!r}, which is not built in.\n"
             "Use Predictor in a program that has imported the task's class."
         )
-    task = tasks_by_name()[config["task"]].from_config(config)
-    if isinstance(task, MultiLabel) and np.shape(task.thresholds) != (len(task.labels),):
-        raise ConfigError(f"thresholds in '{folder / 'config.json'}' must have a number for each label.")
-    return task
+    return tasks_by_name()[config["task"]].from_config(config)
 
 
 def _choose_format(folder: Path, config: Mapping[str, Any], wanted: str | None) -> str:

@@ -1,6 +1,6 @@
 """report.html: one file, with no script and nothing to fetch, that shows whether the model is any good."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.resources import files
 from itertools import islice
 from pathlib import Path
@@ -10,24 +10,13 @@ from lightning_finetune.config_keys import flatten
 from lightning_finetune.markup import Markup, chart, table, tag
 from lightning_finetune.model_folder import FILE_OF_FORMAT
 from lightning_finetune.own_files import write_text
-from lightning_finetune.report.classification import classification_sections
 from lightning_finetune.report.figures import file_table, interval_lines, score_table
-from lightning_finetune.report.multi_label import multi_label_sections
-from lightning_finetune.report.regression import regression_sections
 from lightning_finetune.report.result import EvaluationResult, ExportEntry, Failed, Judged, Result, RunResult, Verified
-from lightning_finetune.report.tagging import tagging_sections
-from lightning_finetune.tasks import Classification, MultiLabel, Regression, Tagging, Task
+from lightning_finetune.tasks import Task
 from lightning_finetune.tasks.base import are_finite
-from lightning_finetune.tasks.sections import Sections, Tested, note, probability_sections
+from lightning_finetune.tasks.sections import Tested, note
 from lightning_finetune.wording import figure
 
-# A task of the user's own gets the sections of the one that it derives from, if any.
-_SECTIONS_OF_TASK: dict[type[Task], Callable[[Any, Tested], Sections]] = {
-    Classification: classification_sections,
-    MultiLabel: multi_label_sections,
-    Regression: regression_sections,
-    Tagging: tagging_sections,
-}
 _MOST_DROPPED = 200
 
 
@@ -45,11 +34,11 @@ def write_report(
         "Warnings": [tag("p", message, class_="warning") for message in result.warnings],
         "Scores beside the baselines": _scores(result, task),
         "Training": _training(result, history) if history and isinstance(result, RunResult) else [],
-        **_task_sections(task, tested),
+        **(task.sections(tested) if are_finite(tested.estimates) else {}),
         "Data and dropped rows": _rows(result.data, dropped),
     }
     if isinstance(result, RunResult):
-        sections["Exported files"] = exports_section(result.export, task)
+        sections["Exported files"] = _exported_files(result.export, task)
         sections["Settings"] = [tag("details", tag("summary", "All keys"), _pairs(flatten(result.config)))]
     write_page(path, title, sections)
 
@@ -66,13 +55,6 @@ def _scores(result: Result, task: Task) -> list[Markup]:
     if isinstance(result, EvaluationResult):
         remark = "Rows that the model was trained on would make these scores too good."
     return [tag("div", table(header, rows), class_="scores"), note(" ".join([*interval_lines(result, task), remark]))]
-
-
-def _task_sections(task: Task, tested: Tested) -> Sections:
-    for kind, sections_of in _SECTIONS_OF_TASK.items():
-        if isinstance(task, kind) and are_finite(tested.estimates):
-            return sections_of(task, tested) | probability_sections(task, tested)
-    return {}
 
 
 def _training(result: RunResult, history: Mapping[str, Any]) -> list[Markup]:
@@ -100,7 +82,7 @@ def _rows(facts: Mapping[str, Any], dropped: Iterable[tuple[str, int, str]]) -> 
     return parts
 
 
-def exports_section(entries: Mapping[str, ExportEntry], task: Task) -> list[Markup]:
+def _exported_files(entries: Mapping[str, ExportEntry], task: Task) -> list[Markup]:
     if not entries:
         return [tag("p", "No export was asked for.")]
     header, *rows = file_table(entries, task)

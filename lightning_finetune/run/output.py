@@ -13,7 +13,7 @@ from pathlib import Path
 
 import filelock
 
-from lightning_finetune.data.table.encoder import FEATURES_FILE
+from lightning_finetune.data.kinds import KINDS
 from lightning_finetune.errors import ConfigError, FineTuneError
 from lightning_finetune.model_folder import FILE_OF_FORMAT, listed_files, places_of
 from lightning_finetune.own_files import (
@@ -29,7 +29,7 @@ from lightning_finetune.run.machine import ranks
 _ONLY_OF_WRITES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 _LOCK_FILE = ".lock"
 # config.json is removed last, so that a kill leaves no file behind that only its list names.
-_BESIDE_THE_MODEL = ("tokenizer.json", "serving.properties", FEATURES_FILE, TRAINED_ROWS_FILE, "config.json")
+_BESIDE_THE_MODEL = (*(name for kind in KINDS for name in kind.files), TRAINED_ROWS_FILE, "config.json")
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from lightning_finetune.errors import ConfigError
 from lightning_finetune.reading.cells import is_missing
 from lightning_finetune.tasks.labels import LabelColumn, LabelStyle
 from lightning_finetune.tasks.scores import Score, Scores
+from lightning_finetune.tasks.sections import Pipeline, Sections, Tested
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -44,12 +45,19 @@ class Task(ABC):
     score_names: Sequence[str] = ("loss",)
 
     name: ClassVar[str]
-    # Whether the model answers for each word, and not for the row.
-    tags_words: ClassVar[bool] = False
+    # What `data.task=NAME` stands for, in a message that leaves the choice to the user.
+    meaning: ClassVar[str]
+    # What gets an answer. A kind of input serves the task if one of its encoders has the same unit.
+    unit: ClassVar[str] = "row"
+    # Whether any word can be a label, so that neither a wrong column nor a header shows by cells that fail to parse.
+    takes_any_label: ClassVar[bool] = False
+    # None where transformers has none.
+    pipeline: ClassVar[Pipeline | None] = None
     # With no length given, a run goes through its rows until it has taken this many steps.
     enough_steps: ClassVar[int] = 100
-    # The baseline that gives every row the same answer.
+    # The names of the baseline that gives every row the same answer, and of the linear one.
     constant_baseline: ClassVar[str] = "majority"
+    linear_baseline: ClassVar[str] = "logistic_regression"
 
     @classmethod
     def screen(cls, sample: Sequence[str]) -> Objection:
@@ -133,9 +141,22 @@ class Task(ABC):
         """The exported model gives `outputs * first + second`, for the outputs of the model that trains."""
         return 1.0, 0.0
 
+    @property
+    def is_binary(self) -> bool:
+        """Whether one logit says all about a row, and so ranks the rows."""
+        return False
+
     @abstractmethod
     def estimates(self, outputs: np.ndarray) -> np.ndarray:
         """The meaning of the exported model's outputs."""
+
+    def stacked(self, estimates: Sequence[Any]) -> np.ndarray:
+        """The estimates of single rows, as one array."""
+        return np.array(estimates)
+
+    def probabilities(self, estimates: Iterable[Any]) -> np.ndarray:
+        """The estimates of single rows, as Predictor gives them."""
+        return np.array(list(estimates)).reshape(-1, len(self.labels))
 
     def choices(self, targets: np.ndarray, estimates: np.ndarray) -> dict[str, Any]:
         """New values for the fields that the validation rows decide."""
@@ -159,6 +180,13 @@ class Task(ABC):
     def as_cell(self, label: Any) -> str:
         """An answer as a prediction file holds it."""
         return label if isinstance(label, str) else json.dumps(label, ensure_ascii=False)
+
+    def probability_columns(self) -> list[str]:
+        """The titles of `probability_cells` in a prediction file."""
+        return [f"probability_{label}" for label in self.labels]
+
+    def probability_cells(self, estimate: Any, row: Any) -> list[str]:
+        return [f"{probability:.6f}" for probability in estimate]
 
     @abstractmethod
     def known_scores(self) -> Mapping[str, Score]:
@@ -185,6 +213,14 @@ class Task(ABC):
     def constant_estimates(self, training_targets: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """For rows shaped like `targets`, the best guess that ignores the inputs."""
 
+    def constant_estimate(self, training_targets: np.ndarray) -> np.ndarray:
+        """That guess for one unit, which the model folder stores."""
+        return np.asarray(self.constant_estimates(training_targets, training_targets[:1])[0])
+
+    def repeated(self, estimate: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """One unit's estimate, for rows shaped like `targets`."""
+        return estimate[None].repeat(len(targets), 0)
+
     def linear_models(self, features: Any, targets: np.ndarray, settings: Sequence[Any]) -> Iterator[Estimator]:
         """A baseline fitted with each of the settings, which are arguments of a logistic regression."""
         raise NotImplementedError
@@ -200,6 +236,14 @@ class Task(ABC):
     def describe(self, targets: np.ndarray) -> str:
         """What the run prints after the task's name."""
         return ""
+
+    def sections(self, tested: Tested) -> Sections:
+        """The task's part of the report."""
+        return {}
+
+    def pipeline_config(self) -> dict[str, Any]:
+        """What the code in the model card looks up in the config.json of transformers."""
+        return {}
 
     def config(self) -> dict[str, Any]:
         """The task's keys of the model folder's config.json."""

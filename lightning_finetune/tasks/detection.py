@@ -27,12 +27,8 @@ _SURE_SHARE_OF_LISTS = 0.05
 _SURE_COUNT_OF_DECIMALS = 50
 # Such as the 2.10 of a numbered list of topics.
 _ENTRY = re.compile(r"[1-9]\d*\.[1-9]\d*")
-_MEANING = {
-    Classification.name: "each value is a class of its own",
-    MultiLabel.name: "a row has any number of labels",
-    Regression.name: "the model predicts a number",
-    Tagging.name: "each word of a text has a tag",
-}
+# Where nothing says otherwise. Rows are read as for this task until their labels have told.
+DEFAULT_TASK: type[Task] = Classification
 
 
 class Candidates(NamedTuple):
@@ -58,7 +54,7 @@ def find_task(column: LabelColumn, *, most_numbered_classes: int = MOST_STEPS_OF
 
 
 def doubt(finding: str, *tasks: type[Task]) -> DataError:
-    choices = "".join(f"\n  data.task={task.name}: {_MEANING[task.name]}" for task in tasks)
+    choices = "".join(f"\n  data.task={task.name}: {task.meaning}" for task in tasks)
     return DataError(f"{finding}, so the task is in doubt. Name it:{choices}")
 
 

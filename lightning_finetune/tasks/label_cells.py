@@ -1,17 +1,18 @@
 """Where a row's label stands: in one cell, or in a column of 0 and 1 for each label."""
 
+import warnings
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
 
-from lightning_finetune.errors import ConfigError, DataError
+from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
 from lightning_finetune.old_runs import old_run
 from lightning_finetune.reading.cells import is_missing, normalize_label, plain_number
 from lightning_finetune.reading.columns import profile
-from lightning_finetune.reading.rows import Row, Table
-from lightning_finetune.tasks import Classification, MultiLabel, Task
-from lightning_finetune.tasks.base import Objection
+from lightning_finetune.reading.rows import Table
+from lightning_finetune.tasks.base import Objection, Task
+from lightning_finetune.tasks.classification import Classification
 from lightning_finetune.tasks.detection import doubt
 from lightning_finetune.tasks.labels import (
     BLANK,
@@ -24,7 +25,7 @@ from lightning_finetune.tasks.labels import (
     knows,
     unlabelled_marks,
 )
-from lightning_finetune.tasks.multi_label import label_of
+from lightning_finetune.tasks.multi_label import MultiLabel, label_of
 from lightning_finetune.wording import listing
 
 # A column of 0 and 1 with one of these words describes the row, and is no label.
@@ -82,12 +83,25 @@ class LabelCells:
         """A cell as the task settles it."""
         return cell
 
+    def with_other_flags(self, table: Table, inputs: Collection[int]) -> "LabelCells":
+        """For a file to score, where a further column of 0 and 1 may be a new label, or no label at all."""
+        return self
+
+    def _other_flags(self, table: Table, inputs: Collection[int]) -> dict[int, str]:
+        return {at: table.columns[at] for at in find_flags(table, inputs) if at not in self.places}
+
 
 @dataclass
 class Threshold(LabelCells):
     """A number that makes the class 1 from `positive_from` on, and the class 0 below."""
 
     positive_from: float
+
+    @staticmethod
+    def task(named: type[Task] | None, label_columns: int) -> type[Task]:
+        if named not in (None, Classification) or label_columns > 1:
+            raise ConfigError("data.positive_from makes two classes of one column. Leave it out for another task.")
+        return Classification
 
     def cell(self, values: list[str]) -> str:
         if not is_missing(cell := super().cell(values)):
@@ -125,6 +139,9 @@ class OneHot(LabelCells):
 
     def screen(self, task: type[Task], sample: Sequence[str], style: LabelStyle) -> Objection:
         return lambda cell: None
+
+    def with_other_flags(self, table: Table, inputs: Collection[int]) -> LabelCells:
+        return replace(self, others=self._other_flags(table, inputs))
 
 
 @dataclass
@@ -181,6 +198,16 @@ class Flags(LabelCells):
         names = [name for name, flag in flags.items() if flag == YES]
         return label_of(names, [name for name, flag in flags.items() if flag not in judged])
 
+    def with_other_flags(self, table: Table, inputs: Collection[int]) -> LabelCells:
+        if others := list(self._other_flags(table, inputs).values()):
+            warnings.warn(
+                f"{table.path} also has 0 and 1 in columns that the model does not know: {listing(others)}. "
+                "They are not scored. To count them as missed labels, name each label's column with --label-column.",
+                FineTuneWarning,
+                stacklevel=2,
+            )
+        return self
+
 
 def _blank_is_no(flags: Counter[str], written: set[str | None]) -> bool | None:
     """By the flags of one column, of which `written` stand for a no. None where they leave doubt."""
@@ -207,14 +234,12 @@ def _flags(cells: LabelCells, values: list[str]) -> list[str]:
     return flags
 
 
-def label_cells(
-    columns: Sequence[str], sample: Sequence[Row], places: list[int], task: type[Task] | None, file: str
-) -> tuple[LabelCells, type[Task] | None]:
+def label_cells(table: Table, places: list[int], task: type[Task] | None) -> tuple[LabelCells, type[Task] | None]:
     """Also returns the task, which several columns settle."""
-    names = [columns[at] for at in places]
+    names, file = [table.columns[at] for at in places], table.path
     if len(places) == 1:
         return LabelCells(places, names), task
-    rows = [[flag_of(row.values[at]) for at in places] for row in sample if not row.problem]
+    rows = [[flag_of(row.values[at]) for at in places] for row in table.sample if not row.problem]
     are_flags = 2 * sum(row.count(None) for row in rows) < len(rows) / 2
     if not are_flags or (task and not issubclass(task, Classification | MultiLabel)):
         raise ConfigError(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lightning_finetune.errors import DataError, FineTuneWarning
+from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
 from lightning_finetune.old_runs import old_run
 from lightning_finetune.reading import lists
 from lightning_finetune.reading.cells import is_missing, is_number, normalize_label
@@ -29,6 +29,16 @@ from lightning_finetune.tasks.labels import (
 )
 from lightning_finetune.tasks.linear import classifiers_per_label
 from lightning_finetune.tasks.scores import SMALLEST_PROBABILITY, Score, Tally
+from lightning_finetune.tasks.sections import (
+    Pipeline,
+    Sections,
+    Tested,
+    counts_by_split,
+    mistakes,
+    note,
+    per_label,
+    reliability,
+)
 from lightning_finetune.wording import listing
 
 if TYPE_CHECKING:
@@ -56,7 +66,13 @@ class MultiLabel(Task):
     thresholds: list[float] = field(default_factory=list)
 
     name = "multi_label"
+    meaning = "a row has any number of labels"
     enough_steps = 900
+    pipeline = Pipeline(
+        "multi_label_classification",
+        '[each["label"] for each in scores if each["score"] >= model.model.config.thresholds[each["label"]]]',
+        activation="torch.nn.modules.activation.Sigmoid",
+    )
 
     @classmethod
     def screen(cls, sample: Sequence[str]) -> Objection:
@@ -208,9 +224,46 @@ class MultiLabel(Task):
         gaps = f" {unjudged:,} cells are blank or unjudged, and count as neither yes nor no." if unjudged else ""
         return f"Labels: {listing(self.labels)}. A row has {per_row:.1f} on average.{gaps}"
 
+    def sections(self, tested: Tested) -> Sections:
+        has_label, is_judged = tested.targets == 1, tested.targets != UNJUDGED
+        decisions = self.decisions(tested.estimates) & is_judged
+        is_wrong = (decisions != has_label).any(1)
+        order = np.argsort(-(np.abs(tested.estimates - has_label) * is_judged).sum(1), kind="stable")
+        columns = counts_by_split("rows", tested, self.counts)
+        columns["threshold"] = [f"{threshold:.2f}" for threshold in self.thresholds]
+        remark = (
+            "A row gets each label whose probability reaches its threshold. "
+            f"In {1 - is_wrong.mean():.1%} of the test rows, all labels are right."
+        )
+        if not is_judged.all():
+            remark += f" {np.sum(~is_judged):,} cells that nobody has judged are left out."
+
+        def cells(at: int) -> list[Any]:
+            names = (", ".join(self.names_in(each[at])) or "(none)" for each in (has_label, decisions))
+            return [tested.shown(at), *names]
+
+        return {
+            "Per label": [
+                *per_label("label", self.labels, self.tally(tested.targets, tested.estimates), columns),
+                note(remark),
+            ],
+            "Most confident mistakes": mistakes(["row", "labels", "predicted"], order[is_wrong[order]], cells),
+            "Probabilities": reliability("a label", "labels", tested.estimates[is_judged], tested.targets[is_judged]),
+        }
+
+    def pipeline_config(self) -> dict[str, Any]:
+        return {"thresholds": dict(zip(self.labels, map(float, self.thresholds), strict=True))}
+
     def config(self) -> dict[str, Any]:
         # By this key, DJL and transformers apply a sigmoid to the logits.
         return {**super().config(), "problem_type": "multi_label_classification"}
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> "MultiLabel":
+        task = super().from_config(config)
+        if np.shape(task.thresholds) != (len(task.labels),):
+            raise ConfigError("thresholds in the model folder's config.json must have a number for each label.")
+        return task
 
 
 def label_of(names: Iterable[str], unjudged: Sequence[str]) -> str:

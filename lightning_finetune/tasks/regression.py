@@ -3,19 +3,21 @@
 import math
 import re
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lightning_finetune.errors import DataError, FineTuneWarning
+from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
+from lightning_finetune.markup import Markup, scatter, table, tag
 from lightning_finetune.reading.cells import decimal_marks, number_readings, unit_of
 from lightning_finetune.tasks.base import Estimator, Objection, Prediction, Task, objection_to_missing
 from lightning_finetune.tasks.labels import LabelColumn, LabelStyle, unlabelled_marks
 from lightning_finetune.tasks.linear import strengths
 from lightning_finetune.tasks.scores import Score
-from lightning_finetune.wording import listing
+from lightning_finetune.tasks.sections import Pipeline, Sections, Tested, mistakes, note
+from lightning_finetune.wording import figure, listing
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,6 +27,8 @@ _FEWEST_ROWS_PER_STRATUM = 20
 _LARGEST_VALUE = 1e30
 # In standard deviations of the labels.
 _SAME_NUMBER = 0.1
+_BANDS = 5
+_NO_PROBABILITIES = "This model predicts a number, which has no probabilities."
 
 
 @dataclass(frozen=True)
@@ -36,8 +40,15 @@ class Regression(Task):
     deviation: float = 1.0
 
     name = "regression"
+    meaning = "the model predicts a number"
     enough_steps = 400
     constant_baseline = "mean"
+    linear_baseline = "linear_regression"
+    pipeline = Pipeline(
+        "regression",
+        'scores[0]["score"]',
+        about_labels="The `score` of an answer is the {}, in the unit of that column.",
+    )
 
     @classmethod
     def screen(cls, sample: Sequence[str]) -> Objection:
@@ -123,6 +134,12 @@ class Regression(Task):
         # The digits that the model's own float32 has, and no exponent.
         return np.format_float_positional(np.float32(label), trim="-")
 
+    def probabilities(self, estimates: Iterable[Any]) -> np.ndarray:
+        raise ConfigError(_NO_PROBABILITIES)
+
+    def probability_columns(self) -> list[str]:
+        raise ConfigError(_NO_PROBABILITIES)
+
     def known_scores(self) -> Mapping[str, Score]:
         def standard_loss(targets: np.ndarray, estimates: np.ndarray) -> float:
             return (_rmse(targets, estimates) / self.deviation) ** 2
@@ -148,6 +165,23 @@ class Regression(Task):
 
     def describe(self, targets: np.ndarray) -> str:
         return f"Numbers from {targets.min():,.10g} to {targets.max():,.10g}."
+
+    def sections(self, tested: Tested) -> Sections:
+        errors = tested.estimates - tested.targets
+        drawing = scatter("The line marks a perfect answer", tested.targets, tested.estimates)
+        half, most = (figure(each) for each in np.quantile(np.abs(errors), [0.5, 0.9]))
+
+        def cells(at: int) -> list[Any]:
+            return [tested.shown(at), *(figure(each[at]) for each in (tested.targets, tested.estimates, errors))]
+
+        worst_first = np.argsort(-np.abs(errors), kind="stable")
+        return {
+            "Predicted against true": [
+                tag("div", drawing, _bands(tested.targets, errors), class_="charts"),
+                note(f"Half of the answers are off by at most {half}, and nine in ten by at most {most}."),
+            ],
+            "Mistakes that are furthest off": mistakes(["row", "true", "predicted", "error"], worst_first, cells, 1),
+        }
 
 
 def _far_off_nines(cells: Collection[str]) -> list[str]:
@@ -193,3 +227,13 @@ def _ranks(values: np.ndarray) -> np.ndarray:
     """Equal values share the mean of their ranks."""
     _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
     return (counts.cumsum() - counts / 2)[places]
+
+
+def _bands(targets: np.ndarray, errors: np.ndarray) -> Markup:
+    """Models tend to answer too near the middle, which shows as a mean error of either sign at the two ends."""
+    bands = np.searchsorted(np.quantile(targets, np.arange(1, _BANDS) / _BANDS), targets)
+    rows = []
+    for inside in (bands == band for band in np.unique(bands)):
+        span = f"{figure(targets[inside].min())} to {figure(targets[inside].max())}"
+        rows.append([span, f"{inside.sum():,}", figure(errors[inside].mean()), figure(np.abs(errors[inside]).mean())])
+    return table(["true values", "rows", "mean error", "MAE"], rows)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lightning_finetune.errors import DataError
+from lightning_finetune.markup import table
 from lightning_finetune.reading import lists
 from lightning_finetune.reading.cells import is_number, tidy
 from lightning_finetune.reading.spans import OUTSIDE, Span, bio_tags, has_outside, scheme_of, spans_of
@@ -18,6 +19,16 @@ from lightning_finetune.tasks.base import Estimator, Objection, Prediction, Task
 from lightning_finetune.tasks.labels import LabelColumn, LabelStyle, in_order, one_spelling
 from lightning_finetune.tasks.linear import classifiers, strengths
 from lightning_finetune.tasks.scores import Score, Tally, log_loss, softmax
+from lightning_finetune.tasks.sections import (
+    Pipeline,
+    Sections,
+    Tested,
+    counts_by_split,
+    mistakes,
+    note,
+    per_label,
+    reliability,
+)
 from lightning_finetune.wording import listing
 
 if TYPE_CHECKING:
@@ -32,6 +43,49 @@ _WEIGHT_OF_LATER_TOKENS = 0.05
 _WEIGHT_OF_OUTSIDE = 0.5
 
 _tidy_tag = lru_cache(maxsize=4096)(tidy)
+_MOST_SPANS_SHOWN = 8
+
+# For the model card: the same steps as in data/text/words.py.
+_CARD_CODE = '''\
+from bisect import bisect_left
+from itertools import accumulate
+
+from tokenizers import Regex, pre_tokenizers
+from transformers import pipeline
+
+model = pipeline("token-classification", $folder, device="cpu")
+cutter = pre_tokenizers.Split(Regex(model.model.config.word_pattern), "removed", invert=True)
+
+
+def tags_of(words):
+    """A word gets the tag of its first token. A long text goes through the model in overlapping windows."""
+    text, starts = " ".join(words), [0, *accumulate(len(word) + 1 for word in words)]
+    tokens = model.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    cuts = [0, *(end for _, end in tokens["offset_mapping"][:-1]), len(text)]
+    count, room = len(cuts) - 1, model.tokenizer.model_max_length - model.tokenizer.num_special_tokens_to_add()
+    margin, tags = (room // 4 if count > room else 0), {}
+    for own in range(0, count, room - 2 * margin):
+        places = own - margin, own, own + room - 2 * margin, own + room - margin
+        start, own_start, own_end, end = (cuts[min(max(place, 0), count)] for place in places)
+        for token in model(text[start:end], ignore_labels=[]):
+            at = bisect_left(starts, start + token["end"]) - 1
+            if at >= 0 and own_start <= starts[at] < own_end and start + token["start"] < starts[at + 1] - 1:
+                tags.setdefault(at, token["entity"])
+    return [tags.get(at, "O") for at in range(len(words))]
+
+
+def answer(text):
+    words, spans, inside = cutter.pre_tokenize_str(text), [], None
+    for (_, (start, end)), tag in zip(words, tags_of([word for word, _ in words])):
+        if tag == inside:
+            spans[-1].update(end=end, text=text[spans[-1]["start"] : end])
+        elif tag != "O":
+            spans.append({"label": tag[2:], "start": start, "end": end, "text": text[start:end]})
+        inside = "I" + tag[1:]
+    return $answer
+
+
+print(answer($row))'''
 
 
 def tags_in(cell: str) -> list[str]:
@@ -52,8 +106,19 @@ class Tagging(Task):
     score_names: Sequence[str] = ("span_f1", "loss")
 
     name = "tagging"
-    tags_words = True
+    meaning = "each word of a text has a tag"
+    unit = "word"
     enough_steps = 600
+    pipeline = Pipeline(
+        None,
+        "spans",
+        _CARD_CODE,
+        "token-classification",
+        limits=[
+            "The scores are those of the code above. The pipeline alone comes closest with "
+            'aggregation_strategy="first", but it cuts words in its own way, and drops the end of a long text.'
+        ],
+    )
 
     @property
     def kinds(self) -> list[str]:
@@ -133,7 +198,7 @@ class Tagging(Task):
         classes.check_coverage(self.kinds, counts, unit="spans")
 
     def first_outputs(self, training_targets: np.ndarray) -> np.ndarray:
-        return np.log(self._shares(training_targets))
+        return np.log(self.constant_estimate(training_targets))
 
     def loss_targets(self, targets: np.ndarray) -> np.ndarray:
         """For each word, the tag of its first token and that of its later tokens, which go on with the span.
@@ -155,6 +220,12 @@ class Tagging(Task):
     def estimates(self, outputs: np.ndarray) -> np.ndarray:
         return ragged([softmax(words) for words in outputs])
 
+    def stacked(self, estimates: Sequence[Any]) -> np.ndarray:
+        return ragged(estimates)
+
+    def probabilities(self, estimates: Iterable[Any]) -> np.ndarray:
+        return ragged(list(estimates))
+
     def spans(self, tag_ids: np.ndarray) -> list[Span]:
         return spans_of([self.labels[index] for index in tag_ids], self._scheme)
 
@@ -169,6 +240,12 @@ class Tagging(Task):
             start, end = int(row.starts[first]), int(row.ends[after - 1])
             found.append({"label": label, "start": start, "end": end, "text": row.text[start:end]})
         return Prediction(found, float(estimate.max(1).min(initial=1)))
+
+    def probability_columns(self) -> list[str]:
+        return ["words", *super().probability_columns()]
+
+    def probability_cells(self, estimate: np.ndarray, row: Any) -> list[str]:
+        return list(map(self.as_cell, [row.words, *estimate.round(6).T.tolist()]))
 
     def tally(self, targets: np.ndarray, estimates: np.ndarray) -> Tally:
         """A span is right if its kind and both its ends are."""
@@ -193,8 +270,14 @@ class Tagging(Task):
         return None if finds_any else "The model finds no span in any test row."
 
     def constant_estimates(self, training_targets: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        shares = self._shares(training_targets)
-        return ragged([np.tile(shares, (len(target), 1)) for target in targets])
+        return self.repeated(self.constant_estimate(training_targets), targets)
+
+    def constant_estimate(self, training_targets: np.ndarray) -> np.ndarray:
+        counts = np.bincount(np.concatenate(list(training_targets)), minlength=len(self.labels)) + 1
+        return counts / counts.sum()
+
+    def repeated(self, estimate: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return ragged([np.tile(estimate, (len(target), 1)) for target in targets])
 
     def linear_models(self, features: Any, targets: np.ndarray, settings: Sequence[Any]) -> Iterator[Estimator]:
         """Here features are a matrix with a line per word, and the number of words in each row."""
@@ -212,6 +295,46 @@ class Tagging(Task):
     def describe(self, targets: np.ndarray) -> str:
         return f"{self.span_counts(targets).sum():,} spans of {listing(self.kinds)}."
 
-    def _shares(self, targets: np.ndarray) -> np.ndarray:
-        counts = np.bincount(np.concatenate(list(targets)), minlength=len(self.labels)) + 1
-        return counts / counts.sum()
+    def sections(self, tested: Tested) -> Sections:
+        true = [set(self.spans(target)) for target in tested.targets]
+        found = [set(self.spans(estimate.argmax(1))) for estimate in tested.estimates]
+        faults = np.array([len(wanted ^ given) for wanted, given in zip(true, found, strict=True)])
+        order = np.argsort(-faults, kind="stable")
+        counts = counts_by_split("spans", tested, lambda targets: self.span_counts(targets).sum(0))
+        tags, lines = np.concatenate(list(tested.targets)), np.concatenate(list(tested.estimates))
+
+        def worded(at: int, spans: set[Span]) -> str:
+            row, some = tested.understood(at), sorted(spans, key=lambda span: span.start)[:_MOST_SPANS_SHOWN]
+            return "; ".join(
+                f"{row.text[row.starts[start] : row.ends[end - 1]]:.80} ({label})" for label, start, end in some
+            )
+
+        def cells(at: int) -> list[Any]:
+            return [tested.shown(at), worded(at, true[at] - found[at]), worded(at, found[at] - true[at])]
+
+        return {
+            "Per kind of span": [
+                *per_label("kind", self.kinds, self.tally(tested.targets, tested.estimates), counts),
+                note("A span is right if its kind and both its ends are."),
+            ],
+            "What became of the true spans": [table(["", "spans"], _fates(true, found))],
+            "Rows with the most mistakes": mistakes(
+                ["row", "missed", "wrongly found"], order[faults[order] > 0], cells
+            ),
+            "Probabilities": reliability("a word's likeliest tag", "words", lines.max(1), lines.argmax(1) == tags),
+        }
+
+
+def _fates(true: list[set[Span]], found: list[set[Span]]) -> list[list[str]]:
+    fates = Counter(_fate(span, given) for wanted, given in zip(true, found, strict=True) for span in wanted)
+    return [[fate, f"{count:,}"] for fate, count in fates.most_common()]
+
+
+def _fate(span: Span, found: set[Span]) -> str:
+    if span in found:
+        return "found"
+    if any((other.start, other.end) == (span.start, span.end) for other in found):
+        return "found, as another kind"
+    if any(other.start < span.end and span.start < other.end for other in found):
+        return "found, with other ends"
+    return "missed"

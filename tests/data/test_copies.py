@@ -4,7 +4,8 @@ import struct
 import numpy as np
 import pytest
 
-from lightning_finetune.data.duplicates import exact_text_hashes, repeat_by_chance, table_hash, text_hashes
+from lightning_finetune.data.table.files import repeat_by_chance, table_hash
+from lightning_finetune.data.text.hashes import exact_text_hashes, text_hashes
 
 
 def digest(content):

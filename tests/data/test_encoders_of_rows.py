@@ -96,5 +96,5 @@ def test_a_value_of_a_record_is_the_cell_of_the_training_file(spellings, values,
 
 
 def test_a_folder_of_the_last_release_keeps_its_ids():
-    encoder = TableEncoder(Features({"c": ["True", "NULL", "nan"]}, {}))
+    encoder = TableEncoder(Features({"c": ["True", "NULL", "nan"]}, {}, any_spelling=False))
     assert [inputs(encoder, {"c": value})[0] for value in (True, "true", None, float("nan"))] == [[1], [0], [0], [3]]

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from lightning_finetune import DataError, FineTuneWarning, old_runs
-from lightning_finetune.data.duplicates import exact_text_hashes
 from lightning_finetune.data.splits import split_rows
 from lightning_finetune.data.table import TableData
 from lightning_finetune.data.table.encoder import TableEncoder
 from lightning_finetune.data.task import Source, TaskData
 from lightning_finetune.data.text import TextData
+from lightning_finetune.data.text.hashes import exact_text_hashes
 from lightning_finetune.data.trained_rows import NO_ROWS
 from tests import tiny
 

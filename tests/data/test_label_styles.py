@@ -8,10 +8,12 @@ from types import SimpleNamespace
 import pytest
 
 from lightning_finetune import DataError, old_runs
+from lightning_finetune.data.kinds import KINDS
+from lightning_finetune.data.labelled_rows import FileToScore
 from lightning_finetune.data.table import TableData
 from lightning_finetune.data.text import TextData
 from lightning_finetune.data.text.encoder import TextEncoder
-from lightning_finetune.prediction.scored_file import LabelledFile, read_labelled
+from lightning_finetune.prediction.scored_file import read_to_score
 from lightning_finetune.tasks.labels import LabelColumn
 from tests import tiny
 
@@ -48,8 +50,8 @@ def targets_of(data, split="train"):
 def evaluated(data, path, config=None):
     """The file as evaluation reads it for a model that was trained on `data`."""
     config = json.loads(json.dumps(data.label_config if config is None else config))
-    model = SimpleNamespace(task=data.task, config=config, encoder=TextEncoder(None, 8, ["text"]))
-    return read_labelled(model, LabelledFile(path, None, None, None))
+    model = SimpleNamespace(task=data.task, config=config, kind=KINDS[0], encoder=TextEncoder(None, 8, ["text"]))
+    return read_to_score(model, FileToScore(path, None, None, None))
 
 
 def later(training, labels, header=("label",), **options):
@@ -220,8 +222,7 @@ def test_later_classes_are_those_of_training_however_rare():
 def test_later_tags_keep_their_scheme():
     data = read(file_of(["O PER PER", "LOC O O"]), task="tagging", text_column="text", label_column="label")
     path = tiny.write_csv("later.csv", [('["a", "b"]', '["PER", "PER"]')] * 3, header=("text", "label"))
-    model = SimpleNamespace(task=data.task, config=data.label_config, encoder=TextEncoder(None, 8, ["text"]))
-    assert read_labelled(model, LabelledFile(path, None, None, None)).targets[0].tolist() == [3, 4]
+    assert evaluated(data, path).targets[0].tolist() == [3, 4]
 
 
 @pytest.mark.parametrize(

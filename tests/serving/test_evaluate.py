@@ -14,7 +14,6 @@ from lightning_finetune.reading.spans import scheme_of, spans_of
 from lightning_finetune.tasks import Classification
 from lightning_finetune.tasks.resampling import intervals, is_surely_worse
 from lightning_finetune.tasks.sections import Tested as Rows
-from lightning_finetune.tasks.sections import probability_sections
 from tests import tiny
 
 RELEASE = Path(__file__).parents[1] / "releases" / "004faee"
@@ -189,7 +188,7 @@ def test_the_figures_of_thresholds_are_those_of_scikit_learn():
     chances = random.random(500)
     targets = (random.random(500) < chances).astype(int)
     tested = Rows(targets, np.stack([1 - chances, chances], 1), str, str)
-    section = "".join(probability_sections(TWO_CLASSES, tested)["Choosing a threshold"])
+    section = "".join(TWO_CLASSES.sections(tested)["Choosing a threshold"])
     assert f"AUC: {metrics.roc_auc_score(targets, chances):.3f}" in section and "<b>" not in section
     figures = metrics.precision_recall_fscore_support(targets, chances >= 0.3, average="binary")[:3]
     assert "".join(f'<td class="figure">{each:.3f}</td>' for each in figures) in section

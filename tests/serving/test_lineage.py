@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from lightning_finetune import ConfigError, FineTuneWarning, Predictor
-from lightning_finetune.data.duplicates import text_hashes
+from lightning_finetune.data.text.hashes import text_hashes
 from lightning_finetune.data.trained_rows import TrainedRows
 from lightning_finetune.models.lineage import rows_behind
 from tests import tiny

@@ -11,12 +11,10 @@ from sklearn import metrics
 
 from lightning_finetune.reading.lists import items_of
 from lightning_finetune.reading.spans import Span, bio_tags, scheme_of, spans_of
-from lightning_finetune.report.multi_label import multi_label_sections
 from lightning_finetune.tasks import Classification, MultiLabel, Tagging
 from lightning_finetune.tasks.base import ragged
 from lightning_finetune.tasks.multi_label import UNJUDGED
 from lightning_finetune.tasks.sections import Tested as Rows
-from lightning_finetune.tasks.sections import probability_sections
 from lightning_finetune.tasks.tagging import IGNORED
 
 TAGGING = Tagging(["O", "B-a", "I-a", "B-b", "I-b"])
@@ -96,8 +94,7 @@ def test_unjudged_cells_have_no_part_in_loss_scores_thresholds_or_baselines():
     (model,) = task.linear_models(np.zeros((400, 1)), targets, [{"C": 1e4}])
     assert model(np.zeros((1, 1)))[0] == pytest.approx(shares, abs=1e-3)
     pages = [Rows(targets, each, str, str) for each in (estimates, other)]
-    for sections_of in (multi_label_sections, probability_sections):
-        assert sections_of(task, pages[0]) == sections_of(task, pages[1])
+    assert task.sections(pages[0]) == task.sections(pages[1])
 
     losses = task.row_losses(torch.tensor(other_logits).float(), torch.tensor(task.loss_targets(targets)))
     cells = -np.log(np.where(truth, estimates, 1 - estimates))

@@ -1,7 +1,7 @@
 """How the cells of a table become DeepFM's inputs, in training and in prediction alike."""
 
 import json
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product, zip_longest
 from pathlib import Path
@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from lightning_finetune.data import frames
 from lightning_finetune.data.encoder import Encoded, Encoder
 from lightning_finetune.data.layouts import Layout
 from lightning_finetune.errors import ConfigError
-from lightning_finetune.model_folder import write_model_config
 from lightning_finetune.own_files import write_text
 from lightning_finetune.reading.cells import normalize_label, plain_number, to_cell
 from lightning_finetune.reading.columns import Columns, find_column
@@ -59,8 +59,8 @@ class Features:
     # A value's id is its place in the list plus 1. Id 0 stands for every rare or unseen value.
     sparse: dict[str, list[str]]
     dense: dict[str, tuple[float, float]]
-    # Whether a value that the vocabulary has in another spelling gets that one's id. Not so in format 1.
-    any_spelling: bool = False
+    # Whether a value that the vocabulary has in another spelling gets that one's id. Not so for an old run.
+    any_spelling: bool
 
     @property
     def vocabulary_sizes(self) -> list[int]:
@@ -81,7 +81,12 @@ class Features:
 
     def save(self, folder: Path) -> None:
         dense = {name: {"mean": mean, "deviation": deviation} for name, (mean, deviation) in self.dense.items()}
-        content = {"format_version": _FORMAT_VERSION if self.any_spelling else 1, "sparse": self.sparse, "dense": dense}
+        content = {
+            "format_version": _FORMAT_VERSION,
+            "any_spelling": self.any_spelling,
+            "sparse": self.sparse,
+            "dense": dense,
+        }
         write_text(folder / FEATURES_FILE, json.dumps(content, ensure_ascii=False))
 
     @classmethod
@@ -92,7 +97,7 @@ class Features:
             if content["format_version"] > _FORMAT_VERSION:
                 raise ConfigError(f"{path} was written by a newer lightning-finetune. Upgrade the package.")
             dense = {name: (each["mean"], each["deviation"]) for name, each in content["dense"].items()}
-            return cls(content["sparse"], dense, any_spelling=content["format_version"] > 1)
+            return cls(content["sparse"], dense, content.get("any_spelling", content["format_version"] > 1))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise ConfigError(f"{path} cannot be read: {error}\nCopy the run's whole model folder.") from error
 
@@ -120,6 +125,7 @@ class TableRows(Encoded):
 
 class TableEncoder(Encoder):
     name = "table"
+    file = FEATURES_FILE
 
     def __init__(self, features: Features, layout: Layout | None = None) -> None:
         """Columns that training was given by their positions are found by the `layout` of its file."""
@@ -131,10 +137,9 @@ class TableEncoder(Encoder):
     def open(cls, folder: Path, config: Mapping[str, Any]) -> "TableEncoder":
         return cls(Features.open(folder), Layout.from_config(config))
 
-    def save(self, folder: Path, task: Task) -> None:
+    def _write_files(self, folder: Path, task: Task) -> dict[str, Any]:
         self.features.save(folder)
-        more = task.config() | (self.layout.config() if self.layout else {})
-        write_model_config(folder, task=task.name, inputs=self.name, labels=task.labels, **more)
+        return {}
 
     def locate(self, table: Table, text_column: Columns) -> tuple[Table, list[int]]:
         if text_column is not None:
@@ -152,6 +157,11 @@ class TableEncoder(Encoder):
     def parse(self, cells: Sequence[str]) -> tuple[list[int], list[float]]:
         ids = [known.get(category(cell), 0) for known, cell in zip(self._id_maps, cells, strict=False)]
         return ids, list(map(plain_number, cells[len(ids) :], self.features.dense))
+
+    def parse_rows(self, rows: Iterable[Any]) -> list[Any]:
+        # As records, the values of a frame keep their types, so a bool finds its spelling.
+        has_the_columns = set(self.columns) <= set(frames.column_names(rows))
+        return super().parse_rows(frames.records(rows, self.columns) if has_the_columns else rows)
 
     def encode(self, rows: Sequence[tuple[list[int], list[float]]]) -> TableRows:
         ids, numbers = zip(*rows, strict=True)

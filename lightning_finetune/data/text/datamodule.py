@@ -4,28 +4,29 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from lightning_finetune.data import baselines
+from lightning_finetune.data.baselines import Baseline, capped
 from lightning_finetune.data.batches import EvaluationLoader
-from lightning_finetune.data.duplicates import exact_text_hashes, text_hashes
 from lightning_finetune.data.labelled_rows import read_and_settle
 from lightning_finetune.data.samples import sample_columns
 from lightning_finetune.data.strings import Strings
-from lightning_finetune.data.task import Source, TaskData, given_paths
+from lightning_finetune.data.task import FileData, Source
+from lightning_finetune.data.text.baselines import tfidf_baseline, word_baseline
 from lightning_finetune.data.text.encoder import TextEncoder
 from lightning_finetune.data.text.files import TextFile, TextReader, warn_of_text_left_out
+from lightning_finetune.data.text.hashes import exact_text_hashes, text_hashes
 from lightning_finetune.data.text.tokenizers import find_tokenizer, warn_of_foreign_texts, word_tokenizer
 from lightning_finetune.data.text.word_patterns import cutter, find_pattern, spaced
 from lightning_finetune.data.text.words import WordsEncoder
 from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.old_runs import old_run
 from lightning_finetune.reading.columns import Columns
-from lightning_finetune.tasks import Classification, Task
+from lightning_finetune.tasks import Task
+from lightning_finetune.tasks.detection import DEFAULT_TASK
 from lightning_finetune.tasks.labels import LabelStyle
 
 _USUAL_MAX_LENGTH = 256
@@ -37,35 +38,25 @@ _SENTENCES_TO_SETTLE_WORDS = 20_000
 _ENOUGH_STEPS_FOR_PAIRS = 400
 
 
-class TextData(TaskData):
+class TextData(FileData):
     """Labelled texts from the user's files, or the Amazon fine-food reviews."""
 
+    row_encoder: TextEncoder
     rows_are_hard_to_guess = True
 
     def __init__(
         self,
         *,
-        path: str | None = None,
-        validation_path: str | None = None,
-        test_path: str | None = None,
         text_column: Columns = None,
-        label_column: Columns = None,
-        time_column: str | int | None = None,
         tag_names: Sequence[str] | None = None,
-        unlabelled: Sequence[str | float] | None = None,
-        blank_is_no: bool | None = None,
-        encoding: str | None = None,
-        max_rows: int | None = None,
         max_length: int | None = None,
         tokenizer: str | Sequence[str | None] | None = None,
         tokenizer_revision: str | None = None,
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self._paths = given_paths(path, validation_path, test_path)
-        self._reader = TextReader(text_column, label_column, encoding, max_rows, tag_names)
-        self._time_column, self._max_length = time_column, max_length
-        self._style = LabelStyle.of_settings(unlabelled, blank_is_no)
+        self._reader = TextReader(text_column, self._label_column, self._encoding, self._max_rows, tag_names)
+        self._max_length = max_length
         places = [tokenizer] if isinstance(tokenizer, str) else tokenizer or []
         self._tokenizer_places = [place for place in places if place]
         self._tokenizer_revision = tokenizer_revision
@@ -77,8 +68,7 @@ class TextData(TaskData):
 
     def _read_files(self) -> dict[str, Source]:
         settled = read_and_settle(self._read_each_file, self._task_class, self._style)
-        files, self._task_class, self.label_config = settled.files, settled.task, settled.config()
-        first = files["train"]
+        first, *others = settled.files.values()
         self._layout = first.layout
         self._encoder_class, self._text_columns, self._left_out = first.encoder, first.text_columns, first.left_out
         if self._reader.text_column is None:
@@ -86,19 +76,17 @@ class TextData(TaskData):
             warn_of_text_left_out(
                 first, f"To read it too: 'data.text_column=[{together}]'. To do without: name the text column."
             )
-        sources = {}
-        for split, file in files.items():
-            source = Source(self._paths[split], settled.labels[split], file.label_cells.name, dropped=file.dropped)
-            source.times = file.times.chosen() if file.times else None
-            sources[split] = self._with_hashes(source, file.texts)
-            if file is not first:
-                first.texts.extend(file.texts)
+        sources = {
+            split: _with_keys(each, settled.files[split].texts) for split, each in self._sources_of(settled).items()
+        }
+        for file in others:
+            first.texts.extend(file.texts)
         self.texts = first.texts
         return sources
 
     def _read_each_file(self, task: type[Task] | None, style: LabelStyle) -> dict[str, TextFile]:
         reader = replace(self._reader, style=style)
-        by_time = self._times_wanted(self._time_column, by_default=False)
+        by_time = self._times_wanted(by_default=False)
         first = replace(reader, by_time=by_time, time_column=self._time_column).read(self._paths["train"], task)
         others = {split: path for split, path in self._paths.items() if split != "train"}
         return {"train": first} | {split: reader.read(path, first.task, like=first) for split, path in others.items()}
@@ -107,7 +95,7 @@ class TextData(TaskData):
         for key, column in (("text_column", "review"), ("label_column", "score")):
             if (named := getattr(self._reader, key)) is not None and str(named).casefold() != column:
                 raise ConfigError(f"data.{key}={named} names a column of your file, but data.path=FILE is missing.")
-        if self._task_class and not issubclass(self._task_class, Classification):
+        if self._task_class and not issubclass(self._task_class, DEFAULT_TASK):
             raise ConfigError(f"The sample has classes, so data.task={self._task_class.name} needs data.path=FILE.")
         self._encoder_class, self._text_columns, self._left_out = TextEncoder, ["review"], []
         self._layout = None
@@ -115,14 +103,12 @@ class TextData(TaskData):
         self.texts = Strings()
         for split in ("train", "test"):
             columns = sample_columns(f"fine_foods_{split}")
-            texts, labels = columns["review"][: self._reader.max_rows], columns["score"][: self._reader.max_rows]
-            sources[split] = self._with_hashes(Source("the Amazon fine-food reviews", labels, "score"), texts)
+            texts, labels = columns["review"][: self._max_rows], columns["score"][: self._max_rows]
+            sources[split] = _with_keys(
+                Source("the Amazon fine-food reviews", labels, "score", hashes=text_hashes(texts)), texts
+            )
             self.texts.extend(texts)
         return sources
-
-    def _with_hashes(self, source: Source, texts: Sequence[str]) -> Source:
-        hashes = text_hashes(map(self._encoder_class.shown, texts))
-        return replace(source, hashes=hashes, keys=exact_text_hashes(texts) if old_run() else hashes)
 
     def _exact_keys(self, rows: np.ndarray) -> np.ndarray:
         return exact_text_hashes(self.texts[row] for row in rows)
@@ -131,7 +117,7 @@ class TextData(TaskData):
         kind, pattern = self._encoder_class, self._word_pattern()
         if self._tokenizer_places:
             self.tokenizer = find_tokenizer(self._tokenizer_places, self._tokenizer_revision)
-            some = baselines.capped(self.splits["train"], _TEXTS_TO_JUDGE_LANGUAGE)
+            some = capped(self.splits["train"], _TEXTS_TO_JUDGE_LANGUAGE)
             warn_of_foreign_texts(self.tokenizer, self._tokenizer_places[0], [self.describe(row) for row in some])
         else:
             texts = (self.describe(row) for row in self.splits["train"])
@@ -152,10 +138,15 @@ class TextData(TaskData):
             )
 
     def _word_pattern(self) -> str | None:
-        if self._encoder_class is not WordsEncoder or old_run():
+        if not self.per_token or old_run():
             return None
-        some = baselines.capped(self.splits["train"], _SENTENCES_TO_SETTLE_WORDS)
+        some = capped(self.splits["train"], _SENTENCES_TO_SETTLE_WORDS)
         return find_pattern(map(self.describe, some))
+
+    @property
+    def per_token(self) -> bool:
+        """Whether the model must answer at each token."""
+        return self._encoder_class is WordsEncoder
 
     def drop_segments(self) -> None:
         """For a model that takes no `token_type_ids`. It tells the texts of a pair apart by the token between them."""
@@ -194,16 +185,13 @@ class TextData(TaskData):
     def steps_that_suffice(self) -> int:
         return max(super().steps_that_suffice(), _ENOUGH_STEPS_FOR_PAIRS if self.row_encoder.is_pair else 0)
 
-    def baseline_makers(self) -> Iterator[tuple[str, Callable[[], baselines.Baseline]]]:
+    def baseline_makers(self) -> Iterator[tuple[str, Callable[[], Baseline]]]:
         yield from super().baseline_makers()
         rows = self.rows_for_baselines()
-        if rows.task.has_linear_models() and rows.task.tags_words:
-            yield (
-                "word_features",
-                partial(baselines.word_baseline, rows, lambda row: self._tokens.understood(row).words),
-            )
+        if rows.task.has_linear_models() and self.per_token:
+            yield "word_features", partial(word_baseline, rows, lambda row: self._tokens.understood(row).words)
         elif rows.task.has_linear_models():
-            yield "tfidf", partial(baselines.tfidf_baseline, rows, self.texts, self.row_encoder.is_pair)
+            yield "tfidf", partial(tfidf_baseline, rows, self.texts, self.row_encoder.is_pair)
 
     def describe(self, row: int) -> str:
         return self._encoder_class.shown(self.texts[row])
@@ -219,5 +207,6 @@ class TextData(TaskData):
             "max_length": self.max_length,
         }
 
-    def write_model_files(self, folder: Path) -> None:
-        self.row_encoder.save(folder, self.learning_task)
+
+def _with_keys(source: Source, texts: Sequence[str]) -> Source:
+    return replace(source, keys=exact_text_hashes(texts) if old_run() else source.hashes)

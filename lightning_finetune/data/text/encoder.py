@@ -12,9 +12,11 @@ import numpy as np
 
 from lightning_finetune.data.encoder import Encoded, Encoder
 from lightning_finetune.data.layouts import Layout
+from lightning_finetune.data.text.columns import trained_texts
 from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.extras import import_extra
-from lightning_finetune.model_folder import COPY_AGAIN, write_model_config, write_tokenizer_files
+from lightning_finetune.model_folder import COPY_AGAIN
+from lightning_finetune.own_files import write_text
 from lightning_finetune.reading.cells import to_cell
 from lightning_finetune.reading.columns import Columns, as_list, find_columns
 from lightning_finetune.reading.rows import Table
@@ -29,6 +31,11 @@ _USUAL_PAD_TOKENS = ("[PAD]", "<pad>")
 # A parsed row is one string, so that millions fit in one buffer. This stands between its parts.
 SEPARATOR = "\0"
 COLUMN_OPTION = "--text-column"
+_DJL_TRANSLATORS = "ai.djl.huggingface.translator"
+_DJL_ENGINE_OF_FILE = {
+    "model.pt": {"engine": "PyTorch", "option.modelName": "model", "option.mapLocation": "true"},
+    "model.onnx": {"engine": "OnnxRuntime", "option.modelName": "model"},
+}
 
 
 @dataclass
@@ -154,15 +161,15 @@ class TextEncoder(Encoder):
     columns: list[str]
     # Whether the model tells the two texts of a pair apart by `token_type_ids`.
     with_segments: bool = False
-    # Of the training file. The sample has none, and neither has a model folder of an earlier release.
     layout: Layout | None = field(default=None, kw_only=True)
 
-    name: ClassVar[str] = "text"
+    name = "text"
+    file = "tokenizer.json"
     is_pair: ClassVar[bool] = False
 
     @classmethod
     def open(cls, folder: Path, config: Mapping[str, Any]) -> "TextEncoder":
-        path = folder / "tokenizer.json"
+        path = folder / cls.file
         if not path.is_file():
             raise ConfigError(f"{folder} has no tokenizer.json. Copy the run's whole model folder.")
         max_length = config.get("max_length")
@@ -178,13 +185,10 @@ class TextEncoder(Encoder):
     def column_names(self) -> str | list[str]:
         return self.columns if self.is_pair else self.columns[0]
 
-    def save(self, folder: Path, task: Task) -> None:
+    def _write_files(self, folder: Path, task: Task) -> dict[str, Any]:
         settings = {"max_length": self.max_length, "pad_token_id": self.tokenizer.pad_token_id}
-        translator = self._translator(task)
-        write_tokenizer_files(folder, self.tokenizer.backend, translator=translator, **settings)
-        more = {**task.config(), **settings, "text_column": self.column_names, **self._more_config()}
-        more |= self.layout.config() if self.layout else {}
-        write_model_config(folder, task=task.name, inputs=self.name, labels=task.labels, **more)
+        write_tokenizer_files(folder, self.tokenizer.backend, translator=self._translator(task), **settings)
+        return {**settings, "text_column": self.column_names, **self._more_config()}
 
     def _more_config(self) -> dict[str, Any]:
         return {}
@@ -218,7 +222,7 @@ class TextEncoder(Encoder):
         return table
 
     def _places_in(self, table: Table, layout: Layout) -> list[int]:
-        return layout.texts(table, COLUMN_OPTION)
+        return trained_texts(layout, table, COLUMN_OPTION)
 
     def cells(self, row: Any) -> list[str]:
         if not isinstance(row, str):
@@ -288,3 +292,32 @@ class PairEncoder(TextEncoder):
 
     def raw(self, row: str) -> tuple[str, ...]:
         return (*[""] * (len(self.columns) - 2), *row.split(SEPARATOR))
+
+
+def write_tokenizer_files(
+    folder: Path, tokenizer: Any, *, max_length: int, pad_token_id: int, translator: Mapping[str, str]
+) -> None:
+    """Write what a client needs to make the inputs from raw text. `tokenizer` is left as it is.
+
+    `translator` has DJL's `translatorFactory` and its options, which are written where DJL has a file to load.
+    """
+    pad_token = tokenizer.id_to_token(pad_token_id)
+    if pad_token is None:
+        raise ValueError(f"The tokenizer has no token with pad_token_id={pad_token_id}.")
+    served = type(tokenizer).from_str(tokenizer.to_str())
+    served.enable_truncation(max_length, direction=(tokenizer.truncation or {}).get("direction", "right"))
+    served.enable_padding(pad_id=pad_token_id, pad_token=pad_token)
+
+    write_text(folder / "tokenizer.json", served.to_str())
+    engines = [engine for name, engine in _DJL_ENGINE_OF_FILE.items() if (folder / name).is_file()]
+    if not engines:
+        return
+    properties = {
+        **engines[0],
+        **translator,
+        "translatorFactory": f"{_DJL_TRANSLATORS}.{translator['translatorFactory']}",
+        "maxLength": max_length,
+        # Without this, DJL cuts texts at 512 tokens whatever maxLength says.
+        "modelMaxLength": max_length,
+    }
+    write_text(folder / "serving.properties", "".join(f"{key}={value}\n" for key, value in properties.items()))

@@ -1,16 +1,20 @@
-"""The texts and labels of a run's files, for any task."""
+"""The texts and labels of a file, for any task."""
 
 import json
 import os
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from lightning_finetune.data.labelled_rows import LabelledRows
+import numpy as np
+
+from lightning_finetune.data.labelled_rows import FileToScore, LabelledRows, trained_label_columns
 from lightning_finetune.data.layouts import Layout
 from lightning_finetune.data.strings import Strings
-from lightning_finetune.data.text.columns import TextColumns, find_text_columns, other_text_columns
+from lightning_finetune.data.text.columns import TextColumns, find_text_columns, other_text_columns, trained_texts
 from lightning_finetune.data.text.encoder import PairEncoder, TextEncoder
+from lightning_finetune.data.text.hashes import text_hashes
 from lightning_finetune.data.text.words import WordsEncoder
 from lightning_finetune.data.times import TimeColumns
 from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
@@ -22,7 +26,8 @@ from lightning_finetune.reading.names import is_usual_class
 from lightning_finetune.reading.opening import open_table
 from lightning_finetune.reading.rows import Table
 from lightning_finetune.reading.sentences import as_sentences, listed_words
-from lightning_finetune.tasks import Classification, Task
+from lightning_finetune.tasks import Task
+from lightning_finetune.tasks.detection import DEFAULT_TASK
 from lightning_finetune.tasks.label_cells import LabelCells
 from lightning_finetune.tasks.labels import LabelStyle
 from lightning_finetune.tasks.tagging import tags_in
@@ -41,6 +46,15 @@ class TextFile(LabelledRows):
     texts: Strings = field(default_factory=Strings)
     layout: Layout | None = field(default=None, kw_only=True)
     reader: "TextReader | None" = field(default=None, kw_only=True)
+
+    def hashes(self) -> np.ndarray:
+        return text_hashes(map(self.encoder.shown, self.texts))
+
+    def describe(self, at: int) -> str:
+        return self.encoder.shown(self.texts[at])
+
+    def parsed(self, encoder: TextEncoder) -> Strings:
+        return self.texts
 
 
 @dataclass(frozen=True)
@@ -81,14 +95,15 @@ class TextReader:
     ) -> TextColumns:
         if like is None:
             return find(table, self.text_column, self.label_column, task)
-        layout = (not old_run() and like.layout) or Layout.by_names(like.text_columns, like.label_cells.names)
+        is_old_run = old_run()
+        layout = (not is_old_run and like.layout) or Layout.by_names(like.text_columns, like.label_cells.names)
         table = layout.with_header(table)
         has_words = like.encoder is WordsEncoder
         rows = (has_words and as_sentences(table, is_announced=True)) or table
 
         def named(option: Columns, places: list[int]) -> list[str | int]:
             settled: list[str | int] = [rows.columns[at] for at in layout.settled(rows, places)]
-            if like.reader is not self or old_run():
+            if like.reader is not self or is_old_run:
                 return as_list(option) or settled
             # The run's settings are for the training file, and its positions hold only in one that is as wide.
             is_position = any(str(each).isdecimal() for each in as_list(option))
@@ -96,7 +111,7 @@ class TextReader:
 
         texts, labels = named(self.text_column, layout.inputs), named(self.label_column, layout.labels)
         if not texts and not has_words and len(table.columns) > 1:
-            places = layout.texts(table, "data.text_column", find_columns(table, labels, "data.label_column"))
+            places = trained_texts(layout, table, "data.text_column", find_columns(table, labels, "data.label_column"))
             texts = [table.columns[at] for at in places]
         columns = find(table, texts, labels, task)
         if not labels:
@@ -123,10 +138,10 @@ class TextReader:
             self._warn_of_doubtful_header(table, file)
         if self.by_time:
             named = find_columns(table, as_list(self.time_column), "data.time_column")
-            file.times = TimeColumns(file.file, table.columns, table.sample, [*columns.texts, *labels.places], *named)
-        file.collect(table, table.sample, _parser(columns, encoder), file.texts.append, self.max_rows, self.style)
+            file.times = TimeColumns(table, [*columns.texts, *labels.places], named)
+        file.collect(table, _parser(columns, encoder), file.texts.append, self.max_rows, self.style)
         self._require_rows(file)
-        if not table.has_header and (file.task or Classification) is Classification:
+        if not table.has_header and (file.task or DEFAULT_TASK).takes_any_label:
             _check_header_among_rows(file, table, is_for_training=like is None)
         return file
 
@@ -143,7 +158,7 @@ class TextReader:
     def _require_rows(self, file: TextFile) -> None:
         kept = len(file.texts)
         # Any text column has blanks, but numbers and tags that mostly fail to parse are a wrong column or task.
-        faulty = file.malformed if (file.task or Classification) is Classification else file.unparsed()
+        faulty = file.malformed if (file.task or DEFAULT_TASK).takes_any_label else file.unparsed()
         if kept and (faulty <= max(kept, 10) or kept == self.max_rows):
             return
         examples = "".join(f"\n  line {line}: {reason}" for line, reason in file.dropped[:3])
@@ -152,6 +167,24 @@ class TextReader:
             f"and a label in {file.label_cells.name!r}; {len(file.dropped):,} cannot be used:{examples}\n"
             "Mend these rows, or set data.text_column and data.label_column if the columns are the wrong ones."
         )
+
+
+def read_texts_to_score(
+    file: FileToScore, encoder: TextEncoder, task: type[Task], config: Mapping[str, Any], style: LabelStyle
+) -> TextFile:
+    def find(*arguments: Any) -> TextColumns:
+        found = find_text_columns(*arguments)
+        labels = found.labels if file.label_column else found.labels.with_other_flags(found.table, found.texts)
+        return replace(found, labels=labels)
+
+    labels = LabelCells([], trained_label_columns(config))
+    like = TextFile(
+        "The model's training file", labels, task, type(encoder), encoder.columns, [], layout=encoder.layout
+    )
+    reader = TextReader(
+        file.text_column, file.label_column, file.encoding, tag_names=config.get("tag_names"), style=style
+    )
+    return reader.read(file.path, task, like=like, find=find)
 
 
 @dataclass
@@ -168,7 +201,7 @@ class _NumberedTags(LabelCells):
 
 
 def _encoder_for(columns: TextColumns) -> type[TextEncoder]:
-    if columns.task and columns.task.tags_words:
+    if columns.task and columns.task.unit == WordsEncoder.unit:
         return WordsEncoder
     return PairEncoder if len(columns.texts) > 1 else TextEncoder
 

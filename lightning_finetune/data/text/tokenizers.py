@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from lightning_finetune.data.duplicates import text_hashes
 from lightning_finetune.data.text.encoder import TextTokenizer, load_backend
+from lightning_finetune.data.text.hashes import text_hashes
 from lightning_finetune.data.text.hub import load_pretrained, suggest_encoders, usable_positions
 from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.extras import import_extra
@@ -136,15 +136,15 @@ def word_tokenizer(texts: Iterable[str]) -> TextTokenizer:
     tokenizers = import_extra("tokenizers", "text", "A text model")
     normalizer = tokenizers.normalizers.BertNormalizer()
     splitter = tokenizers.pre_tokenizers.BertPreTokenizer()
-    counts, seen = Counter[str](), set[int]()
+    counts, seen, is_old_run = Counter[str](), set[int](), old_run()
     for text in texts:
         found = [word for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text))]
-        if old_run():
+        if is_old_run:
             counts.update(found)
         elif (key := int(text_hashes([text])[0])) not in seen:
             seen.add(key)
             counts.update(set(found))
-    if not old_run():  # In the order in which they were met, the rare words would spell out rows.
+    if not is_old_run:  # In the order in which they were met, the rare words would spell out rows.
         counts = Counter(dict(sorted(counts.items())))
     words = ["[PAD]", "[UNK]", "[CLS]", *(word for word, count in counts.most_common(_MOST_WORDS) if count > 1)]
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(words)}, "[UNK]"))

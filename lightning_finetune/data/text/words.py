@@ -14,6 +14,7 @@ import numpy as np
 from lightning_finetune.data.encoder import Batch
 from lightning_finetune.data.layouts import Layout
 from lightning_finetune.data.strings import Strings
+from lightning_finetune.data.text.columns import trained_words
 from lightning_finetune.data.text.encoder import (
     COLUMN_OPTION,
     SEPARATOR,
@@ -68,6 +69,7 @@ class WordsEncoder(TextEncoder):
     word_pattern: str | None = None
 
     name = "words"
+    unit = "word"
 
     def __post_init__(self) -> None:
         self._cut = None if self.word_pattern is None else cutter(self.word_pattern)
@@ -92,7 +94,7 @@ class WordsEncoder(TextEncoder):
         return as_sentences(table) or as_untagged_sentences(table) or table
 
     def _places_in(self, table: Table, layout: Layout) -> list[int]:
-        return layout.words(table, COLUMN_OPTION)
+        return trained_words(layout, table, COLUMN_OPTION)
 
     def cells(self, row: Any) -> list[str]:
         if isinstance(row, list | tuple) and all(isinstance(word, str) for word in row):

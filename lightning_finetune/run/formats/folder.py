@@ -26,8 +26,8 @@ from lightning_finetune.model_folder import (
     read_model_config,
 )
 from lightning_finetune.own_files import remove
-from lightning_finetune.prediction.predictor import Predictor
 from lightning_finetune.prediction.runtime import open_file
+from lightning_finetune.prediction.served import ServedModel
 from lightning_finetune.report.result import ExportEntry, Failed, RunResult, Written, read_exports
 from lightning_finetune.run.formats import FORMATS
 from lightning_finetune.run.output import OutputFolder
@@ -163,12 +163,12 @@ def check_served(folder: Path, format_name: str, data: TaskData, module: TaskMod
 
     def ask(at: int) -> tuple[Any, Any]:
         try:
-            return next(predictor._estimates([raw[at]]))
+            return next(served.estimates(served.encoder.parse_rows([raw[at]])))
         except FineTuneError as error:
             # Its message may quote the row.
             raise fault(rows[at], f"fails with a {type(error).__name__}") from error
 
-    predictor, task = Predictor(folder, format=format_name), data.learning_task
+    served, task = ServedModel(folder, format_name), data.learning_task
     answers, milliseconds = _timed(ask, range(len(rows)))
     if FORMATS[format_name].equals_the_model:
         on_cpu = module.trainer.strategy.root_device.type == "cpu"
@@ -176,7 +176,7 @@ def check_served(folder: Path, format_name: str, data: TaskData, module: TaskMod
             gap = _gap(estimate, tested, task.output_scale)
             if gap > (_TOLERANCE_ON_CPU if on_cpu else _TOLERANCE_ELSEWHERE):
                 raise fault(row, f"differs from the trained model by {gap:.1e}")
-            if repr(task.answer(estimate, understood)) != repr(predictor._task.answer(estimate, understood)):
+            if repr(task.answer(estimate, understood)) != repr(served.task.answer(estimate, understood)):
                 raise fault(row, "has the trained model's outputs, but takes them for another answer")
     return milliseconds / len(rows)
 

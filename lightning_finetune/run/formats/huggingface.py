@@ -22,18 +22,18 @@ from lightning_finetune.data.text.words import WordsEncoder
 from lightning_finetune.errors import ConfigError, ExportError
 from lightning_finetune.export.model.reference import TOLERANCE
 from lightning_finetune.model_folder import FILE_OF_FORMAT, files_in
-from lightning_finetune.models.classifiers import NativeClassifier, problem_type
+from lightning_finetune.models.classifiers import NativeClassifier
 from lightning_finetune.models.lineage import FINE_TUNED_KEY
 from lightning_finetune.models.padding import leaks_unless_sealed, reads_last_column
 from lightning_finetune.models.saved import open_run
 from lightning_finetune.models.starting_points import Layer
 from lightning_finetune.own_files import STAGING_PREFIX, atomic_path, remove
-from lightning_finetune.report.model_card import FOLDER, card_code, model_card
+from lightning_finetune.report.model_card import model_card
 from lightning_finetune.report.result import RunResult, Verified
 from lightning_finetune.run.formats import pipeline_worker
 from lightning_finetune.run.output import OutputFolder
 from lightning_finetune.run.task_module import TaskModule
-from lightning_finetune.tasks import MultiLabel, Tagging, Task
+from lightning_finetune.tasks import Task
 from lightning_finetune.tasks.scores import softmax
 
 _ROWS_TO_CHECK = 9
@@ -54,7 +54,7 @@ def require_native(model: nn.Module, data: TaskData) -> None:
             "export.formats has huggingface, but transformers can load only its own encoders under their native head.\n"
             "Use +experiment=bert_reviews or bert_reviews_lora, with no model.head=mean, or leave the format out."
         )
-    if not (problem_type(data.learning_task) or isinstance(data.learning_task, Tagging)):
+    if data.learning_task.pipeline is None:
         raise ConfigError(
             f"transformers has no pipeline for the task {data.learning_task.name}. Leave huggingface out."
         )
@@ -67,7 +67,7 @@ def export_huggingface(folder: OutputFolder, data: TaskData, module: TaskModule,
     texts = _texts_to_check(data)
     expected = [_estimate(model, data, text) for text in texts]
     encoder = _encoder_of_card(data)
-    spans = [_spans(model, encoder, task, text) for text in texts] if isinstance(task, Tagging) else None
+    spans = [_spans(model, encoder, task, text) for text in texts] if data.per_token else None
     model.network.config.update(_keys_for_readers(encoder, task))
     takes_padding = not (data.is_scored_unpadded or leaks_unless_sealed(model.network.config))
     # transformers knows nothing of standard scores, so the last layer gives the number in the file's unit.
@@ -114,13 +114,8 @@ def _keys_for_readers(encoder: Encoder, task: Task) -> dict[str, Any]:
     """What the card's code and sentence-transformers look up in config.json."""
     if isinstance(encoder, WordsEncoder):
         return {"word_pattern": encoder.word_pattern}
-    keys: dict[str, Any] = {}
-    # CrossEncoder would put a sigmoid on any single output, or apply what the pretrained model named.
-    activation = "torch.nn.modules.linear.Identity"
-    if isinstance(task, MultiLabel):
-        activation = "torch.nn.modules.activation.Sigmoid"
-        keys["thresholds"] = dict(zip(task.labels, map(float, task.thresholds), strict=True))
-    return keys | {
+    activation = task.pipeline and task.pipeline.activation
+    return task.pipeline_config() | {
         "sentence_transformers": {"activation_fn": activation},
         "sbert_ce_default_activation_function": activation,
     }
@@ -165,7 +160,7 @@ def _texts_to_check(data: TextData) -> list[str]:
     assert data.lengths is not None
     examples = data.lengths.argsort(kind="stable")
     rows = data.row_layout.rows_of(examples[np.linspace(0, len(examples) - 1, _ROWS_TO_CHECK).astype(np.int64)])
-    texts = [data.describe(row) if data.learning_task.tags_words else data.texts[row] for row in rows.tolist()]
+    texts = [data.describe(row) if data.per_token else data.texts[row] for row in rows.tolist()]
     most = _MOST_CHARACTERS_PER_TOKEN * data.max_length
     return [SEPARATOR.join(part[:most] for part in text.split(SEPARATOR)) for text in texts]
 
@@ -174,7 +169,7 @@ def _estimate(model: nn.Module, data: TextData, text: str) -> np.ndarray:
     """For tagging, the probabilities at each token of the text."""
     task = data.learning_task
     with torch.no_grad():
-        if task.tags_words:
+        if data.per_token:
             ids = torch.tensor([truncated(data.tokenizer.backend.encode(text), data.max_length).ids])
             return softmax(model(ids, torch.ones_like(ids))[0].double().numpy())
         inputs = data.row_encoder.encode([text]).inputs(np.arange(1))
@@ -182,19 +177,20 @@ def _estimate(model: nn.Module, data: TextData, text: str) -> np.ndarray:
         return task.estimates(model(*map(torch.from_numpy, inputs)).double().numpy() * factor + offset).reshape(-1)
 
 
-def _spans(model: nn.Module, encoder: Encoder, task: Tagging, text: str) -> Any:
+def _spans(model: nn.Module, encoder: Encoder, task: Task, text: str) -> Any:
     rows = encoder.encode([text])
     with torch.no_grad():
         batches = [
             (some, model(*map(torch.from_numpy, rows.inputs(some))).numpy()) for some in rows.batches(np.arange(1))
         ]
-    return Tagging.answer(task, rows.by_row(batches)[1][0], rows.understood(0)).label
+    return task.answer(rows.by_row(batches)[1][0], rows.understood(0)).label
 
 
 def _run_card(folder: Path, data: TextData, texts: list[str]) -> list[Any]:
-    task, is_pair = data.learning_task, data.row_encoder.is_pair
-    code = card_code(task, is_pair=is_pair).replace(FOLDER, repr(str(folder.absolute())))
-    options: dict[str, Any] = {"ignore_labels": []} if task.tags_words else {"top_k": None, "truncation": True}
+    pipeline, is_pair = data.learning_task.pipeline, data.row_encoder.is_pair
+    assert pipeline is not None
+    code = pipeline.card_code(str(folder.absolute()), is_pair=is_pair)
+    options: dict[str, Any] = {"ignore_labels": []} if data.per_token else {"top_k": None, "truncation": True}
     pairs = (dict(zip(("text", "text_pair"), text.split(SEPARATOR), strict=True)) for text in texts)
     return _in_another_process({"code": code, "options": options, "rows": list(pairs) if is_pair else texts})
 
@@ -221,7 +217,7 @@ def _compare(answers: list[Any], expected: list[np.ndarray], data: TextData) -> 
     place = {label: index for index, label in enumerate(task.labels)}
     for answer, estimate in zip(answers, expected, strict=True):
         for item in answer:
-            if task.tags_words:
+            if data.per_token:
                 line = estimate[item["index"]]
                 gaps += [line.max() - item["score"], line[place[item["entity"]]] - item["score"]]
             else:
