@@ -13,6 +13,7 @@ import torch
 from lightning_finetune.export import exporter
 from lightning_finetune.export.verify import comparison
 from tests import forks, tiny
+from tests.finished_runs import classifier, finished, serve  # noqa: F401
 from tests.run.runs import Run
 
 # The models are tiny and the tests run side by side, so more threads only get in each other's way.

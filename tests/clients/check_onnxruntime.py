@@ -11,7 +11,7 @@ from lightning_finetune import Predictor
 from lightning_finetune.model_folder import FILE_OF_FORMAT
 from tests import tiny
 from tests.clients.check_clients import ROOT, as_lines, java, run
-from tests.serving.files import write_task
+from tests.finished_runs import write_rows
 
 TEXTS = [
     *(text for text, _ in tiny.review_rows(8, seed=9)),
@@ -20,14 +20,15 @@ TEXTS = [
 ]
 
 
-@pytest.fixture(scope="module", params=["given"] if os.environ.get("MODEL_FOLDER") else ["classification", "pairs"])
+@pytest.fixture(scope="module", params=["given"] if os.environ.get("MODEL_FOLDER") else ["text", "pair"])
 def folder(request, tmp_path_factory):
     if request.param == "given":
         if not (Path(os.environ["MODEL_FOLDER"]) / "model.int8.onnx").exists():
             pytest.skip("MODEL_FOLDER was not exported with onnx_int8")
         return Path(os.environ["MODEL_FOLDER"])
     scratch = tmp_path_factory.mktemp(request.param)
-    settings, _ = write_task(scratch / "rows.csv", request.param)
+    write_rows(scratch / "rows.csv", request.param, "classification")
+    settings = [f"data.path={scratch}/rows.csv"]
     settings += [f"model.name={tiny.write_bert(scratch / 'bert')}", "data.max_length=24", "optimizer.lr=0.003"]
     settings += ["trainer.max_epochs=6", "baselines=false", "export.formats=[onnx_int8]", f"output_dir={scratch}/run"]
     run([sys.executable, ROOT / "train.py", "+experiment=bert_reviews", *settings])

@@ -13,7 +13,7 @@ def _filler(rng, least=3, most=8):
     return rng.choices(FILLER, k=rng.randint(least, most))
 
 
-def _mixed(rng, words):
+def mixed(rng, words):
     words = [*words, *_filler(rng)]
     rng.shuffle(words)
     return " ".join(words)
@@ -24,26 +24,26 @@ def write_pairs(path, count=400, seed=0):
     rng, rows = random.Random(seed), []
     for at in range(count):
         words = ["great", "awful"][:: 1 if at % 2 else -1]
-        rows.append((*(_mixed(rng, [word]) for word in words), "worse" if at % 2 else "better"))
+        rows.append((*(mixed(rng, [word]) for word in words), "worse" if at % 2 else "better"))
     return write_csv(path, rows, header=("sentence1", "sentence2", "label"))
 
 
 def write_label_lists(path, count=400, seed=0):
     rng = random.Random(seed)
     chosen = [rng.sample(list(LABEL_OF_WORD), rng.randint(0, 2)) for _ in range(count)]
-    return write_csv(path, [(_mixed(rng, words), json.dumps([LABEL_OF_WORD[w] for w in words])) for words in chosen])
+    return write_csv(path, [(mixed(rng, words), json.dumps([LABEL_OF_WORD[w] for w in words])) for words in chosen])
 
 
 def write_prices(path, count=400, seed=0):
     rng = random.Random(seed)
-    rows = [(_mixed(rng, [GOOD[at % 4]]), round(5000 + 1000 * (at % 4) + rng.gauss(0, 50), 2)) for at in range(count)]
+    rows = [(mixed(rng, [GOOD[at % 4]]), round(5000 + 1000 * (at % 4) + rng.gauss(0, 50), 2)) for at in range(count)]
     return write_csv(path, rows)
 
 
 def write_scored_pairs(path, count=400, seed=0):
     rng = random.Random(seed)
     rows = [
-        (_mixed(rng, [GOOD[at % 4]]), _mixed(rng, [BAD[at % 3]]), round(at % 4 + at % 3 + rng.random() / 2, 2))
+        (mixed(rng, [GOOD[at % 4]]), mixed(rng, [BAD[at % 3]]), round(at % 4 + at % 3 + rng.random() / 2, 2))
         for at in range(count)
     ]
     return write_csv(path, rows, header=("sentence1", "sentence2", "score"))

@@ -1,4 +1,5 @@
 import gzip
+import json
 
 import numpy as np
 import pytest
@@ -71,3 +72,18 @@ def test_an_id_may_be_spelt_as_a_float_but_a_hash_is_no_number():
         "12e45670",
         "v1.0",
     ]
+
+
+def test_columns_of_0_and_1_are_several_labels(tmp_path):
+    rows = [(f"k{at % 6}", at % 2, int(at % 6 > 2)) for at in range(60)]
+    path = tiny.write_csv(tmp_path / "orders.csv", rows, header=("kind", "a", "b"))
+    data = TableData(path=str(path), sparse_columns=["kind"], label_column=["a", "b"])
+    data.load(seed=0)
+    assert data.learning_task.name == "multi_label" and data.row_targets.tolist() == [list(row[1:]) for row in rows]
+
+
+@pytest.mark.parametrize("any_spelling", [False, True])
+def test_features_are_written_in_the_newest_format_and_keep_their_rule(tmp_path, any_spelling):
+    (features := Features({"sold": ["True"]}, {}, any_spelling)).save(tmp_path)
+    assert json.loads((tmp_path / "features.json").read_text())["format_version"] == 2
+    assert Features.open(tmp_path) == features

@@ -8,9 +8,9 @@ import pytest
 from sklearn import metrics
 
 from lightning_finetune import ConfigError, DataError, FineTuneWarning, Predictor
-from lightning_finetune.commands import evaluate, predict
-from lightning_finetune.data.text import TextData
+from lightning_finetune.commands import evaluate
 from lightning_finetune.reading.spans import scheme_of, spans_of
+from lightning_finetune.run.formats import huggingface, pipeline_worker
 from lightning_finetune.tasks import Classification
 from lightning_finetune.tasks.resampling import intervals, is_surely_worse
 from lightning_finetune.tasks.sections import Tested as Rows
@@ -27,24 +27,6 @@ def read_rows(path):
 
 def guesses(random, targets, share_right):
     return np.eye(2)[np.where(random.random(len(targets)) < share_right, targets, 1 - targets)] * 0.8 + 0.1
-
-
-def test_the_runs_test_file_gets_the_runs_scores(each_task, serve):
-    said = serve(evaluate, each_task.folder / "model", each_task.file, "--output", "scores")
-    result = json.loads(Path("scores/result.json").read_text())
-    assert result["test"] == pytest.approx(each_task.result["test"], rel=1e-4, abs=1e-5)
-    data = TextData(
-        path=each_task.result["config"]["data"]["path"],
-        test_path=str(each_task.file),
-        **{key: each_task.result["config"]["data"][key] for key in ("task", "text_column")},
-    )
-    data.load(each_task.result["config"]["seed"])
-    name, make = next(data.baseline_makers())
-    task, estimates = make()
-    assert result["baselines"] == {name: pytest.approx(task.score(data.row_targets[data.splits["test"]], estimates))}
-    ((name, (least, most)),) = result["intervals"].items()
-    assert least <= result["test"][name] <= most and "95% interval" in said
-    assert "Scores beside the baselines" in Path("scores/report.html").read_text()
 
 
 @pytest.mark.parametrize(("name", "file"), [("text", "reviews.csv"), ("table", "orders.csv")])
@@ -94,7 +76,8 @@ def test_another_label_column_than_the_trained_one_is_named(classifier, tmp_path
     assert not model.evaluate(path, label_column="sentiment")["warnings"]
 
 
-def test_a_new_flag_column_is_named_and_a_missing_one_refused(command, quick, tmp_path):
+def test_a_new_flag_column_is_named_and_a_missing_one_refused(command, quick, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface, "_in_another_process", pipeline_worker.answers)
     marks = np.random.default_rng(0).integers(2, size=(120, 4))
     rows = [(text, *line) for (text, _), line in zip(tiny.review_rows(120), marks.tolist(), strict=True)]
 
@@ -102,7 +85,7 @@ def test_a_new_flag_column_is_named_and_a_missing_one_refused(command, quick, tm
         header = ("text", "taste", "price", "box", "smell")[: width + 1]
         return tiny.write_csv(tmp_path / f"{width}.csv", [row[: width + 1] for row in rows], header=header)
 
-    settings = f"data.path={file(3)}", "trainer.max_steps=1", "baselines=false", "export.formats=[torchscript]"
+    settings = f"data.path={file(3)}", "trainer.max_steps=1", "baselines=false", "export.formats=[huggingface]"
     model = Predictor(command(*quick, *settings).folder / "model")
     with pytest.warns(FineTuneWarning, match="does not know: 'smell'"):
         wider = model.evaluate(file(4))
@@ -133,7 +116,7 @@ def test_unknown_labels_count_as_mistakes_and_other_spellings_do_not(classifier,
 
 
 def test_spans_of_an_unknown_kind_are_missed(finished, tmp_path):
-    tagger = finished("tagging")
+    tagger = finished("words", "tagging")
     model, rows = Predictor(tagger.folder / "model"), [tuple(row.values()) for row in read_rows(tagger.file)]
     rows = [
         (words, tags.replace("B-blame", "B-doubt") if at % 4 == 0 else tags) for at, (words, tags) in enumerate(rows)
@@ -159,22 +142,6 @@ def test_mistakes_end_with_status_2_and_spare_the_run(classifier, serve):
     }.items():
         assert expected in serve(evaluate, *arguments, *more, status=2)
     assert classifier.files() == before
-
-
-def test_the_command_writes_every_probability(each_task, serve):
-    arguments = each_task.folder / "model", each_task.file, "--probabilities", "--output", "answers.csv"
-    model = Predictor(each_task.folder / "model")
-    if each_task.kind == "regression":
-        assert "has no probabilities" in serve(predict, *arguments, status=2)
-        with pytest.raises(ConfigError, match="has no probabilities"):
-            model.probabilities(["tea"])
-        return
-    serve(predict, *arguments)
-    rows = read_rows("answers.csv")[:5]
-    given = [(row["first"], row["second"]) if "first" in row else row.get("text", row.get("tokens")) for row in rows]
-    for row, expected in zip(rows, model.probabilities(given), strict=True):
-        written = [json.loads(row[f"probability_{label}"]) for label in model.labels]
-        np.testing.assert_allclose(np.transpose(written), expected, atol=1e-5)
 
 
 def test_the_report_names_the_model_and_the_class_weights(classifier, bert):

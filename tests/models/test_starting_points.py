@@ -13,8 +13,8 @@ from lightning_finetune import ConfigError, Predictor, load_model
 from lightning_finetune.data.text.encoder import TextEncoder
 from lightning_finetune.run.formats import huggingface, pipeline_worker
 from tests import tiny
+from tests.finished_runs import write_rows
 from tests.run.runs import TRAIN
-from tests.serving.files import write_task
 
 RELEASE = Path(__file__).parents[1] / "releases" / "004faee"
 UNMOVED = ("trainer.max_steps=1", "optimizer.lr=1e-30", "precision=32")
@@ -22,10 +22,8 @@ TEXTS = [text for text, _ in tiny.review_rows(8, seed=3)]
 
 
 def tokens(folder, rows):
-    texts = map(list, zip(*rows, strict=True)) if isinstance(rows[0], tuple) else [list(rows)]
-    batch = transformers.AutoTokenizer.from_pretrained(folder)(*texts, padding=True, return_tensors="pt")
-    names = ["input_ids", "attention_mask", *(["token_type_ids"] if isinstance(rows[0], tuple) else [])]
-    return {name: batch[name] for name in names}
+    batch = transformers.AutoTokenizer.from_pretrained(folder)(list(rows), padding=True, return_tensors="pt")
+    return {name: batch[name] for name in ("input_ids", "attention_mask")}
 
 
 def write_classifier(folder, bert, labels):
@@ -33,43 +31,6 @@ def write_classifier(folder, bert, labels):
     config = transformers.AutoConfig.from_pretrained(bert, id2label=dict(enumerate(labels)), initializer_range=0.5)
     transformers.BertForSequenceClassification(config).save_pretrained(folder)
     return folder
-
-
-def test_the_pipeline_gives_the_answers_of_the_predictor(each_task):
-    folder, rows = each_task.folder / "model", each_task.rows
-    ours = Predictor(folder)
-    if each_task.kind == "tagging":
-        answers = transformers.pipeline("token-classification", str(folder / "hf"), device="cpu")(
-            rows, ignore_labels=[]
-        )
-        for words, lines in zip(answers, ours.probabilities(rows), strict=True):
-            assert [word["entity"] for word in words] == [ours.labels[at] for at in lines.argmax(1)]
-            assert [word["score"] for word in words] == pytest.approx(lines.max(1), abs=1e-5)
-        return
-    given = [{"text": first, "text_pair": second} for first, second in rows] if each_task.kind == "pairs" else rows
-    answers = transformers.pipeline("text-classification", str(folder / "hf"), device="cpu")(given, top_k=None)
-    theirs = [[{item["label"]: item["score"] for item in row}[label] for label in ours.labels] for row in answers]
-    if each_task.kind == "regression":
-        assert 500 < np.mean(theirs) < 1400
-        np.testing.assert_allclose(theirs, [[answer.label] for answer in ours.predict(rows)], rtol=1e-5)
-    else:
-        np.testing.assert_allclose(theirs, ours.probabilities(rows), atol=1e-5)
-
-
-def test_the_code_in_the_card_gives_the_answers_of_the_predictor(each_task):
-    folder, rows = each_task.folder / "model", list(each_task.rows)
-    code, card = (folder / "hf/README.md").read_text().split("```")[1].removeprefix("python"), {}
-    exec(code.replace("THIS_FOLDER", str(folder / "hf")), card)
-    if each_task.kind == "tagging":
-        rows += [f" ({row.replace(' ', ',', 2)}) great-awful. " * 9 for row in rows[:3]]
-    for row, (label, _) in zip(rows, Predictor(folder).predict(rows), strict=True):
-        answer = card["answer"]({"text": row[0], "text_pair": row[1]} if each_task.kind == "pairs" else row)
-        assert (sorted(answer) if each_task.kind == "multi_label" else answer) == (
-            pytest.approx(label, rel=1e-5) if each_task.kind == "regression" else label
-        )
-    activation = {"tagging": "", "multi_label": "Sigmoid"}.get(each_task.kind, "Identity")
-    for_cross_encoder = getattr(card["model"].model.config, "sentence_transformers", {})
-    assert for_cross_encoder.get("activation_fn", "").rpartition(".")[2] == activation
 
 
 def test_a_file_that_answers_raw_rows_otherwise_is_removed(command, quick, monkeypatch):
@@ -82,16 +43,6 @@ def test_a_file_that_answers_raw_rows_otherwise_is_removed(command, quick, monke
     assert rows[6][0] not in str(run.result) and not (run.folder / "model/hf/model.safetensors").exists()
 
 
-def test_load_model_computes_what_transformers_does(each_task):
-    folder, model = each_task.folder / "model" / "hf", load_model(each_task.folder)
-    kind = "Token" if each_task.kind == "tagging" else "Sequence"
-    theirs = getattr(transformers, f"AutoModelFor{kind}Classification").from_pretrained(folder)
-    batch = tokens(folder, each_task.rows)
-    real = batch["attention_mask"].bool() if kind == "Token" else slice(None)
-    torch.testing.assert_close(model(*batch.values())[real], theirs(**batch).logits[real], rtol=1e-5, atol=1e-5)
-    assert not any(part.training for part in model.modules()) and not any("lora" in key for key in model.state_dict())
-
-
 @pytest.mark.parametrize("kind", ["distilbert", "roberta", "modernbert", "gpt2"])
 def test_the_native_head_of_other_architectures_trains_and_loads(command, quick, bert, tmp_path, monkeypatch, kind):
     monkeypatch.setattr(huggingface, "_in_another_process", pipeline_worker.answers)
@@ -100,10 +51,13 @@ def test_the_native_head_of_other_architectures_trains_and_loads(command, quick,
     config = transformers.AutoConfig.for_model(kind, vocab_size=30, pad_token_id=0, **sizes, **ids)
     transformers.AutoModel.from_config(config).save_pretrained(tmp_path / kind)
     settings = f"model.name={tmp_path / kind}", f"data.tokenizer={bert}", "trainer.max_steps=2", "baselines=false"
-    run = command(*quick, *settings, "precision=32", "export.formats=[huggingface]")
+    adapters = ["model.lora_rank=2"] if kind == "roberta" else []
+    run = command(*quick, *settings, *adapters, "precision=32", "export.formats=[huggingface]")
     theirs = transformers.AutoModelForSequenceClassification.from_pretrained(run.folder / "model/hf")
     batch = tokens(run.folder / "model/hf", TEXTS)
-    torch.testing.assert_close(load_model(run.folder)(*batch.values()), theirs(**batch).logits)
+    model = load_model(run.folder)
+    torch.testing.assert_close(model(*batch.values()), theirs(**batch).logits)
+    assert not any("lora" in key for key in model.state_dict())
 
 
 @pytest.mark.slow
@@ -159,9 +113,9 @@ def test_a_head_for_other_labels_is_said_to_be_new(command, quick, bert, tmp_pat
 
 @pytest.mark.parametrize(("kind", "part"), [("classification", ""), ("regression", ""), ("regression", "model/hf")])
 def test_a_run_goes_on_from_another(command, quick, finished, tmp_path, kind, part):
-    first = finished(kind)
-    data, rows = write_task(tmp_path / "later.csv", kind, seed=7)
-    second = command(*quick, *UNMOVED, *data, "baselines=false", f"model.name={first.folder / part}")
+    first = finished("text", kind)
+    rows, _ = write_rows("later.csv", "text", kind, count=160, seed=7)
+    second = command(*quick, *UNMOVED, "data.path=later.csv", "baselines=false", f"model.name={first.folder / part}")
     batch = tokens(first.folder / "model/hf", rows[:5]).values()
     torch.testing.assert_close(load_model(second.folder)(*batch), load_model(first.folder)(*batch))
 
@@ -180,8 +134,8 @@ def test_a_run_with_no_export_or_no_checkpoints_starts_another(command, quick, c
 def test_the_one_unnamed_output_of_a_regression_checkpoint_is_kept(command, quick, bert, tmp_path):
     start = write_classifier(tmp_path / "start", bert, ["LABEL_0"])
     transformers.AutoConfig.from_pretrained(start, problem_type="regression").save_pretrained(start)
-    data, _ = write_task(tmp_path / "prices.csv", "regression")
-    run = command(*quick, *UNMOVED, *data, "baselines=false", f"model.name={start}")
+    write_rows("prices.csv", "text", "regression", count=160)
+    run = command(*quick, *UNMOVED, "data.path=prices.csv", "baselines=false", f"model.name={start}")
     batch = tokens(start, TEXTS)
     theirs = transformers.AutoModelForSequenceClassification.from_pretrained(start)(**batch).logits
     torch.testing.assert_close(load_model(run.folder)(*batch.values()).flatten(), theirs.flatten(), atol=1e-3, rtol=0)

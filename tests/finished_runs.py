@@ -1,0 +1,121 @@
+"""A small file and a finished run for any encoder and task. A row has two hidden bits, and its label tells them."""
+
+import json
+import random
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from lightning_finetune.run.formats import huggingface, pipeline_worker
+from tests import tiny
+from tests.run.hooks import DISTURB
+from tests.run.runs import Run
+from tests.tasks.files import mixed, tagged_sentences
+
+_LABEL_OF_BITS = {
+    "classification": lambda first, second, rng: "good" if first else "bad",
+    "multi_label": lambda first, second, rng: json.dumps(["taste"] * first + ["age"] * second),
+    "regression": lambda first, second, rng: round(5000 + 2000 * first + 1000 * second + rng.gauss(0, 50), 2),
+}
+
+
+def _text(first, second, rng):
+    return {"text": mixed(rng, ["great" if first else "awful", "fresh" if second else "broken"])}
+
+
+def _pair(first, second, rng):
+    """Each row has both words of the first bit, so only the order of the texts tells it."""
+    words = ["great", "awful"][:: 1 if first else -1]
+    return {"sentence1": mixed(rng, words[:1]), "sentence2": mixed(rng, [words[1], "fresh" if second else "broken"])}
+
+
+def _table(first, second, rng):
+    return {"kind": f"k{first}{second}", "weight": round(rng.random(), 6)}
+
+
+_INPUTS_OF_BITS = {"text": _text, "pair": _pair, "table": _table}
+
+
+def write_rows(path, inputs, task, count=320, seed=0):
+    """Returns the rows as a Predictor takes them, and their labels as the file has them."""
+    rng = random.Random(seed)
+    if inputs == "words":
+        sentences = [tuple(zip(*each, strict=True)) for each in tagged_sentences(count, seed)]
+        tiny.write_csv(path, [map(json.dumps, each) for each in sentences], ("tokens", "tags"))
+        return [" ".join(words) for words, _ in sentences], [tags for _, tags in sentences]
+    bits = [(int(at % 3 > 0), at % 2) for at in range(count)]
+    rows, labels = ([make(*each, rng) for each in bits] for make in (_INPUTS_OF_BITS[inputs], _LABEL_OF_BITS[task]))
+    tiny.write_csv(path, [(*row.values(), label) for row, label in zip(rows, labels, strict=True)], (*rows[0], "label"))
+    return [row["text"] for row in rows] if inputs == "text" else rows, labels
+
+
+def experiment_for(inputs, bert):
+    """With the format that is quickest to write."""
+    if inputs == "table":
+        columns = "data.sparse_columns=[kind]", "data.dense_columns=[weight]", "data.batch_size=32"
+        return ["+experiment=deepfm_criteo", *columns, "export.formats=[torchscript]"]
+    settings = f"model.name={bert}", "data.max_length=24", "model.dropout=0"
+    return ["+experiment=bert_reviews", *settings, "model.head=native", "export.formats=[huggingface]"]
+
+
+@dataclass
+class Finished(Run):
+    arguments: tuple = ()
+    # The test file, and what `write_rows` gave for it.
+    file: Path = Path()
+    rows: tuple = ()
+    labels: tuple = ()
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory, bert):
+    """Gives the finished run of an encoder and a task. Tests must leave it as it is."""
+    from lightning_finetune.commands import train
+
+    runs = {}
+
+    def of(inputs, task):
+        if (inputs, task) not in runs:
+            scratch = tmp_path_factory.mktemp(task)
+            write_rows(scratch / "rows.csv", inputs, task)
+            test = write_rows(scratch / "test.csv", inputs, task, count=60, seed=1)
+            arguments = [*experiment_for(inputs, bert), f"data.path={scratch}/rows.csv", "trainer.accelerator=cpu"]
+            arguments += [f"data.test_path={scratch}/test.csv", "precision=32", "trainer.max_epochs=5"]
+            arguments += ["optimizer.lr=1e-2", DISTURB]
+            with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ended:
+                # This saves the seconds of its imports. A slow test has the real process.
+                patch.setattr(huggingface, "_in_another_process", pipeline_worker.answers)
+                patch.setattr(sys, "argv", ["lightning-finetune", *arguments, f"output_dir={scratch / 'run'}"])
+                train.main()
+            assert ended.value.code == 0
+            runs[inputs, task] = Finished(scratch / "run", "", arguments, scratch / "test.csv", *test)
+        return runs[inputs, task]
+
+    return of
+
+
+@pytest.fixture
+def classifier(finished):
+    return finished("text", "classification")
+
+
+@pytest.fixture
+def serve(tmp_path, monkeypatch, capsys):
+    """Calls the predict or the evaluate command, and returns what it said."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(module, *arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["command", *map(str, arguments)])
+        capsys.readouterr()
+        code = 0
+        try:
+            module.main()
+        except SystemExit as ended:
+            code = ended.code
+        said = "".join(capsys.readouterr())
+        assert code == status, said
+        return said
+
+    return call
