@@ -16,7 +16,7 @@ from tests.tasks.files import mixed, tagged_sentences
 
 _LABEL_OF_BITS = {
     "classification": lambda first, second, rng: "good" if first else "bad",
-    "multi_label": lambda first, second, rng: json.dumps(["taste"] * first + ["age"] * second),
+    "multi_label": lambda first, second, rng: json.dumps(["taste"] * (1 - first) + ["age"] * second),
     "regression": lambda first, second, rng: round(5000 + 2000 * first + 1000 * second + rng.gauss(0, 50), 2),
 }
 
@@ -45,7 +45,7 @@ def write_rows(path, inputs, task, count=320, seed=0):
         sentences = [tuple(zip(*each, strict=True)) for each in tagged_sentences(count, seed)]
         tiny.write_csv(path, [map(json.dumps, each) for each in sentences], ("tokens", "tags"))
         return [" ".join(words) for words, _ in sentences], [tags for _, tags in sentences]
-    bits = [(int(at % 3 > 0), at % 2) for at in range(count)]
+    bits = [(int(at % 5 > 0), at % 2) for at in range(count)]
     rows, labels = ([make(*each, rng) for each in bits] for make in (_INPUTS_OF_BITS[inputs], _LABEL_OF_BITS[task]))
     tiny.write_csv(path, [(*row.values(), label) for row, label in zip(rows, labels, strict=True)], (*rows[0], "label"))
     return [row["text"] for row in rows] if inputs == "text" else rows, labels
@@ -102,19 +102,19 @@ def classifier(finished):
 
 
 @pytest.fixture
-def serve(tmp_path, monkeypatch, capsys):
+def serve(tmp_path, monkeypatch, capfd):
     """Calls the predict or the evaluate command, and returns what it said."""
     monkeypatch.chdir(tmp_path)
 
     def call(module, *arguments, status=0):
         monkeypatch.setattr(sys, "argv", ["command", *map(str, arguments)])
-        capsys.readouterr()
+        capfd.readouterr()
         code = 0
         try:
             module.main()
         except SystemExit as ended:
             code = ended.code
-        said = "".join(capsys.readouterr())
+        said = "".join(capfd.readouterr())
         assert code == status, said
         return said
 

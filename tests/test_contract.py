@@ -83,7 +83,7 @@ def the_task_is_found_and_learned(run, inputs, task):
     assert list(result["baselines"]) == [TASKS[task].constant_baseline, linear, *frozen]
     score = "pearson" if "pearson" in result["test"] else next(iter(result["test"]))
     constant, linear, *_ = (scores[score] or 0 for scores in result["baselines"].values())
-    assert min(result["test"][score], linear) > 0.9 and constant < 0.75
+    assert min(result["test"][score], linear) > 0.9 and constant < 0.7
     assert f"<h2>{HEADING[task]}</h2>" in (run.folder / "report.html").read_text(encoding="utf-8")
     headline, kept = next(iter(result["test"])), run.checkpoint()["callbacks"]
     best = (min if headline == "rmse" else max)(each[headline] for each in kept["History"]["validations"])
@@ -102,7 +102,7 @@ def the_scores_are_those_of_the_written_answers(run, model, serve, task):
         binarizer = MultiLabelBinarizer(classes=model.labels)
         pair = [binarizer.fit_transform(list(map(json.loads, each))) for each in (run.labels, given)]
         expected = {f"{average}_f1": metrics.f1_score(*pair, average=average) for average in ("micro", "macro")}
-        assert run.result["data"]["rows_with_no_label"] > 50
+        assert run.result["data"]["rows_with_no_label"] > 100
     elif task == "regression":
         pair = run.labels, list(map(float, given))
         expected = {

@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import re
+from functools import cache
 from pathlib import Path
 
 from lightning_finetune.data.kinds import KINDS
@@ -48,9 +49,14 @@ FILE_OF_MODULE = {
 }
 
 
+@cache
+def nodes_of(module):
+    return list(ast.walk(ast.parse(FILE_OF_MODULE[module].read_text(encoding="utf-8"))))
+
+
 def imports_of(module):
     """The package's modules that `module` imports, within its functions too."""
-    for node in ast.walk(ast.parse(FILE_OF_MODULE[module].read_text(encoding="utf-8"))):
+    for node in nodes_of(module):
         if isinstance(node, ast.ImportFrom) and node.module.startswith(PACKAGE.name):
             for alias in node.names:
                 name = f"{node.module}.{alias.name}".removeprefix(f"{PACKAGE.name}.")
@@ -80,28 +86,25 @@ def test_there_is_no_circle():
     assert set(graphlib.TopologicalSorter(graph).static_order()) == set(FILE_OF_MODULE)
 
 
-def words_in(node):
+@cache
+def words_in(module):
     """The names and strings of the code, but for the migrations of what a release with one task stored."""
-    if re.search("first_release|format_1|old_run", str(getattr(node, "name", ""))):
-        return
-    if isinstance(node, ast.Assign) and "FORMAT_1" in ast.unparse(node.targets[0]):
-        return
-    yield from (word for key in ("name", "id", "attr", "value") if isinstance(word := getattr(node, key, None), str))
-    for child in ast.iter_child_nodes(node):
-        yield from words_in(child)
-
-
-def modules_that_name(words):
-    trees = {module: ast.parse(path.read_text(encoding="utf-8")) for module, path in FILE_OF_MODULE.items()}
-    return {module for module, tree in trees.items() if words.intersection(words_in(tree))}
+    nodes, skipped = nodes_of(module), set()
+    for node in nodes[0].body:
+        name = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else getattr(node, "name", "")
+        if re.search("first_release|format_1|old_run", name.lower()):
+            skipped.update(ast.walk(node))
+    values = (
+        getattr(node, key, None) for node in nodes if node not in skipped for key in ("name", "id", "attr", "value")
+    )
+    return {value for value in values if isinstance(value, str)}
 
 
 def test_nothing_outside_of_tasks_asks_which_task_it_has():
     tasks = [task for task in tasks_by_name().values() if task.__module__.startswith(PACKAGE.name)]
-    outside = {module for module in FILE_OF_MODULE if module.partition(".")[0] != "tasks"}
-    # `read_labelled_text` promises classes, and the check of `data.task` lists the names before numpy is loaded.
-    assert modules_that_name({task.__name__ for task in tasks}) & outside == {"data.text.labelled_text"}
-    assert modules_that_name({task.name for task in tasks}) & outside <= {"data.text.labelled_text", "run.settings"}
+    names = {name for task in tasks for name in (task.name, task.__name__)}
+    asking = [module for module in FILE_OF_MODULE if not module.startswith("tasks") and names & words_in(module)]
+    assert asking == ["data.text.labelled_text"], "only `read_labelled_text` promises one task"
 
 
 def test_only_its_models_and_formats_know_a_kind_of_input():

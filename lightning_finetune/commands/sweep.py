@@ -23,6 +23,8 @@ from lightning_finetune.report.sweep import JobSummary, SweepJob, comparison_lin
 from lightning_finetune.run.credentials import Credentials
 from lightning_finetune.run.machine.cluster import find_cluster_task
 from lightning_finetune.run.settings import RULES
+from lightning_finetune.tasks.base import tasks_by_name
+from lightning_finetune.tasks.detection import DEFAULT_TASK
 from lightning_finetune.wording import cut_before_rows
 
 PAGE = "sweep.html"
@@ -79,7 +81,8 @@ def _prepare_optuna(config: DictConfig) -> None:
     sweeper.max_failure_rate = 1.0
     # `value_for_sweeper` suits either direction, and this one keeps most scores' own sign.
     is_directed = "hydra.sweeper.direction" in map(key_of, overrides.hydra)
-    if not is_directed and OmegaConf.select(config, "data.task") != "regression":
+    task = tasks_by_name().get(OmegaConf.select(config, "data.task"), DEFAULT_TASK)([])
+    if not is_directed and task.scores[task.score_names[0]].higher_is_better:
         sweeper.direction = "maximize"
         overrides.hydra.append("hydra.sweeper.direction=maximize")  # Each job's config is composed anew from these.
     # A key's last value counts, as in any other run. This sweeper would let an earlier, fixed one win over a search.

@@ -1,6 +1,5 @@
 """An encoder that exists only as a TorchScript archive, under a new head."""
 
-import inspect
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +12,7 @@ from lightning_finetune.data.text import TextData
 from lightning_finetune.data.text.words import WordsEncoder
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.export.exporter import export_model
+from lightning_finetune.introspect.signatures import argument_names, forward_parameters
 from lightning_finetune.model_folder import read_model_config
 from lightning_finetune.models.classifiers import HEAD_DROPOUT, mean_of_tokens, real_tokens
 from lightning_finetune.models.encoder import load_encoder
@@ -136,7 +136,7 @@ def _classifier_on(path: Path, data: TextData) -> nn.Module:
 
 def _require_same_order(archive: nn.Module, inner: nn.Module, path: Path) -> None:
     """A trace orders the arguments of an inner module by their first use."""
-    outer_names, names = (list(inspect.signature(each.forward).parameters) for each in (archive, inner))
+    outer_names, names = argument_names(archive), argument_names(inner)
     if names != outer_names and set(names) == set(outer_names) and not old_run():
         raise ConfigError(
             f"The model within {path} takes its inputs in another order, so it cannot be trained on.\n"
@@ -191,7 +191,7 @@ def _require_any_shape(model: nn.Module, data: TextData) -> None:
 
 def _input_order(archive: nn.Module) -> list[int]:
     """For each argument of the archive, its place in `_INPUTS`: by name if the names are those, else by position."""
-    arguments = inspect.signature(archive.forward).parameters.values()
+    arguments = forward_parameters(archive)
     names = [
         each.name for at, each in enumerate(arguments) if at < 2 or each.default is each.empty or each.name in _INPUTS
     ]

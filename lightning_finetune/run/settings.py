@@ -34,6 +34,7 @@ from lightning_finetune.model_folder import FILE_OF_FORMAT
 from lightning_finetune.run.checkpoints import CheckpointSettings
 from lightning_finetune.run.credentials import Credentials
 from lightning_finetune.run.machine import MachineSettings
+from lightning_finetune.tasks.base import tasks_by_name
 
 PATH_KEYS = ("data.path", "data.validation_path", "data.test_path")
 CONFIG_FOLDER = Path(str(files("lightning_finetune.conf")))
@@ -41,7 +42,6 @@ EXPERIMENTS = sorted(path.stem for path in (CONFIG_FOLDER / "experiment").glob("
 
 
 _COLUMN = Rule("a column's name or number", lambda value: type(value) in (str, int))
-_TASKS = ("classification", "multi_label", "regression", "tagging")
 _CLASS_PATH = Rule("a class of your own as MODULE.CLASS", lambda value: isinstance(value, str) and "." in value)
 _FRACTION = number("a number between 0 and 1", lambda value: 0 < value < 1)
 _SEED = Rule("a whole number from 0 to 4294967295", lambda value: type(value) is int and 0 <= value < 2**32)
@@ -145,7 +145,7 @@ RULES = rules_of(Settings, RegularizeEntry, UnfreezeEntry) | {
     "model.hidden_sizes": list_of(whole(1)),
     **dict.fromkeys(PATH_KEYS, optional(TEXT)),
     "data.sample": optional(one_of("movielens")),
-    "data.task": optional(either(one_of(*_TASKS), _CLASS_PATH)),
+    "data.task": optional(either(one_of(*tasks_by_name()), _CLASS_PATH)),
     "data.text_column": optional(either(_COLUMN, list_of(_COLUMN))),
     "data.label_column": optional(either(_COLUMN, list_of(_COLUMN))),
     "data.tag_names": optional(list_of(TEXT)),

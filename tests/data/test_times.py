@@ -1,12 +1,13 @@
 import random
 from datetime import datetime, timedelta, timezone
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from lightning_finetune import DataError
 from lightning_finetune.data.times import TimeColumns
-from lightning_finetune.reading.rows import Row
+from lightning_finetune.reading.rows import Row, Table
 
 START = datetime(2022, 11, 3, tzinfo=timezone.utc)
 MOMENTS = [START + timedelta(hours=7 * step) for step in random.Random(0).sample(range(2000), 100)]
@@ -14,7 +15,7 @@ MOMENTS = [START + timedelta(hours=7 * step) for step in random.Random(0).sample
 
 def chosen(*named, **columns):
     rows = [Row(0, list(map(str, values))) for values in zip(*columns.values(), strict=True)]
-    times = TimeColumns("log.csv", list(columns), rows[:50], [], *named)
+    times = TimeColumns(Table(Path("log.csv"), list(columns), lambda: iter(rows[:50])), [], named)
     for row in rows:
         times.add(row.values)
     return times.chosen()
