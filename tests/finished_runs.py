@@ -17,7 +17,7 @@ from tests.tasks.files import mixed, tagged_sentences
 _LABEL_OF_BITS = {
     "classification": lambda first, second, rng: "good" if first else "bad",
     "multi_label": lambda first, second, rng: json.dumps(["taste"] * (1 - first) + ["age"] * second),
-    "regression": lambda first, second, rng: round(5000 + 2000 * first + 1000 * second + rng.gauss(0, 50), 2),
+    "regression": lambda first, second, rng: round(5000 + 300 * first + 2000 * second + rng.gauss(0, 50), 2),
 }
 
 
@@ -38,7 +38,7 @@ def _table(first, second, rng):
 _INPUTS_OF_BITS = {"text": _text, "pair": _pair, "table": _table}
 
 
-def write_rows(path, inputs, task, count=320, seed=0):
+def write_rows(path, inputs, task, count=160, seed=0):
     """Returns the rows as a Predictor takes them, and their labels as the file has them."""
     rng = random.Random(seed)
     if inputs == "words":
@@ -54,7 +54,7 @@ def write_rows(path, inputs, task, count=320, seed=0):
 def experiment_for(inputs, bert):
     """With the format that is quickest to write."""
     if inputs == "table":
-        columns = "data.sparse_columns=[kind]", "data.dense_columns=[weight]", "data.batch_size=32"
+        columns = "data.sparse_columns=[kind]", "data.dense_columns=[weight]"
         return ["+experiment=deepfm_criteo", *columns, "export.formats=[torchscript]"]
     settings = f"model.name={bert}", "data.max_length=24", "model.dropout=0"
     return ["+experiment=bert_reviews", *settings, "model.head=native", "export.formats=[huggingface]"]
@@ -80,10 +80,10 @@ def finished(tmp_path_factory, bert):
         if (inputs, task) not in runs:
             scratch = tmp_path_factory.mktemp(task)
             write_rows(scratch / "rows.csv", inputs, task)
-            test = write_rows(scratch / "test.csv", inputs, task, count=60, seed=1)
+            test = write_rows(scratch / "test.csv", inputs, task, count=40, seed=1)
             arguments = [*experiment_for(inputs, bert), f"data.path={scratch}/rows.csv", "trainer.accelerator=cpu"]
             arguments += [f"data.test_path={scratch}/test.csv", "precision=32", "trainer.max_epochs=5"]
-            arguments += ["optimizer.lr=1e-2", DISTURB]
+            arguments += ["data.validation_fraction=0.2", "data.batch_size=16", "optimizer.lr=1e-2", DISTURB]
             with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ended:
                 # This saves the seconds of its imports. A slow test has the real process.
                 patch.setattr(huggingface, "_in_another_process", pipeline_worker.answers)

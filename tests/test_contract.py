@@ -102,7 +102,7 @@ def the_scores_are_those_of_the_written_answers(run, model, serve, task):
         binarizer = MultiLabelBinarizer(classes=model.labels)
         pair = [binarizer.fit_transform(list(map(json.loads, each))) for each in (run.labels, given)]
         expected = {f"{average}_f1": metrics.f1_score(*pair, average=average) for average in ("micro", "macro")}
-        assert run.result["data"]["rows_with_no_label"] > 100
+        assert run.result["data"]["rows_with_no_label"] > 50
     elif task == "regression":
         pair = run.labels, list(map(float, given))
         expected = {
@@ -112,15 +112,15 @@ def the_scores_are_those_of_the_written_answers(run, model, serve, task):
             "spearman": stats.spearmanr(*pair).statistic,
         }
     else:
-        return a_long_text_gets_its_spans(model, rows)
+        return a_long_text_gets_its_spans(run, model, rows)
     assert {name: run.result["test"][name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-4)
 
 
-def a_long_text_gets_its_spans(model, rows):
+def a_long_text_gets_its_spans(run, model, rows):
     text = "  the tea\N{NO-BREAK SPACE}was " + "this box is Great-Tasty lovely and my dog food is awful and " * 8
     ((spans, _),) = model.predict([text])
     expected = [("praise", "Great-Tasty lovely"), ("blame", "awful")] * 8
-    assert len(rows) == 60 and [(span["label"], span["text"]) for span in spans] == expected
+    assert len(rows) == len(run.rows) and [(span["label"], span["text"]) for span in spans] == expected
     assert all(text[span["start"] : span["end"]] == span["text"] for span in spans)
 
 

@@ -63,6 +63,8 @@ class Pipeline(NamedTuple):
     activation: str = "torch.nn.modules.linear.Identity"
     about_labels: str = "The labels: {}."
     limits: Sequence[str] = ()
+    # Where the code does more than read the scores: from a task, an estimate and a row to what it must return.
+    reference: Callable[[Any, np.ndarray, Any], Any] | None = None
 
     def card_code(self, folder: str, *, is_pair: bool) -> str:
         row = '{"text": "The first text.", "text_pair": "The second."}' if is_pair else '"A text."'

@@ -99,6 +99,15 @@ def continuing(tag_ids: np.ndarray) -> np.ndarray:
     return tag_ids + (tag_ids > 0) * (tag_ids % 2)
 
 
+def _spans_in_text(task: "Tagging", estimate: np.ndarray, row: Any) -> list[dict[str, Any]]:
+    """`row` has the `text`, and the `starts` and `ends` of its words."""
+    found = []
+    for label, first, after in task.spans(estimate.argmax(1)):
+        start, end = int(row.starts[first]), int(row.ends[after - 1])
+        found.append({"label": label, "start": start, "end": end, "text": row.text[start:end]})
+    return found
+
+
 @dataclass(frozen=True)
 class Tagging(Task):
     """`labels` are O, and then B- and I- of each kind of span. A row's target and estimate have a line per word."""
@@ -118,6 +127,7 @@ class Tagging(Task):
             "The scores are those of the code above. The pipeline alone comes closest with "
             'aggregation_strategy="first", but it cuts words in its own way, and drops the end of a long text.'
         ],
+        reference=_spans_in_text,
     )
 
     @property
@@ -234,12 +244,7 @@ class Tagging(Task):
         return {tag: (tag[0], tag[2:]) for tag in self.labels}
 
     def answer(self, estimate: np.ndarray, row: Any) -> Prediction:
-        """`row` has the `text`, and the `starts` and `ends` of its words."""
-        found = []
-        for label, first, after in self.spans(estimate.argmax(1)):
-            start, end = int(row.starts[first]), int(row.ends[after - 1])
-            found.append({"label": label, "start": start, "end": end, "text": row.text[start:end]})
-        return Prediction(found, float(estimate.max(1).min(initial=1)))
+        return Prediction(_spans_in_text(self, estimate, row), float(estimate.max(1).min(initial=1)))
 
     def probability_columns(self) -> list[str]:
         return ["words", *super().probability_columns()]

@@ -67,7 +67,8 @@ def export_huggingface(folder: OutputFolder, data: TaskData, module: TaskModule,
     texts = _texts_to_check(data)
     expected = [_estimate(model, data, text) for text in texts]
     encoder = _encoder_of_card(data)
-    spans = [_spans(model, encoder, task, text) for text in texts] if data.per_token else None
+    reference = task.pipeline and task.pipeline.reference
+    spans = [reference(task, *_by_windows(model, encoder, text)) for text in texts] if reference else None
     model.network.config.update(_keys_for_readers(encoder, task))
     takes_padding = not (data.is_scored_unpadded or leaks_unless_sealed(model.network.config))
     # transformers knows nothing of standard scores, so the last layer gives the number in the file's unit.
@@ -177,13 +178,14 @@ def _estimate(model: nn.Module, data: TextData, text: str) -> np.ndarray:
         return task.estimates(model(*map(torch.from_numpy, inputs)).double().numpy() * factor + offset).reshape(-1)
 
 
-def _spans(model: nn.Module, encoder: Encoder, task: Task, text: str) -> Any:
+def _by_windows(model: nn.Module, encoder: Encoder, text: str) -> tuple[np.ndarray, Any]:
+    """The outputs for a whole text, and the text as the encoder understood it."""
     rows = encoder.encode([text])
     with torch.no_grad():
         batches = [
             (some, model(*map(torch.from_numpy, rows.inputs(some))).numpy()) for some in rows.batches(np.arange(1))
         ]
-    return task.answer(rows.by_row(batches)[1][0], rows.understood(0)).label
+    return rows.by_row(batches)[1][0], rows.understood(0)
 
 
 def _run_card(folder: Path, data: TextData, texts: list[str]) -> list[Any]:

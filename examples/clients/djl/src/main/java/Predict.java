@@ -55,6 +55,9 @@ public class Predict {
         if (!List.of("text-classification", "classification", "multi_label", "regression", "tagging").contains(task)) {
             throw new IllegalArgumentException("This client does not know the task '" + task + "'.");
         }
+        if (!config.has("text_column")) {
+            throw new IllegalArgumentException("This client answers texts, and this model takes other inputs.");
+        }
         if (task.equals("tagging")) {
             try (Tagger tagger = new Tagger(folder, config)) {
                 print(lines, String.class, NamedEntity[].class,
