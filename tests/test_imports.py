@@ -3,7 +3,11 @@
 import ast
 import graphlib
 import re
+from functools import cache
 from pathlib import Path
+
+from lightning_finetune.data.kinds import KINDS
+from lightning_finetune.tasks.base import tasks_by_name
 
 PACKAGE = Path(__file__).parents[1] / "lightning_finetune"
 LAYERS = [
@@ -45,9 +49,14 @@ FILE_OF_MODULE = {
 }
 
 
+@cache
+def nodes_of(module):
+    return list(ast.walk(ast.parse(FILE_OF_MODULE[module].read_text(encoding="utf-8"))))
+
+
 def imports_of(module):
     """The package's modules that `module` imports, within its functions too."""
-    for node in ast.walk(ast.parse(FILE_OF_MODULE[module].read_text(encoding="utf-8"))):
+    for node in nodes_of(module):
         if isinstance(node, ast.ImportFrom) and node.module.startswith(PACKAGE.name):
             for alias in node.names:
                 name = f"{node.module}.{alias.name}".removeprefix(f"{PACKAGE.name}.")
@@ -77,19 +86,35 @@ def test_there_is_no_circle():
     assert set(graphlib.TopologicalSorter(graph).static_order()) == set(FILE_OF_MODULE)
 
 
-def test_the_run_has_no_branch_on_the_task():
-    """It knows `Task` alone. Only the check of `data.task` lists names, and transformers has a pipeline per kind."""
-    kinds = {"Classification", "MultiLabel", "Regression", "Tagging", "tags_words"}
-    names = {"classification", "multi_label", "regression", "tagging"}
-    found = [
-        (module, word)
-        for module, path in FILE_OF_MODULE.items()
-        if module.startswith("run.") and module != "run.formats.huggingface"
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
-        for word in (getattr(node, field, None) for field in ("name", "id", "attr", "value"))
-        if isinstance(word, str) and word in (kinds if module == "run.settings" else kinds | names)
-    ]
-    assert found == []
+@cache
+def words_in(module):
+    """The names and strings of the code, but for the migrations of what a release with one task stored."""
+    nodes, skipped = nodes_of(module), set()
+    for node in nodes[0].body:
+        name = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else getattr(node, "name", "")
+        if re.search("first_release|format_1|old_run", name.lower()):
+            skipped.update(ast.walk(node))
+    values = (
+        getattr(node, key, None) for node in nodes if node not in skipped for key in ("name", "id", "attr", "value")
+    )
+    return {value for value in values if isinstance(value, str)}
+
+
+def test_nothing_outside_of_tasks_asks_which_task_it_has():
+    tasks = [task for task in tasks_by_name().values() if task.__module__.startswith(PACKAGE.name)]
+    names = {name for task in tasks for name in (task.name, task.__name__)}
+    asking = [module for module in FILE_OF_MODULE if not module.startswith("tasks") and names & words_in(module)]
+    assert asking == ["data.text.labelled_text"], "only `read_labelled_text` promises one task"
+
+
+def test_only_its_models_and_formats_know_a_kind_of_input():
+    """Nor need anything else change when a kind is added."""
+    for kind in KINDS:
+        own = f"data.{kind.name}"
+        users = {module for module in FILE_OF_MODULE for other in imports_of(module) if other.startswith(own)}
+        # The last two load a folder for transformers.
+        allowed = (own, "data.kinds", "models.", "run.formats.huggingface", "prediction.runtime")
+        assert {module for module in users if not module.startswith(allowed)} <= {"data"}
 
 
 def test_a_job_is_launched_without_hydra():
