@@ -18,26 +18,17 @@ from lightning_finetune.callbacks.interception import InterceptingCallback
 from lightning_finetune.callbacks.packages import is_a
 from lightning_finetune.callbacks.target import has_forward, name_prefix, target_model
 from lightning_finetune.errors import ConfigError, ExportError, FineTuneWarning
-from lightning_finetune.export.exporter import (
-    DynamicAxes,
-    ExportReport,
-    as_checks,
-    as_example,
-    checked_path,
-    export_gathered,
-    try_export,
-)
+from lightning_finetune.export.exporter import DynamicAxes, ExportReport, checked_request, export_checked, try_export
 from lightning_finetune.export.isolation import undisturbed
-from lightning_finetune.export.model.copying import ModelCopies
-from lightning_finetune.export.probes.axes import checked_dynamic_axes
+from lightning_finetune.export.model.calls import as_call, plain_call
+from lightning_finetune.export.model.copying import ModelCopies, copy_model
 from lightning_finetune.export.search import Request
 from lightning_finetune.export.training.best_weights import with_weights_of
 from lightning_finetune.export.training.examples import find_example
-from lightning_finetune.export.training.steps import StepCalls, StepSettings
+from lightning_finetune.export.training.steps import StepCalls, StepSettings, settings_in
 from lightning_finetune.own_files import require_replaceable
 
 Returned = TypeVar("Returned")
-WholeTensors = dict[int, Tensor]
 
 
 class Export(InterceptingCallback):
@@ -61,11 +52,10 @@ class Export(InterceptingCallback):
         super().__init__()
         if weights not in ("last", "best"):
             raise ConfigError(f'Export: weights must be "last" or "best", not {weights!r}.')
-        self.path = checked_path(path)
+        self.path, self._checks, self._dynamic_axes = checked_request(path, check_inputs, dynamic_axes)
         self.weights = weights
         self.report: ExportReport | None = None
-        self._given = None if example_inputs is None else as_example(example_inputs, "example_inputs")
-        self._checks, self._dynamic_axes = as_checks(check_inputs), checked_dynamic_axes(dynamic_axes)
+        self._given = None if example_inputs is None else plain_call(as_call(example_inputs), "example_inputs")
         self._start_anew()
 
     def _start_anew(self) -> None:
@@ -117,12 +107,12 @@ class Export(InterceptingCallback):
     def _try_early(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
         self._is_tried = True
 
-        def trial(model: nn.Module, whole_tensors: WholeTensors) -> None:
-            model, whole_tensors = self._prepared(model, whole_tensors)
+        def trial(model: nn.Module) -> None:
+            model = self._prepared(model)
             if self._example is None:
-                model, whole_tensors = self._find_example(pl_module, model, whole_tensors, batch), {}
+                model = self._find_example(pl_module, model, batch)
             if trainer.global_step != trainer.max_steps:  # Else the export itself comes next.
-                try_export(model, self._request(), whole_tensors)
+                try_export(model, *self._example_and_request())
 
         try:
             _on_rank_zero(trainer, pl_module, trial)
@@ -132,60 +122,56 @@ class Export(InterceptingCallback):
             self._calls = None
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        def export(model: nn.Module, whole_tensors: WholeTensors) -> ExportReport:
+        def export(model: nn.Module) -> ExportReport:
             if self._takes_best(trainer):
-                model, whole_tensors = _best_model(trainer, pl_module, whole_tensors), {}
-            model, whole_tensors = self._prepared(model, whole_tensors)
+                model = _best_model(trainer, pl_module, model)
+            model = self._prepared(model)
             if self._example is None:
                 batch = _any_batch(trainer, pl_module) if pl_module.example_input_array is None else None
-                model, whole_tensors = self._find_example(pl_module, model, whole_tensors, batch), {}
-            if self._settings is not None and (caution := self._settings.caution(model, whole_tensors, self.path)):
+                model = self._find_example(pl_module, model, batch)
+            if self._settings is not None and (caution := self._settings.caution(model, self.path)):
                 warnings.warn(caution, FineTuneWarning, stacklevel=1)
-            return export_gathered(model, self._request(), whole_tensors)
+            return export_checked(model, *self._example_and_request())
 
         self.report = _on_rank_zero(trainer, pl_module, export)
 
     def _takes_best(self, trainer: Trainer) -> bool:
         return self.weights == "best" and not getattr(trainer, "fast_dev_run", False)  # That saves no checkpoint.
 
-    def _prepared(self, model: nn.Module, whole_tensors: WholeTensors) -> tuple[nn.Module, WholeTensors]:
+    def _prepared(self, model: nn.Module) -> nn.Module:
         """For a subclass that exports a changed copy."""
-        return model, whole_tensors
+        return model
 
     def _why_stopped(self) -> str:
         return "Export found this at the first step, and stopped the fit. Mend it, or train without the callback."
 
-    def _request(self) -> Request:
-        example: Any = self._example if self._settings is None else self._settings.example
-        return Request(self.path, example, self._checks, self._dynamic_axes)
+    def _example_and_request(self) -> tuple[Any, Request]:
+        example = self._example if self._settings is None else self._settings.example
+        return example, Request(self.path, self._checks, self._dynamic_axes)
 
-    def _find_example(
-        self, pl_module: LightningModule, model: nn.Module, whole_tensors: WholeTensors, batch: Any
-    ) -> nn.Module:
+    def _find_example(self, pl_module: LightningModule, model: nn.Module, batch: Any) -> nn.Module:
         """Returns a copy of the model on the CPU, so that its weights need not cross from a device twice."""
         declared = pl_module.example_input_array
         if declared is None:
             declared = getattr(target_model(pl_module), "example_input_array", None)
         with undisturbed():
-            copies = ModelCopies(model, whole_tensors)
+            copies = ModelCopies(model)
             self._example, is_from_the_step = find_example(copies, declared, batch, self._calls or StepCalls(model))
-        if is_from_the_step and StepSettings.are_in(self._example):
+        if is_from_the_step and settings_in(self._example):
             self._settings = StepSettings(self._example)
         return copies.untouched
 
 
-def _on_rank_zero(
-    trainer: Trainer, pl_module: LightningModule, action: Callable[[nn.Module, WholeTensors], Returned]
-) -> Returned:
+def _on_rank_zero(trainer: Trainer, pl_module: LightningModule, action: Callable[[nn.Module], Returned]) -> Returned:
     """Act on the whole model in one process. All get the result, or raise the error."""
     model = target_model(pl_module)
-    whole_tensors = _gather_shards(model, keep=trainer.is_global_zero)
+    gathered = _gather_shards(model, keep=trainer.is_global_zero)
     result: Any = None
     message, failure = None, None
     with waiting_for_the_first(trainer.strategy.root_device) if trainer.world_size > 1 else nullcontext():
         if trainer.is_global_zero:
             try:
-                result = action(model, whole_tensors)
+                result = action(copy_model(model, _is_shareable, gathered) if gathered else model)
             except Exception as error:  # The other ranks wait, and must hear of it.
                 failure, message = error, str(error) or type(error).__name__
             gc.collect()  # Cycles hold copies of the weights, and the program goes on to train, test or export.
@@ -195,7 +181,12 @@ def _on_rank_zero(
     return result  # type: ignore[no-any-return]
 
 
-def _gather_shards(model: nn.Module, *, keep: bool) -> WholeTensors:
+def _is_shareable(value: Any) -> bool:
+    """The copy with the gathered weights is itself only copied from, so it needs no memory of its own."""
+    return isinstance(value, Tensor) and not value.is_inference()
+
+
+def _gather_shards(model: nn.Module, *, keep: bool) -> dict[int, Tensor]:
     """The whole value of each sharded tensor, by its id. Every rank has to take part, but only one needs the result."""
     # After a forward pass with no backward, FSDP2 shows gathered weights in their compute precision.
     reshard(model)
@@ -220,7 +211,7 @@ def _checkpoint_of_best(trainer: Trainer) -> Any:
     )
 
 
-def _best_model(trainer: Trainer, pl_module: LightningModule, whole_tensors: WholeTensors) -> nn.Module:
+def _best_model(trainer: Trainer, pl_module: LightningModule, model: nn.Module) -> nn.Module:
     checkpoint = _checkpoint_of_best(trainer)
     if not checkpoint.best_model_path:
         raise ExportError(
@@ -228,9 +219,8 @@ def _best_model(trainer: Trainer, pl_module: LightningModule, whole_tensors: Who
             "\nThe model has its last weights, which export_model can write."
         )
     prefix = f"{name_prefix(pl_module)}.".lstrip(".")
-    model, is_strict = target_model(pl_module), pl_module.strict_loading
     with undisturbed():
-        return with_weights_of(checkpoint.best_model_path, model, whole_tensors, prefix=prefix, is_strict=is_strict)
+        return with_weights_of(checkpoint.best_model_path, model, prefix=prefix, is_strict=pl_module.strict_loading)
 
 
 def _any_batch(trainer: Trainer, pl_module: LightningModule) -> Any:

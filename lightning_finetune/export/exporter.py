@@ -4,15 +4,13 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_finetune.errors import ExportError, FineTuneWarning
 from lightning_finetune.export.isolation import undisturbed
 from lightning_finetune.export.model.calls import Arguments, as_call, plain_call
-from lightning_finetune.export.model.copying import ModelCopies
 from lightning_finetune.export.probes.axes import checked_dynamic_axes
 from lightning_finetune.export.routes.workbench import Workbench
 from lightning_finetune.export.search import FORMAT_OF_SUFFIX, KeptFile, Request, Search
@@ -49,14 +47,14 @@ def export_model(
     process and compared with the model on these inputs, and on other sizes, padding and values. If no route gives a
     file that agrees, ExportError says why and nothing is written. The model is never changed.
     """
-    example = as_example(example_inputs, "example_inputs")
-    request = Request(checked_path(path), example, as_checks(check_inputs), checked_dynamic_axes(dynamic_axes))
+    example = plain_call(as_call(example_inputs), "example_inputs")
+    request = checked_request(path, check_inputs, dynamic_axes)
     require_replaceable(request.path)
-    return export_gathered(model, request, {})
+    return export_checked(model, example, request)
 
 
-def checked_path(path: str | os.PathLike[str]) -> Path:
-    """The path, if it names a format that can be written here."""
+def checked_request(path: str | os.PathLike[str], check_inputs: Iterable[Any], axes: DynamicAxes | None) -> Request:
+    """The user's arguments in one form, if they name a format that can be written here."""
     target = user_path(path)
     if target.suffix not in FORMAT_OF_SUFFIX:
         *others, last = (f"{suffix} ({each.name})" for suffix, each in FORMAT_OF_SUFFIX.items())
@@ -64,34 +62,27 @@ def checked_path(path: str | os.PathLike[str]) -> Path:
     if target.is_dir():
         raise ExportError(f"{target} is a folder. Give the path of the file to write.")
     FORMAT_OF_SUFFIX[target.suffix].require_packages()
-    return target
-
-
-def as_example(value: Any, what: str) -> Arguments:
-    return plain_call(as_call(value), what)
-
-
-def as_checks(check_inputs: Iterable[Any]) -> list[Arguments]:
     if isinstance(check_inputs, Mapping):
         raise ExportError("check_inputs is a list of inputs like the example: check_inputs=[first, second].")
-    return [as_example(inputs, f"check_inputs[{index}]") for index, inputs in enumerate(check_inputs)]
+    checks = [plain_call(as_call(inputs), f"check_inputs[{index}]") for index, inputs in enumerate(check_inputs)]
+    return Request(target, checks, checked_dynamic_axes(axes))
 
 
-def export_gathered(model: nn.Module, request: Request, whole_tensors: Mapping[int, Tensor]) -> ExportReport:
-    """`export_model` on checked arguments. `whole_tensors` has the gathered value of each sharded tensor, by its id."""
+def export_checked(model: nn.Module, example: Arguments, request: Request) -> ExportReport:
+    """`export_model` on checked arguments."""
     if not isinstance(model, nn.Module):
         raise ExportError(f"The model must be a torch.nn.Module, but is a {type(model).__name__}.")
     with undisturbed() as signals, Verifier() as verifier:
-        file = Search(request, verifier, signals).run(ModelCopies(model, whole_tensors))
+        file = Search(request, verifier, signals).run(model, example)
     for caution in _cautions(file, request):
         warnings.warn(caution, FineTuneWarning, stacklevel=3)
     return _report(file)
 
 
-def try_export(model: nn.Module, request: Request, whole_tensors: Mapping[int, Tensor]) -> None:
-    """Raise what `export_gathered` would, as far as cheap probes in this process show. It leaves no file."""
+def try_export(model: nn.Module, example: Arguments, request: Request) -> None:
+    """Raise what `export_checked` would, as far as cheap probes in this process show. It leaves no file."""
     with undisturbed() as signals:
-        Search(request, Comparison(), signals, is_trial=True).run(ModelCopies(model, whole_tensors))
+        Search(request, Comparison(), signals, is_trial=True).run(model, example)
 
 
 def _report(file: KeptFile) -> ExportReport:

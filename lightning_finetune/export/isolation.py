@@ -76,17 +76,6 @@ def _logging_disabled(level: int) -> Iterator[None]:
 
 
 @contextmanager
-def _random_state_kept() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-
-
-@contextmanager
 def undisturbed() -> Iterator[Signals]:
     """Shut out the caller's autocast and inference mode, keep its random state, and hush the attempts that fail."""
     signals = Signals()
@@ -98,7 +87,10 @@ def undisturbed() -> Iterator[Signals]:
         redirect_stderr(io.StringIO()),
         torch.inference_mode(False),
         torch.autocast("cpu", enabled=False),
-        _random_state_kept(),
+        torch.random.fork_rng(devices=[]),
+        ExitStack() as afterwards,
     ):
+        afterwards.callback(random.setstate, random.getstate())
+        afterwards.callback(np.random.set_state, np.random.get_state())
         warnings.simplefilter("ignore")
         yield signals

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from torch import nn
+
 from lightning_finetune.errors import ExportError
 from lightning_finetune.export.failures import (
     Failures,
@@ -45,9 +47,8 @@ _SHORTEST_WITH_A_FLOOR = 20
 
 class Request(NamedTuple):
     path: Path
-    example: Arguments
-    checks: Sequence[Arguments] = ()
-    dynamic_axes: Mapping[str, Mapping[int, str | None]] | None = None
+    checks: Sequence[Arguments]
+    dynamic_axes: Mapping[str, Mapping[int, str | None]] | None
 
 
 class KeptFile(NamedTuple):
@@ -66,9 +67,9 @@ class Search:
         self._request, self._comparison, self._signals, self._is_trial = request, comparison, signals, is_trial
         self._path, self._format = request.path, FORMAT_OF_SUFFIX[request.path.suffix]
 
-    def run(self, copies: ModelCopies) -> KeptFile:
+    def run(self, model: nn.Module, example: Arguments) -> KeptFile:
         """Try the routes at all sizes, then within bounds, and then all again with some axes pinned."""
-        reference, dynamic_axes = Reference(copies, self._request.example), self._request.dynamic_axes
+        reference, dynamic_axes = Reference(ModelCopies(model), example), self._request.dynamic_axes
         allowed = None
         if dynamic_axes is not None:
             allowed = allowed_dimensions(dynamic_axes, reference.signature.names, reference.example.inputs)
@@ -256,7 +257,7 @@ def _read_to_blame(bench: Workbench, failures: Failures) -> Read | None:
 
 
 def _changed_on(bench: Workbench, probe: Probe) -> Read | None:
-    usual, there = bench.scout(bench.probes.typical), bench.scout(probe)
+    usual, there = bench.typical, bench.scout(probe)
     own = first_changed_read(without_trace_aware(usual.reads), without_trace_aware(there.reads))
     return own or first_changed_read(usual.reads, there.reads) or first_changed_read(usual.pieces, there.pieces)
 

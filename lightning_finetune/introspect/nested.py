@@ -95,7 +95,7 @@ def map_attributes(model: nn.Module, visit: Callable[[str, str, Any], Any]) -> N
     done = {id(module): (module, module) for module in modules.values()}
     for name, module in modules.items():
         del done[id(module)]  # Each is opened under its own name, whichever attribute leads to it first.
-        _walk(module, (name,), _kept_parts, change, _write_into, done)
+        _walk(module, (name,), kept_parts, change, _write_into, done)
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -141,7 +141,8 @@ def _batch_parts(value: Any) -> Parts:
     return all_parts(value) if is_open else {}
 
 
-def _kept_parts(value: Any) -> Parts:
+def kept_parts(value: Any) -> Parts:
+    """What a module keeps, or a value in one of its attributes."""
     if isinstance(value, nn.Module):
         return _by_attribute(
             dict(value.named_parameters(recurse=False, remove_duplicate=False))

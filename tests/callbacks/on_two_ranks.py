@@ -296,7 +296,7 @@ def an_export_that_outlasts_the_timeout():
                 torch.distributed.group.WORLD.set_timeout(torch.distributed.default_pg_timeout)
 
     export = Slow(FOLDER / "model.pt", examples()[0][:1])
-    with mock.patch("lightning_finetune.callbacks.export.export_gathered", lambda *_: time.sleep(2.5) or "the report"):
+    with mock.patch("lightning_finetune.callbacks.export.export_checked", lambda *_: time.sleep(2.5) or "the report"):
         fit_halves(Wrapped(network(), cross_entropy), examples(1), export, max_epochs=1)
     assert export.report == "the report"
 

@@ -187,7 +187,7 @@ def test_a_failed_export_keeps_the_weights_and_resume_makes_up_for_it(command, b
 
     arguments = [*bare, "trainer.max_steps=3", "export.formats=[torchscript]"]
     with monkeypatch.context() as broken:
-        broken.setattr(export_callback, "export_gathered", refuse)
+        broken.setattr(export_callback, "export_checked", refuse)
         failed = command(*arguments, status=1)
     scores = failed.result["test"]
     assert "error" in failed.result["export"]["torchscript"] and "resume=true" in failed.output
@@ -213,7 +213,7 @@ def test_the_scores_outlast_a_crash_in_an_export(command, light, monkeypatch, tm
         raise MemoryError
 
     monkeypatch.setattr(export_callback, "try_export", lambda *arguments: None)
-    monkeypatch.setattr(export_callback, "export_gathered", crash)
+    monkeypatch.setattr(export_callback, "export_checked", crash)
     arguments = [*light, "trainer.max_steps=3", "resume=true"]
     with pytest.raises(MemoryError):
         command(*arguments, "export.formats=[torchscript]")

@@ -286,6 +286,8 @@ def _output_parts(value: Any) -> Parts:
 def output_tensors(output: Any) -> dict[str, Tensor]:
     """The tensors of an output, in order but `.logits` first, each under the code that reaches it, like `[0]`."""
     found = leaves_of(output, _output_parts).items()
+    if any(_output_parts(leaf) for _, leaf in found):  # The walk has ended above some tensors.
+        raise ExportError("Its output is nested too deeply for a file. Return a flat tuple of tensors.")
     leaves = {spelled("", path): leaf for path, leaf in found if isinstance(leaf, Tensor)}
     logits = getattr(output, "logits", None)
     if not isinstance(logits, Tensor):

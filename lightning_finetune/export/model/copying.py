@@ -10,7 +10,7 @@ import inspect
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -45,18 +45,15 @@ def plain_tensor(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", widened(tensor.dtype), copy=True)
 
 
-def copy_model(model: nn.Module, whole_tensors: Mapping[int, Tensor] | None = None) -> nn.Module:
-    """Copy a model, into eval mode. `whole_tensors` gives the gathered value of each sharded tensor, by its id."""
-    duplicate = copy_as_it_is(model, whole_tensors or {}, shares=lambda _: False)
-    with torch.inference_mode(False):
-        duplicate.eval()  # An override of `train` often returns nothing.
-    return duplicate
+def copy_model(
+    model: nn.Module, shares: Shares = lambda _: False, whole_tensors: Mapping[int, Tensor] | None = None
+) -> nn.Module:
+    """Copy a model with its modes. The copy has the very memory of each tensor and TorchScript module that `shares`.
 
-
-def copy_as_it_is(model: nn.Module, whole_tensors: Mapping[int, Tensor], shares: Shares) -> nn.Module:
-    """Copy a model with its modes. The copy has the very memory of each tensor and TorchScript module that `shares`."""
+    `whole_tensors` gives the gathered value of each sharded tensor, by its id.
+    """
     with torch.inference_mode(False):
-        duplicate: nn.Module = _Copier(model, whole_tensors, shares).copy(model)
+        duplicate: nn.Module = _Copier(model, whole_tensors or {}, shares).copy(model)
     return duplicate
 
 
@@ -310,12 +307,12 @@ class ModelCopies:
     A model that writes into its weights gets copies that own theirs.
     """
 
-    def __init__(self, model: nn.Module, whole_tensors: Mapping[int, Tensor]) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self._may_share = True
         self._shared: set[int] = set()
 
         def prepared() -> nn.Module:
-            duplicate = remove_unpadding(copy_as_it_is(model, whole_tensors, self._shares))
+            duplicate = remove_unpadding(copy_model(model, self._shares))
             self._guarded(duplicate.eval)
             return duplicate
 
@@ -324,14 +321,14 @@ class ModelCopies:
 
     def fresh(self) -> nn.Module:
         """A copy that no call has changed. Call it only on inputs that `run` has shown to leave the weights alone."""
-        return copy_as_it_is(self.untouched, {}, self._shares)
+        return copy_model(self.untouched, self._shares)
 
     def run(self, action: Callable[[nn.Module], Returned]) -> Returned:
         """Use a fresh copy."""
 
         def attempt() -> Returned:
             # Copying a TorchScript module takes long, and only a capture changes one.
-            model = copy_as_it_is(self.untouched, {}, lambda each: isinstance(each, nn.Module) or self._shares(each))
+            model = copy_model(self.untouched, lambda each: isinstance(each, nn.Module) or self._shares(each))
             return self._guarded(lambda: action(model))
 
         return self._unshared_if_written(attempt)
@@ -343,9 +340,7 @@ class ModelCopies:
         return action()
 
     def _guarded(self, action: Callable[[], Returned]) -> Returned:
-        if not self._shared:
-            return action()
-        with _WriteGuard(self._shared):
+        with _WriteGuard(self._shared) if self._shared else nullcontext():
             return action()
 
     def _shares(self, tensor: Any) -> bool:

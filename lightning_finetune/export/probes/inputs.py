@@ -3,6 +3,7 @@
 import enum
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -40,6 +41,11 @@ class Padding(enum.Enum):
 
 def is_integer(tensor: Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex())
+
+
+def shapes_at(inputs: Inputs, sizes: Sizes) -> list[list[int]]:
+    """The inputs' shapes, with these sizes in the place of their own."""
+    return [[sizes.get((at, dim), size) for dim, size in enumerate(each.shape)] for at, each in enumerate(inputs)]
 
 
 def _is_mask(example: Inputs, position: int, name: str) -> bool:
@@ -84,19 +90,11 @@ class InputMaker:
         self._counted = [dimension for _, dimension in guesses]
         self._random = torch.Generator().manual_seed(0)
 
-    def make(self, sizes: Mapping[Dimension, int], padding: Padding, *, cautious: bool) -> Inputs:
+    def make(self, sizes: Sizes, padding: Padding, *, cautious: bool) -> Inputs:
         """Inputs with new values or, if `cautious`, with the example's own and the longest row first."""
-        shapes = [
-            [sizes.get((position, dim), size) for dim, size in enumerate(tensor.shape)]
-            for position, tensor in enumerate(self.example)
-        ]
-        drawn: dict[tuple[int, int], Tensor] = {}
-
-        def real(rows: int, width: int) -> Tensor:
-            if (rows, width) not in drawn:
-                drawn[rows, width] = self._real_positions(rows, width, padding, cautious)
-            return drawn[rows, width]
-
+        shapes = shapes_at(self.example, sizes)
+        # Drawn once for each shape, so that the inputs agree.
+        real = cache(partial(self._real_positions, padding=padding, cautious=cautious))
         inputs = []
         for position, (tensor, shape) in enumerate(zip(self.example, shapes, strict=True)):
             role, counted = self.roles[position], self._counted[position]
@@ -116,7 +114,7 @@ class InputMaker:
             inputs.append(made.to(tensor.dtype).contiguous())
         return tuple(inputs)
 
-    def pads(self, sizes: Mapping[Dimension, int]) -> bool:
+    def pads(self, sizes: Sizes) -> bool:
         """Whether the style of padding changes the inputs."""
         marked = any(role in (Role.MASK, Role.LENGTHS) for role in self.roles)
         return marked or any(self._holds_tokens(position, sizes) for position in range(len(self.example)))
@@ -134,7 +132,7 @@ class InputMaker:
         real = torch.arange(width) < lengths[:, None]
         return real.flip(1) if padding is Padding.LEFT else real
 
-    def _holds_tokens(self, position: int, sizes: Mapping[Dimension, int]) -> bool:
+    def _holds_tokens(self, position: int, sizes: Sizes) -> bool:
         tensor = self.example[position]
         if tensor.dim() != 2 or not is_integer(tensor) or tensor.numel() == 0:
             return False
@@ -206,11 +204,7 @@ class ProbeMaker(InputMaker):
         self._fewest_blanks = _blanks(reference.example)
 
     def elements(self, sizes: Sizes) -> int:
-        chosen = {**self.typical, **sizes}
-        return sum(
-            math.prod(chosen.get((position, dim), size) for dim, size in enumerate(tensor.shape))
-            for position, tensor in enumerate(self.example)
-        )
+        return sum(map(math.prod, shapes_at(self.example, {**self.typical, **sizes})))
 
     def accepts(self, sizes: Sizes) -> Probe | None:
         return next(self._accepted("", sizes, Padding.RIGHT, None), None)

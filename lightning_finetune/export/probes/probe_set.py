@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -55,9 +56,9 @@ class Probes:
         self.axes = AxisSearch(self._maker, self.allowed).find(given)
         varying = {dimension for axis in self.axes for dimension in axis.dimensions}
         self.fixed = {each: reference.example.size(each) for each in dimensions if each not in varying}
-        # A padded input with no size of 1 makes the most general trace.
-        typical = self._maker.derive("a typical input", {}, budget=UNLIMITED) or self._unpadded() or reference.example
-        self.typical = self._maker.enliven(typical)
+        # A padded input with no size of 1 makes the most general trace. Given sizes, the maker also tries no padding.
+        derive = partial(self._maker.derive, "a typical input", budget=UNLIMITED)
+        self.typical = self._maker.enliven(derive({}) or derive(self._maker.typical) or reference.example)
         self.bounds: dict[Axis, tuple[int, int]] = {}
         """The lowest and the highest size, for axes beyond which the file has to raise an error."""
         self._others: list[Probe] = []
@@ -153,9 +154,6 @@ class Probes:
         """Inputs like the typical ones, but larger in value if the model takes that."""
         larger = (probe for probe in self._others if probe.label.endswith("10 times"))
         return next(larger, next(iter(self._others), self.typical)).inputs
-
-    def _unpadded(self) -> Probe | None:
-        return self._maker.derive("a typical input", self._maker.typical, budget=UNLIMITED)
 
     def _is_within_bounds(self, probe: Probe) -> bool:
         return all(lowest <= axis.size_in(probe) <= highest for axis, (lowest, highest) in self.bounds.items())

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from lightning_finetune.export.model.reference import Cost, Probe, TooCostly
 from lightning_finetune.export.probes.axes import Axis
-from lightning_finetune.export.probes.inputs import ProbeMaker, Sizes
+from lightning_finetune.export.probes.inputs import ProbeMaker, Sizes, shapes_at
 from lightning_finetune.export.tracing.reads import Limit
 
 # What a probe may cost: about half a second of a core, and a tensor of 128 MB. One that crosses a limit may cost more.
@@ -71,10 +71,7 @@ class SizeProbes:
 
     def shapes_at(self, axis: Axis, size: int) -> list[list[int]]:
         """The inputs' shapes in the probe that `reach` would add."""
-        shapes = [list(tensor.shape) for tensor in self._typical.inputs]
-        for (position, dim), each in self._along(axis, size).items():
-            shapes[position][dim] = each
-        return shapes
+        return shapes_at(self._typical.inputs, self._along(axis, size))
 
     def stretch(self) -> None:
         """Add sizes in between, and the largest within reach: for each axis, and for all axes together.

@@ -1,16 +1,17 @@
 """An ONNX file with 8-bit weights, made from a verified one."""
 
 import logging
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
 
 from lightning_finetune.errors import ExportError
 from lightning_finetune.export.model.reference import TOLERANCE, difference
+from lightning_finetune.export.routes.runtime import onnx_forward
 from lightning_finetune.extras import import_onnxruntime
 
 # All that ONNX Runtime has in 8 bits but Conv: ConvInteger is slow, and its version 1.23 lacks it for signed weights.
@@ -31,7 +32,8 @@ def write_int8(source: Path, target: Path, checks: Sequence[Sequence[np.ndarray]
     del model.graph.value_info[:]
     _take_one_row(model.graph)
     try:
-        with _no_advice():
+        # The quantizer logs advice on the root logger, which would then set up a handler for the whole program.
+        with mock.patch.object(logging.root, "handlers", [logging.NullHandler()]):
             # Without reduce_range, sums can overflow on processors that lack VNNI.
             options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
             quantize_dynamic(model, target, _IN_8_BITS, per_channel=True, reduce_range=True, extra_options=options)
@@ -60,24 +62,8 @@ def _agree(fused: Any, original: Any, checks: Sequence[Sequence[np.ndarray]]) ->
 
 
 def _outputs(model: Any, checks: Sequence[Sequence[np.ndarray]]) -> list[torch.Tensor]:
-    onnxruntime = import_onnxruntime("Exporting to ONNX")
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
-    names = [slot.name for slot in session.get_inputs()]
-    return [torch.from_numpy(session.run(None, dict(zip(names, inputs, strict=True)))[0]) for inputs in checks]
-
-
-@contextmanager
-def _no_advice() -> Iterator[None]:
-    """The quantizer logs advice on the root logger, which would then set up a handler for the whole program."""
-    root, handler = logging.getLogger(), logging.NullHandler()
-    root.addHandler(handler)
-    try:
-        yield
-    finally:
-        root.removeHandler(handler)
+    forward = onnx_forward(model.SerializeToString())
+    return [forward(*map(torch.from_numpy, inputs))[0] for inputs in checks]
 
 
 class _NoMatchError(Exception):

@@ -41,11 +41,15 @@ def load_forward(path: str) -> Callable[..., Any]:
     if path.endswith(".pt2"):
         with Path(path).open("rb") as file:
             return torch.export.load(file).module()
+    return onnx_forward(path)
+
+
+def onnx_forward(path_or_bytes: str | bytes) -> Callable[..., list[torch.Tensor]]:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # It would also print each error that it raises.
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(path_or_bytes, options, providers=["CPUExecutionProvider"])
 
     def forward(*inputs: torch.Tensor) -> list[torch.Tensor]:
         slots = session.get_inputs()

@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -69,29 +69,16 @@ def _converted(bench: Workbench, program: Any) -> Any:
         raise RouteError(f"ONNX cannot hold {nodes[0].target}: {summarize(error)}", line=line) from error
 
 
-def _forget_sources(model: Any) -> None:
-    """Drop the notes on where each part came from, which hold the paths and the code of this machine."""
-    graphs = [model.graph, *model.graph.subgraphs(), *model.functions.values()]
-    for graph in graphs:
-        for part in chain([graph], graph, _values_of(graph)):
-            part.metadata_props.clear()
-            part.doc_string = None
-
-
-def _values_of(graph: Any) -> Iterator[Any]:
-    yield from graph.inputs
-    yield from getattr(graph, "initializers", {}).values()
-    yield from (value for node in graph for value in node.outputs)
-
-
 def _save(bench: Workbench, program: Any, path: Path) -> None:
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
     _require_size(_used_weights(program))
     converted = _converted(bench, program)
     symbols = {}
     for value, names in zip(converted.model.graph.inputs, bench.probes.axis_names, strict=True):
         symbols.update({str(value.shape[dim]): name for dim, name in names.items()})
     converted.rename_axes({symbol: name for symbol, name in symbols.items() if symbol.isidentifier()})
-    _forget_sources(converted.model)
+    ClearMetadataAndDocStringPass()(converted.model)  # These notes hold the paths and the code of this machine.
     _finish(bench, converted.model_proto, path)
 
 
@@ -116,7 +103,7 @@ def _write_from_torchscript(capture: Callable[..., Any], bench: Workbench, probe
     import onnx
 
     bench.guards.start(can_raise=False)
-    module, reads = capture(bench, probe)
+    module, reads = capture(bench, bench.fresh_model(), probe)
     buffer: Any = io.BytesIO()  # Given a path, the exporter would put large weights into files beside it.
     # On an error it prints its whole graph from C++, and it switches that log on by itself.
     with mock.patch.object(torch._C, "_jit_onnx_log"):
@@ -134,10 +121,10 @@ def _write_from_torchscript(capture: Callable[..., Any], bench: Workbench, probe
     return reads
 
 
-def _scripted_archive(bench: Workbench, probe: Probe) -> to_torchscript.Captured:
+def _scripted_archive(bench: Workbench, model: nn.Module, probe: Probe) -> to_torchscript.Captured:
     if not bench.holds_torchscript:
         raise NotApplicableError
-    return to_torchscript.scripted(bench, probe)
+    return to_torchscript.scripted(bench, model, probe)
 
 
 def _require_packages() -> None:

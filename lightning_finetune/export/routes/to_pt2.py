@@ -6,9 +6,10 @@ torch.export records what it has assumed of the sizes. Each assumption is tried,
 import io
 import math
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,11 +32,17 @@ from lightning_finetune.introspect.nested import tensors_in
 _MOST_TERMS = 150
 _NEARBY = 700
 _ENOUGH_EXCEPTIONS = 3
+_REWRITTEN = ("__len__", "__int__", "__float__")
 Save = Callable[[Workbench, Any, Path], None]
 
 
 class _FormulaTooLongError(Exception):
     """The same model would give the same on any route through torch.export."""
+
+
+@lru_cache(maxsize=4096)
+def _terms(formula: Any) -> int:
+    return 1 + sum(map(_terms, formula.args))
 
 
 class _FormulaWatch(TorchFunctionMode):
@@ -44,22 +51,13 @@ class _FormulaWatch(TorchFunctionMode):
     torch.export simplifies the formula of each size, which can take hours for padded windows.
     """
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._terms: dict[Any, int] = {}
-
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         for tensor in tensors_in(result):
             sizes: Any = () if tensor.is_nested else tensor.shape
-            if sum(self._count(size.node._expr) for size in sizes if isinstance(size, torch.SymInt)) > _MOST_TERMS:
+            if sum(_terms(size.node._expr) for size in sizes if isinstance(size, torch.SymInt)) > _MOST_TERMS:
                 raise _FormulaTooLongError("the sizes inside the model follow its input in too involved a way")
         return result
-
-    def _count(self, formula: Any) -> int:
-        if formula not in self._terms:
-            self._terms[formula] = 1 + sum(map(self._count, formula.args))
-        return self._terms[formula]
 
 
 class _Dense(NamedTuple):
@@ -94,9 +92,6 @@ class _Assumption:
         except Exception as error:
             raise RouteError(f"torch.export has assumed {self._source}, which cannot be checked: {error!r}") from error
 
-    def exceptions(self, probes: Iterable[Probe]) -> list[Probe]:
-        return [probe for probe in probes if not self.holds(tensor.shape for tensor in probe.inputs)]
-
 
 def _probe_beyond_assumptions(bench: Workbench, program: Any, captured_on: Probe, *, file_checks_all: bool) -> None:
     """Add a probe for each assumption that few break, and leave the bench those that none does.
@@ -111,7 +106,7 @@ def _probe_beyond_assumptions(bench: Workbench, program: Any, captured_on: Probe
         limits += [
             limit for axis in bench.probes.sizes.axes for limit in _cross(bench, assumption, axis, file_checks_all)
         ]
-        if limits and not assumption.exceptions(bench.probes.all):
+        if limits and all(assumption.holds(each.shape for each in probe.inputs) for probe in bench.probes.all):
             bench.untried_assumptions[source] = next(filter(None, limits), None)
 
 
@@ -154,17 +149,10 @@ def _nearest_exception(holds: Callable[[int], bool], start: int) -> int | None:
     step, last = 1, start
     while (size := last + step) < NO_BOUND:
         if not holds(size):
-            return _first_exception(holds, last, size)
+            return bisect_left(range(size), True, lo=last + 1, key=lambda each: not holds(each))
         # Each size nearby, and then by steps that still meet each frame of a long input.
         last, step = size, 1 if size < start + _NEARBY else max(1, size // 200)
     return None
-
-
-def _first_exception(holds: Callable[[int], bool], good: int, bad: int) -> int:
-    while bad - good > 1:
-        middle = (good + bad) // 2
-        good, bad = (middle, bad) if holds(middle) else (good, middle)
-    return bad
 
 
 @contextmanager
@@ -234,7 +222,7 @@ def _write(
         raise RouteError("it cannot take TorchScript code, such as an archive from load_torchscript")
     if bench.obstacle_to_torch_export:
         raise RouteError(bench.obstacle_to_torch_export)
-    can_rewrite = bench.packs or any(read.conversion in ("__len__", "__int__", "__float__") for read in bench.reads)
+    can_rewrite = bench.typical.packs or any(read.conversion in _REWRITTEN for read in bench.reads)
     if rewrite and not can_rewrite:
         raise NotApplicableError
     rewrite = rewrite or (from_size_one and can_rewrite)

@@ -1,6 +1,7 @@
 """The ways to a TorchScript archive, the most faithful first."""
 
 import dataclasses
+import io
 from collections import namedtuple
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -8,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
-import torch
 from torch import Tensor, nn
 
 from lightning_finetune.export.model.calls import Arguments, FileSignature, output_tensors, with_signature
@@ -16,7 +16,6 @@ from lightning_finetune.export.model.reference import Probe
 from lightning_finetune.export.routes.archive_writing import save_archive
 from lightning_finetune.export.routes.workbench import FileFormat, NotApplicableError, Route, Workbench
 from lightning_finetune.export.tracing.capture import (
-    can_be_saved,
     script_afresh,
     script_under_hooks,
     script_with_forward,
@@ -37,7 +36,8 @@ def _is_declared_a_pair(model: nn.Module) -> bool:
     return get_origin(declared) is tuple and len(get_args(declared)) == 2
 
 
-def _script_root(bench: Workbench, model: nn.Module, probe: Probe) -> Captured:
+def scripted(bench: Workbench, model: nn.Module, probe: Probe) -> Captured:
+    """Compile the source, with all of its branches and loops."""
     if not is_scripted(model) and (model._forward_hooks or model._forward_pre_hooks):
         recorder = bench.recorder(model)
         module = script_under_hooks(model, with_signature(model, bench.signature), probe.inputs, recorder)
@@ -60,29 +60,19 @@ def _script_root(bench: Workbench, model: nn.Module, probe: Probe) -> Captured:
         return script_with_forward(model, bench.signature.names, bench.signature.call_source(), paths), ()
 
 
-def scripted(bench: Workbench, probe: Probe) -> Captured:
-    """Compile the source, with all of its branches and loops."""
-    return _script_root(bench, bench.fresh_model(), probe)
-
-
-def _trace(bench: Workbench, model: nn.Module, probe: Probe, *, keep_numbers: bool = False) -> Captured:
-    recorder = bench.recorder(model)
-    module = bench.trace(model, probe, recorder, keep_numbers=keep_numbers)
-    return module, [read for read in recorder.reads() if not (keep_numbers and read.conversion == "item")]
-
-
-def traced(bench: Workbench, probe: Probe) -> Captured:
+def traced(bench: Workbench, model: nn.Module, probe: Probe, *, keep_numbers: bool = False) -> Captured:
     """Record the operations of one call."""
-    return _trace(bench, bench.fresh_model(), probe)
+    recorder = bench.recorder(model)
+    module = bench.trace(recorder, probe, keep_numbers=keep_numbers)
+    return module, [read for read in recorder.reads() if not (keep_numbers and read.conversion == "item")]
 
 
 def _script_part(model: nn.Module, name: str) -> bool:
     part = model.get_submodule(name)
     try:
         compiled = script_afresh(part)
+        access.save(compiled, io.BytesIO())  # This refuses a call into Python.
     except Exception:
-        return False
-    if not can_be_saved(compiled):
         return False
     for parent in list(model.modules()):
         if not is_scripted(parent):
@@ -90,9 +80,8 @@ def _script_part(model: nn.Module, name: str) -> bool:
     return True
 
 
-def _with_scripted_parts(bench: Workbench, probe: Probe, *, keep_numbers: bool = False) -> Captured:
+def _with_scripted_parts(bench: Workbench, model: nn.Module, probe: Probe, *, keep_numbers: bool = False) -> Captured:
     """Compile the smallest modules and functions that read their tensors, and trace the rest."""
-    model = bench.fresh_model()
     functions, parts = [], dict[str, bool]()
     reads = {(read.site, read.modules): read for read in without_trace_aware(bench.reads)}
     for read in reads.values():
@@ -108,21 +97,20 @@ def _with_scripted_parts(bench: Workbench, probe: Probe, *, keep_numbers: bool =
     if not (functions or any(parts.values())):
         raise NotApplicableError
     with names_replaced(functions):
-        return _trace(bench, model, probe, keep_numbers=keep_numbers)
+        return traced(bench, model, probe, keep_numbers=keep_numbers)
 
 
-def _traced_with_numbers(bench: Workbench, probe: Probe) -> Captured:
+def _traced_with_numbers(bench: Workbench, model: nn.Module, probe: Probe) -> Captured:
     """The same, with `len`, `int`, `float`, `min`, `max` and `item` giving tensors in the code that is left."""
     if not bench.namespaces():
         raise NotApplicableError
     with suppress(Exception):
-        return _with_scripted_parts(bench, probe, keep_numbers=True)
-    return _trace(bench, bench.fresh_model(), probe, keep_numbers=True)
+        return _with_scripted_parts(bench, model, probe, keep_numbers=True)
+    return traced(bench, bench.fresh_model(), probe, keep_numbers=True)
 
 
-def _with_traced_parts(bench: Workbench, probe: Probe) -> Captured:
+def _with_traced_parts(bench: Workbench, model: nn.Module, probe: Probe) -> Captured:
     """Trace the children that do not compile, and compile the root around them."""
-    model = bench.fresh_model()
     if is_scripted(model) or not without_trace_aware(bench.reads):
         raise NotApplicableError
     calls, reads, replaced = _first_calls(bench, probe), list[Read](), False
@@ -140,7 +128,7 @@ def _with_traced_parts(bench: Workbench, probe: Probe) -> Captured:
         reads, replaced = reads + recorder.reads(), True
     if not replaced:
         raise NotApplicableError
-    module, root_reads = _script_root(bench, model, probe)
+    module, root_reads = scripted(bench, model, probe)
     return module, [*reads, *root_reads]
 
 
@@ -154,8 +142,7 @@ def _first_calls(bench: Workbench, probe: Probe) -> dict[str, Arguments]:
     for name, module in model.named_modules():
         if name and not is_scripted(module):
             module.register_forward_pre_hook(partial(record, name), with_kwargs=True)
-    with torch.no_grad():
-        bench.signature.call(model, [tensor.clone() for tensor in probe.inputs])
+    bench.reference.call(model, probe.inputs)
     return calls
 
 
@@ -177,7 +164,7 @@ def _require_sizes(module: Any, names: Sequence[str], bounds: Mapping[tuple[int,
 
 
 def _write(capture: Any, bench: Workbench, probe: Probe, path: Path) -> Sequence[Read]:
-    module, reads = capture(bench, probe)
+    module, reads = capture(bench, bench.fresh_model(), probe)
     follow_weights(module)
     # A size that was not varied may be baked in, so the file rejects any other.
     is_doubtful = any(read.depends_on == SIZES for read in reads)

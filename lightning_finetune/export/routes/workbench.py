@@ -58,6 +58,8 @@ class Scouting(NamedTuple):
     reads: list[Read]
     pieces: list[Read]
     limits: set[Limit]
+    packs: bool
+    outputs_follow_values: list[bool]
 
 
 class Workbench:
@@ -71,13 +73,11 @@ class Workbench:
         self.obstacle_to_torch_export = ""
         self.guards = SizeGuards(probes)
         self.start_file()
-        self.reads: list[Read] = []
-        recorder = self._record(probes.typical, keep_numbers=False)
-        self.reads, self.packs = recorder.reads(), recorder.packs
-        self.outputs_follow_values = recorder.outputs_follow_values
-        self._scoutings = {(probes.typical, False): Scouting(self.reads, recorder.pieces, recorder.limits)}
+        self._scoutings: dict[tuple[Probe, bool], Scouting] = {}
         self._reads_values: dict[Probe, bool] = {}
-        probes.cross(recorder.limits)
+        self.typical = self.scout(probes.typical)
+        self.reads = self.typical.reads
+        probes.cross(self.typical.limits)
         self.hidden_limits: dict[Limit, Probe] = {}
         """Those too large to try that lie behind another branch, each with a probe that gets there."""
         for probe in list(probes.sizes.at_limits) if any(read.is_own_branch_on_sizes for read in self.reads) else ():
@@ -119,9 +119,9 @@ class Workbench:
         """A copy whose caches no earlier attempt has filled."""
         return self.reference.copies.fresh()
 
-    def trace(self, model: nn.Module, probe: Probe, recorder: ReadRecorder, *, keep_numbers: bool) -> Any:
-        """Trace a copy. With `keep_numbers`, `len`, `int`, `float`, `min`, `max` and `item` give tensors."""
-        entry = with_signature(model, self.signature)
+    def trace(self, recorder: ReadRecorder, probe: Probe, *, keep_numbers: bool) -> Any:
+        """Trace `recorder.model`. With `keep_numbers`, `len`, `int`, `float`, `min`, `max` and `item` give tensors."""
+        entry = with_signature(recorder.model, self.signature)
         with (
             builtins_following_tensors(self.namespaces() if keep_numbers else []),
             entry.register_forward_hook(lambda _, __, output: self.guards.gated(output)),
@@ -130,14 +130,17 @@ class Workbench:
 
     def namespaces(self) -> list[dict[str, Any]]:
         """The modules whose code turns tensors into numbers."""
-        reads = [read for read in self.reads if not (read.is_trace_aware and read.is_branch)]
-        return list({id(read.namespace): read.namespace for read in reads}.values())
+        return [read.namespace for read in self.reads if not (read.is_trace_aware and read.is_branch)]
 
     def scout(self, probe: Probe, *, keep_numbers: bool = False) -> Scouting:
         """Trace the model only to see what it reads from its tensors, as far as the trace gets."""
         if (probe, keep_numbers) not in self._scoutings:
-            recorder = self._record(probe, keep_numbers=keep_numbers)
-            self._scoutings[probe, keep_numbers] = Scouting(recorder.reads(), recorder.pieces, recorder.limits)
+            recorder = ReadRecorder(self.fresh_model())
+            with suppress(Exception):
+                self.trace(recorder, probe, keep_numbers=keep_numbers)
+            self._scoutings[probe, keep_numbers] = Scouting(
+                recorder.reads(), recorder.pieces, recorder.limits, recorder.packs, recorder.outputs_follow_values
+            )
         return self._scoutings[probe, keep_numbers]
 
     def meets(self, probe: Probe, limit: Limit) -> bool:
@@ -153,13 +156,6 @@ class Workbench:
             reads = without_trace_aware(recorder.reads())
             self._reads_values[probe] = recorder.selects or any(read.depends_on == VALUES for read in reads)
         return self._reads_values[probe]
-
-    def _record(self, probe: Probe, *, keep_numbers: bool) -> ReadRecorder:
-        model = self.fresh_model()
-        recorder = ReadRecorder(model)
-        with suppress(Exception):
-            self.trace(model, probe, recorder, keep_numbers=keep_numbers)
-        return recorder
 
 
 def _require_tried_sizes(holds: Tensor) -> Tensor:
@@ -250,5 +246,5 @@ class SizeGuards:
         return max(math.ceil(min(ahead)) - 1, *tried) if ahead else None
 
 
-def _gate(tensor: Tensor, violations: Sequence[Tensor]) -> Tensor:
-    return tensor.unsqueeze(0).index_select(0, torch.stack(list(violations)).sum(0, keepdim=True))[0]
+def _gate(tensor: Tensor, violations: list[Tensor]) -> Tensor:
+    return tensor.unsqueeze(0).index_select(0, torch.stack(violations).sum(0, keepdim=True))[0]

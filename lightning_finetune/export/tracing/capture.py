@@ -4,7 +4,8 @@ import io
 import linecache
 import types
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -32,15 +33,6 @@ def script_afresh(module: nn.Module) -> Any:
     if is_scripted(module):
         return module
     return _recursive.create_script_module(module, _recursive.infer_methods_to_compile, share_types=False)
-
-
-def can_be_saved(module: nn.Module) -> bool:
-    """Whether a TorchScript module is free of calls into Python."""
-    try:
-        access.save(module, io.BytesIO())
-    except RuntimeError:
-        return False
-    return True
 
 
 def _move_forward_aside(module: nn.Module, forward: Any) -> Any:
@@ -83,6 +75,25 @@ def _require_unbroken_trace(*_: Any) -> None:
         raise RuntimeError("forward catches the error of a tensor operation, and a trace cannot hold try and except")
 
 
+@contextmanager
+def _recording(module: nn.Module, recorder: ReadRecorder, *, keep_numbers: bool = False) -> Iterator[None]:
+    """Put the patches and the recorder around each call of the module, and not the tracer's own work on the weights."""
+    modes = ExitStack()
+
+    def enter(*_: Any) -> None:
+        modes.enter_context(TracePatches(keep_numbers=keep_numbers))
+        modes.enter_context(recorder)
+
+    with (
+        module.register_forward_pre_hook(enter),
+        module.register_forward_hook(lambda *_: modes.close(), always_call=True),
+        module.register_forward_hook(_require_unbroken_trace),
+        module.register_forward_hook(lambda _, __, output: recorder.note_outputs(output)),
+        torch.no_grad(),
+    ):
+        yield
+
+
 def script_under_hooks(module: nn.Module, caller: nn.Module, inputs: Sequence[Tensor], recorder: ReadRecorder) -> Any:
     """Script a module's `forward`, and trace its hooks around it by way of `caller`. The module is used up."""
     torch.jit.export(_move_forward_aside(module, nn.Module.forward))
@@ -90,17 +101,9 @@ def script_under_hooks(module: nn.Module, caller: nn.Module, inputs: Sequence[Te
         compiled = script_afresh(module)
     vars(module)["forward"] = compiled.inner_forward
     names = argument_names(caller)
-
-    def call(*tensors: Tensor) -> Any:
-        with TracePatches(keep_numbers=False), recorder:
-            output = caller(*tensors)
-        _require_unbroken_trace()
-        recorder.note_outputs(output)
-        return output
-
-    with torch.no_grad():
+    with _recording(caller, recorder):
         copies = tuple(tensor.clone() for tensor in inputs)
-        compiled._c._create_method_from_trace("forward", call, copies, lambda _: "", False, False, names, False)
+        compiled._c._create_method_from_trace("forward", caller, copies, lambda _: "", False, False, names, False)
     return compiled
 
 
@@ -113,24 +116,7 @@ def trace_patched(
     keep_numbers: bool = False,
 ) -> Any:
     """Trace a module with the patches in force. The recorder learns what the trace has turned into constants."""
-
-    # The modes must cover the model alone, and not the tracer's own work on the weights.
-    def enter(*_: Any) -> None:
-        patches.__enter__()
-        recorder.__enter__()
-
-    def leave(*_: Any) -> None:
-        recorder.__exit__(None, None, None)
-        patches.__exit__(None, None, None)
-
-    patches = TracePatches(keep_numbers=keep_numbers)
-    with (
-        module.register_forward_pre_hook(enter),
-        module.register_forward_hook(leave, always_call=True),
-        module.register_forward_hook(_require_unbroken_trace),
-        module.register_forward_hook(lambda _, __, output: recorder.note_outputs(output)),
-        autograd_functions_inlined(recorder.model, with_aliases),
-        torch.no_grad(),
-    ):
+    inlined = autograd_functions_inlined(recorder.model, with_aliases)
+    with _recording(module, recorder, keep_numbers=keep_numbers), inlined:
         copies = tuple(tensor.clone() for tensor in inputs)
         return access.trace(module, copies, check_trace=False, strict=False, _store_inputs=False)

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-CONSTANT, SIZES, VALUES = "constant", "sizes", "values"
+# In this order, since what is computed from several follows the highest.
+CONSTANT, SIZES, VALUES = range(3)
 
 COUNTING_OPERATORS = ("nonzero", "argwhere", "masked_select", "unique", "bincount", "nms")
 _CUT_ALONG_SECOND_ARGUMENT = ("aten::slice", "aten::narrow")
@@ -20,15 +21,10 @@ _CALLS = ("prim::CallFunction", "prim::CallMethod")
 class _Fact(NamedTuple):
     """What is known of a value of the graph. A list or a number passes on the sizes of what it was made from."""
 
-    kind: str
+    kind: int
     open_sizes: frozenset[int] = frozenset()
     other_sizes: frozenset[int] = frozenset()
     open_dims: frozenset[int] = frozenset()
-
-
-def strongest(kinds: Iterable[str]) -> str:
-    found = set(kinds)
-    return next((kind for kind in (VALUES, SIZES) if kind in found), CONSTANT)
 
 
 class Dependence:
@@ -37,10 +33,10 @@ class Dependence:
     def __init__(self) -> None:
         self._facts: dict[int, _Fact] = {}
 
-    def of_values(self, tensor: Tensor) -> str:
+    def of_values(self, tensor: Tensor) -> int:
         return self._fact_of(tensor).kind
 
-    def of_rows(self, tensor: Tensor) -> str:
+    def of_rows(self, tensor: Tensor) -> int:
         """What `len(tensor)` follows."""
         return VALUES if 0 in self._fact_of(tensor).open_dims else SIZES
 
@@ -49,7 +45,7 @@ class Dependence:
         whole = target if target._base is None else target._base
         if (value := _traced(whole)) is not None:
             fact = self._fact_of(whole)
-            self._facts[value.unique()] = fact._replace(kind=strongest([fact.kind, *map(self.of_values, sources)]))
+            self._facts[value.unique()] = fact._replace(kind=max([fact.kind, *map(self.of_values, sources)]))
 
     def _fact_of(self, tensor: Tensor) -> _Fact:
         if (wanted := _traced(tensor)) is None:
@@ -73,7 +69,7 @@ class Dependence:
         if node.kind() == "prim::Constant" and type(number := value.toIValue()) is int:
             return _Fact(CONSTANT, other_sizes=frozenset([number]))
         is_input = node.kind() == "prim::Param" and value.type().kind() == "TensorType"
-        kind = VALUES if is_input else strongest(fact.kind for fact in given)
+        kind = VALUES if is_input else max((fact.kind for fact in given), default=CONSTANT)
         open_sizes = frozenset().union(*(fact.open_sizes for fact in given))
         other_sizes = frozenset().union(*(fact.other_sizes for fact in given))
         if shape is None or node.kind() == "prim::NumToTensor":

@@ -169,7 +169,7 @@ def autograd_functions_inlined(model: nn.Module, with_aliases: Iterable[Namespac
     # An alias is bound to the original.
     aliases = [
         (namespace, {name: MethodType(apply, value.__self__) for name, value in namespace.items() if _is_apply(value)})
-        for namespace in _distinct([*with_aliases, *_own_namespaces(model)])
+        for namespace in (*with_aliases, *_own_namespaces(model))
     ]
     with mock.patch.object(Function, "apply", classmethod(apply)), names_replaced(aliases):
         yield
@@ -177,7 +177,7 @@ def autograd_functions_inlined(model: nn.Module, with_aliases: Iterable[Namespac
 
 def namespaces_of(model: nn.Module) -> list[Namespace]:
     """Where the model's code may keep a name for a function: its attributes, and the modules of any other package."""
-    return _distinct([*_imported_namespaces(), *_own_namespaces(model)])
+    return [*_imported_namespaces(), *_own_namespaces(model)]
 
 
 def _imported_namespaces() -> list[Namespace]:
@@ -191,10 +191,6 @@ def _imported_namespaces() -> list[Namespace]:
 def _own_namespaces(model: nn.Module) -> Iterator[Namespace]:
     for part in model.modules():
         yield from (vars(part), getattr(vars(type(part)).get("forward"), "__globals__", {}))
-
-
-def _distinct(namespaces: Iterable[Namespace]) -> list[Namespace]:
-    return list({id(namespace): namespace for namespace in namespaces}.values())
 
 
 @contextmanager

@@ -16,14 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_finetune.export.tracing.dependence import (
-    CONSTANT,
-    COUNTING_OPERATORS,
-    SIZES,
-    VALUES,
-    Dependence,
-    strongest,
-)
+from lightning_finetune.export.tracing.dependence import CONSTANT, COUNTING_OPERATORS, SIZES, VALUES, Dependence
 from lightning_finetune.export.tracing.patches import ListOfTensor
 from lightning_finetune.introspect.nested import tensors_in
 from lightning_finetune.introspect.sites import Line, module_of
@@ -54,7 +47,7 @@ class Read:
 
     line: Line
     conversion: str
-    depends_on: str
+    depends_on: int
     value: Hashable
     is_trace_aware: bool = field(default=False, compare=False)
     caller: Line | None = field(default=None, compare=False)
@@ -221,7 +214,7 @@ class ReadRecorder(TorchFunctionMode):
         elif conversion in _OF_ROWS:
             depends_on = self._dependence.of_rows(args[0])
         else:
-            depends_on = strongest(map(self._dependence.of_values, tensors_in(args)))
+            depends_on = max(map(self._dependence.of_values, tensors_in(args)), default=CONSTANT)
         if depends_on == CONSTANT:
             return
         if (read := self._read(conversion, depends_on, _summary(conversion, args[0], result))) is not None:
@@ -229,7 +222,7 @@ class ReadRecorder(TorchFunctionMode):
             if self._on_read is not None and not isinstance(result, Tensor):
                 self._on_read(read, args[0])
 
-    def _read(self, conversion: str, depends_on: str, value: Hashable) -> Read | None:
+    def _read(self, conversion: str, depends_on: int, value: Hashable) -> Read | None:
         frames = list(_frames(sys._getframe()))
         if not frames or not _is_model_code(frames[0]):
             return None

@@ -2,25 +2,22 @@
 
 import sys
 from collections import OrderedDict
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import fsspec
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_finetune.autograd.parameters import plain_name
 from lightning_finetune.errors import ExportError
 from lightning_finetune.export.failures import summarize
-from lightning_finetune.export.model.copying import copy_as_it_is
+from lightning_finetune.export.model.copying import copy_model
 
 
-def with_weights_of(
-    checkpoint: str, model: nn.Module, whole_tensors: Mapping[int, Tensor], *, prefix: str, is_strict: bool
-) -> nn.Module:
+def with_weights_of(checkpoint: str, model: nn.Module, *, prefix: str, is_strict: bool) -> nn.Module:
     """A copy of the model with the weights that a checkpoint has under `prefix`."""
-    duplicate = copy_as_it_is(model, whole_tensors, shares=lambda _: False)
+    duplicate = copy_model(model)
     try:
         saved = _read(checkpoint, {prefix + name: value for name, value in duplicate.state_dict().items()})
         weights = {plain_name(name): value for name, value in saved["state_dict"].items()}

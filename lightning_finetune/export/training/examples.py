@@ -111,8 +111,6 @@ def _call_from_batch(model: nn.Module, batch: Any) -> Arguments:
         return Arguments((batch,), {})
     if len(batch) == 2 and isinstance(batch[0], Mapping):
         return _call_from_batch(model, batch[0])
-    if len(required) > len(batch):
-        raise ExportError(f"forward needs {len(required)} arguments, but a batch has {len(batch)} items.")
     _, most = positional_range(model)
     count = int(min(max(len(batch) - 1, len(required), 1), most))
     return Arguments(tuple(batch[:count]), {})

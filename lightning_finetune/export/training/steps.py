@@ -1,11 +1,12 @@
 """What the training steps pass to the model and to its children."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import combinations
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -45,7 +46,7 @@ class StepCalls:
         with ExitStack() as stack:
             hooked = [self._model]
             if is_lightning_module:  # Its steps often call `self.forward`, which runs no hook.
-                stack.enter_context(self._forward_wrapped())
+                stack.enter_context(mock.patch.object(self._model, "forward", self._noting_forward()))
                 hooked = list(self._model.children())
             for module in hooked:
                 # A hook would take a frozen transformer layer off its fast path, and so change its rounding.
@@ -57,26 +58,18 @@ class StepCalls:
         if not torch.compiler.is_compiling() and module not in self._calls:
             self._calls[module] = Arguments(args, kwargs).mapped(lambda _, value: value)  # forward may empty a dict.
 
-    @contextmanager
-    def _forward_wrapped(self) -> Iterator[None]:
-        model = self._model
-        own, forward = vars(model).get("forward"), model.forward
+    def _noting_forward(self) -> Callable[..., Any]:
+        forward = self._model.forward
 
         @functools.wraps(forward)
         def noted(*args: Any, **kwargs: Any) -> Any:
-            self._note(model, args, kwargs)
+            self._note(self._model, args, kwargs)
             return forward(*args, **kwargs)
 
-        vars(model)["forward"] = noted
-        try:
-            yield
-        finally:
-            vars(model).pop("forward", None)
-            if own is not None:
-                vars(model)["forward"] = own
+        return noted
 
 
-def _settings(call: Arguments) -> dict[Any, Any]:
+def settings_in(call: Arguments) -> dict[Any, Any]:
     def is_setting(value: Any) -> bool:
         items = value if isinstance(value, tuple) else [value]
         return all(isinstance(item, int | float | str) for item in items)
@@ -100,13 +93,9 @@ class StepSettings:
         self._example, self._changed = example, set[Any]()
         self._other: Arguments | None = None
         self._tensors = [path for path, value in example.leaves().items() if isinstance(value, Tensor)]
-        self._sizes = {path: list(_sizes(example)) for path in _settings(example)}
+        self._sizes = {path: list(_sizes(example)) for path in settings_in(example)}
         """For each setting, the sizes that it has equalled at every step."""
         self.follow(example)
-
-    @staticmethod
-    def are_in(call: Arguments) -> bool:
-        return bool(_settings(call))
 
     @property
     def example(self) -> Arguments:
@@ -115,7 +104,7 @@ class StepSettings:
     def follow(self, call: Arguments | None) -> None:
         if call is None:
             return
-        leaves, old, now = call.leaves(), _settings(self._example), _settings(call)
+        leaves, old, now = call.leaves(), settings_in(self._example), settings_in(call)
         tensors: list[Any] = [leaves.get(path) for path in self._tensors]
         shapes = {at: each for at, each in enumerate(tensors) if isinstance(each, Tensor)}
         for path, sizes in self._sizes.items():
@@ -139,13 +128,13 @@ class StepSettings:
     def _with_sizes(self, call: Arguments) -> Arguments:
         return call.mapped({path: self._sizes[path][0] for path in self._changed if self._sizes[path]}.get)
 
-    def caution(self, model: nn.Module, whole_tensors: Mapping[int, Tensor], path: Path) -> str | None:
+    def caution(self, model: nn.Module, path: Path) -> str | None:
         """A warning if a setting has changed from step to step, and the model's answer follows it."""
         if self._other is None:
             return None
         calls = self.example, self._with_sizes(self._other)
         with undisturbed(), suppress(ExportError):
-            copies = ModelCopies(model, whole_tensors)
+            copies = ModelCopies(model)
             last, earlier = (answer(copies, call) for call in calls)
             if difference(last, earlier)[0] == 0:
                 return None

@@ -16,10 +16,8 @@ from lightning_finetune.errors import ExportError
 from lightning_finetune.export.model.calls import Inputs
 from lightning_finetune.export.model.reference import TOLERANCE, Probe, Reference, difference
 from lightning_finetune.export.tracing.reads import running_lines
-from lightning_finetune.introspect.nested import tensors_in
+from lightning_finetune.introspect.nested import kept_parts, tensors_in
 from lightning_finetune.introspect.sites import Line, line_to_show
-
-_CONTAINERS = ("_parameters", "_buffers", "_modules")
 
 
 def require_steady(reference: Reference, probe: Probe, other_values: Inputs) -> None:
@@ -77,11 +75,6 @@ def _randomness(reference: Reference, probe: Probe) -> str:
     )
 
 
-def _attributes(module: nn.Module) -> dict[str, Any]:
-    plain = {name: value for name, value in vars(module).items() if name not in _CONTAINERS}
-    return {**dict(module.named_buffers(recurse=False)), **dict(module.named_parameters(recurse=False)), **plain}
-
-
 def _is_same(before: Any, after: Any) -> bool:
     tensors = tensors_in(before), tensors_in(after)
     if tensors[0] or tensors[1]:
@@ -106,8 +99,8 @@ def _state(reference: Reference, probe: Probe) -> str:
     changed = [
         (f"{path}.{name}".lstrip("."), module, name)
         for path, module in model.named_modules()
-        for name, value in _attributes(module).items()
-        if path in untouched and not _is_same(_attributes(untouched[path]).get(name), value)
+        for name, value in kept_parts(module).items()
+        if path in untouched and not _is_same(kept_parts(untouched[path]).get(name), value)
     ]
     where = f" in {', '.join(path for path, _, _ in changed[:3])}" if changed else ""
     line = line_to_show([line for _, module, name in changed for line in _lines_that_write(module, name)])

@@ -74,7 +74,7 @@ def idle_outputs(bench: Workbench) -> dict[int, str]:
 
 def _outputs_that_matter(bench: Workbench) -> list[int]:
     """All but those that the model returns beside its results, such as a weight or a loss of 0."""
-    count, follows = len(bench.probes.typical.expected), bench.outputs_follow_values
+    count, follows = len(bench.probes.typical.expected), bench.typical.outputs_follow_values
     if len(follows) != count or not any(follows) or any(read.depends_on == VALUES for read in bench.reads):
         return list(range(count))
     return [index for index in range(count) if follows[index]]

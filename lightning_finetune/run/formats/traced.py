@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
-from lightning_finetune.callbacks.export import Export, WholeTensors
+from lightning_finetune.callbacks.export import Export
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import ConfigError, ExportError
 from lightning_finetune.export.model.copying import copy_model
@@ -46,10 +46,10 @@ class RunExport(Export):
             return Failed(str(self.error or "The run ended before this file was complete. Go on with resume=true."))
         return Verified(report.route, report.max_difference, list(report.varied), list(report.not_varied))
 
-    def _prepared(self, model: nn.Module, whole_tensors: WholeTensors) -> tuple[nn.Module, WholeTensors]:
+    def _prepared(self, model: nn.Module) -> nn.Module:
         if has_adapters(model):
-            model, whole_tensors = merge_adapters(copy_model(model, whole_tensors)), {}
-        return as_served(model, self.output_scale), whole_tensors
+            model = merge_adapters(copy_model(model))
+        return as_served(model, self.output_scale)
 
     def _why_stopped(self) -> str:
         return "The run stopped before its first step. To train all the same, leave this format out of export.formats."

@@ -96,3 +96,11 @@ def test_a_named_tuple_in_the_output_goes_by_position():
     """Compiled code may declare it a plain tuple."""
     pair = namedtuple("Pair", "first second")(torch.ones(1), {"scores": torch.ones(2), "note": "text"})
     assert list(output_tensors([pair])) == ["[0][0]", "[0][1]['scores']"]
+
+
+def test_an_output_too_deep_to_walk_is_refused_and_not_cut_short():
+    output = torch.ones(1)
+    for _ in range(20):
+        output = (torch.ones(1), output)
+    with pytest.raises(ExportError, match="nested too deeply"):
+        output_tensors(output)

@@ -26,7 +26,7 @@ class Calling(nn.Module):
 
 
 def probes_of(model, *example):
-    return Probes(Reference(ModelCopies(model, {}), Arguments(example, {})))
+    return Probes(Reference(ModelCopies(model), Arguments(example, {})))
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def test_weights_beyond_onnxs_limit_are_refused_unloaded():
 
 def test_copies_share_large_weights():
     model = nn.Linear(256, 256)
-    assert ModelCopies(model, {}).fresh().weight.data_ptr() == model.weight.data_ptr()
+    assert ModelCopies(model).fresh().weight.data_ptr() == model.weight.data_ptr()
 
 
 class Stops(models.Plain):

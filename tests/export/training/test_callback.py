@@ -118,7 +118,7 @@ def test_mistakes_show_before_training(tmp_path):
 
 
 def example_in(batch, model):
-    return find_example(ModelCopies(model, {}), None, batch, StepCalls(model))[0]
+    return find_example(ModelCopies(model), None, batch, StepCalls(model))[0]
 
 
 @pytest.mark.parametrize(

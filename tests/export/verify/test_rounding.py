@@ -21,7 +21,7 @@ class Cancelling(nn.Module):
 
 
 def reference_of(model, *inputs):
-    return Reference(ModelCopies(model, {}), Arguments(inputs, {}))
+    return Reference(ModelCopies(model), Arguments(inputs, {}))
 
 
 def passes(file, *, offset=1e3, is_ours=True):
