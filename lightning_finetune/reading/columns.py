@@ -200,10 +200,10 @@ def find_text_column(table: Table, key: str = "data.text_column", *, other_than:
     return only_candidate(table, [column for column in candidates if column.length >= least], "text", key)
 
 
-def find_label_column(table: Table, key: str = "data.label_column", *, other_than: Collection[int] = ()) -> int:
+def find_label_column(table: Table, *, other_than: Collection[int] = ()) -> int:
     """The index of the column of classes, or a DataError that lists the candidates."""
     candidates = next(filter(None, _label_choices(table, profile(table, other_than))), [])
-    return only_candidate(table, candidates, "label", key)
+    return only_candidate(table, candidates, "label", "data.label_column")
 
 
 def _text_choices(table: Table, columns: list[Column]) -> Iterator[list[Column]]:

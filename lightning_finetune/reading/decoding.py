@@ -53,16 +53,6 @@ class FileText:
 
     def lines(self) -> Iterator[str]:
         """The lines without their ends. Other characters that Unicode calls line breaks belong to the texts."""
-        return chain.from_iterable(self._batches_of_lines())
-
-    def _with_line_feeds(self, chunk: str) -> str:
-        if "\r" not in chunk:
-            return chunk
-        if self._cr_ends_lines:
-            return chunk.replace("\r\n", "\n").replace("\r", "\n")
-        return chunk.replace("\r\r\n", "\n").replace("\r\n", "\n")
-
-    def _batches_of_lines(self) -> Iterator[list[str]]:
         unfinished, count = "", 0
         for chunk in self.chunks():
             lines = chunk.split("\n")
@@ -71,10 +61,17 @@ class FileText:
                 raise limits.row_too_long(self.path, count + 1)
             unfinished = lines.pop()
             count += len(lines)
-            yield lines
+            yield from lines
         # DOS ends a file with Ctrl-Z, and some exports pad it with NULs.
         if unfinished := unfinished.rstrip("\x1a\0"):
-            yield [unfinished]
+            yield unfinished
+
+    def _with_line_feeds(self, chunk: str) -> str:
+        if "\r" not in chunk:
+            return chunk
+        if self._cr_ends_lines:
+            return chunk.replace("\r\n", "\n").replace("\r", "\n")
+        return chunk.replace("\r\r\n", "\n").replace("\r\n", "\n")
 
     def _decoded(self) -> Iterator[str]:
         line, decoder = 1, None

@@ -38,27 +38,20 @@ def open_table(
     JSON is read through once to find every key, unless `search_keys_in` limits that to so many records.
     """
     with ExitStack() as cleanup:
-        source = FileBytes(user_path(path), cleanup)
-        if source.head.startswith(ZIP_MAGIC):
-            table = read_workbook(source, cleanup)
-        elif source.head.startswith(b"PAR1\x15"):
-            from lightning_finetune.reading.formats.parquet import read_parquet  # It needs an extra.
-
-            table = read_parquet(source)
-        else:
-            _check_is_text(source)
-            table = _read_text(FileText(source, encoding), search_keys_in)
-        cleanup.callback(table.close)
-        yield table
+        yield _read(FileBytes(user_path(path), cleanup), encoding, search_keys_in)
 
 
-def _read_text(text: FileText, search_keys_in: int | None) -> Table:
-    if is_json(text):
-        return read_json(text, search_keys_in)
-    return read_fasttext(text) or read_conll(text) or read_delimited(text)
+def _read(source: FileBytes, encoding: str | None, search_keys_in: int | None) -> Table:
+    if source.head.startswith(ZIP_MAGIC):
+        return read_workbook(source)
+    if source.head.startswith(b"PAR1\x15"):
+        from lightning_finetune.reading.formats.parquet import read_parquet  # It needs an extra.
 
-
-def _check_is_text(source: FileBytes) -> None:
+        return read_parquet(source)
     for magic, description in _NOT_TABLES.items():
         if re.match(magic, source.head):
             raise DataError(f"{source.path} is {description}")
+    text = FileText(source, encoding)
+    if is_json(text):
+        return read_json(text, search_keys_in)
+    return read_fasttext(text) or read_conll(text) or read_delimited(text)

@@ -1,6 +1,6 @@
 """What every format is read into."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -36,6 +36,7 @@ def take_sample(rows: Iterator[Row]) -> list[Row]:
 class Table:
     """Named columns, a `sample` of the first rows, and iteration that streams every row from the first.
 
+    A column with no name gets its number.
     `doubtful_header` is the record that gave the names, if it could as well be a row.
     """
 
@@ -52,17 +53,15 @@ class Table:
     ) -> None:
         limits.check_width(path, len(columns))
         self.path = path
-        self.columns = columns
+        self.columns = [tidy(name) or str(at + 1) for at, name in enumerate(columns)]
         self.has_header = has_header
         self._doubtful_header = doubtful_header
         self.may_lack_columns = may_lack_columns
         self._read_rows = read_rows
         self._read_blank_lines = read_blank_lines
-        self._passes: list[Generator[Row, None, None]] = []
         rows = iter(self)
         self.sample = take_sample(rows)
         self.sample_is_whole = next(rows, None) is None
-        self.close()
         if not self.sample:
             raise DataError(f"{path} has {'only a header and ' if columns else ''}no rows. Save or export it again.")
 
@@ -77,12 +76,14 @@ class Table:
         wanted = {name.casefold() for name in names}
         if self.has_header or "" in wanted or not wanted <= {cell.casefold() for cell in first}:
             return self
-        columns = [cell or number for cell, number in zip(first, self.columns, strict=True)]
-        return Table(self.path, columns, lambda: islice(self, 1, None), read_blank_lines=self._read_blank_lines)
+        return Table(self.path, first, lambda: islice(self, 1, None), read_blank_lines=self._read_blank_lines)
 
     def __iter__(self) -> Iterator[Row]:
-        self._passes.append(self._checked_rows())
-        return self._passes[-1]
+        for row in self._read_rows():
+            # Most cells of a very wide table are empty, and are quicker to skip than to measure.
+            if max(map(len, filter(None, row.values)), default=0) > limits.MAX_FIELD_CHARACTERS:
+                raise limits.field_too_long(self.path, row.line)
+            yield row
 
     def with_blank_rows(self) -> Iterator[Row]:
         """The rows, and the blank ones between them, so that a copy lines up with the original."""
@@ -94,16 +95,4 @@ class Table:
                     yield Row(blank, [""] * len(self.columns), "the row is blank")
                 blank = next(blank_lines, None)
             is_first = False
-            yield row
-
-    def close(self) -> None:
-        """End the iterations that are under way, and so close their files."""
-        while self._passes:
-            self._passes.pop().close()
-
-    def _checked_rows(self) -> Generator[Row, None, None]:
-        for row in self._read_rows():
-            # Most cells of a very wide table are empty, and are quicker to skip than to measure.
-            if max(map(len, filter(None, row.values)), default=0) > limits.MAX_FIELD_CHARACTERS:
-                raise limits.field_too_long(self.path, row.line)
             yield row

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
@@ -166,20 +165,20 @@ def _ends(columns: Sequence[str], sample: Sequence[Row], *, has_tags: bool) -> S
 
 
 def _joined(table: Table, ends: SentenceEnds) -> Table:
-    return Table(table.path, table.columns, partial(_sentence_rows, table, ends), has_header=table.has_header)
+    def read_rows() -> Iterator[Row]:
+        keeps_spaces = old_run()
+        word_rows = (row for row in table if len(row.values) > 1 or not _REMARK.match(row.values[0]))
+        for sentence in ends.sentences(word_rows):
+            faulty = next((row for row in sentence if row.problem), None)
+            words = [row.values for row in sentence if any(row.values)] or [sentence[0].values]
+            if not keeps_spaces:
+                words = [[cell.strip() or cell for cell in word] for word in words]
+            cells = [json.dumps(column, ensure_ascii=False) for column in zip(*words, strict=True)]
+            for at in ends.ids:
+                cells[at] = words[0][at]
+            yield Row(sentence[0].line, cells, faulty and f"its line {faulty.line} {faulty.problem}")
 
-
-def _sentence_rows(table: Table, ends: SentenceEnds) -> Iterator[Row]:
-    keeps_spaces = old_run()
-    for sentence in ends.sentences(row for row in table if len(row.values) > 1 or not _REMARK.match(row.values[0])):
-        faulty = next((row for row in sentence if row.problem), None)
-        words = [row.values for row in sentence if any(row.values)] or [sentence[0].values]
-        if not keeps_spaces:
-            words = [[cell.strip() or cell for cell in word] for word in words]
-        cells = [json.dumps(column, ensure_ascii=False) for column in zip(*words, strict=True)]
-        for at in ends.ids:
-            cells[at] = words[0][at]
-        yield Row(sentence[0].line, cells, faulty and f"its line {faulty.line} {faulty.problem}")
+    return Table(table.path, table.columns, read_rows, has_header=table.has_header)
 
 
 def find_ends(columns: Sequence[str], sample: Sequence[Row], *, by_any_id: bool, by_any_column: bool) -> SentenceEnds:

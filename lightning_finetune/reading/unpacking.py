@@ -8,8 +8,8 @@ import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -36,6 +36,7 @@ class FileBytes:
     """A file's content inside any layers of compression, which are told by their bytes and not by their names.
 
     `head` is how the content starts, and `suffix` is that of its name: ".csv" for "reviews.CSV.gz".
+    `cleanup` closes the files of passes that were left unfinished.
     """
 
     def __init__(self, path: Path, cleanup: ExitStack) -> None:
@@ -44,7 +45,7 @@ class FileBytes:
         self._layers: list[Callable[[IO[bytes]], Any]] = []
         self._file = path
         self._name = path.name
-        self._ahead: Iterator[tuple[bytes, int]] | None = None
+        self._ahead = self._chunks_with_excess()
         self._unpacked_ahead = 0
         with self._explained():
             _check_is_file(path)
@@ -67,13 +68,13 @@ class FileBytes:
                 self._unpack_ahead(unpacked)
             yield chunk
 
-    def unpacked_file(self) -> Path:
+    def open_unpacked(self) -> IO[bytes]:
         """A plain file with the content, for formats that are not read from front to back."""
         if self._layers:
             with self._explained(), self._scratch_file() as copy:
                 copy.writelines(chunk for chunk, _ in self._chunks_with_excess())
             self._file, self._layers = Path(copy.name), []
-        return self._file
+        return self._cleanup.enter_context(self._file.open("rb"))
 
     def _peel(self) -> bytes:
         for _ in range(_MAX_LAYERS + 1):
@@ -88,7 +89,7 @@ class FileBytes:
 
     def _zip_layer(self) -> Callable[[IO[bytes]], Any] | None:
         """What opens the archive's one table, or None if the archive is a workbook."""
-        with zipfile.ZipFile(self.unpacked_file()) as archive:
+        with self.open_unpacked() as stream, zipfile.ZipFile(stream) as archive:
             members = [member for member in archive.infolist() if not member.is_dir()]
         limits.check_expansion(self.path, self.packed_bytes, sum(member.file_size for member in members))
         if any(member.filename in ("[Content_Types].xml", "mimetype") for member in members):
@@ -104,9 +105,12 @@ class FileBytes:
         self._name = tables[0].filename
         return lambda stream: zipfile.ZipFile(stream).open(tables[0])
 
-    def _chunks_with_excess(self) -> Generator[tuple[bytes, int], None, None]:
+    def _chunks_with_excess(self) -> Iterator[tuple[bytes, int]]:
         """Each chunk, and by how many bytes the stretch that ends with it expands more than ordinary text does."""
-        with self._explained(), self._open() as (packed, content):
+        with self._explained(), self._cleanup.enter_context(ExitStack()) as streams:
+            content = packed = streams.enter_context(self._file.open("rb"))
+            for layer in self._layers:
+                content = streams.enter_context(layer(content))
             position = excess = beyond_limit = 0
             while chunk := content.read(CHUNK_BYTES):
                 step = packed.tell() - position
@@ -121,20 +125,10 @@ class FileBytes:
         """Unpack on from `start` while the ratio is out of the ordinary: far quicker than parsing up to the limit."""
         if self._unpacked_ahead >= start:
             return
-        if self._ahead is None:
-            self._ahead = self._cleanup.enter_context(closing(self._chunks_with_excess()))
         for chunk, excess in self._ahead:
             self._unpacked_ahead += len(chunk)
             if self._unpacked_ahead >= start and excess <= _SUSPECT_EXCESS_BYTES:
                 return
-
-    @contextmanager
-    def _open(self) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
-        with ExitStack() as streams:
-            content = packed = streams.enter_context(self._file.open("rb"))
-            for layer in self._layers:
-                content = streams.enter_context(layer(content))
-            yield packed, content
 
     def _scratch_file(self) -> IO[bytes]:
         folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="lightning-finetune-"))

@@ -197,14 +197,12 @@ class _Trial:
 
     dialect: Dialect
     records: list[Row]
-    stray_quotes: int
-    needed_quotes: int
-    needless_quotes: int
+    quotes: Counter[str]  # As `Splitter.seen` has them.
 
     def __post_init__(self) -> None:
         self.width = usual_width(self.records)
         self.has_names = any(is_usual_header(record.values[:100]) for record in self.records[:MAX_ROWS_ABOVE_HEADER])
-        self.quotes_often = self.needed_quotes + self.needless_quotes >= len(self.records) / 5
+        self.quotes_often = self.quotes["needed"] + self.quotes["needless"] >= len(self.records) / 5
         body = self.records[min(MAX_ROWS_ABOVE_HEADER, len(self.records) // 3) :]
         self.rows = [record.values for record in body if len(record.values) == self.width]
         self.agreement = len(self.rows) / len(body)
@@ -241,16 +239,16 @@ def _find_dialect(text: FileText, lines: list[str], declared: str | None) -> Dia
 
 
 def _meaning_of_quotes(trial: _Trial, lines: list[str]) -> Quotes:
-    enclosed = trial.needed_quotes + trial.needless_quotes
-    if trial.needed_quotes > 2 * trial.stray_quotes or enclosed > max(len(trial.records) / 4, 5 * trial.stray_quotes):
+    needed, needless, stray = trial.quotes["needed"], trial.quotes["needless"], trial.quotes["stray"]
+    if needed > 2 * stray or needed + needless > max(len(trial.records) / 4, 5 * stray):
         return Quotes.ENCLOSE
     if trial.dialect.separator != "\t":
         return Quotes.UNPROVEN
-    if trial.stray_quotes >= max(3, 10 * trial.needed_quotes):
+    if stray >= max(3, 10 * needed):
         return Quotes.ARE_TEXT
     # Excel quotes a text with a comma even between tabs.
     with_comma = [line for line in lines if "," in line]
-    if not trial.stray_quotes and len(with_comma) > 1 and all('"' in line for line in with_comma):
+    if not stray and len(with_comma) > 1 and all('"' in line for line in with_comma):
         return Quotes.ENCLOSE
     return Quotes.UNPROVEN
 
@@ -264,15 +262,13 @@ def _try(text: FileText, lines: list[str], separator: str) -> _Trial | None:
         records, seen = take_sample(record for record in splitter if not is_blank(record.values)), splitter.seen
         if seen["multi-line"] and seen["needed"] + seen["needless"] < len(lines) / 10:
             # Two stray quotes can swallow most of the rows from which to learn what a row is.
-            plain = take_sample(
-                Row(at, line.split(separator, limits.MAX_COLUMNS)) for at, line in enumerate(lines, start=1)
-            )
+            plain = take_sample(Row(at, line.split(separator, MAX_COLUMNS)) for at, line in enumerate(lines, start=1))
             width = usual_width(plain)
             if width > 1 and sum(len(record.values) == width for record in plain) >= 0.9 * len(plain):
                 records = plain
         if records:
-            trials.append(_Trial(dialect, records, seen["stray"], seen["needed"], seen["needless"]))
-    return min(trials, key=lambda trial: trial.stray_quotes, default=None)
+            trials.append(_Trial(dialect, records, seen))
+    return min(trials, key=lambda trial: trial.quotes["stray"], default=None)
 
 
 def _find_quote(lines: list[str], separator: str) -> str:

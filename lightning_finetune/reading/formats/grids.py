@@ -242,8 +242,7 @@ def table_from_grid(
     limits.check_width(path, usual_width(sample))
     pattern = RowPattern(sample, usual_width(sample))
     header = find_header(sample, pattern, expects_header=expects_header)
-    cells = header.values if header else [""] * pattern.width
-    columns = [tidy(name) or str(at + 1) for at, name in enumerate(cells)]
+    columns = header.values if header else [""] * pattern.width
 
     def read_rows() -> Iterator[Row]:
         return _with_totals_marked(_rows(path, read_filled(), header, pattern, separator), sample)

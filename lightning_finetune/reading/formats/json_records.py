@@ -11,7 +11,7 @@ from typing import Any
 
 from lightning_finetune.errors import DataError
 from lightning_finetune.reading import limits
-from lightning_finetune.reading.cells import tidy, to_cell
+from lightning_finetune.reading.cells import to_cell
 from lightning_finetune.reading.decoding import FileText
 from lightning_finetune.reading.formats.grids import table_from_grid
 from lightning_finetune.reading.formats.json_documents import (
@@ -55,10 +55,12 @@ def read_json(text: FileText, search_keys_in: int | None) -> Table:
                         values[column_of_key[key]] = to_cell(value)
                 yield Row(line, values)
             else:
-                yield Row(line, [""] * len(keys), _problem_of(record))
+                problem = (
+                    str(record) if isinstance(record, Unreadable) else "is not a JSON object, as the other rows are"
+                )
+                yield Row(line, [""] * len(keys), problem)
 
-    columns = [tidy(to_cell(key)) or str(at + 1) for at, key in enumerate(keys)]
-    return Table(text.path, columns, read_rows, may_lack_columns=next(records, None) is not None)
+    return Table(text.path, list(map(to_cell, keys)), read_rows, may_lack_columns=next(records, None) is not None)
 
 
 def _keys_of(text: FileText, records: Iterator[tuple[int, Any]]) -> list[Any]:
@@ -139,10 +141,6 @@ def _python_record(line: str) -> Any:
         pairs = zip(tree.keys, tree.values, strict=True)
         return object_of([(ast.literal_eval(key), ast.literal_eval(value)) for key, value in pairs if key])
     return record
-
-
-def _problem_of(record: Any) -> str:
-    return str(record) if isinstance(record, Unreadable) else "is not a JSON object, as the other rows are"
 
 
 def _rows_without_keys(text: FileText, records: Iterator[tuple[int, Any]]) -> Iterator[Row]:

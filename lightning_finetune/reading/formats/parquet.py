@@ -7,7 +7,7 @@ from typing import Any
 from lightning_finetune.errors import DataError
 from lightning_finetune.extras import import_extra
 from lightning_finetune.reading import limits
-from lightning_finetune.reading.cells import tidy, to_cell
+from lightning_finetune.reading.cells import to_cell
 from lightning_finetune.reading.rows import Row, Table
 from lightning_finetune.reading.unpacking import FileBytes
 
@@ -35,7 +35,7 @@ def read_parquet(source: FileBytes) -> Table:
     @contextmanager
     def open_file(**options: Any) -> Iterator[Any]:
         try:
-            with source.unpacked_file().open("rb") as stream:
+            with source.open_unpacked() as stream:
                 yield parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False, **options)
         except (arrow.ArrowException, OSError, ValueError, OverflowError) as error:
             raise DataError(f"{source.path} is not a readable Parquet file ({error}). Export it again.") from error
@@ -89,7 +89,7 @@ def read_parquet(source: FileBytes) -> Table:
     may_be_a_bomb = stated.most_repeated_bytes > limits.most_unpacked_bytes(source.packed_bytes)
     if may_be_a_bomb and source.packed_bytes <= _SMALL_FILE_BYTES:
         measure_strings()
-    return Table(source.path, [tidy(name) or str(at + 1) for at, name in enumerate(names)], read_rows)
+    return Table(source.path, names, read_rows)
 
 
 class _Sizes:

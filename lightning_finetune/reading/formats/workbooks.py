@@ -4,7 +4,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -33,14 +33,13 @@ _ROW_BYTES = 16
 _CELL_BYTES = 4
 
 
-def read_workbook(source: FileBytes, cleanup: ExitStack) -> Table:
+def read_workbook(source: FileBytes) -> Table:
     import_extra("defusedxml", "files", "Reading xlsx")  # With it, openpyxl refuses XML entities that expand.
     openpyxl = import_extra("openpyxl", "files", "Reading xlsx")
-    stream = cleanup.enter_context(source.unpacked_file().open("rb"))
+    stream = source.open_unpacked()
     _check_elements(source.path, stream)
     with _explained(source.path):
         book = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
-    cleanup.callback(book.close)
 
     sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
     parsers = {sheet: _records(source, sheet) for sheet in sheets}
