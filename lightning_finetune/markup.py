@@ -3,10 +3,12 @@
 import html
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-_WIDTH, _HEIGHT, _LEFT, _BOTTOM, _EDGE = 460, 220, 48, 36, 10
+_WIDTH, _HEIGHT = 460, 220
+_LEFT, _RIGHT, _TOP, _BOTTOM = 72, 32, 10, 36  # The margins.
 _MOST_POINTS = 200
 _MOST_DOTS = 1000
 _MOST_MARKED = 15
@@ -47,8 +49,8 @@ def chart(title: str, per_step: Sequence[float], marks: Sequence[tuple[int, floa
     """A line through the values of steps 1, 2 and so on, with a dot at each (step, value) of `marks`."""
     if not (points := thinned(per_step)):
         return tag("p", f"{title}: no finite values.")
-    axes = _StepAxes(len(per_step), [value for _, value in [*points, *marks]])
-    return tag("figure", tag("figcaption", title), axes.drawing(title, axes.line(points), *axes.dots(marks)))
+    axes = _step_axes([*points, *marks], len(per_step))
+    return axes.figure(title, [axes.line(points), *axes.marks(marks)])
 
 
 def curves(title: str, points_of_name: Mapping[str, Sequence[Sequence[float]]]) -> Markup:
@@ -56,90 +58,83 @@ def curves(title: str, points_of_name: Mapping[str, Sequence[Sequence[float]]]) 
     every = [point for points in points_of_name.values() for point in points]
     if not every:
         return tag("p", f"{title}: no finite values.")
-    axes = _StepAxes(math.ceil(max(step for step, _ in every)), [value for _, value in every])
+    axes = _step_axes(every, math.ceil(max(step for step, _ in every)))
     lines, legend = [], []
     for at, (name, points) in enumerate(points_of_name.items()):
-        dots = axes.dots(points) if len(points) <= _MOST_MARKED else []
-        lines.append(tag("g", axes.line(points), *dots, class_=f"series-{at}"))
+        marks = axes.marks(points) if len(points) <= _MOST_MARKED else []
+        lines.append(tag("g", axes.line(points), *marks, class_=f"series-{at}"))
         legend.append(tag("li", name, class_=f"series-{at}"))
-    return tag("figure", tag("figcaption", title), axes.drawing(title, *lines), tag("ul", *legend, class_="legend"))
-
-
-class _StepAxes:
-    """Steps from left to right, and values from 0 up."""
-
-    def __init__(self, steps: int, values: Sequence[float]) -> None:
-        self._steps, self._top = steps, _round_up(max(values))
-
-    def _x(self, step: float) -> float:
-        return round(_LEFT + step / self._steps * (_WIDTH - _LEFT - 2 * _EDGE), 1)
-
-    def _y(self, value: float) -> float:
-        return round(_EDGE + (1 - value / self._top) * (_HEIGHT - _BOTTOM - _EDGE), 1)
-
-    def line(self, points: Iterable[Sequence[float]]) -> Markup:
-        return tag("polyline", points=" ".join(f"{self._x(step)},{self._y(value)}" for step, value in points))
-
-    def dots(self, points: Iterable[Sequence[float]]) -> list[Markup]:
-        return [tag("circle", tag("title", f"{y:.3f}"), cx=self._x(x), cy=self._y(y), r=4) for x, y in points]
-
-    def drawing(self, title: str, *shapes: Markup) -> Markup:
-        x, y, parts = self._x, self._y, []
-        for level in (0, self._top / 2, self._top):
-            parts.append(tag("line", x1=x(0), x2=x(self._steps), y1=y(level), y2=y(level)))
-            parts.append(tag("text", f"{level:.3g}", x=_LEFT - 6, y=y(level) + 4, text_anchor="end"))
-        for step in sorted({0, self._steps // 2, self._steps}):
-            parts.append(tag("text", f"{step:,}", x=x(step), y=_HEIGHT - _BOTTOM + 16, text_anchor="middle"))
-        parts.append(tag("text", "step", x=x(self._steps / 2), y=_HEIGHT - 4, text_anchor="middle"))
-        return tag("svg", *parts, *shapes, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title)
+    return axes.figure(title, lines, tag("ul", *legend, class_="legend"))
 
 
 def scatter(title: str, true: np.ndarray, predicted: np.ndarray) -> Markup:
     """A dot for each row, or for some hundreds of them, on equal axes."""
-    least, most = min(true.min(), predicted.min()), max(true.max(), predicted.max())
-
-    def x(value: float) -> float:
-        return round(2 * _LEFT + (value - least) / (most - least or 1) * (_WIDTH - 3 * _LEFT), 1)
-
-    def y(value: float) -> float:
-        return round(_EDGE + (most - value) / (most - least or 1) * (_HEIGHT - _BOTTOM - _EDGE), 1)
-
-    parts = [tag("line", x1=x(least), y1=y(least), x2=x(most), y2=y(most))]
-    for level in (least, most):
-        parts.append(tag("text", f"{level:.4g}", x=x(least) - 6, y=y(level) + 4, text_anchor="end"))
-        parts.append(tag("text", f"{level:.4g}", x=x(level), y=y(least) + 16, text_anchor="middle"))
-    middle = (least + most) / 2
-    parts.append(tag("text", "true", x=x(middle), y=_HEIGHT - 4, text_anchor="middle"))
-    parts.append(tag("text", "predicted", x=x(least) - 6, y=y(middle), text_anchor="end"))
+    ends = min(true.min(), predicted.min()), max(true.max(), predicted.max())
+    axes = _Axes(("true", "predicted"), ends, ends)
     shown = range(0, len(true), -(-len(true) // _MOST_DOTS))
-    parts += [tag("circle", cx=x(true[at]), cy=y(predicted[at]), r=2, opacity=0.5) for at in shown]
-    drawing = tag("svg", *parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title)
-    return tag("figure", tag("figcaption", title), drawing)
+    dots = [axes.dot(true[at], predicted[at], r=2, opacity=0.5) for at in shown]
+    return axes.figure(title, [axes.diagonal(), *dots])
 
 
-def curve(title: str, axes: tuple[str, str], xs: np.ndarray, ys: np.ndarray, *, is_reliability: bool = False) -> Markup:
+def curve(
+    title: str, names: tuple[str, str], xs: np.ndarray, ys: np.ndarray, *, is_reliability: bool = False
+) -> Markup:
     """A line through shares from 0 to 1. A reliability diagram also has the diagonal, and a dot at each point."""
-
-    def x(value: float) -> float:
-        return round(_LEFT + value * (_WIDTH - _LEFT - 2 * _EDGE), 1)
-
-    def y(value: float) -> float:
-        return round(_EDGE + (1 - value) * (_HEIGHT - _BOTTOM - _EDGE), 1)
-
-    parts = []
-    for level in (0, 0.5, 1):
-        parts.append(tag("line", x1=x(0), x2=x(1), y1=y(level), y2=y(level)))
-        parts.append(tag("text", level, x=_LEFT - 6, y=y(level) + 4, text_anchor="end"))
-        parts.append(tag("text", level, x=x(level), y=y(0) + 16, text_anchor="middle"))
-    parts.append(tag("text", axes[0], x=x(0.5), y=_HEIGHT - 4, text_anchor="middle"))
-    parts.append(tag("text", axes[1], transform=f"translate(12 {y(0.5)}) rotate(-90)", text_anchor="middle"))
+    axes = _Axes(names, (0, 0.5, 1), (0, 0.5, 1))
     shown = np.linspace(0, len(xs) - 1, min(len(xs), _MOST_POINTS)).round().astype(np.int64)
-    parts.append(tag("polyline", points=" ".join(f"{x(xs[at])},{y(ys[at])}" for at in shown)))
+    shapes = [axes.line((xs[at], ys[at]) for at in shown)]
     if is_reliability:
-        parts.append(tag("line", x1=x(0), y1=y(0), x2=x(1), y2=y(1)))
-        parts += [tag("circle", cx=x(xs[at]), cy=y(ys[at]), r=3) for at in shown]
-    drawing = tag("svg", *parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title)
-    return tag("figure", tag("figcaption", title), drawing)
+        shapes += [axes.diagonal(), *(axes.dot(xs[at], ys[at], r=3) for at in shown)]
+    return axes.figure(title, shapes)
+
+
+class _Axes(NamedTuple):
+    """Each runs from the first of its ticks to the last."""
+
+    names: tuple[str, str]
+    x_ticks: Sequence[float]
+    y_ticks: Sequence[float]
+
+    def x(self, value: float) -> float:
+        return round(_LEFT + _share(value, self.x_ticks) * (_WIDTH - _LEFT - _RIGHT), 1)
+
+    def y(self, value: float) -> float:
+        return round(_TOP + (1 - _share(value, self.y_ticks)) * (_HEIGHT - _TOP - _BOTTOM), 1)
+
+    def line(self, points: Iterable[Sequence[float]]) -> Markup:
+        return tag("polyline", points=" ".join(f"{self.x(x)},{self.y(y)}" for x, y in points))
+
+    def diagonal(self) -> Markup:
+        return tag("line", x1=_LEFT, y1=_HEIGHT - _BOTTOM, x2=_WIDTH - _RIGHT, y2=_TOP)
+
+    def dot(self, x: float, y: float, *children: Markup, **style: float) -> Markup:
+        return tag("circle", *children, cx=self.x(x), cy=self.y(y), **style)
+
+    def marks(self, points: Iterable[Sequence[float]]) -> list[Markup]:
+        return [self.dot(x, y, tag("title", f"{y:.3f}"), r=4) for x, y in points]
+
+    def figure(self, title: str, shapes: list[Markup], *below: Markup) -> Markup:
+        parts = [
+            tag("text", self.names[0], x=(_LEFT + _WIDTH - _RIGHT) / 2, y=_HEIGHT - 4, text_anchor="middle"),
+            tag("text", self.names[1], transform=f"translate(12 {_HEIGHT / 2}) rotate(-90)", text_anchor="middle"),
+        ]
+        for tick in self.x_ticks:
+            label = f"{tick:,}" if isinstance(tick, int) else f"{tick:.4g}"
+            parts.append(tag("text", label, x=self.x(tick), y=_HEIGHT - _BOTTOM + 16, text_anchor="middle"))
+        for tick in self.y_ticks:
+            parts.append(tag("line", x1=_LEFT, x2=_WIDTH - _RIGHT, y1=self.y(tick), y2=self.y(tick)))
+            parts.append(tag("text", f"{tick:.4g}", x=_LEFT - 6, y=self.y(tick) + 4, text_anchor="end"))
+        drawing = tag("svg", *parts, *shapes, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title)
+        return tag("figure", tag("figcaption", title), drawing, *below)
+
+
+def _share(value: float, ticks: Sequence[float]) -> float:
+    return (value - ticks[0]) / (ticks[-1] - ticks[0] or 1)
+
+
+def _step_axes(points: Iterable[Sequence[float]], steps: int) -> _Axes:
+    top = _round_up(max(value for _, value in points))
+    return _Axes(("step", ""), sorted({0, steps // 2, steps}), (0, top / 2, top))
 
 
 def _round_up(value: float) -> float:
