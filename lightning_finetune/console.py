@@ -59,10 +59,7 @@ def progress_bar(title: str, unit: str, **options: Any) -> tqdm:
 class _Lines(io.StringIO):
     def write(self, text: str) -> int:
         if text.strip():
-            try:
-                print(text.strip(), file=sys.stderr, flush=True)
-            except OSError:
-                abandon(sys.stderr)
+            say(text.strip())
         return len(text)
 
 

@@ -82,7 +82,9 @@ def repair_module(model: nn.Module, optimizers: Iterable[Optimizer] = (), prefix
     with torch.inference_mode(False), _recurrent_weights_released(model) as replacements:
         for key, (_, tensor) in found.items():
             normal = _on_same_memory(tensor)
-            if not _swap(tensor, normal):
+            try:
+                torch.utils.swap_tensors(tensor, normal)
+            except (RuntimeError, AttributeError):  # C++ code or a weak reference holds it.
                 replacements[key] = normal
             # In a model that was not itself built in inference mode, a call made this tensor, perhaps from a weight.
             if not parameters & found.keys():
@@ -172,15 +174,6 @@ def _on_same_memory(tensor: Tensor) -> Tensor:
         normal = nn.Parameter(normal, requires_grad=False)
     vars(normal).update(vars(tensor))
     return normal.requires_grad_(tensor.requires_grad)
-
-
-def _swap(tensor: Tensor, normal: Tensor) -> bool:
-    """Turn `tensor` itself into `normal`. That fails while C++ code or a weak reference holds it."""
-    try:
-        torch.utils.swap_tensors(tensor, normal)
-    except (RuntimeError, AttributeError):
-        return False
-    return True
 
 
 @contextmanager

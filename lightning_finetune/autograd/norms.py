@@ -42,9 +42,8 @@ def total_norm(gradients: Iterable[Any]) -> Tensor:
 
 @torch.no_grad()
 def clip_by_norm(parameters: list[Tensor], limit: float) -> None:
-    gradients = _coalesced_gradients(parameters)
-    if gradients:
-        scale_gradients(parameters, (limit / (total_norm(gradients) + 1e-6)).clamp(max=1.0))
+    norm = total_norm(_coalesced_gradients(parameters))
+    scale_gradients(parameters, (limit / (norm + 1e-6)).clamp(max=1.0))
 
 
 @torch.no_grad()

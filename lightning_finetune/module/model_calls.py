@@ -13,7 +13,7 @@ from lightning_finetune.autograd.parameters import HALF_TYPES
 from lightning_finetune.autograd.snapshots import leaving_no_trace
 from lightning_finetune.errors import DataError
 from lightning_finetune.introspect.batches import TARGET_KEY, is_sequence, primary_output, split_batch, without_loss
-from lightning_finetune.introspect.nested import cloned, tensors_in
+from lightning_finetune.introspect.nested import cloned, map_batch, tensors_in
 from lightning_finetune.introspect.signatures import (
     argument_names,
     is_from_transformers,
@@ -22,7 +22,6 @@ from lightning_finetune.introspect.signatures import (
     transformers_model,
 )
 from lightning_finetune.module.own_loss import COUNT_KEY, count_of_labels, depends_on, require_loss
-from lightning_finetune.module.widening import widen_batch
 
 _DECODER_INPUT = "decoder_input"  # _ids, _values and s_embeds
 
@@ -92,7 +91,9 @@ class ModelCalls:
         return model(*args, **kwargs)
 
     def _prepared(self, model: nn.Module, batch: Any) -> Any:
-        return widen_batch(batch) if self.widens_for(model) else batch
+        if not self.widens_for(model):
+            return batch
+        return map_batch(batch, lambda _, tensor: tensor.float() if tensor.dtype in HALF_TYPES else tensor)
 
 
 def _takes_labels_as_input(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], labels: Any) -> bool:

@@ -3,7 +3,6 @@
 import warnings
 from contextlib import suppress
 from itertools import chain
-from typing import Any
 
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
@@ -13,7 +12,6 @@ from lightning_finetune.callbacks.packages import is_a
 from lightning_finetune.callbacks.target import name_prefix, target_model
 from lightning_finetune.callbacks.unfreeze import Unfreeze
 from lightning_finetune.errors import ConfigError, FineTuneWarning
-from lightning_finetune.introspect.nested import map_batch
 
 _WITH_FP32_WEIGHTS = ("32-true", "16-mixed", "bf16-mixed")
 
@@ -60,7 +58,3 @@ def widen_model(model: nn.Module) -> None:
     for tensor in filter(_can_widen, chain(model.parameters(), model.buffers())):
         tensor.grad = None
         tensor.data = tensor.data.float()
-
-
-def widen_batch(batch: Any) -> Any:
-    return map_batch(batch, lambda _, tensor: tensor.float() if tensor.dtype in HALF_TYPES else tensor)

@@ -55,9 +55,7 @@ class PackedAttention(Override):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if "packing" not in kwargs:
             return self.stock(*args, **kwargs)
-        return self.run(*args, **kwargs)  # also while compiling: stock attention cannot serve the flat row
-
-    def run(self, *args: Any, **kwargs: Any) -> Any:
+        # Also while compiling: stock attention cannot serve the flat row.
         config = _View(self.module.config, _attn_implementation=_IMPLEMENTATION)
         return type(self.module).forward(_View(self.module, config=config), *args, **kwargs)
 

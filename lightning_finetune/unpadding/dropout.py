@@ -1,9 +1,10 @@
 """Puts the cheap dropout of a CPU in the place of torch's."""
 
+import torch
 from torch import Tensor
 
 from lightning_finetune.unpadding.dropped_elements import draw_seed, drop_by_seed
-from lightning_finetune.unpadding.override import Override, is_compiling_to_run, is_plain_cpu_tensor, one_operation
+from lightning_finetune.unpadding.override import Override, is_plain_cpu_tensor, one_operation
 
 
 @one_operation
@@ -15,7 +16,8 @@ class CheapDropout(Override):
     """The `forward` of an `nn.Dropout`."""
 
     def __call__(self, input: Tensor) -> Tensor:
-        if is_compiling_to_run() and self._serves(input):
+        # Unlike an exported graph, that of torch.compile stays in this process, and so may call our operators.
+        if torch.compiler.is_compiling() and not torch.compiler.is_exporting() and self._serves(input):
             from lightning_finetune.unpadding import operators
 
             return operators.dropout(input, draw_seed(), self.module.p)

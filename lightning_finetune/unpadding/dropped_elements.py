@@ -54,18 +54,14 @@ def _gap_of_level(rate: float) -> np.ndarray:
     return 1 + np.minimum(np.log(quantiles) / math.log1p(-rate), 2**48).astype(np.int64)
 
 
-def _drop(values: Tensor, dropped: Tensor, rate: float) -> Tensor:
-    result = torch.mul(values, keep_scale(rate), out=values.new_empty(values.shape))
-    result.view(-1).index_fill_(0, dropped, 0)
-    return result
-
-
 class _Drop(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, dropped: Tensor, rate: float) -> Tensor:
         ctx.save_for_backward(dropped)
         ctx.rate = rate
-        return _drop(values, dropped, rate)
+        result = torch.mul(values, keep_scale(rate), out=values.new_empty(values.shape))
+        result.view(-1).index_fill_(0, dropped, 0)
+        return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

@@ -64,13 +64,9 @@ class RowGroups:
         return group.rows * self.heads * group.length**2
 
 
-def group_rows(real: Tensor, tokens: int, heads: int, reach: int | None) -> RowGroups:
-    """`tokens` counts the filler too. All layers of a step get the same answer, so it is worked out once."""
-    return _group_rows(real.numpy().tobytes(), len(real), tokens, heads, reach)
-
-
 @functools.lru_cache(maxsize=2)  # for local and for global attention
 def _group_rows(mask: bytes, batch_size: int, tokens: int, heads: int, reach: int | None) -> RowGroups:
+    """`tokens` counts the filler too. All layers of a step get the same answer, so it is worked out once."""
     real = np.frombuffer(mask, dtype=bool).reshape(batch_size, -1)
     kept = real.copy()
     kept[:, 0] = True
@@ -133,7 +129,8 @@ class GroupedAttention:
 
     @classmethod
     def of(cls, query: Tensor, real: Tensor, scale: float, dropout: float, reach: int | None) -> "GroupedAttention":
-        return cls(group_rows(real, query.size(0), query.size(1), reach), scale, dropout)
+        rows = _group_rows(real.numpy().tobytes(), len(real), query.size(0), query.size(1), reach)
+        return cls(rows, scale, dropout)
 
     def draw_dropped(self, seed: Tensor | None) -> list[Tensor]:
         """For each group, the indices of its dropped scores."""

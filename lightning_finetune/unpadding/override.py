@@ -116,11 +116,6 @@ def remove_unpadding(model: Model) -> Model:
     return model
 
 
-def is_compiling_to_run() -> bool:
-    """Whether torch.compile is at work, whose graph stays in this process and so may call our operators."""
-    return torch.compiler.is_compiling() and not torch.compiler.is_exporting()
-
-
 def is_transforming() -> bool:
     """Whether `torch.func` or forward-mode differentiation is at work. Our kernels have no rules for either."""
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
