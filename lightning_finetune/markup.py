@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-_WIDTH, _HEIGHT, _LEFT, _BOTTOM, _EDGE = 460, 220, 72, 36, 10
+_WIDTH, _HEIGHT = 460, 220
+_LEFT, _RIGHT, _TOP, _BOTTOM = 72, 32, 10, 36  # The margins.
 _MOST_POINTS = 200
 _MOST_DOTS = 1000
 _MOST_MARKED = 15
@@ -48,8 +49,8 @@ def chart(title: str, per_step: Sequence[float], marks: Sequence[tuple[int, floa
     """A line through the values of steps 1, 2 and so on, with a dot at each (step, value) of `marks`."""
     if not (points := thinned(per_step)):
         return tag("p", f"{title}: no finite values.")
-    axes = _step_axes(len(per_step), [value for _, value in [*points, *marks]])
-    return axes.figure(title, [axes.line(points), *axes.dots(marks)])
+    axes = _step_axes([*points, *marks], len(per_step))
+    return axes.figure(title, [axes.line(points), *axes.marks(marks)])
 
 
 def curves(title: str, points_of_name: Mapping[str, Sequence[Sequence[float]]]) -> Markup:
@@ -57,78 +58,87 @@ def curves(title: str, points_of_name: Mapping[str, Sequence[Sequence[float]]]) 
     every = [point for points in points_of_name.values() for point in points]
     if not every:
         return tag("p", f"{title}: no finite values.")
-    axes = _step_axes(math.ceil(max(step for step, _ in every)), [value for _, value in every])
+    axes = _step_axes(every, math.ceil(max(step for step, _ in every)))
     lines, legend = [], []
     for at, (name, points) in enumerate(points_of_name.items()):
-        dots = axes.dots(points) if len(points) <= _MOST_MARKED else []
-        lines.append(tag("g", axes.line(points), *dots, class_=f"series-{at}"))
+        marks = axes.marks(points) if len(points) <= _MOST_MARKED else []
+        lines.append(tag("g", axes.line(points), *marks, class_=f"series-{at}"))
         legend.append(tag("li", name, class_=f"series-{at}"))
     return axes.figure(title, lines, tag("ul", *legend, class_="legend"))
 
 
 def scatter(title: str, true: np.ndarray, predicted: np.ndarray) -> Markup:
     """A dot for each row, or for some hundreds of them, on equal axes."""
-    ticks = {end: f"{end:.4g}" for end in (min(true.min(), predicted.min()), max(true.max(), predicted.max()))}
-    axes, step = _Axes(ticks, ticks, "true", "predicted"), -(-len(true) // _MOST_DOTS)
-    dots = axes.dots(zip(true[::step], predicted[::step], strict=True), radius=2)
-    return axes.figure(title, [axes.diagonal(), tag("g", *dots, fill_opacity=0.5)])
+    ends = min(true.min(), predicted.min()), max(true.max(), predicted.max())
+    axes = _Axes(("true", "predicted"), ends, ends)
+    shown = range(0, len(true), -(-len(true) // _MOST_DOTS))
+    dots = [axes.dot(true[at], predicted[at], r=2, opacity=0.5) for at in shown]
+    return axes.figure(title, [axes.diagonal(), *dots])
 
 
 def curve(
     title: str, names: tuple[str, str], xs: np.ndarray, ys: np.ndarray, *, is_reliability: bool = False
 ) -> Markup:
     """A line through shares from 0 to 1. A reliability diagram also has the diagonal, and a dot at each point."""
-    ticks = {share: str(share) for share in (0, 0.5, 1)}
-    axes, shown = _Axes(ticks, ticks, *names), np.linspace(0, len(xs) - 1, min(len(xs), _MOST_POINTS)).round()
-    points = [(xs[at], ys[at]) for at in shown.astype(np.int64)]
-    more = [axes.diagonal(), *axes.dots(points, radius=3)] if is_reliability else []
-    return axes.figure(title, [axes.line(points), *more])
+    axes = _Axes(names, (0, 0.5, 1), (0, 0.5, 1))
+    shown = np.linspace(0, len(xs) - 1, min(len(xs), _MOST_POINTS)).round().astype(np.int64)
+    shapes = [axes.line((xs[at], ys[at]) for at in shown)]
+    if is_reliability:
+        shapes += [axes.diagonal(), *(axes.dot(xs[at], ys[at], r=3) for at in shown)]
+    return axes.figure(title, shapes)
 
 
 class _Axes(NamedTuple):
-    """The text of each tick, by its value. The outermost ticks are the ends of an axis."""
+    """Each runs from the first of its ticks to the last."""
 
-    x_ticks: Mapping[float, str]
-    y_ticks: Mapping[float, str]
-    x_name: str
-    y_name: str = ""
+    names: tuple[str, str]
+    x_ticks: Sequence[float]
+    y_ticks: Sequence[float]
 
-    def _x(self, value: float) -> float:
-        return round(_LEFT + _way_along(self.x_ticks, value) * (_WIDTH - _LEFT - 2 * _EDGE), 1)
+    def x(self, value: float) -> float:
+        return round(_LEFT + _share(value, self.x_ticks) * (_WIDTH - _LEFT - _RIGHT), 1)
 
-    def _y(self, value: float) -> float:
-        return round(_EDGE + (1 - _way_along(self.y_ticks, value)) * (_HEIGHT - _BOTTOM - _EDGE), 1)
+    def y(self, value: float) -> float:
+        return round(_TOP + (1 - _share(value, self.y_ticks)) * (_HEIGHT - _TOP - _BOTTOM), 1)
 
     def line(self, points: Iterable[Sequence[float]]) -> Markup:
-        return tag("polyline", points=" ".join(f"{self._x(x)},{self._y(y)}" for x, y in points))
-
-    def dots(self, points: Iterable[Sequence[float]], radius: int = 4) -> list[Markup]:
-        return [tag("circle", tag("title", f"{y:.3f}"), cx=self._x(x), cy=self._y(y), r=radius) for x, y in points]
+        return tag("polyline", points=" ".join(f"{self.x(x)},{self.y(y)}" for x, y in points))
 
     def diagonal(self) -> Markup:
-        return tag("line", x1=_LEFT, y1=_HEIGHT - _BOTTOM, x2=_WIDTH - 2 * _EDGE, y2=_EDGE)
+        return tag("line", x1=_LEFT, y1=_HEIGHT - _BOTTOM, x2=_WIDTH - _RIGHT, y2=_TOP)
 
-    def figure(self, title: str, shapes: Sequence[Markup], *below: Markup) -> Markup:
-        parts, middle = [], (_EDGE + _HEIGHT - _BOTTOM) / 2
-        for y, text in self.y_ticks.items():
-            parts.append(tag("line", x1=_LEFT, x2=_WIDTH - 2 * _EDGE, y1=self._y(y), y2=self._y(y)))
-            parts.append(tag("text", text, x=_LEFT - 6, y=self._y(y) + 4, text_anchor="end"))
-        for x, text in self.x_ticks.items():
-            parts.append(tag("text", text, x=self._x(x), y=_HEIGHT - _BOTTOM + 16, text_anchor="middle"))
-        parts.append(tag("text", self.x_name, x=(_LEFT + _WIDTH) / 2 - _EDGE, y=_HEIGHT - 4, text_anchor="middle"))
-        parts.append(tag("text", self.y_name, transform=f"translate(24 {middle}) rotate(-90)", text_anchor="middle"))
+    def dot(self, x: float, y: float, *children: Markup, **style: float) -> Markup:
+        return tag("circle", *children, cx=self.x(x), cy=self.y(y), **style)
+
+    def marks(self, points: Iterable[Sequence[float]]) -> list[Markup]:
+        return [self.dot(x, y, tag("title", f"{y:.3f}"), r=4) for x, y in points]
+
+    def figure(self, title: str, shapes: list[Markup], *below: Markup) -> Markup:
+        parts = [
+            tag("text", self.names[0], x=(_LEFT + _WIDTH - _RIGHT) / 2, y=_HEIGHT - 4, text_anchor="middle"),
+            tag("text", self.names[1], transform=f"translate(12 {_HEIGHT / 2}) rotate(-90)", text_anchor="middle"),
+        ]
+        for tick in self.x_ticks:
+            label = f"{tick:,}" if isinstance(tick, int) else f"{tick:.4g}"
+            parts.append(tag("text", label, x=self.x(tick), y=_HEIGHT - _BOTTOM + 16, text_anchor="middle"))
+        for tick in self.y_ticks:
+            parts.append(tag("line", x1=_LEFT, x2=_WIDTH - _RIGHT, y1=self.y(tick), y2=self.y(tick)))
+            parts.append(tag("text", f"{tick:.4g}", x=_LEFT - 6, y=self.y(tick) + 4, text_anchor="end"))
         drawing = tag("svg", *parts, *shapes, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title)
         return tag("figure", tag("figcaption", title), drawing, *below)
 
 
-def _way_along(ticks: Mapping[float, str], value: float) -> float:
-    return (value - min(ticks)) / (max(ticks) - min(ticks) or 1)
+def _share(value: float, ticks: Sequence[float]) -> float:
+    return (value - ticks[0]) / (ticks[-1] - ticks[0] or 1)
 
 
-def _step_axes(steps: int, values: Sequence[float]) -> _Axes:
-    """Steps from left to right, and values from 0 up to a round number."""
-    top = 1.0
-    if max(values) > 0:
-        unit = 10.0 ** math.floor(math.log10(max(values))) / 5
-        top = math.ceil(max(values) / unit) * unit
-    return _Axes({at: f"{at:,}" for at in (0, steps // 2, steps)}, {y: f"{y:.3g}" for y in (0, top / 2, top)}, "step")
+def _step_axes(points: Iterable[Sequence[float]], steps: int) -> _Axes:
+    top = _round_up(max(value for _, value in points))
+    return _Axes(("step", ""), sorted({0, steps // 2, steps}), (0, top / 2, top))
+
+
+def _round_up(value: float) -> float:
+    if value <= 0:
+        return 1.0
+    unit = 10.0 ** math.floor(math.log10(value)) / 5
+    return math.ceil(value / unit) * unit
