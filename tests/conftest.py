@@ -13,6 +13,7 @@ import torch
 from lightning_finetune.export import exporter
 from lightning_finetune.export.verify import comparison
 from tests import forks, tiny
+from tests.finished_runs import classifier, finished, serve  # noqa: F401
 from tests.run.runs import Run
 
 # The models are tiny and the tests run side by side, so more threads only get in each other's way.
@@ -161,6 +162,13 @@ def quick(bert, reviews):
 def bare(quick):
     """The same run with no baselines, for the tests that read none."""
     return [*quick, "baselines=false"]
+
+
+@pytest.fixture
+def light(bare):
+    """The same steps with a tiny LSTM, at a third of the cost, for what does not depend on the model."""
+    lstm = ["+experiment=lstm_reviews", "model.embedding_size=16", "model.hidden_size=16"]
+    return [*lstm, *(each for each in bare if not each.startswith(("+experiment", "model.")))]
 
 
 @pytest.fixture
