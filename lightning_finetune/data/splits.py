@@ -62,6 +62,15 @@ def split_rows(
     return [np.flatnonzero(part_of_row == part) for part in range(len(shares))]
 
 
+def split_into_folds(label_ids: np.ndarray, count: int, *, seed: int, groups: np.ndarray | None) -> list[np.ndarray]:
+    """Sorted row numbers for at most `count` parts, none empty. Each class is dealt out group by group, in turn."""
+    group_of_row = np.arange(len(label_ids)) if groups is None else groups
+    _, first, group_of_row, sizes = np.unique(group_of_row, return_index=True, return_inverse=True, return_counts=True)
+    order = np.lexsort((np.random.default_rng(seed).random(len(first)), -sizes, label_ids[first]))
+    fold_of_row = (order.argsort() % count)[group_of_row]
+    return [np.flatnonzero(fold_of_row == fold) for fold in range(min(count, len(first)))]
+
+
 class _Placement:
     """The part of each group, and the room in rows that each part has left for each class."""
 

@@ -17,6 +17,7 @@ from lightning_finetune.data.batches import EvaluationLoader, Share, TrainingLoa
 from lightning_finetune.data.encoder import Encoder, RowLayout
 from lightning_finetune.data.holding_out import SPLITS, Duplicates, HoldingOut, rows_in_conflict
 from lightning_finetune.data.labelled_rows import Settled
+from lightning_finetune.data.splits import split_into_folds
 from lightning_finetune.data.strings import Labels
 from lightning_finetune.data.times import Times
 from lightning_finetune.data.trained_rows import NO_ROWS, UNKNOWN_ROWS, TrainedRows
@@ -81,6 +82,10 @@ class TaskData(LightningDataModule, ABC):
     row_layout = RowLayout()
     # The keys of config.json by which evaluation reads labels as `read` did.
     label_config: Mapping[str, Any] = {}
+    # Whether `encode` learns nothing from the training rows, so that any part of them can be held out afterwards.
+    can_cross_validate = False
+    # In cross-validation, the rows that each fold holds out. Then all rows train, and the other splits are empty.
+    folds: Sequence[np.ndarray] = ()
 
     def __init__(
         self,
@@ -157,9 +162,15 @@ class TaskData(LightningDataModule, ABC):
         """Of this run, and of all that it builds on."""
         return self.trained_before.joined(self.trained_here)
 
+    @property
+    def scored_rows(self) -> np.ndarray:
+        """The test rows, or those of the folds."""
+        return self.rows_for_baselines().scored
+
     def has_rows_to_choose_on(self) -> bool:
-        """Whether the validation rows are enough to choose among weights or settings."""
-        return len(self.splits["validation"]) >= max(_FEWEST_ROWS_TO_CHOOSE_ON, _FEWEST_PER_LABEL * len(self.labels))
+        """Whether the validation rows, or those of the folds, are enough to choose among weights or settings."""
+        count = sum(map(len, [self.splits["validation"], *self.folds]))
+        return count >= max(_FEWEST_ROWS_TO_CHOOSE_ON, _FEWEST_PER_LABEL * len(self.labels))
 
     def steps_that_suffice(self) -> int:
         return self.learning_task.enough_steps
@@ -169,9 +180,15 @@ class TaskData(LightningDataModule, ABC):
         yield self.learning_task.constant_baseline, partial(constant_baseline, self.rows_for_baselines())
         for name, estimates in self.baselines().items():
             yield name, partial(Baseline, self.learning_task, estimates)
+        if linear := self.linear_baseline_maker():
+            yield linear[0], partial(linear[1], self.rows_for_baselines())
+
+    def linear_baseline_maker(self) -> tuple[str, Callable[[Rows], Baseline]] | None:
+        """The name of the linear model on this kind of input, and the call that fits it to any split."""
+        return None
 
     def rows_for_baselines(self) -> Rows:
-        return Rows(self.learning_task, self.row_targets, self.splits, self.has_rows_to_choose_on())
+        return Rows(self.learning_task, self.row_targets, self.splits, self.has_rows_to_choose_on(), self.folds)
 
     def summary(self) -> dict[str, Any]:
         """The value of "data" in result.json."""
@@ -213,7 +230,7 @@ class TaskData(LightningDataModule, ABC):
         return self._evaluation_loader(self.splits["validation"])
 
     def test_dataloader(self) -> EvaluationLoader:
-        return self._evaluation_loader(self.splits["test"])
+        return self._evaluation_loader(self.scored_rows)
 
     def _evaluation_loader(self, rows: np.ndarray) -> EvaluationLoader:
         assert self.trainer is not None
@@ -241,6 +258,12 @@ class TaskData(LightningDataModule, ABC):
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return super().transfer_batch_to_device(upload(batch, device), device, dataloader_idx)
+
+    def folds_of(self, rows: np.ndarray, count: int) -> list[np.ndarray]:
+        """These rows in parts of equal size, with copies in one part."""
+        keys = self._duplicates.keys[rows] if self._duplicates else None
+        strata = self.learning_task.strata(self.row_targets[rows])
+        return [rows[fold] for fold in split_into_folds(strata, count, seed=self.holding_out.seed, groups=keys)]
 
     def _hold_out(self, task: Task) -> None:
         first, hashes, keys = self.sources["train"], self._of_all_rows("hashes"), self._of_all_rows("keys")
@@ -287,7 +310,7 @@ class TaskData(LightningDataModule, ABC):
             self._facts_of_splits["rows_conflicting"] = len(rows)
             if self.warns_of_conflicts:
                 self._duplicates.warn_of_conflicts(rows)
-            self._duplicates.warn_of_few_distinct_test_rows(self.splits["test"])
+            self._duplicates.warn_of_few_distinct_test_rows(self.scored_rows)
 
 
 class FileData(TaskData):

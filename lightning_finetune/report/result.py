@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from lightning_finetune.model_folder import FILE_OF_FORMAT
 from lightning_finetune.own_files import IsEarlier, is_ours, stored_json, write_text
@@ -61,6 +61,19 @@ class TrainingFacts:
 
 
 @dataclass(frozen=True)
+class Scoring:
+    """How the test scores were got."""
+
+    method: Literal["held_out", "cross_validation"]
+    rows: int
+    # Into how many parts the rows were cut, and how many of those were scored. Both are 0 for held-out rows.
+    folds: int
+    folds_run: int
+    # The rows on which the probabilities were calibrated.
+    calibrated_on: int
+
+
+@dataclass(frozen=True)
 class Result:
     # The DataModule's own summary, so its keys differ.
     data: Mapping[str, Any]
@@ -78,6 +91,7 @@ class Result:
 @dataclass(frozen=True)
 class RunResult(Result):
     validation: Scores
+    scoring: Scoring
     training: TrainingFacts
     speed: Mapping[str, float]
     export: Mapping[str, ExportEntry]
@@ -89,7 +103,7 @@ class RunResult(Result):
             name: {"error": cut_before_rows(entry.error)} if isinstance(entry, Failed) else vars(entry)
             for name, entry in self.export.items()
         }
-        return super().as_stored() | {"training": vars(self.training), "export": export}
+        return super().as_stored() | {"scoring": vars(self.scoring), "training": vars(self.training), "export": export}
 
 
 @dataclass(frozen=True)

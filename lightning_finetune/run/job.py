@@ -42,7 +42,13 @@ from lightning_finetune.run.output import (
     using_files,
     writing,
 )
-from lightning_finetune.run.quality import Maker, baseline_scores, baselines_of_the_untrained, warn_of_poor_model
+from lightning_finetune.run.quality import (
+    Maker,
+    baseline_scores,
+    baselines_of_the_untrained,
+    fitted_baselines,
+    warn_of_poor_model,
+)
 from lightning_finetune.run.settings import Settings
 from lightning_finetune.run.training import Training, assemble
 from lightning_finetune.tasks.resampling import intervals
@@ -200,7 +206,7 @@ def _finish(
         targets = data.row_targets[module.rows]
         result = replace(result, intervals=intervals(data.learning_task, targets, module.estimates))
     if settings.baselines:
-        result = replace(result, baselines=baseline_scores(data, more_baselines))
+        result = replace(result, baselines=baseline_scores(data, fitted_baselines(data, more_baselines)))
     with console.warning_if_it_fails("The scores are not checked for signs of a poor model"):
         warn_of_poor_model(data, module, training.history.losses, result.baselines)
     with writing(folder.model):

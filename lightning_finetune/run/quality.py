@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from lightning_finetune import console
-from lightning_finetune.data.baselines import Baseline
+from lightning_finetune.data.baselines import Baseline, Estimates, Rows, capped
 from lightning_finetune.data.encoder import Encoded
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import FineTuneWarning
@@ -29,6 +29,9 @@ _LOWER_THE_RATE = "Lower optimizer.lr, first to a tenth."
 _RISE, _RISE_BY_OVERFITTING = 2, 10
 # Before this, a new model may still give every row the same answer.
 _STEPS_TO_TELL_ROWS_APART = 20
+_LINEAR_FOLDS = 3
+# The second counts rows times labels.
+_MOST_ROWS_OUT_OF_FOLD, _MOST_ESTIMATES = 20_000, 5_000_000
 
 
 def baselines_of_the_untrained(model: nn.Module, data: TaskData, device: torch.device) -> list[Maker]:
@@ -72,19 +75,40 @@ def _scored(model: nn.Module, data: TaskData, task: Task, device: torch.device) 
     return Baseline(task, estimates(data.splits["test"]))
 
 
-def baseline_scores(data: TaskData, more: Iterable[Maker]) -> dict[str, Scores]:
-    """Those of the data's own baselines, and of `more`. One that fails is left out, with a warning."""
+def fitted_baselines(data: TaskData, more: Iterable[Maker]) -> dict[str, Baseline]:
+    """The data's own, and `more`. One that fails is left out, with a warning."""
     makers: list[Maker] = []
     with console.warning_if_it_fails("Some baselines are left out"):
         makers.extend(data.baseline_makers())
-    targets, scores = data.row_targets[data.splits["test"]], {}
+    targets, baselines = data.row_targets[data.scored_rows], {}
     for name, make in (*makers, *more):
         if name != data.learning_task.constant_baseline:
             console.say(f"Scoring the {baseline_title(name)} baseline (baselines=false skips it).")
         with console.warning_if_it_fails(f"The {baseline_title(name)} baseline is left out"):
-            task, estimates = make()
-            scores[name] = task.score(targets, estimates)
-    return scores
+            baseline = make()
+            baseline.task.score(targets, baseline.estimates)  # A user's own may not fit the rows.
+            baselines[name] = baseline
+    return baselines
+
+
+def baseline_scores(data: TaskData, baselines: Mapping[str, Baseline]) -> dict[str, Scores]:
+    targets = data.row_targets[data.scored_rows]
+    return {name: each.task.score(targets, each.estimates) for name, each in baselines.items()}
+
+
+def out_of_fold(data: TaskData, module: TaskModule, frozen: Estimates | None, *, may_fit: bool) -> Estimates:
+    """For as many rows as it is cheap, the estimate of the best model at hand that has not trained on the row.
+
+    `frozen` are those of the frozen encoder. With `may_fit`, the linear baseline is cross-validated where they lack.
+    """
+    known, train = Estimates.joined([module.held_out, *([frozen] if frozen else [])]), data.splits["train"]
+    if not may_fit or np.isin(train, known.rows).all() or not (linear := data.linear_baseline_maker()):
+        return known
+    some = capped(train, max(1, min(_MOST_ROWS_OUT_OF_FOLD, _MOST_ESTIMATES // len(data.labels))))
+    rows = Rows(data.learning_task, data.row_targets, {"train": some}, False, data.folds_of(some, _LINEAR_FOLDS))
+    with console.warning_if_it_fails("The labels of the training rows are not checked"):
+        known = Estimates.joined([known, Estimates(rows.scored, linear[1](rows).estimates)])
+    return known
 
 
 def warn_of_poor_model(

@@ -10,7 +10,7 @@ from lightning_finetune.data.task import TaskData
 from lightning_finetune.markup import thinned
 from lightning_finetune.model_folder import FILE_OF_FORMAT
 from lightning_finetune.report.figures import aligned, file_table, interval_lines, score_table
-from lightning_finetune.report.result import Judged, RunResult, TrainingFacts, Written
+from lightning_finetune.report.result import Judged, RunResult, Scoring, TrainingFacts, Written
 from lightning_finetune.report.sweep import JobSummary
 from lightning_finetune.run.machine.devices import Hardware
 from lightning_finetune.run.output import OutputFolder
@@ -33,6 +33,7 @@ def result_of(
         baselines={},
         warnings=list(warnings),
         validation=best.scores,
+        scoring=Scoring("held_out", len(training.module.rows), folds=0, folds_run=0, calibrated_on=0),
         training=TrainingFacts(
             steps=len(history.losses),
             best_step=best.step,

@@ -11,6 +11,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
+from lightning_finetune.data.baselines import Estimates
 from lightning_finetune.data.encoder import Batch
 from lightning_finetune.data.task import Target, TaskData
 from lightning_finetune.models.lineage import TRAINED_ROWS_KEY, for_a_checkpoint
@@ -36,6 +37,8 @@ class TaskModule(FineTuneModule):
     # What the last validation chose for these weights, such as thresholds.
     choices: dict[str, Any]
     scores: Scores
+    # After the test: the estimates for the rows that a model was not trained on, in validation, test or folds.
+    held_out: Estimates
 
     def __init__(self, model: nn.Module, data: TaskData, **options: Any) -> None:
         super().__init__(model, partial(weighted_loss, data.learning_task), **options)
@@ -98,6 +101,7 @@ class TaskModule(FineTuneModule):
 
     def on_test_epoch_end(self) -> None:
         self._score("test", self.task, self._gather())
+        self.held_out = Estimates(self.rows, self.estimates)
 
     def _gather(self) -> np.ndarray:
         """Returns the targets of the rows."""

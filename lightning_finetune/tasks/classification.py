@@ -41,6 +41,8 @@ class Classification(Task):
     score_names: Sequence[str] = ("macro_f1", "accuracy", "loss")
     # Where the classes are steps on a scale, such as stars, the number that each stands for.
     scale: list[float] | None = None
+    # Where rare classes are favoured, a row gets the class whose probability is the highest multiple of its threshold.
+    thresholds: list[float] | None = None
 
     name = "classification"
     meaning = "each value is a class of its own"
@@ -92,7 +94,8 @@ class Classification(Task):
 
     def with_names(self, names: Sequence[str]) -> "Classification":
         scale = self.scale and [*self.scale, *map(classes.step_of, names)]
-        return replace(self, labels=[*self.labels, *names], scale=scale)
+        thresholds = self.thresholds and [*self.thresholds, *[1.0] * len(names)]
+        return replace(self, labels=[*self.labels, *names], scale=scale, thresholds=thresholds)
 
     def targets(self, labels: Sequence[str]) -> np.ndarray:
         id_of_label = {label: index for index, label in enumerate(self.labels)}
@@ -130,11 +133,15 @@ class Classification(Task):
     def estimates(self, outputs: np.ndarray) -> np.ndarray:
         return softmax(outputs)
 
+    def decisions(self, estimates: np.ndarray) -> np.ndarray:
+        return (estimates / self.thresholds if self.thresholds else estimates).argmax(-1)
+
     def answer(self, estimate: np.ndarray, row: Any) -> Prediction:
-        return Prediction(self.labels[estimate.argmax()], float(estimate.max()))
+        chosen = int(self.decisions(estimate))
+        return Prediction(self.labels[chosen], float(estimate[chosen]))
 
     def tally(self, targets: np.ndarray, estimates: np.ndarray) -> Tally:
-        return self.tally_of_answers(targets, estimates.argmax(1))
+        return self.tally_of_answers(targets, self.decisions(estimates))
 
     def tally_of_answers(self, targets: np.ndarray, predicted: np.ndarray) -> Tally:
         return Tally(self.counts(targets[predicted == targets]), self.counts(predicted), self.counts(targets))
@@ -142,11 +149,11 @@ class Classification(Task):
     def distances(self, targets: np.ndarray, estimates: np.ndarray) -> np.ndarray:
         """How far each answer is from the truth, on the scale. A class that is not on it is as far as can be."""
         scale = np.array(self.scale)
-        return np.fmin(np.abs(scale[estimates.argmax(1)] - scale[targets]), np.nanmax(scale) - np.nanmin(scale))
+        return np.fmin(np.abs(scale[self.decisions(estimates)] - scale[targets]), np.nanmax(scale) - np.nanmin(scale))
 
     def known_scores(self) -> Mapping[str, Score]:
         scores = {
-            "accuracy": Score("accuracy", lambda targets, estimates: float(np.mean(estimates.argmax(1) == targets))),
+            "accuracy": Score("accuracy", lambda truth, estimates: float(np.mean(self.decisions(estimates) == truth))),
             "macro_f1": Score("macro-F1", lambda *pair: self.tally(*pair).macro_f1()),
             "auc": Score("AUC", _auc),
             "loss": Score("log loss", log_loss, higher_is_better=False),
@@ -156,7 +163,7 @@ class Classification(Task):
         return scores
 
     def complaint(self, estimates: np.ndarray) -> str | None:
-        predicted = np.unique(estimates.argmax(1))
+        predicted = np.unique(self.decisions(estimates))
         # The AUC scores a ranking, which can be good while every probability stays below a half.
         if len(predicted) > 1 or self.score_names[0] == "auc":
             return None

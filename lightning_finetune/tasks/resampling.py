@@ -65,7 +65,7 @@ def _scorer(task: Task, targets: np.ndarray, estimates: np.ndarray) -> Scorer:
         per_row = np.array([task.tally(targets[at : at + 1], estimates[at : at + 1]) for at in range(len(targets))])
         return lambda rows: Tally(*per_row[rows].sum(0)).micro_f1()
     if isinstance(task, Classification) and name == "macro_f1":
-        predicted = estimates.argmax(1)
+        predicted = task.decisions(estimates)
         return lambda rows: task.tally_of_answers(targets[rows], predicted[rows]).macro_f1()
     measure = task.scores[name].measure
     return lambda rows: measure(targets[rows], estimates[rows])

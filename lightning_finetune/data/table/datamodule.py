@@ -1,13 +1,13 @@
 """The DataModule of a table with sparse and dense columns."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from lightning_finetune.data.baselines import Baseline, linear_baseline
+from lightning_finetune.data.baselines import Baseline, Rows, linear_baseline
 from lightning_finetune.data.labelled_rows import read_and_settle
 from lightning_finetune.data.layouts import Layout
 from lightning_finetune.data.samples import sample_table
@@ -163,19 +163,18 @@ class TableData(FileData):
     def inputs(self, rows: np.ndarray) -> tuple[torch.Tensor, ...]:
         return tuple(map(torch.from_numpy, self._rows.inputs(rows)))
 
-    def baseline_makers(self) -> Iterator[tuple[str, Callable[[], Baseline]]]:
-        yield from super().baseline_makers()
-        if self.learning_task.has_linear_models():
-            yield self.learning_task.linear_baseline, self._linear_baseline
+    def linear_baseline_maker(self) -> tuple[str, Callable[[Rows], Baseline]] | None:
+        task = self.learning_task
+        return (task.linear_baseline, self._linear_baseline) if task.has_linear_models() else None
 
-    def _linear_baseline(self) -> Baseline:
+    def _linear_baseline(self, rows: Rows) -> Baseline:
         """On the model's own inputs, with the ids one-hot."""
         from sklearn.compose import make_column_transformer
         from sklearn.preprocessing import OneHotEncoder
 
         one_hot = OneHotEncoder(categories=[np.arange(size) for size in self.features.vocabulary_sizes])
         transformer = make_column_transformer((one_hot, slice(len(self._sparse_columns))), remainder="passthrough")
-        rows, settings = self.rows_for_baselines(), [{"C": c} for c in (0.03, 0.1, 0.3, 1)]
+        settings = [{"C": c} for c in (0.03, 0.1, 0.3, 1)]
         return linear_baseline(
             rows, lambda some: transformer.fit_transform(np.hstack(self._rows.inputs(some))), settings
         )

@@ -1,7 +1,7 @@
 """The DataModule of texts: single ones, pairs, and tagged words."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_finetune.data.baselines import Baseline, capped
+from lightning_finetune.data.baselines import Baseline, Rows, capped
 from lightning_finetune.data.batches import EvaluationLoader
 from lightning_finetune.data.labelled_rows import read_and_settle
 from lightning_finetune.data.samples import sample_columns
@@ -185,13 +185,12 @@ class TextData(FileData):
     def steps_that_suffice(self) -> int:
         return max(super().steps_that_suffice(), _ENOUGH_STEPS_FOR_PAIRS if self.row_encoder.is_pair else 0)
 
-    def baseline_makers(self) -> Iterator[tuple[str, Callable[[], Baseline]]]:
-        yield from super().baseline_makers()
-        rows = self.rows_for_baselines()
-        if rows.task.has_linear_models() and self.per_token:
-            yield "word_features", partial(word_baseline, rows, lambda row: self._tokens.understood(row).words)
-        elif rows.task.has_linear_models():
-            yield "tfidf", partial(tfidf_baseline, rows, self.texts, self.row_encoder.is_pair)
+    def linear_baseline_maker(self) -> tuple[str, Callable[[Rows], Baseline]] | None:
+        if not self.learning_task.has_linear_models():
+            return None
+        if self.per_token:
+            return "word_features", partial(word_baseline, words_of=lambda row: self._tokens.understood(row).words)
+        return "tfidf", partial(tfidf_baseline, texts=self.texts, is_pair=self.row_encoder.is_pair)
 
     def describe(self, row: int) -> str:
         return self._encoder_class.shown(self.texts[row])
