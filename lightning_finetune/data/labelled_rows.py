@@ -14,6 +14,7 @@ import numpy as np
 
 from lightning_finetune.data.strings import Labels
 from lightning_finetune.data.times import TimeColumns
+from lightning_finetune.data.unused_columns import UnusedColumns
 from lightning_finetune.errors import DataError
 from lightning_finetune.old_runs import old_run
 from lightning_finetune.reading.columns import Columns, as_list
@@ -56,6 +57,7 @@ class LabelledRows(ABC):
     task: type[Task] | None
     # Set for a file that may be split by time.
     times: TimeColumns | None = field(default=None, kw_only=True)
+    unused: UnusedColumns | None = field(default=None, kw_only=True)
 
     @abstractmethod
     def hashes(self) -> np.ndarray:
@@ -80,7 +82,7 @@ class LabelledRows(ABC):
         """`parse` takes a row's cells, and raises a ValueError if they are unusable. `keep` gets what it returns."""
         self._sample = self._sampled_cells(table.sample)
         verdicts = _Verdicts(self._screen(style))
-        label_ids = array("q")
+        label_ids, lines = array("q"), array("q")
         self.dropped: list[DroppedRow] = []
         self.malformed = 0
         self._rejected = Counter[str]()
@@ -101,10 +103,14 @@ class LabelledRows(ABC):
             keep(inputs)
             if self.times:
                 self.times.add(values)
+            if self.unused:
+                self.unused.add(values)
+            lines.append(line)
             label_ids.append(verdict)
             if len(label_ids) == max_rows:
                 break
         self.cells = Labels(verdicts.kept, np.array(label_ids, dtype=np.int64))
+        self.lines = np.asarray(lines)
 
     def column(self, style: LabelStyle, *, with_rejected: bool = False) -> LabelColumn:
         counts = self.cells.counts() + self._rejected if with_rejected else self.cells.counts()

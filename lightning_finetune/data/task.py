@@ -21,6 +21,7 @@ from lightning_finetune.data.splits import split_into_folds
 from lightning_finetune.data.strings import Labels
 from lightning_finetune.data.times import Times
 from lightning_finetune.data.trained_rows import NO_ROWS, UNKNOWN_ROWS, TrainedRows
+from lightning_finetune.data.unused_columns import UnusedColumns
 from lightning_finetune.errors import ConfigError, DataError
 from lightning_finetune.model_folder import write_model_config
 from lightning_finetune.old_runs import old_run
@@ -60,6 +61,9 @@ class Source:
     hashes: np.ndarray | None = None
     # Where the training file has them, it is split by them.
     times: Times | None = None
+    # The line of the file on which each row starts.
+    lines: np.ndarray | None = None
+    unused: UnusedColumns | None = None
 
 
 class TaskData(LightningDataModule, ABC):
@@ -124,6 +128,18 @@ class TaskData(LightningDataModule, ABC):
     def describe(self, row: int) -> str:
         """The row as the report shows it."""
         return f"row {row}"
+
+    def row_cells(self, row: int) -> dict[str, str]:
+        """The row as the run's CSV files show it, by the titles of their columns."""
+        return {"row": self.describe(row)}
+
+    def place_of(self, row: int) -> tuple[str, int | None]:
+        """The row's file and, where it is known, the line on which it starts."""
+        for source in self.sources.values():
+            if row < len(source.labels):
+                break
+            row -= len(source.labels)
+        return source.name, None if source.lines is None else int(source.lines[row])
 
     def raw_row(self, row: int) -> Any:
         """The row as a program passes it to Predictor. None where the model folder cannot encode rows."""
@@ -198,11 +214,16 @@ class TaskData(LightningDataModule, ABC):
             "rows_read": len(self.row_targets) + dropped,
             "rows_dropped": dropped,
             "label_column": self.sources["train"].label_column,
+            "unused_columns": self._unused_columns(),
             **self.learning_task.facts(self.row_targets),
             "splits": {split: len(self.splits[split]) for split in SPLITS},
             **self._facts_of_splits,
             **self.facts(),
         }
+
+    def _unused_columns(self) -> list[str]:
+        unused, times = self.sources["train"].unused, self.holding_out.times
+        return [name for name in (unused.names if unused else ()) if not (times and name == times.column)]
 
     def fingerprint(self) -> str:
         """Changes with anything that the model would see in training or validation."""
@@ -356,6 +377,8 @@ class FileData(TaskData):
                 dropped=file.dropped,
                 hashes=file.hashes(),
                 times=file.times and file.times.chosen(),
+                lines=file.lines,
+                unused=file.unused,
             )
             for split, file in settled.files.items()
         }

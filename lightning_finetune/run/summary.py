@@ -19,6 +19,7 @@ from lightning_finetune.tasks import Task
 from lightning_finetune.wording import listing
 
 _MOST_REASONS = 3
+_MOST_COLUMNS = 30
 
 
 def result_of(
@@ -78,9 +79,9 @@ def data_lines(data: TaskData) -> str:
         f"  Task: {facts['task']}. {data.learning_task.describe(data.row_targets)}",
         f"  Columns: {', '.join(columns)}.",
     ]
+    if facts["unused_columns"]:
+        lines.append(f"  Not used: {listing(facts['unused_columns'], _MOST_COLUMNS)}.")
     lines += [f"  {remark}" for remark in data.holding_out.remarks()]
-    if facts.get("text_columns_left_out"):
-        lines.append(f"  Text that is left out: {listing(facts['text_columns_left_out'])}.")
     if not data.has_rows_to_choose_on():
         lines.append("  With so few validation rows, the last weights are kept.")
     if facts.get("rows_truncated"):

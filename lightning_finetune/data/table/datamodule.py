@@ -25,6 +25,7 @@ from lightning_finetune.data.table.encoder import (
 from lightning_finetune.data.table.files import Records, TableFile, repeat_by_chance
 from lightning_finetune.data.task import FileData, Source, TaskData
 from lightning_finetune.data.times import TimeColumns
+from lightning_finetune.data.unused_columns import UnusedColumns
 from lightning_finetune.errors import ConfigError, DataError
 from lightning_finetune.old_runs import old_run
 from lightning_finetune.reading.columns import as_list
@@ -119,6 +120,8 @@ class TableData(FileData):
         if self._positive_from is not None:
             labels = Threshold(labels.places, labels.names, self._positive_from)
         file = TableFile(str(table.path), labels, task, self._records)
+        if split == "train":
+            file.unused = UnusedColumns(table, places)
         is_split = any(share for each, share in self._fractions.items() if each not in self._paths)
         if split == "train" and self._times_wanted(by_default=is_split):
             named = locate(table, [str(name) for name in as_list(self._time_column)], "data.time_column")
@@ -181,6 +184,9 @@ class TableData(FileData):
 
     def describe(self, row: int) -> str:
         return self._records.describe(row)
+
+    def row_cells(self, row: int) -> dict[str, str]:
+        return self._records.cells(row, "{:.15g}".format)
 
     def raw_row(self, row: int) -> dict[str, Any]:
         cells = self._records.cells(row, str)

@@ -16,7 +16,7 @@ from lightning_finetune.data.samples import sample_columns
 from lightning_finetune.data.strings import Strings
 from lightning_finetune.data.task import FileData, Source
 from lightning_finetune.data.text.baselines import tfidf_baseline, word_baseline
-from lightning_finetune.data.text.encoder import TextEncoder
+from lightning_finetune.data.text.encoder import SEPARATOR, TextEncoder
 from lightning_finetune.data.text.files import TextFile, TextReader, warn_of_text_left_out
 from lightning_finetune.data.text.hashes import exact_text_hashes, text_hashes
 from lightning_finetune.data.text.tokenizers import find_tokenizer, warn_of_foreign_texts, word_tokenizer
@@ -194,6 +194,12 @@ class TextData(FileData):
 
     def describe(self, row: int) -> str:
         return self._encoder_class.shown(self.texts[row])
+
+    def row_cells(self, row: int) -> dict[str, str]:
+        *first, last = (f"column_{name}" if name.isdecimal() else name for name in self._text_columns)
+        if not first:
+            return {last: self.describe(row)}
+        return dict(zip((" + ".join(first), last), self.texts[row].split(SEPARATOR), strict=True))
 
     def raw_row(self, row: int) -> Any:
         return self.row_encoder.raw(self.texts[row])

@@ -17,6 +17,7 @@ from lightning_finetune.data.text.encoder import PairEncoder, TextEncoder
 from lightning_finetune.data.text.hashes import text_hashes
 from lightning_finetune.data.text.words import WordsEncoder
 from lightning_finetune.data.times import TimeColumns
+from lightning_finetune.data.unused_columns import UnusedColumns
 from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
 from lightning_finetune.old_runs import old_run
 from lightning_finetune.reading.cells import is_number
@@ -136,6 +137,8 @@ class TextReader:
             )
         if not (like and like.text_columns == text_names):
             self._warn_of_doubtful_header(table, file)
+        if like is None:
+            file.unused = UnusedColumns(table, [*columns.texts, *labels.places])
         if self.by_time:
             named = find_columns(table, as_list(self.time_column), "data.time_column")
             file.times = TimeColumns(table, [*columns.texts, *labels.places], named)
