@@ -13,7 +13,7 @@ def _predict(options: argparse.Namespace) -> None:
     from lightning_finetune.prediction.predictor import Predictor
 
     output = None if options.output == "-" else options.output
-    rows = Predictor(options.model_folder, format=options.format).predict_file(
+    rows = Predictor(options.model_folder, format=options.format, abstain=options.abstain).predict_file(
         options.file,
         output,
         text_column=options.text_column,
@@ -32,6 +32,12 @@ def main() -> None:
         file_help="a table in any format that training reads, or a text per line",
     )
     parser.add_argument("--probabilities", action="store_true", help="add a column with each label's probability")
+    parser.add_argument(
+        "--abstain",
+        metavar="SHARE",
+        type=float,
+        help="give no prediction for a row that is less sure than all but this share of held-out rows, such as 0.05",
+    )
     parser.add_argument("--output", metavar="FILE.csv", help="where to write (default: the standard output)")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace", newline="")

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from lightning_finetune.console import progress_bar
+from lightning_finetune.console import progress_bar, say
 from lightning_finetune.data.labelled_rows import FileToScore
 from lightning_finetune.errors import FineTuneWarning
 from lightning_finetune.own_files import user_path
+from lightning_finetune.prediction.abstaining import least_confidence
 from lightning_finetune.prediction.served import ROWS_PER_WINDOW, ServedModel
-from lightning_finetune.prediction.spreadsheet import csv_writer
+from lightning_finetune.prediction.spreadsheet import answer_cells, apart_from, csv_writer
 from lightning_finetune.reading.columns import Columns
 from lightning_finetune.reading.opening import open_table
 from lightning_finetune.reading.rows import Row, Table
@@ -25,21 +26,25 @@ class Predictor:
     """Runs an exported file of a run's `model/` folder, on the CPU. An ONNX file needs no torch.
 
     `format` is one of the run's `export.formats`. By default it is the first that the folder has of torchscript, onnx,
-    pt2, huggingface and onnx_int8.
+    pt2, huggingface and onnx_int8. With `abstain=0.05`, a row that is less sure than all but 5% of the held-out rows
+    gets the label None.
     """
 
-    def __init__(self, model_folder: str | os.PathLike[str], *, format: str | None = None) -> None:
+    def __init__(
+        self, model_folder: str | os.PathLike[str], *, format: str | None = None, abstain: float | None = None
+    ) -> None:
         self._model = ServedModel(user_path(model_folder), format)
         self._task, self._encoder = self._model.task, self._model.encoder
         self.labels: list[str] = self._task.labels
         self.format = self._model.format
+        self._least_confidence = 0.0 if abstain is None else least_confidence(self._model, abstain)
 
     def predict(self, rows: Iterable[Any]) -> list[Prediction]:
         """An answer for each row: a text, a tuple of texts, a list of words, or a mapping from column to value.
 
         The rows of a table, such as a DataFrame, are read as those of a file are.
         """
-        return [self._task.answer(*each) for each in self._estimates(rows)]
+        return [self._answer(*each) for each in self._estimates(rows)]
 
     def probabilities(self, rows: Iterable[Any]) -> np.ndarray:
         """A line for each row, with a probability for each of `labels`. In tagging, each row has a line per word."""
@@ -75,10 +80,10 @@ class Predictor:
         """Write the file's rows as CSV with `prediction` and `confidence` added, and return how many there were.
 
         With no `output` they go to the standard output. A row that cannot be answered stays, with those two empty.
-        `probabilities` adds a column for each label.
+        One that the model abstains on keeps its confidence. `probabilities` adds a column for each label.
         """
         added = ["prediction", "confidence", *(self._task.probability_columns() if probabilities else ())]
-        count, unanswered, first_reason = 0, 0, ""
+        count, unanswered, unsure, first_reason = 0, 0, 0, ""
         with open_table(path, encoding=encoding) as opened:
             table, places = self._encoder.locate(opened, text_column)
             # A bar would be torn apart by rows that go to the same terminal.
@@ -96,11 +101,17 @@ class Predictor:
                             unanswered, first_reason = unanswered + 1, first_reason or f"line {row.line}: {each}"
                             write([*row.values, *[""] * len(added)])
                         else:
-                            write([*row.values, *self._cells(*next(estimates), probabilities)])
+                            estimate, understood = next(estimates)
+                            answer = self._answer(estimate, understood)
+                            unsure += answer.label is None
+                            more = self._task.probability_cells(estimate, understood) if probabilities else []
+                            write([*row.values, *answer_cells(self._task, answer), *more])
                     count += len(window)
         if unanswered:
             message = f"{unanswered:,} of {count:,} rows are kept with no prediction. The first is at {first_reason}."
             warnings.warn(message, FineTuneWarning, stacklevel=2)
+        if progress and self._least_confidence:
+            say(f"The model is too unsure of {unsure:,} of {count:,} rows, which have no prediction.")
         return count
 
     def _parse_row(self, row: Row, places: Sequence[int]) -> Any:
@@ -112,18 +123,13 @@ class Predictor:
     def _estimates(self, rows: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
         return self._model.estimates(self._encoder.parse_rows(rows))
 
-    def _cells(self, estimate: Any, row: Any, with_probabilities: bool) -> list[str]:
-        label, confidence = self._task.answer(estimate, row)
-        cells = [self._task.as_cell(label), "" if confidence is None else f"{confidence:.6f}"]
-        return [*cells, *self._task.probability_cells(estimate, row)] if with_probabilities else cells
+    def _answer(self, estimate: Any, row: Any) -> Prediction:
+        answer = self._task.answer(estimate, row)
+        is_unsure = answer.confidence is not None and answer.confidence < self._least_confidence
+        return answer._replace(label=None) if is_unsure else answer
 
 
 def _column_titles(table: Table, added: Sequence[str]) -> list[str]:
     if not table.has_header:
         return ["text"] if len(table.columns) == 1 else [f"column_{name}" for name in table.columns]
-    titles = list(table.columns)
-    for at, title in enumerate(titles):
-        if title in added:
-            while titles[at] in (*added, *titles[:at], *titles[at + 1 :]):
-                titles[at] = f"input_{titles[at]}"
-    return titles
+    return apart_from(added, table.columns)

@@ -5,12 +5,13 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from lightning_finetune.errors import ConfigError, FineTuneError
-from lightning_finetune.own_files import atomic_path, is_answers
+from lightning_finetune.own_files import IsEarlier, atomic_path, is_answers
+from lightning_finetune.tasks.base import Prediction, Task
 
 _FORMULA_SIGN = r"[=+\-@\uff1d\uff0b\uff0d\uff20]"
 _FORMULA = re.compile(rf"[\t\r\n]|\s*{_FORMULA_SIGN}")
@@ -27,8 +28,23 @@ def as_text(cell: str) -> str:
     return _BREAK_BEFORE_FORMULA.sub(r"\g<0>'", cell)
 
 
+def answer_cells(task: Task, answer: Prediction) -> list[str]:
+    label, confidence = answer
+    return ["" if label is None else task.as_cell(label), "" if confidence is None else f"{confidence:.6f}"]
+
+
+def apart_from(added: Sequence[str], columns: Iterable[str]) -> list[str]:
+    """The titles of the user's columns, with a prefix on those that an added column has too."""
+    titles = list(columns)
+    for at, title in enumerate(titles):
+        if title in added:
+            while titles[at] in (*added, *titles[:at], *titles[at + 1 :]):
+                titles[at] = f"input_{titles[at]}"
+    return titles
+
+
 @contextmanager
-def csv_writer(path: Path | None) -> Iterator[Callable[[Sequence[str]], None]]:
+def csv_writer(path: Path | None, is_earlier: IsEarlier = is_answers) -> Iterator[Callable[[Sequence[str]], None]]:
     """Yield a function that writes one row, to the standard output or to a file that appears when all is written."""
     if path is None:
         to_terminal = csv.writer(sys.stdout)
@@ -48,7 +64,7 @@ def csv_writer(path: Path | None) -> Iterator[Callable[[Sequence[str]], None]]:
 
     try:
         with (
-            atomic_path(path, is_answers) as scratch,
+            atomic_path(path, is_earlier) as scratch,
             tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace", newline="", dir=scratch.parent) as body,
         ):
             to_file = csv.writer(body)

@@ -51,6 +51,8 @@ class Task(ABC):
     unit: ClassVar[str] = "row"
     # Whether any word can be a label, so that neither a wrong column nor a header shows by cells that fail to parse.
     takes_any_label: ClassVar[bool] = False
+    # Whether an answer says how sure it is.
+    has_confidence: ClassVar[bool] = True
     # None where transformers has none.
     pipeline: ClassVar[Pipeline | None] = None
     # With no length given, a run goes through its rows until it has taken this many steps.
@@ -172,6 +174,10 @@ class Task(ABC):
     @abstractmethod
     def answer(self, estimate: Any, row: Any) -> Prediction:
         """`row` is the input, as its encoder understood it."""
+
+    def confidences(self, estimates: np.ndarray, understood: Callable[[int], Any]) -> np.ndarray:
+        """That of each answer, or NaN. `understood` takes a row's place among the estimates."""
+        return np.array([self.answer(each, understood(at)).confidence for at, each in enumerate(estimates)], float)
 
     def agree(self, estimate: Any, other: Any, row: Any) -> bool:
         """Whether two estimates for a row come to the same answer."""

@@ -41,6 +41,7 @@ class Regression(Task):
 
     name = "regression"
     meaning = "the model predicts a number"
+    has_confidence = False
     enough_steps = 400
     constant_baseline = "mean"
     linear_baseline = "linear_regression"

@@ -44,7 +44,7 @@ def run(command, stdin=None, status=0):
     return done.stderr if status else done.stdout
 
 
-def java(project, *arguments):
+def java(project, *arguments, status=0):
     target = CLIENTS / project / "target"
     classpath = f"{target / 'classes'}{os.pathsep}{(target / 'classpath.txt').read_text()}"
     options = [
@@ -52,7 +52,7 @@ def java(project, *arguments):
         "-Dstdout.encoding=UTF-8",
         f"-Dorg.bytedeco.javacpp.cachedir={CACHE / 'javacpp'}",
     ]
-    return run(["java", *options, "-cp", classpath, *arguments])
+    return run(["java", *options, "-cp", classpath, *arguments], status=status)
 
 
 def as_lines(lines):

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from lightning_finetune import console
-from lightning_finetune.data.baselines import stored_constant
+from lightning_finetune.data.baselines import capped, stored_constant
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import ConfigError, ExportError, FineTuneError
 from lightning_finetune.model_folder import (
@@ -26,6 +26,7 @@ from lightning_finetune.model_folder import (
     read_model_config,
 )
 from lightning_finetune.own_files import remove
+from lightning_finetune.prediction.abstaining import stored_confidence
 from lightning_finetune.prediction.runtime import open_file
 from lightning_finetune.prediction.served import ServedModel
 from lightning_finetune.report.result import ExportEntry, Failed, RunResult, Written, read_exports
@@ -134,7 +135,14 @@ class ModelFiles:
         }
         with console.warning_if_it_fails("The model folder lacks the run's constant baseline"):
             facts["constant_baseline"] = stored_constant(data.rows_for_baselines())
+        with console.warning_if_it_fails("The model folder cannot abstain"):
+            facts |= stored_confidence(_confidences(data, self.module.rows, self.module.estimates))
         return {key: value for key, value in facts.items() if value is not None}
+
+
+def _confidences(data: TaskData, rows: np.ndarray, estimates: np.ndarray) -> np.ndarray:
+    some = capped(np.arange(len(rows)))
+    return data.learning_task.confidences(estimates[some], lambda at: data.row_layout.understood(int(rows[some[at]])))
 
 
 def weights_in_training(data: TaskData) -> list[float] | None:

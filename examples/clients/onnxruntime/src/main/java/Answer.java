@@ -16,8 +16,8 @@ import java.util.StringJoiner;
 /** Prints, for each line of a file, every label's probability or the number. A tab separates the texts of a pair. */
 public class Answer {
     public static void main(String[] args) throws Exception {
-        if (args.length != 2) {
-            fail("usage: Answer MODEL_FOLDER/model.onnx texts.txt");
+        if (args.length != 2 && !(args.length == 4 && args[2].equals("--abstain"))) {
+            fail("usage: Answer MODEL_FOLDER/model.onnx texts.txt [--abstain SHARE]");
         }
         // Else DJL, whose tokenizer this is, reports its use over the network.
         System.setProperty("OPT_OUT_TRACKING", "true");
@@ -29,6 +29,7 @@ public class Answer {
         if (!config.has("max_length") || task.equals("tagging")) {
             fail("This client answers for a whole text or pair, but the task of this model is " + task + ".");
         }
+        Abstention abstention = abstention(config, args.length == 4 ? args[3] : "0");
         boolean takesPairs = config.has("token_type_ids");
         // Without modelMaxLength, DJL cuts texts at 512 tokens whatever maxLength says.
         String length = config.get("max_length").getAsString();
@@ -50,7 +51,7 @@ public class Answer {
                 for (int at = 0; at < values.length; at++) {
                     answer.add(config.getAsJsonObject("id2label").get(Integer.toString(at)).getAsString() + "=" + values[at]);
                 }
-                System.out.println(answer);
+                System.out.println(abstention.isUnsure(values) ? "no answer" : answer);
             }
         }
     }
@@ -84,6 +85,15 @@ public class Answer {
         double largest = Arrays.stream(logits).max().orElseThrow();
         double sum = Arrays.stream(logits).map(logit -> Math.exp(logit - largest)).sum();
         return Arrays.stream(logits).map(logit -> Math.exp(logit - largest) / sum).toArray();
+    }
+
+    private static Abstention abstention(JsonObject config, String share) {
+        try {
+            return new Abstention(config, Double.parseDouble(share));
+        } catch (IllegalArgumentException error) {
+            fail("--abstain " + share + ": " + error.getMessage());
+            throw error;
+        }
     }
 
     private static void fail(String message) {
