@@ -77,10 +77,16 @@ def scatter(title: str, true: np.ndarray, predicted: np.ndarray) -> Markup:
 
 
 def curve(
-    title: str, names: tuple[str, str], xs: np.ndarray, ys: np.ndarray, *, is_reliability: bool = False
+    title: str,
+    names: tuple[str, str],
+    xs: np.ndarray,
+    ys: np.ndarray,
+    *,
+    lowest: float = 0,
+    is_reliability: bool = False,
 ) -> Markup:
     """A line through shares from 0 to 1. A reliability diagram also has the diagonal, and a dot at each point."""
-    axes = _Axes(names, (0, 0.5, 1), (0, 0.5, 1))
+    axes = _Axes(names, (0, 0.5, 1), (lowest, (lowest + 1) / 2, 1))
     shown = np.linspace(0, len(xs) - 1, min(len(xs), _MOST_POINTS)).round().astype(np.int64)
     shapes = [axes.line((xs[at], ys[at]) for at in shown)]
     if is_reliability:

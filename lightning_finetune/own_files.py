@@ -19,9 +19,11 @@ from typing import Any
 from lightning_finetune.errors import ConfigError
 
 TRAINED_ROWS_FILE = "trained_rows.npz"
+DOUBTFUL_LABELS_FILE, TEST_PREDICTIONS_FILE = "doubtful_labels.csv", "test_predictions.csv"
 _STAMP = b"Written by lightning-finetune"
 _PAGE_START = re.compile(rb"<!doctype html>\s*<html lang=\"en\"><head>.*?content=\"default-src 'none'; style-src 'unsa")
 _ANSWERS_START = re.compile(rb'[^\n]*,prediction,confidence(,words)?(\r?\n|,"?probability_)')
+_ROWS_START = re.compile(rb"(\xef\xbb\xbf)?file,line,[^\n]*,label,(suggested|prediction),confidence\r?\n")
 _KEYS_OF_CHECKPOINTS = b"lightning_finetune_blueprint|data_fingerprint"
 # Exports from before the stamp are known by the module that a trace is wrapped in, or by a model of the package.
 _OWN_CODE = r"/code/__torch__/(exported|lightning_finetune)[/.]"
@@ -43,6 +45,8 @@ def is_ours(path: Path) -> bool:
         return _PAGE_START.match(_start_of(path)) is not None
     if path.name == TRAINED_ROWS_FILE:
         return b"is_complete.npy" in _start_of(path)
+    if path.name in (DOUBTFUL_LABELS_FILE, TEST_PREDICTIONS_FILE):
+        return _ROWS_START.match(_start_of(path)) is not None
     if path.suffix == ".ckpt":
         return is_checkpoint(path)
     return _is_export(path) or _is_in_model_folder(path)

@@ -22,7 +22,7 @@ from lightning_finetune.data.kinds import KIND_AND_ENCODER
 from lightning_finetune.model_folder import read_model_config
 from lightning_finetune.tasks.base import tasks_by_name
 from tests.finished_runs import experiment_for, write_rows
-from tests.run.runs import assert_same_bits
+from tests.run.runs import assert_same_bits, read_rows
 
 TASKS = {name: task for name, task in tasks_by_name().items() if task.__module__.startswith("lightning_finetune.")}
 TASKS_OF_INPUTS = {
@@ -34,9 +34,9 @@ CASES = [(inputs, task) for inputs, tasks in TASKS_OF_INPUTS.items() for task in
 RESUMED = [(inputs, tasks[at % len(tasks)]) for at, (inputs, tasks) in enumerate(TASKS_OF_INPUTS.items(), 1)]
 HEADING = {
     "classification": "Confusion matrix",
-    "multi_label": "Per label",
+    "multi_label": "Labels, the worst first",
     "regression": "Predicted against true",
-    "tagging": "Per kind of span",
+    "tagging": "Kinds of span, the worst first",
 }
 
 
@@ -53,6 +53,7 @@ def test_from_the_file_to_the_served_answer(finished, serve, command, monkeypatc
     model = Predictor(run.folder / "model")
     the_task_is_found_and_learned(run, inputs, task)
     the_scores_are_those_of_the_written_answers(run, model, serve, task)
+    the_files_of_rows_have_the_served_answers(run, serve, task)
     evaluation_gives_the_runs_scores(run, serve)
     the_command_writes_every_probability(run, model, serve, task)
     if model.format == "huggingface":
@@ -114,6 +115,22 @@ def the_scores_are_those_of_the_written_answers(run, model, serve, task):
     else:
         return a_long_text_gets_its_spans(run, model, rows)
     assert {name: run.result["test"][name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-4)
+
+
+def the_files_of_rows_have_the_served_answers(run, serve, task):
+    tested, doubtful = (read_rows(run.folder / name) for name in ("test_predictions.csv", "doubtful_labels.csv"))
+    served = written_answers(run, serve)
+    assert [(row["file"], row["line"]) for row in tested] == [(str(run.file), str(at + 2)) for at in range(40)]
+    if task == "regression":
+        assert [float(row["label"]) for row in tested] == list(run.labels)
+        ours, theirs = ([float(row["prediction"]) for row in rows] for rows in (tested, served))
+        assert ours == pytest.approx(theirs, rel=1e-4)
+    else:
+        assert [row["prediction"] for row in tested] == [row["prediction"] for row in served]
+        assert np.mean([row["prediction"] == row["label"] for row in tested]) > 0.8
+        assert "<h2>Abstaining</h2>" in (run.folder / "report.html").read_text(encoding="utf-8")
+    assert len(doubtful) < 50 and all(row["label"] != row["suggested"] for row in doubtful)
+    assert run.result["verdict"]["baseline"] != TASKS[task].constant_baseline
 
 
 def a_long_text_gets_its_spans(run, model, rows):

@@ -149,6 +149,14 @@ class TaskData(LightningDataModule, ABC):
         """More keys for "data" in result.json."""
         return {}
 
+    def advice_on_inputs(self) -> list[str]:
+        """For the verdict: what keeps the model from making sense of these rows, and the way out."""
+        return []
+
+    def how_to_read(self, columns: Sequence[str]) -> str:
+        """The end of a sentence, with the setting that adds these unused columns to the inputs."""
+        return ""
+
     def write_model_files(self, folder: Path) -> None:
         """Write what a client needs beside the exported model."""
         task = self.learning_task
@@ -162,7 +170,7 @@ class TaskData(LightningDataModule, ABC):
         first = self.sources["train"]
         column = LabelColumn(labels.counts(), first.label_column, first.name)
         task = (self._task_class or DEFAULT_TASK).from_labels(column)
-        self.labels = task.labels
+        self.labels, self.settled_labels = task.labels, labels
         self.row_targets = self.label_ids = task.targets(labels.names)[labels.ids]
         task.require_learnable(self.row_targets[: len(first.labels)], column)
         self._hold_out(task)
@@ -214,14 +222,14 @@ class TaskData(LightningDataModule, ABC):
             "rows_read": len(self.row_targets) + dropped,
             "rows_dropped": dropped,
             "label_column": self.sources["train"].label_column,
-            "unused_columns": self._unused_columns(),
+            "unused_columns": self.unused_columns(),
             **self.learning_task.facts(self.row_targets),
             "splits": {split: len(self.splits[split]) for split in SPLITS},
             **self._facts_of_splits,
             **self.facts(),
         }
 
-    def _unused_columns(self) -> list[str]:
+    def unused_columns(self) -> list[str]:
         unused, times = self.sources["train"].unused, self.holding_out.times
         return [name for name in (unused.names if unused else ()) if not (times and name == times.column)]
 

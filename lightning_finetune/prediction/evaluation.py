@@ -67,8 +67,7 @@ def evaluate(model: ServedModel, file: FileToScore, output: Path | None, *, prog
         warnings=warned,
     )
     if output is not None:
-        weights = model.config.get("class_weights")
-        tested = Tested(targets, estimates, rows.describe, understood.__getitem__, class_weights=weights)
+        tested = Tested(targets, estimates, rows.describe, understood.__getitem__)
         base = f" (from {result.model['base']})" if result.model["base"] else ""
         with _writing(output):
             write_result(output / "result.json", result.as_stored(), is_evaluation)

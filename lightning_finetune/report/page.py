@@ -12,6 +12,7 @@ from lightning_finetune.model_folder import FILE_OF_FORMAT
 from lightning_finetune.own_files import write_text
 from lightning_finetune.report.figures import file_table, interval_lines, score_table
 from lightning_finetune.report.result import EvaluationResult, ExportEntry, Failed, Judged, Result, RunResult, Verified
+from lightning_finetune.report.verdict import verdict_parts
 from lightning_finetune.tasks import Task
 from lightning_finetune.tasks.base import are_finite
 from lightning_finetune.tasks.sections import Tested, note
@@ -31,15 +32,16 @@ def write_report(
 ) -> None:
     """Only a run has a `history`. A dropped row is its file, line and reason."""
     sections = {
+        "Verdict": verdict_parts(result, task) if isinstance(result, RunResult) else [],
         "Warnings": [tag("p", message, class_="warning") for message in result.warnings],
         "Scores beside the baselines": _scores(result, task),
-        "Training": _training(result, history) if history and isinstance(result, RunResult) else [],
         **(task.sections(tested) if are_finite(tested.estimates) else {}),
         "Data and dropped rows": _rows(result.data, dropped),
     }
     if isinstance(result, RunResult):
         sections["Exported files"] = _exported_files(result.export, task)
         sections["Settings"] = [tag("details", tag("summary", "All keys"), _pairs(flatten(result.config)))]
+        sections["Training"] = _training(result, history) if history else []
     write_page(path, title, sections)
 
 

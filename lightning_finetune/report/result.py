@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -74,6 +74,19 @@ class Scoring:
 
 
 @dataclass(frozen=True)
+class Comparison:
+    """With the best baseline, on the same rows. A `lead` in the headline score up to `margin` could be chance."""
+
+    outcome: str
+    baseline: str
+    rows: int
+    # None for a model with no score.
+    lead: float | None
+    # None where the two differ on too few rows.
+    margin: float | None
+
+
+@dataclass(frozen=True)
 class Result:
     # The DataModule's own summary, so its keys differ.
     data: Mapping[str, Any]
@@ -97,13 +110,20 @@ class RunResult(Result):
     export: Mapping[str, ExportEntry]
     # With no credentials, and so only to be shown.
     config: Mapping[str, Any]
+    verdict: Comparison | None = field(default=None, kw_only=True)
+    advice: Sequence[str] = field(default=(), kw_only=True)
 
     def as_stored(self) -> dict[str, Any]:
         export = {
             name: {"error": cut_before_rows(entry.error)} if isinstance(entry, Failed) else vars(entry)
             for name, entry in self.export.items()
         }
-        return super().as_stored() | {"scoring": vars(self.scoring), "training": vars(self.training), "export": export}
+        return super().as_stored() | {
+            "scoring": vars(self.scoring),
+            "training": vars(self.training),
+            "export": export,
+            "verdict": self.verdict and vars(self.verdict),
+        }
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from torch import nn
 
 from lightning_finetune import console, old_runs
 from lightning_finetune.config_keys import ConfigSection
+from lightning_finetune.data.baselines import Baseline, Estimates
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import ConfigError, ExportError
 from lightning_finetune.extras import import_extra
@@ -26,10 +27,11 @@ from lightning_finetune.report.page import write_report
 from lightning_finetune.report.result import FORMAT_VERSION, Failed, RunResult, write_result
 from lightning_finetune.report.sweep import JobSummary
 from lightning_finetune.run import summary
+from lightning_finetune.run.advice import Evidence, against_the_best_baseline, what_would_help
 from lightning_finetune.run.checkpoints.resume import Past, check_resumable, read_past, record_of, require_new_test_rows
 from lightning_finetune.run.checkpoints.saving import ending_on_signals
 from lightning_finetune.run.formats import FORMATS, with_sources
-from lightning_finetune.run.formats.folder import ModelFiles, earlier_exports, weights_in_training
+from lightning_finetune.run.formats.folder import ModelFiles, earlier_exports
 from lightning_finetune.run.instantiate import factory, require_arguments
 from lightning_finetune.run.loggers import import_loggers_package, log_final_scores, logging_to
 from lightning_finetune.run.machine import ranks
@@ -47,8 +49,10 @@ from lightning_finetune.run.quality import (
     baseline_scores,
     baselines_of_the_untrained,
     fitted_baselines,
+    out_of_fold,
     warn_of_poor_model,
 )
+from lightning_finetune.run.row_files import write_row_files
 from lightning_finetune.run.settings import Settings
 from lightning_finetune.run.training import Training, assemble
 from lightning_finetune.tasks.resampling import intervals
@@ -205,14 +209,12 @@ def _finish(
     with console.warning_if_it_fails("The score has no interval"):
         targets = data.row_targets[module.rows]
         result = replace(result, intervals=intervals(data.learning_task, targets, module.estimates))
-    if settings.baselines:
-        result = replace(result, baselines=baseline_scores(data, fitted_baselines(data, more_baselines)))
-    with console.warning_if_it_fails("The scores are not checked for signs of a poor model"):
-        warn_of_poor_model(data, module, training.history.losses, result.baselines)
+    baselines = fitted_baselines(data, more_baselines) if settings.baselines else {}
+    result = replace(result, baselines=baseline_scores(data, baselines))
     with writing(folder.model):
         files.add_late(settings.formats, result)
         files.check(result.test)
-    result = replace(result, export=files.entries)
+    result = _with_verdict(replace(result, export=files.entries), training, baselines)
     if logger := training.trainer.logger:
         log_final_scores(logger, result)
     with console.warning_if_it_fails(f"{folder.report} is not written"):
@@ -226,6 +228,23 @@ def _finish(
         )
 
 
+def _with_verdict(result: RunResult, training: Training, baselines: Mapping[str, Baseline]) -> RunResult:
+    """Also writes the files of rows. With no baselines, nothing is fitted."""
+    data, module = training.data, training.module
+    scored, unseen, has_diverged = Estimates(module.rows, module.estimates), module.held_out, False
+    with console.warning_if_it_fails("The scores are not checked for signs of a poor model"):
+        has_diverged = warn_of_poor_model(data, module, training.history.losses)
+    with console.warning_if_it_fails("A file of rows is not written"):
+        unseen = out_of_fold(data, module, None, may_fit=bool(baselines))
+        write_row_files(training.folder, data, scored, unseen)
+    with console.warning_if_it_fails("The run has no verdict"):
+        evidence = Evidence(data, scored, unseen, baselines, dict(filter(None, [data.linear_baseline_maker()])))
+        verdict = against_the_best_baseline(evidence)
+        advice = what_would_help(evidence, verdict, has_diverged=has_diverged)
+        result = replace(result, verdict=verdict, advice=advice)
+    return result
+
+
 def _write_report(result: RunResult, training: Training, base_model: str) -> None:
     data = training.data
     task, rows = data.learning_task, training.module.rows
@@ -235,7 +254,6 @@ def _write_report(result: RunResult, training: Training, base_model: str) -> Non
         describe=lambda at: data.describe(int(rows[at])),
         understood=lambda at: data.row_layout.understood(int(rows[at])),
         training_targets=data.row_targets[data.splits["train"]],
-        class_weights=weights_in_training(data),
     )
     title = f"{base_model}, fine-tuned on {Path(data.sources['train'].name).name}"
     dropped = ((source.name, row.line, row.reason) for source in data.sources.values() for row in source.dropped)

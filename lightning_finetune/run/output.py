@@ -17,7 +17,9 @@ from lightning_finetune.data.kinds import KINDS
 from lightning_finetune.errors import ConfigError, FineTuneError
 from lightning_finetune.model_folder import FILE_OF_FORMAT, listed_files, places_of
 from lightning_finetune.own_files import (
+    DOUBTFUL_LABELS_FILE,
     STAGING_PREFIX,
+    TEST_PREDICTIONS_FILE,
     TRAINED_ROWS_FILE,
     is_ours,
     remove,
@@ -45,6 +47,14 @@ class OutputFolder:
         return self.root / "report.html"
 
     @property
+    def doubtful_labels(self) -> Path:
+        return self.root / DOUBTFUL_LABELS_FILE
+
+    @property
+    def test_predictions(self) -> Path:
+        return self.root / TEST_PREDICTIONS_FILE
+
+    @property
     def model(self) -> Path:
         return self.root / "model"
 
@@ -61,7 +71,8 @@ class OutputFolder:
         names = [FILE_OF_FORMAT[name] for name in formats]
         model = [file for name in [*names, *_BESIDE_THE_MODEL] for file in places_of(self.model / name)]
         model.append(self.root / TRAINED_ROWS_FILE)
-        return [self.best_checkpoint, self.last_checkpoint, self.report, *(model if names else ()), self.result]
+        for_people = self.report, self.doubtful_labels, self.test_predictions
+        return [self.best_checkpoint, self.last_checkpoint, *for_people, *(model if names else ()), self.result]
 
     def files_of_a_run(self) -> list[Path]:
         """What an earlier run left here. A dry run leaves result.json alone, and that is worth nothing."""

@@ -111,22 +111,12 @@ def out_of_fold(data: TaskData, module: TaskModule, frozen: Estimates | None, *,
     return known
 
 
-def warn_of_poor_model(
-    data: TaskData, module: TaskModule, losses: Sequence[float], baselines: Mapping[str, Scores]
-) -> None:
-    task = data.learning_task
+def warn_of_poor_model(data: TaskData, module: TaskModule, losses: Sequence[float]) -> bool:
+    """Returns whether training diverged."""
     divergence = _divergence(data, losses, module.rows, module.estimates)
-    findings = [divergence, task.complaint(module.estimates)]
-    score_name, score = next(iter(task.scores.items()))
-    for name, baseline in baselines.items():
-        ours, theirs = module.scores[score_name], baseline[score_name]
-        if ours is not None and theirs is not None and score.is_better(theirs, ours):
-            findings.append(
-                f"The model loses to the {baseline_title(name)} baseline: its {score.title} is {figure(ours)} against "
-                f"{figure(theirs)}."
-            )
-    for finding in filter(None, findings):
+    for finding in filter(None, [divergence, data.learning_task.complaint(module.estimates)]):
         warnings.warn(f"{finding} {_LOWER_THE_RATE if divergence else _TRAIN_MORE}", FineTuneWarning, stacklevel=2)
+    return divergence is not None
 
 
 def _divergence(data: TaskData, losses: Sequence[float], rows: np.ndarray, estimates: np.ndarray) -> str | None:

@@ -12,6 +12,7 @@ from lightning_finetune.model_folder import FILE_OF_FORMAT
 from lightning_finetune.report.figures import aligned, file_table, interval_lines, score_table
 from lightning_finetune.report.result import Judged, RunResult, Scoring, TrainingFacts, Written
 from lightning_finetune.report.sweep import JobSummary
+from lightning_finetune.report.verdict import verdict_lines
 from lightning_finetune.run.machine.devices import Hardware
 from lightning_finetune.run.output import OutputFolder
 from lightning_finetune.run.training import Training
@@ -110,11 +111,14 @@ def _evidence(entry: Written) -> str:
 
 
 def end_lines(result: RunResult, task: Task, folder: OutputFolder) -> str:
-    lines = ["", aligned(score_table(result, task), text_columns=1), *interval_lines(result, task), ""]
+    lines = ["", *verdict] if (verdict := verdict_lines(result, task)) else []
+    lines += ["", aligned(score_table(result, task), text_columns=1), *interval_lines(result, task), ""]
     if len(files := file_table(result.export, task)) > 2:
         lines += [aligned(files, text_columns=1), ""]
     lines += [f"Report   {folder.report}"] if folder.report.exists() else []
     lines.append(f"Figures  {folder.result}")
+    rows = {"Answers": folder.test_predictions, "Doubts": folder.doubtful_labels}
+    lines += [f"{title:<9}{file}" for title, file in rows.items() if file.exists()]
     exported = {name: entry for name, entry in result.export.items() if isinstance(entry, Written)}
     for name, entry in exported.items():
         lines.append(f"Model    {folder.model / FILE_OF_FORMAT[name]} ({_evidence(entry)})")

@@ -187,6 +187,17 @@ class Task(ABC):
         """An answer as a prediction file holds it."""
         return label if isinstance(label, str) else json.dumps(label, ensure_ascii=False)
 
+    def label_cell(self, label: str, target: Any, row: Any) -> str:
+        """A row's settled label, in the form of `as_cell`."""
+        return label
+
+    def doubts(self, targets: np.ndarray, estimates: np.ndarray) -> np.ndarray | None:
+        """For each row, from 0 to 1, how strongly a model that has not seen it speaks against its label.
+
+        It is 0 where the answer agrees. None if the task cannot tell.
+        """
+        return None
+
     def probability_columns(self) -> list[str]:
         """The titles of `probability_cells` in a prediction file."""
         return [f"probability_{label}" for label in self.labels]

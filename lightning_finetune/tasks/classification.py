@@ -1,6 +1,5 @@
 """One class for each row."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,20 +7,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lightning_finetune.markup import Markup, curve, table, tag
 from lightning_finetune.reading.cells import is_missing, is_number, normalize_label
 from lightning_finetune.tasks import classes
 from lightning_finetune.tasks.base import Estimator, Objection, Prediction, Task
+from lightning_finetune.tasks.class_sections import confused_pairs, confusion_matrix, threshold_tables
 from lightning_finetune.tasks.labels import LabelColumn, LabelStyle, has_codes, in_order, one_spelling, unlabelled_marks
 from lightning_finetune.tasks.linear import classifiers
-from lightning_finetune.tasks.scores import Score, Tally, log_loss, share, softmax
+from lightning_finetune.tasks.scores import Score, Tally, log_loss, softmax
 from lightning_finetune.tasks.sections import (
     Pipeline,
     Sections,
     Tested,
+    abstaining,
     counts_by_split,
     mistakes,
-    note,
     per_label,
     reliability,
 )
@@ -29,9 +28,6 @@ from lightning_finetune.wording import figure, listing
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-_MOST_CLASSES_IN_MATRIX = 25
-_THRESHOLDS = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
 
 
 @dataclass(frozen=True)
@@ -140,6 +136,10 @@ class Classification(Task):
         chosen = int(self.decisions(estimate))
         return Prediction(self.labels[chosen], float(estimate[chosen]))
 
+    def doubts(self, targets: np.ndarray, estimates: np.ndarray) -> np.ndarray:
+        is_contradicted = (self.decisions(estimates) != targets) & (estimates.argmax(1) != targets)
+        return (1 - estimates[np.arange(len(targets)), targets].astype(np.float64)) * is_contradicted
+
     def tally(self, targets: np.ndarray, estimates: np.ndarray) -> Tally:
         return self.tally_of_answers(targets, self.decisions(estimates))
 
@@ -182,17 +182,29 @@ class Classification(Task):
         return f"Classes: {listing(self.labels)}.{classes.hint_at_regression(self.labels)}"
 
     def sections(self, tested: Tested) -> Sections:
-        targets, estimates, counts = tested.targets, tested.estimates, counts_by_split("rows", tested, self.counts)
+        labels, targets, estimates = self.labels, tested.targets, tested.estimates
+        answered, counts = self.decisions(estimates), counts_by_split("rows", tested, self.counts)
+        confidences = estimates[np.arange(len(answered)), answered]
         if self.is_binary:
-            diagram = reliability(f"{self.labels[1]!r:.40}", "rows", estimates[:, 1], targets == 1)
+            diagram = reliability(f"{labels[1]!r:.40}", "rows", estimates[:, 1], targets == 1)
         else:
-            diagram = reliability("the likeliest class", "rows", estimates.max(1), estimates.argmax(1) == targets)
+            diagram = reliability("the answer", "rows", confidences, answered == targets)
+        distances = self.distances(targets, estimates) if self.scale else np.zeros(len(answered))
+        order = np.lexsort((-confidences, -distances))
+
+        def cells(at: int) -> list[Any]:
+            return [tested.shown(at), labels[targets[at]], labels[answered[at]], figure(confidences[at])]
+
+        worst = mistakes(["row", "label", "predicted", "confidence"], order[(answered != targets)[order]], cells)
+        has_two_sides = self.is_binary and np.ptp(targets)
         return {
-            "Confusion matrix": [*_confusion_matrix(self, tested), _accuracy_interval(tested)],
-            "Per class": per_label("class", self.labels, self.tally(targets, estimates), counts),
-            "Mistakes that are furthest off" if self.scale else "Most confident mistakes": _mistakes(self, tested),
-            "Probabilities": [*diagram, note(_shift(self.labels, tested.class_weights))],
-            "Choosing a threshold": _thresholds(self, tested) if self.is_binary and np.ptp(targets) else [],
+            "Classes, the worst first": per_label("class", labels, self.tally(targets, estimates), counts),
+            "Most confused pairs": confused_pairs(labels, tested, answered),
+            "Confusion matrix": confusion_matrix(labels, targets, answered),
+            "Mistakes that are furthest off" if self.scale else "Most confident mistakes": worst,
+            "Abstaining": abstaining("accuracy", confidences, answered == targets),
+            "Probabilities": diagram,
+            "Choosing a threshold": threshold_tables(labels, tested, _auc(targets, estimates)) if has_two_sides else [],
         }
 
 
@@ -203,83 +215,3 @@ def _auc(targets: np.ndarray, estimates: np.ndarray) -> float | None:
         return None
     ranks = np.searchsorted(no, yes, "left") + np.searchsorted(no, yes, "right")
     return float(ranks.mean() / (2 * len(no)) * np.mean(targets < 2))
-
-
-def _accuracy_interval(tested: Tested) -> Markup:
-    count, right = len(tested.targets), np.sum(tested.estimates.argmax(1) == tested.targets)
-    # Agresti and Coull's interval, which stays sensible on few rows.
-    centre = (right + 2) / (count + 4)
-    margin = 1.96 * math.sqrt(centre * (1 - centre) / (count + 4))
-    return note(
-        f"On more rows like these, the accuracy would lie between {max(0, centre - margin):.3f} and "
-        f"{min(1, centre + margin):.3f} (95% interval)."
-    )
-
-
-def _confusion_matrix(task: Classification, tested: Tested) -> list[Markup]:
-    shown = np.sort(np.argsort(-task.counts(tested.targets), kind="stable")[:_MOST_CLASSES_IN_MATRIX])
-    predicted = tested.estimates.argmax(1)
-    counts = np.array([task.counts(predicted[tested.targets == truth])[shown] for truth in shown])
-
-    def cell(row: int, column: int) -> Markup:
-        share = counts[row, column] / max(1, counts[row].sum())
-        kind = "right" if row == column else "wrong"
-        return tag("span", f"{counts[row, column]:,}", class_=kind, style=f"--share: {share:.2f}")
-
-    names = [task.labels[index] for index in shown]
-    rows = ([name, *(cell(row, column) for column in range(len(names)))] for row, name in enumerate(names))
-    remark = "A row is the true class, a column the predicted one."
-    if len(shown) < len(task.labels):
-        remark += f" Only the {len(shown)} largest classes are shown."
-    return [tag("div", table(["", *names], rows), class_="matrix"), note(remark)]
-
-
-def _mistakes(task: Classification, tested: Tested) -> list[Markup]:
-    predicted, confidence = tested.estimates.argmax(1), tested.estimates.max(1)
-    distances = task.distances(tested.targets, tested.estimates) if task.scale else np.zeros(len(predicted))
-    order = np.lexsort((-confidence, -distances))
-
-    def cells(at: int) -> list[Any]:
-        return [tested.shown(at), task.labels[tested.targets[at]], task.labels[predicted[at]], figure(confidence[at])]
-
-    return mistakes(["row", "label", "predicted", "confidence"], order[(predicted != tested.targets)[order]], cells)
-
-
-def _shift(labels: Sequence[str], weights: Sequence[float] | None) -> str:
-    if weights is None:
-        return "Class weights, if the run used them, raise the probabilities of rare classes above their true rates."
-    if min(weights) == max(weights):
-        return "Training used no class weights, so nothing shifts these probabilities toward rare classes."
-    most, least = labels[int(np.argmax(weights))], labels[int(np.argmin(weights))]
-    return (
-        f"Training used class weights, which raise the odds of {most!r:.40} against {least!r:.40} up to "
-        f"{max(weights) / min(weights):.1f} times. To undo that, divide each probability by its weight, which is under "
-        "class_weights in config.json, and scale each row to a sum of 1. Or train with data.class_weights=none."
-    )
-
-
-def _thresholds(task: Classification, tested: Tested) -> list[Markup]:
-    auc = _auc(tested.targets, tested.estimates)
-    sides = (_one_side(label, tested.estimates[:, at], tested.targets == at) for at, label in enumerate(task.labels))
-    remark = (
-        "Flag the rows whose probability of a class reaches a threshold. Precision is the share of flagged rows that "
-        "have the class, and recall the share of its rows that are flagged. A threshold that is chosen on these rows "
-        "does a little worse on new ones."
-    )
-    return [tag("p", f"AUC: {figure(auc)}"), tag("div", *sides, class_="charts"), note(remark)]
-
-
-def _one_side(label: str, probabilities: np.ndarray, is_true: np.ndarray) -> Markup:
-    everyone, members = np.sort(probabilities), np.sort(probabilities[is_true])
-
-    def figures_at(thresholds: np.ndarray) -> tuple[np.ndarray, ...]:
-        flagged, right = (len(each) - np.searchsorted(each, thresholds) for each in (everyone, members))
-        return flagged, share(right, flagged), right / len(members), 2 * right / (flagged + len(members))
-
-    _, precisions, recalls, _ = figures_at(np.unique(members))
-    drawing = curve(f"Precision-recall curve of {label!r:.40}", ("recall", "precision"), recalls, precisions)
-    rows = (
-        [f"{threshold:.2f}", f"{flagged:,}", *map(figure, scores)]
-        for threshold, flagged, *scores in zip(_THRESHOLDS, *figures_at(np.array(_THRESHOLDS)), strict=True)
-    )
-    return tag("div", drawing, table(["threshold", "flagged", "precision", "recall", "F1"], rows))

@@ -33,6 +33,7 @@ from lightning_finetune.tasks.sections import (
     Pipeline,
     Sections,
     Tested,
+    abstaining,
     counts_by_split,
     mistakes,
     note,
@@ -190,6 +191,13 @@ class MultiLabel(Task):
         decisions = self.decisions(estimate)
         return Prediction(self.names_in(decisions), float(np.where(decisions, estimate, 1 - estimate).min()))
 
+    def label_cell(self, label: str, target: np.ndarray, row: Any) -> str:
+        return self.as_cell(self.names_in(target == 1))
+
+    def doubts(self, targets: np.ndarray, estimates: np.ndarray) -> np.ndarray:
+        is_wrong = (self.decisions(estimates) != (targets == 1)) & (targets != UNJUDGED)
+        return (np.abs(estimates - (targets == 1)) * is_wrong).max(1)
+
     def tally(self, targets: np.ndarray, estimates: np.ndarray) -> Tally:
         return _tally(targets, self.decisions(estimates))
 
@@ -243,11 +251,14 @@ class MultiLabel(Task):
             return [tested.shown(at), *names]
 
         return {
-            "Per label": [
+            "Labels, the worst first": [
                 *per_label("label", self.labels, self.tally(tested.targets, tested.estimates), columns),
                 note(remark),
             ],
             "Most confident mistakes": mistakes(["row", "labels", "predicted"], order[is_wrong[order]], cells),
+            "Abstaining": abstaining(
+                "share all right", self.confidences(tested.estimates, tested.understood), ~is_wrong
+            ),
             "Probabilities": reliability("a label", "labels", tested.estimates[is_judged], tested.targets[is_judged]),
         }
 

@@ -27,6 +27,8 @@ _FEWEST_ROWS_PER_STRATUM = 20
 _LARGEST_VALUE = 1e30
 # In standard deviations of the labels.
 _SAME_NUMBER = 0.1
+# So many times the median error is two standard deviations of a normal one.
+_USUAL_ERRORS = 3
 _BANDS = 5
 _NO_PROBABILITIES = "This model predicts a number, which has no probabilities."
 
@@ -134,6 +136,11 @@ class Regression(Task):
     def as_cell(self, label: float) -> str:
         # The digits that the model's own float32 has, and no exponent.
         return np.format_float_positional(np.float32(label), trim="-")
+
+    def doubts(self, targets: np.ndarray, estimates: np.ndarray) -> np.ndarray:
+        errors = np.abs(estimates - targets)
+        usual = max(_USUAL_ERRORS * float(np.median(errors)), _SAME_NUMBER * self.deviation)
+        return 1 - (usual / errors.clip(usual)) ** 2
 
     def probabilities(self, estimates: Iterable[Any]) -> np.ndarray:
         raise ConfigError(_NO_PROBABILITIES)

@@ -1,6 +1,9 @@
 """How much of a score is the luck of its rows, by drawing them again."""
 
+import math
 from collections.abc import Callable
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +18,20 @@ Scorer = Callable[[np.ndarray], float | None]
 _DRAWS = 1000
 # Of more rows a draw takes this many, and the spread is scaled to all.
 _MOST_ROWS_PER_DRAW = 5000
+_DRAWS_OF_A_LEAD = 300
+# Fewer rows could all fall to one side by chance. More no longer narrow the margin.
+_FEWEST_DIFFERING, _MOST_DIFFERING = 6, 200
+
+
+class Lead(NamedTuple):
+    """How much better one model's headline score is than another's, and how much of that could be chance."""
+
+    value: float
+    margin: float
+
+    @property
+    def outcome(self) -> str:
+        return "ties" if abs(self.value) <= self.margin else "beats" if self.value > 0 else "loses"
 
 
 def intervals(task: Task, targets: np.ndarray, estimates: np.ndarray) -> dict[str, list[float] | None]:
@@ -47,9 +64,33 @@ def is_surely_worse(task: Task, targets: np.ndarray, estimates: np.ndarray, *, t
     return bool(np.mean([fall(random.random(count) < 0.5) >= seen for _ in range(_DRAWS)]) < 0.05)
 
 
-def _draws(scorer: Scorer, rows: int) -> np.ndarray:
+def lead(targets: np.ndarray, ours: tuple[Task, np.ndarray], theirs: tuple[Task, np.ndarray]) -> Lead | None:
+    """A paired test at 95%: each draw scores both on the same rows. Each has its estimates, and its own choices."""
+    from scipy import stats
+
+    task, count = ours[0], len(targets)
+    sign = 1 if task.scores[task.score_names[0]].higher_is_better else -1
+    scorers = [_scorer(each, targets, estimates) for each, estimates in (ours, theirs)]
+
+    def difference(rows: np.ndarray) -> float | None:
+        first, second = (scorer(rows) for scorer in scorers)
+        return None if first is None or second is None else sign * (first - second)
+
+    if (value := difference(np.arange(count))) is None:
+        return None
+    # Only the rows on which they differ tell them apart, so those count as the sample of Student's t.
+    single_rows = np.random.default_rng(0).permutation(count)[:_MOST_ROWS_PER_DRAW, None]
+    found = len(list(islice((rows for rows in single_rows if difference(rows) != 0), _MOST_DIFFERING)))
+    differing = found * count / len(single_rows)
+    if differing < _FEWEST_DIFFERING or len(draws := _draws(difference, count, _DRAWS_OF_A_LEAD)) < 2:
+        return Lead(value, math.inf)
+    deviation = draws.std() * math.sqrt(len(single_rows) / count * differing / (differing - 1))
+    return Lead(value, float(stats.t.ppf(0.975, differing - 1) * deviation))
+
+
+def _draws(scorer: Scorer, rows: int, count: int = _DRAWS) -> np.ndarray:
     random = np.random.default_rng(0)
-    values = (scorer(random.integers(rows, size=min(rows, _MOST_ROWS_PER_DRAW))) for _ in range(_DRAWS))
+    values = (scorer(random.integers(rows, size=min(rows, _MOST_ROWS_PER_DRAW))) for _ in range(count))
     return np.array([value for value in values if value is not None])
 
 

@@ -16,6 +16,8 @@ from lightning_finetune.wording import figure
 Sections = dict[str, list[Markup]]
 
 _MOST_MISTAKES = 20
+_MOST_LABELS = 10
+_SHARES_TO_ABSTAIN_ON = (0, 0.05, 0.1, 0.2, 0.3, 0.5)
 _LONGEST_TEXT = 500
 _BANDS = 10
 _CODE_FOR_ROWS = """\
@@ -42,8 +44,6 @@ class Tested:
     # The row as the task's `answer` takes it.
     understood: Callable[[int], Any]
     training_targets: np.ndarray | None = None
-    # Each class's weight in the training loss, where that is known.
-    class_weights: Sequence[float] | None = None
 
     def shown(self, at: int) -> Markup:
         text = self.describe(at)
@@ -80,9 +80,17 @@ def note(text: str) -> Markup:
 def per_label(
     heading: str, labels: Sequence[str], tally: Tally, more_columns: Mapping[str, Sequence[str]]
 ) -> list[Markup]:
-    figures = share(tally.right, tally.predicted), share(tally.right, tally.true), tally.f1()
-    columns = [labels, *([figure(value) for value in each] for each in figures), *more_columns.values()]
-    return [table([heading, "precision", "recall", "F1", *more_columns], zip(*columns, strict=True))]
+    """The worst first. Of many, the others are folded away."""
+    f1 = tally.f1()
+    bars = [tag("span", figure(each), class_="bar", style=f"--share: {np.nan_to_num(each):.2f}") for each in f1]
+    shares = ([figure(value) for value in share(tally.right, whole)] for whole in (tally.predicted, tally.true))
+    lines = list(zip(labels, bars, *shares, *more_columns.values(), strict=True))
+    rows = [lines[at] for at in np.lexsort((-tally.true, f1))]
+    header = [heading, "F1", "precision", "recall", *more_columns]
+    if len(rows) <= 1.5 * _MOST_LABELS:
+        return [table(header, rows)]
+    worst, others = rows[:_MOST_LABELS], rows[_MOST_LABELS:]
+    return [table(header, worst), tag("details", tag("summary", f"The other {len(others):,}"), table(header, others))]
 
 
 def counts_by_split(unit: str, tested: Tested, count: Callable[[np.ndarray], np.ndarray]) -> dict[str, list[str]]:
@@ -98,6 +106,30 @@ def mistakes(
     rows = [cells_of(at) for at in worst_first[:_MOST_MISTAKES].tolist()]
     remark = f"{len(rows)} of {len(worst_first):,}. Where the model seems right, the label may be wrong."
     return [table(header, rows, text_columns=text_columns), note(remark)]
+
+
+def abstaining(measure: str, confidences: np.ndarray, is_right: np.ndarray) -> list[Markup]:
+    """What is gained by leaving the least sure rows with no answer."""
+    count, order = len(is_right), np.argsort(-confidences, kind="stable")
+    accuracies = is_right[order].cumsum() / np.arange(1, count + 1)
+    # For each place in that order, the last that is as sure. Such rows are answered together.
+    ends = np.searchsorted(-confidences[order], -confidences[order], side="right") - 1
+    answered, accuracies = (ends + 1) / count, accuracies[ends]
+    places = (count - 1 - int(each * count) for each in _SHARES_TO_ABSTAIN_ON)
+    rows = (
+        [f"{each:g}", f"{answered[at]:.1%}", figure(accuracies[at])]
+        for each, at in zip(_SHARES_TO_ABSTAIN_ON, places, strict=True)
+    )
+    shown = slice(count // 20, None)  # The first few rows make only noise.
+    title, names = f"The {measure} against the share of rows answered", ("share answered", measure)
+    drawing = curve(
+        title, names, answered[shown], accuracies[shown], lowest=min(0.9, accuracies[shown].min() // 0.1 / 10)
+    )
+    remark = (
+        "With --abstain 0.05, or Predictor(abstain=0.05), a row that is less sure than all but 5% of these gets no "
+        "answer. Rows that belong to no label tend to be among them."
+    )
+    return [tag("div", drawing, table(["abstain", "answered", measure], rows), class_="charts"), note(remark)]
 
 
 def reliability(subject: str, unit: str, probabilities: np.ndarray, is_true: np.ndarray) -> list[Markup]:

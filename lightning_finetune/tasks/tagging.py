@@ -23,6 +23,7 @@ from lightning_finetune.tasks.sections import (
     Pipeline,
     Sections,
     Tested,
+    abstaining,
     counts_by_split,
     mistakes,
     note,
@@ -246,6 +247,17 @@ class Tagging(Task):
     def answer(self, estimate: np.ndarray, row: Any) -> Prediction:
         return Prediction(_spans_in_text(self, estimate, row), float(estimate.max(1).min(initial=1)))
 
+    def label_cell(self, label: str, target: np.ndarray, row: Any) -> str:
+        return self.as_cell(_spans_in_text(self, target[:, None] == np.arange(len(self.labels)), row))
+
+    def doubts(self, targets: np.ndarray, estimates: np.ndarray) -> np.ndarray:
+        def doubt(tags: np.ndarray, lines: np.ndarray) -> float:
+            if self.spans(tags) == self.spans(lines.argmax(1)):
+                return 0.0
+            return float(1 - lines[np.arange(len(tags)), tags].min())
+
+        return np.array(list(map(doubt, targets, estimates)))
+
     def probability_columns(self) -> list[str]:
         return ["words", *super().probability_columns()]
 
@@ -318,13 +330,16 @@ class Tagging(Task):
             return [tested.shown(at), worded(at, true[at] - found[at]), worded(at, found[at] - true[at])]
 
         return {
-            "Per kind of span": [
+            "Kinds of span, the worst first": [
                 *per_label("kind", self.kinds, self.tally(tested.targets, tested.estimates), counts),
                 note("A span is right if its kind and both its ends are."),
             ],
             "What became of the true spans": [table(["", "spans"], _fates(true, found))],
             "Rows with the most mistakes": mistakes(
                 ["row", "missed", "wrongly found"], order[faults[order] > 0], cells
+            ),
+            "Abstaining": abstaining(
+                "share all right", self.confidences(tested.estimates, tested.understood), faults == 0
             ),
             "Probabilities": reliability("a word's likeliest tag", "words", lines.max(1), lines.argmax(1) == tags),
         }

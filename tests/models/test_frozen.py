@@ -59,3 +59,14 @@ def test_a_tokenizer_of_another_language_is_named(sentence, finding):
         warnings.simplefilter("always", FineTuneWarning)
         warn_of_foreign_texts(TextTokenizer(tokenizers.Tokenizer.from_str(trained.to_str()), 0), "english", texts)
     assert [finding in str(each.message) for each in caught] == ([True] if finding else [])
+
+
+@pytest.mark.parametrize("sentence", ["وصل الطرد متأخرا وكانت العلبة تالفة", "पार्सल देर आया और डिब्बा टूटा लेकिन विक्रेता"])
+@pytest.mark.parametrize(("size", "is_foreign"), [(1, True), (3, False)])
+def test_a_script_that_spares_vowels_has_short_pieces_but_not_single_letters(sentence, size, is_foreign):
+    pieces = {"##" * bool(at) + word[at : at + size] for word in sentence.split() for at in range(0, len(word), size)}
+    vocabulary = {piece: at for at, piece in enumerate(["[UNK]", *sorted(pieces)])}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token="[UNK]"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    with warnings.catch_warnings(record=True):
+        assert bool(warn_of_foreign_texts(TextTokenizer(backend, 0), "any", [sentence] * 30)) == is_foreign

@@ -144,10 +144,10 @@ def test_mistakes_end_with_status_2_and_spare_the_run(classifier, serve):
     assert classifier.files() == before
 
 
-def test_the_report_names_the_model_and_the_class_weights(classifier, bert):
+def test_the_report_names_the_model(classifier, bert):
     page = (classifier.folder / "report.html").read_text()
     assert f"<h1>{bert.name}, fine-tuned on rows.csv</h1>" in page
-    assert "Reliability diagram" in page and "raise the odds of &#x27;bad&#x27;" in page
+    assert "Reliability diagram" in page
 
 
 def test_the_figures_of_thresholds_are_those_of_scikit_learn():

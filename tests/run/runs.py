@@ -1,5 +1,6 @@
 """What the tests of the commands read from a run."""
 
+import csv
 import json
 import sys
 from dataclasses import dataclass
@@ -28,6 +29,11 @@ class Run:
 
     def files(self):
         return {path: path.read_bytes() for path in self.folder.rglob("*") if path.is_file()}
+
+
+def read_rows(path):
+    with path.open(newline="", encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
 
 
 def names_in(folder):

@@ -145,8 +145,9 @@ def test_a_model_that_diverged_is_not_exported(command, quick):
 
 def test_a_poor_model_and_truncation_are_warned_of(command, quick):
     run = command(*quick, "trainer.max_steps=4", "data.max_length=5", "data.class_weights=none")
-    for expected in ("predicts only one class", "loses to the TF-IDF baseline", "are truncated to 5 tokens"):
+    for expected in ("predicts only one class", "are truncated to 5 tokens"):
         assert expected in run.output and any(expected in warning for warning in run.result["warnings"])
+    assert "The model loses to the TF-IDF baseline" in run.output and run.result["verdict"]["outcome"] == "loses"
 
 
 def test_dry_run_writes_the_data_alone_and_blocks_no_run(command, light):

@@ -192,6 +192,9 @@ class TableData(FileData):
         cells = self._records.cells(row, str)
         return {name: typed(cell, self.features.sparse.get(name, ())) for name, cell in cells.items()}
 
+    def how_to_read(self, columns: Sequence[str]) -> str:
+        return ", by data.sparse_columns or data.dense_columns"
+
     def facts(self) -> dict[str, Any]:
         return {"sparse_columns": self._sparse_columns, "dense_columns": self._dense_columns}
 

@@ -43,6 +43,7 @@ class TextData(FileData):
 
     row_encoder: TextEncoder
     rows_are_hard_to_guess = True
+    _foreign: str | None = None
 
     def __init__(
         self,
@@ -118,7 +119,9 @@ class TextData(FileData):
         if self._tokenizer_places:
             self.tokenizer = find_tokenizer(self._tokenizer_places, self._tokenizer_revision)
             some = capped(self.splits["train"], _TEXTS_TO_JUDGE_LANGUAGE)
-            warn_of_foreign_texts(self.tokenizer, self._tokenizer_places[0], [self.describe(row) for row in some])
+            self._foreign = warn_of_foreign_texts(
+                self.tokenizer, self._tokenizer_places[0], [*map(self.describe, some)]
+            )
         else:
             texts = (self.describe(row) for row in self.splits["train"])
             self.tokenizer = word_tokenizer(map(partial(spaced, cut=cutter(pattern)), texts) if pattern else texts)
@@ -203,6 +206,12 @@ class TextData(FileData):
 
     def raw_row(self, row: int) -> Any:
         return self.row_encoder.raw(self.texts[row])
+
+    def advice_on_inputs(self) -> list[str]:
+        return [f"Another language's encoder: {self._foreign}"] if self._foreign else []
+
+    def how_to_read(self, columns: Sequence[str]) -> str:
+        return f": 'data.text_column=[{','.join([*columns, *self._text_columns])}]'"
 
     def facts(self) -> dict[str, Any]:
         return {

@@ -23,9 +23,10 @@ _WORD = re.compile(r"(?<!\w)(?:[^\W\d_]|[\u0300-\u036f\u0900-\u0963\u0980-\u0e4e
 _NO_PROSE = re.compile(r"https?://\S+|[@#]\w+|<[^<>]*>|&\w+;")
 _FEWEST_LETTERS_TO_JUDGE = 500
 _MOST_UNKNOWN = 0.1
-_FEWEST_LETTERS_PER_TOKEN = 2.9
-_FEWEST_SIGNS_PER_TOKEN = 0.8
-_FIRST_SYLLABLE_SIGN = "\u0900"
+# The fewest signs per token, by the script's first sign: alphabets, those that spare vowels such as Arabic and
+# Devanagari, and those in which a sign is a syllable or a word.
+_FEWEST_SIGNS_PER_TOKEN = {"\0": 2.9, "\u0590": 1.5, "\u1100": 0.8}
+_MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
 def find_tokenizer(places: Sequence[str], revision: str | None = None, *, via: Sequence[Path] = ()) -> TextTokenizer:
@@ -156,12 +157,15 @@ def word_tokenizer(texts: Iterable[str]) -> TextTokenizer:
     return TextTokenizer(backend, pad_token_id=0)
 
 
-def warn_of_foreign_texts(tokenizer: TextTokenizer, name: str, texts: Sequence[str]) -> None:
-    """A tokenizer cuts a language that its model has not learned into crumbs, or does not know its letters."""
+def warn_of_foreign_texts(tokenizer: TextTokenizer, name: str, texts: Sequence[str]) -> str | None:
+    """A tokenizer cuts a language that its model has not learned into crumbs, or does not know its letters.
+
+    Returns the finding, for the verdict.
+    """
     words = [word for text in texts for word in _WORD.findall(_NO_PROSE.sub(" ", text[:1000]))]
     letters = sum(map(len, words))
     if letters < _FEWEST_LETTERS_TO_JUDGE:
-        return
+        return None
     backend = tokenizer.backend
     spaced = [f" {word}" for word in words]
     encodings = backend.encode_batch(spaced, add_special_tokens=False)
@@ -171,19 +175,16 @@ def warn_of_foreign_texts(tokenizer: TextTokenizer, name: str, texts: Sequence[s
     ]
     unknown_share = sum(end - start for start, end in spans) / letters
     tokens = sum(map(len, encodings))
-    # Where a sign stands for a syllable or a word, a token per sign is as it should be.
-    is_alphabet = sum(max(word) < _FIRST_SYLLABLE_SIGN for word in words) > len(words) / 2
+    usual_sign = sorted(word[0] for word in words)[len(words) // 2]
+    fewest = _FEWEST_SIGNS_PER_TOKEN[max(first for first in _FEWEST_SIGNS_PER_TOKEN if first <= usual_sign)]
     if unknown_share > _MOST_UNKNOWN:
         finding = f"does not know {unknown_share:.0%} of the letters"
-    elif letters / tokens < (
-        _FEWEST_LETTERS_PER_TOKEN if is_alphabet else _FEWEST_SIGNS_PER_TOKEN
-    ) and tokens > 1.5 * len(words):
+    elif letters / tokens < fewest and tokens > 1.5 * len(words):
         finding = f"cuts a word into {tokens / len(words):.1f} pieces on average"
     else:
-        return
-    warnings.warn(
-        f"The tokenizer of {name} {finding} of these texts, so the model has probably not learned their language. "
-        "Set model.name to one that has, such as sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2.",
-        FineTuneWarning,
-        stacklevel=2,
-    )
+        return None
+    example = "" if name.endswith(_MULTILINGUAL.partition("/")[2]) else f", such as {_MULTILINGUAL}"
+    finding += " of these texts, so the model has probably not learned their language. "
+    finding += f"Set model.name to one that has{example}."
+    warnings.warn(f"The tokenizer of {name} {finding}", FineTuneWarning, stacklevel=2)
+    return f"the tokenizer {finding}"

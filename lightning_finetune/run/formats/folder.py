@@ -136,7 +136,7 @@ class ModelFiles:
         with console.warning_if_it_fails("The model folder lacks the run's constant baseline"):
             facts["constant_baseline"] = stored_constant(data.rows_for_baselines())
         with console.warning_if_it_fails("The model folder cannot abstain"):
-            facts |= stored_confidence(_confidences(data, self.module.rows, self.module.estimates))
+            facts |= stored_confidence(_confidences(data, *self.module.held_out))
         return {key: value for key, value in facts.items() if value is not None}
 
 
