@@ -20,6 +20,8 @@ from lightning_finetune.wording import figure, listing
 
 # Of the loss of a guess. A column that tells three rows in four of two classes takes away 19%.
 _GAIN_OF_A_GOOD_COLUMN, _GAIN_OF_A_USEFUL_COLUMN = 0.15, 0.02
+# Of the way from a guess to a perfect score. Among many classes, the loss falls long before any answer is right.
+_GAIN_IN_THE_SCORE = 0.1
 # Columns times labels.
 _MOST_FITS = 1500
 _FEWEST_COLUMNS_TRIED = 5
@@ -99,10 +101,11 @@ def what_would_help(evidence: Evidence, verdict: Comparison | None, *, has_diver
 def _on_training(evidence: Evidence, verdict: Comparison) -> list[str]:
     if verdict.outcome == "beats":
         return []
-    guess, best = evidence.baselines.get(evidence.task.constant_baseline), evidence.baselines[verdict.baseline]
-    if guess and len(evidence.baselines) > 1 and verdict.outcome == "ties":
-        learned = evidence.lead(best, guess), evidence.lead(evidence.model, guess)
-        if not any(each and each.outcome == "beats" for each in learned):
+    task, guess = evidence.task, evidence.baselines.get(evidence.task.constant_baseline)
+    if guess and len(evidence.baselines) > 1:
+        # By the loss, since in a mean over classes even answers at random beat a constant one.
+        models = [evidence.model, *(each for each in evidence.baselines.values() if each is not guess)]
+        if not any(_has_lower_loss(task, evidence.targets, each.estimates, guess.estimates) for each in models):
             return ["Other inputs, or far more rows: no model here surely beats a guess. Check the columns too."]
     if verdict.outcome == "ties":
         return []
@@ -110,6 +113,12 @@ def _on_training(evidence: Evidence, verdict: Comparison) -> list[str]:
         "Other training: a simpler model does better on the same rows. Train longer (trainer.max_epochs), or try "
         "another optimizer.lr or another model."
     ]
+
+
+def _has_lower_loss(task: Task, targets: np.ndarray, estimates: np.ndarray, than: np.ndarray) -> bool:
+    by_loss = replace(task, score_names=("loss",))
+    found = lead(targets, (by_loss, estimates), (by_loss, than))
+    return found is not None and found.outcome == "beats"
 
 
 def _on_wrong_labels(data: TaskData, unseen: Estimates) -> list[str]:
@@ -191,14 +200,16 @@ def _on_unused_columns(data: TaskData) -> list[str]:
     best = singles[0]
     if len(useful) > 1 and (together := trial(useful)).gain > best.gain + _GAIN_OF_A_USEFUL_COLUMN:
         best = together
-    by_loss = replace(task, score_names=("loss",))
-    found = lead(targets, (by_loss, best.estimates), (by_loss, guess))
-    if best.gain < _GAIN_OF_A_GOOD_COLUMN or not (found and found.outcome == "beats"):
-        return []
     name, score = next(iter(task.scores.items()))
-    ours, theirs = (figure(task.score(targets, each)[name]) for each in (best.estimates, guess))
+    ours, theirs = (task.score(targets, each)[name] for each in (best.estimates, guess))
+    if ours is None or theirs is None or best.gain < _GAIN_OF_A_GOOD_COLUMN:
+        return []
+    best_possible = 1 if score.higher_is_better else 0
+    is_closer = abs(best_possible - ours) < (1 - _GAIN_IN_THE_SCORE) * abs(best_possible - theirs)
+    if not (is_closer and _has_lower_loss(task, targets, best.estimates, guess)):
+        return []
     return [
         f"A column that is not used: a simple model on {listing(best.columns)} alone predicts the label well, with "
-        f"{score.title} {ours} against {theirs} for a guess. If that is known when you predict, and does not just "
-        f"repeat the label, let the model read it{data.how_to_read(best.columns)}."
+        f"{score.title} {figure(ours)} against {figure(theirs)} for a guess. If that is known when you "
+        f"predict, and does not just repeat the label, let the model read it{data.how_to_read(best.columns)}."
     ]

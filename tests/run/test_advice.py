@@ -3,6 +3,7 @@
 import random
 import warnings
 
+import numpy as np
 import pytest
 
 from lightning_finetune.data.baselines import Estimates
@@ -10,6 +11,7 @@ from lightning_finetune.data.text import TextData
 from lightning_finetune.errors import FineTuneWarning
 from lightning_finetune.run.advice import Evidence, against_the_best_baseline, what_would_help
 from lightning_finetune.run.quality import fitted_baselines
+from lightning_finetune.tasks.scores import softmax
 from tests import tiny
 
 
@@ -21,7 +23,8 @@ def judged(path, rows, header=("text", "label"), model="tfidf", **options):
         data.load(seed=0)
     baselines = fitted_baselines(data, [])
     scored = Estimates(data.scored_rows, baselines[model].estimates)
-    evidence = Evidence(data, scored, scored, baselines, dict([data.linear_baseline_maker()]))
+    sure = Estimates(scored.rows, softmax(4 * np.log(scored.values))) if scored.values.ndim == 2 else scored
+    evidence = Evidence(data, scored, sure, baselines, dict([data.linear_baseline_maker()]))
     verdict = against_the_best_baseline(evidence)
     with warnings.catch_warnings():
         warnings.simplefilter("error", FineTuneWarning)
@@ -56,7 +59,8 @@ def test_a_column_that_tells_the_label_is_named_and_no_other(tmp_path, label):
 def test_columns_and_texts_of_noise_are_no_help(tmp_path):
     rng = random.Random(0)
     rows = [(rng.random(), rng.choice("xyz"), noise(rng), rng.choice("ab")) for _ in range(300)]
-    assert list(judged(tmp_path, rows, ("price", "shop", "text", "label"))[1]) == ["Other inputs, or far more rows"]
+    advice = judged(tmp_path, rows, ("price", "shop", "text", "label"))[1]
+    assert next(iter(advice)) == "Other inputs, or far more rows" and "A column that is not used" not in advice
 
 
 def test_a_score_that_still_rises_with_the_rows_asks_for_more(tmp_path):
