@@ -22,9 +22,14 @@ def verdict_parts(result: RunResult, task: Task) -> list[Markup]:
         finding, evidence = _compared(result.verdict, result, task)
         parts += [tag("p", finding, class_="finding"), note(evidence)]
     if result.advice:
-        parts += [tag("h3", _ADVICE.rstrip(":")), tag("ol", *(tag("li", each) for each in result.advice))]
+        parts += [tag("h3", _ADVICE.rstrip(":")), tag("ol", *map(_item, result.advice))]
     outcome = result.verdict.outcome if result.verdict else ""
     return [tag("div", *parts, class_=f"verdict {outcome}")] if parts else []
+
+
+def _item(advice: str) -> Markup:
+    subject, colon, evidence = advice.partition(":")
+    return tag("li", tag("strong", subject, colon), evidence)
 
 
 def _compared(verdict: Comparison, result: RunResult, task: Task) -> tuple[str, str]:

@@ -23,14 +23,14 @@ def confused_pairs(labels: Sequence[str], tested: Tested, answered: np.ndarray) 
     sizes = np.bincount(targets)[targets[wrong[first]]]
     order = np.lexsort((sizes, -counts))[:_MOST_PAIRS]
     rows = (
-        [labels[targets[at]], labels[answered[at]], tested.shown(at), f"{count:,} of {size:,}"]
+        [labels[targets[at]], labels[answered[at]], f"{count:,}\xa0of\xa0{size:,}", tested.shown(at)]
         for at, count, size in zip(wrong[first[order]].tolist(), counts[order], sizes[order], strict=True)
     )
     remark = (
         f"These hold {counts[order].sum():,} of the {len(wrong):,} mistakes. Where people would confuse two classes "
         "too, merge them or label them by a clearer rule."
     )
-    return [table(["label", "predicted", "for example", "rows"], rows, text_columns=3), note(remark)]
+    return [table(["label", "predicted", "rows", "for example"], rows, text_columns=4), note(remark)]
 
 
 def confusion_matrix(labels: Sequence[str], targets: np.ndarray, answered: np.ndarray) -> list[Markup]:

@@ -60,7 +60,7 @@ def test_of_many_classes_the_worst_and_the_most_confused_come_first():
     f1 = dict(zip(labels, metrics.f1_score(targets, answered, average=None), strict=True))
     listed = [f1[text] for text in texts["Classes, the worst first"] if text in f1]
     assert listed == sorted(f1.values()) and "The other 140" in texts["Classes, the worst first"]
-    assert texts["Most confused pairs"][4:8] == ["c140", "c141", "row 140", "10 of 10"]
+    assert texts["Most confused pairs"][4:8] == ["c140", "c141", "10\xa0of\xa010", "row 140"]
     assert "|other|1. c140|10|2. c141|" in "|".join(texts["Confusion matrix"])
     accuracy = np.mean((answered == targets)[confidences >= np.sort(confidences)[150]])
     assert f"|0.1|90.0%|{accuracy:.3f}|" in "|".join(texts["Abstaining"])
