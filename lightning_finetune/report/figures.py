@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from lightning_finetune.model_folder import FILE_OF_FORMAT
-from lightning_finetune.report.result import EvaluationResult, ExportEntry, Result, Written
+from lightning_finetune.report.result import EvaluationResult, ExportEntry, Result, RunResult, Written
 from lightning_finetune.tasks import Task
 from lightning_finetune.tasks.scores import Scores
 from lightning_finetune.wording import figure
@@ -36,8 +36,21 @@ def score_table(result: Result, task: Task) -> list[list[str]]:
         count = result.data["splits"]["test"] - result.data["rows_trained_before"]
         rows = {"this model, with rows it trained on": result.test, f"on the {count:,} new rows": on_new_rows}
     rows |= {baseline_title(name): scores for name, scores in result.baselines.items()}
-    header = [f"On {result.data['splits']['test']:,} test rows", *(score.title for score in task.scores.values())]
+    scored = f"{result.data['splits']['test']:,} test rows"
+    if isinstance(result, RunResult) and result.scoring.folds:
+        scored = f"{result.scoring.rows:,} rows, cross-validated"
+    header = [f"On {scored}", *(score.title for score in task.scores.values())]
     return [header, *([title, *(figure(scores[name]) for name in task.score_names)] for title, scores in rows.items())]
+
+
+def folds_lines(result: RunResult) -> list[str]:
+    """How the scores were got, where that is not from test rows."""
+    scoring = result.scoring
+    line = (
+        f"Each row is scored by a model that was trained without it, in {scoring.folds_run} of {scoring.folds} folds. "
+        "The saved model has learned from all rows."
+    )
+    return [line] if scoring.folds else []
 
 
 def interval_lines(result: Result, task: Task) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning_finetune.report.figures import interval_lines, score_table
+from lightning_finetune.report.figures import folds_lines, interval_lines, score_table
 from lightning_finetune.report.result import RunResult
 from lightning_finetune.tasks import Task
 
@@ -52,6 +52,7 @@ def model_card(result: RunResult, task: Task, *, takes_padding: bool) -> str:
         "## Scores",
         _table(score_table(result, task)),
         *interval_lines(result, task),
+        *folds_lines(result),
         "## Limits",
         "\n".join(f"- {line}" for line in _limits(facts["max_length"], pipeline.limits, takes_padding)),
     ]

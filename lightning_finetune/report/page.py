@@ -10,8 +10,8 @@ from lightning_finetune.config_keys import flatten
 from lightning_finetune.markup import Markup, chart, table, tag
 from lightning_finetune.model_folder import FILE_OF_FORMAT
 from lightning_finetune.own_files import write_text
-from lightning_finetune.report.figures import file_table, interval_lines, score_table
-from lightning_finetune.report.result import EvaluationResult, ExportEntry, Failed, Judged, Result, RunResult, Verified
+from lightning_finetune.report.figures import file_table, folds_lines, interval_lines, score_table
+from lightning_finetune.report.result import ExportEntry, Failed, Judged, Result, RunResult, Verified
 from lightning_finetune.report.verdict import verdict_parts
 from lightning_finetune.tasks import Task
 from lightning_finetune.tasks.base import are_finite
@@ -54,7 +54,9 @@ def _pairs(values: dict[str, Any]) -> Markup:
 def _scores(result: Result, task: Task) -> list[Markup]:
     header, *rows = score_table(result, task)
     remark = "The test rows had no part in training or in choosing the weights."
-    if isinstance(result, EvaluationResult):
+    if isinstance(result, RunResult):
+        remark = " ".join(folds_lines(result)) or remark
+    else:
         remark = "Rows that the model was trained on would make these scores too good."
     return [tag("div", table(header, rows), class_="scores"), note(" ".join([*interval_lines(result, task), remark]))]
 
@@ -66,7 +68,9 @@ def _training(result: RunResult, history: Mapping[str, Any]) -> list[Markup]:
         chart("Loss in training (line) and validation (dots)", history["losses"], marks),
         chart("Gradient norm, before clipping", history["gradient_norms"]),
     )
-    kept = f"step {facts.best_step:,}, which validated best" if facts.weights == "best" else "the last step"
+    kept = "the start, which training did not beat" if facts.weights == "start" else "the last step"
+    if facts.weights == "best":
+        kept = f"step {facts.best_step:,}, which validated best"
     speed = result.speed["train_rows_per_second"]
     lines = [
         f"{facts.steps:,} steps at {speed:,.1f} rows per second. The weights are those of {kept}.",

@@ -9,7 +9,7 @@ from typing import Any
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.markup import thinned
 from lightning_finetune.model_folder import FILE_OF_FORMAT
-from lightning_finetune.report.figures import aligned, file_table, interval_lines, score_table
+from lightning_finetune.report.figures import aligned, file_table, folds_lines, interval_lines, score_table
 from lightning_finetune.report.result import Judged, RunResult, Scoring, TrainingFacts, Written
 from lightning_finetune.report.sweep import JobSummary
 from lightning_finetune.report.verdict import verdict_lines
@@ -112,7 +112,8 @@ def _evidence(entry: Written) -> str:
 
 def end_lines(result: RunResult, task: Task, folder: OutputFolder) -> str:
     lines = ["", *verdict] if (verdict := verdict_lines(result, task)) else []
-    lines += ["", aligned(score_table(result, task), text_columns=1), *interval_lines(result, task), ""]
+    lines += ["", aligned(score_table(result, task), text_columns=1), *interval_lines(result, task)]
+    lines += [*folds_lines(result), ""]
     if len(files := file_table(result.export, task)) > 2:
         lines += [aligned(files, text_columns=1), ""]
     lines += [f"Report   {folder.report}"] if folder.report.exists() else []
