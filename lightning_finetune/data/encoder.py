@@ -9,6 +9,7 @@ import numpy as np
 
 from lightning_finetune.data import frames
 from lightning_finetune.data.layouts import Layout
+from lightning_finetune.data.windows import Windows
 from lightning_finetune.errors import DataError
 from lightning_finetune.model_folder import write_model_config
 from lightning_finetune.reading.columns import Columns
@@ -21,6 +22,9 @@ Batch = tuple[np.ndarray, np.ndarray]
 
 class RowLayout:
     """How rows become examples, which are the lines of a batch. Here each row is one; a long text can be several."""
+
+    # Where the outputs of a row's examples are averaged.
+    windows: Windows | None = None
 
     def examples_of(self, rows: np.ndarray) -> np.ndarray:
         return rows
@@ -49,6 +53,8 @@ class RowLayout:
 class Encoded(RowLayout, ABC):
     # Tokens per example, where examples differ in length.
     lengths: np.ndarray | None = None
+    # How many rows the model does not see to their end.
+    truncated = 0
 
     @abstractmethod
     def inputs(self, examples: np.ndarray) -> tuple[np.ndarray, ...]:

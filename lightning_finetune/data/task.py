@@ -13,7 +13,7 @@ import torch
 from lightning.pytorch import LightningDataModule
 
 from lightning_finetune.data.baselines import Baseline, Rows, constant_baseline
-from lightning_finetune.data.batches import EvaluationLoader, Share, TrainingLoader, TrainingPlan
+from lightning_finetune.data.batches import EvaluationLoader, PassagePlan, Share, TrainingLoader, TrainingPlan
 from lightning_finetune.data.encoder import Encoder, RowLayout
 from lightning_finetune.data.holding_out import SPLITS, Duplicates, HoldingOut, rows_in_conflict
 from lightning_finetune.data.labelled_rows import Settled
@@ -44,6 +44,14 @@ class Target(NamedTuple):
     label_ids: torch.Tensor
     weights: torch.Tensor
     rows: torch.Tensor
+    pooling: torch.Tensor | None = None
+
+    def pooled(self, outputs: torch.Tensor) -> torch.Tensor:
+        """Each window of a long text gets the outputs of the whole text, which the loss is about."""
+        if self.pooling is None:
+            return outputs
+        with torch.autocast(outputs.device.type, enabled=False):
+            return self.pooling.to(outputs.dtype) @ outputs
 
 
 @dataclass
@@ -246,9 +254,13 @@ class TaskData(LightningDataModule, ABC):
 
     def plan_training(self, accumulation: int, group_by_length: bool) -> TrainingPlan:
         rows, layout = self.splits["train"], self.row_layout
-        weights = layout.example_weights(self.learning_task.row_weights(self.row_targets, rows, self._weighting))
-        lengths = self.lengths if group_by_length else None
-        self.plan = TrainingPlan(layout.examples_of(rows), weights, self.batch_size, accumulation, self._seed, lengths)
+        weights = self.learning_task.row_weights(self.row_targets, rows, self._weighting)
+        settings = self.batch_size, accumulation, self._seed, self.lengths if group_by_length else None
+        self.plan: TrainingPlan = (
+            PassagePlan(layout.windows, rows, weights, *settings)
+            if layout.windows
+            else TrainingPlan(layout.examples_of(rows), layout.example_weights(weights), *settings)
+        )
         return self.plan
 
     def train_dataloader(self) -> TrainingLoader:
@@ -272,10 +284,8 @@ class TaskData(LightningDataModule, ABC):
         assert self.trainer is not None
         on_cpu = self.trainer.strategy.root_device.type == "cpu"
         inputs = self.inputs(share.rows) if on_cpu else self._inputs_in_few_shapes(share.rows)
-        return (
-            *inputs,
-            Target(*map(torch.tensor, (self._loss_targets(share.rows, inputs), share.weights, share.rows))),
-        )
+        parts = self._loss_targets(share.rows, inputs), share.weights, share.rows, share.pooling
+        return (*inputs, Target(*(torch.tensor(part) for part in parts if part is not None)))
 
     def _loss_targets(self, examples: np.ndarray, inputs: Sequence[torch.Tensor]) -> np.ndarray:
         targets = self.learning_task.loss_targets(self.row_targets[self.row_layout.rows_of(examples)])

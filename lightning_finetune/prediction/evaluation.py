@@ -15,7 +15,7 @@ from lightning_finetune.data.trained_rows import TrainedRows
 from lightning_finetune.errors import ConfigError, FineTuneError, FineTuneWarning
 from lightning_finetune.own_files import is_evaluation, require_replaceable
 from lightning_finetune.prediction.scored_file import read_to_score
-from lightning_finetune.prediction.served import ServedModel
+from lightning_finetune.prediction.served import Cuts, ServedModel
 from lightning_finetune.report.figures import aligned, interval_lines, score_table
 from lightning_finetune.report.page import write_report
 from lightning_finetune.report.result import EvaluationResult, write_result
@@ -42,8 +42,11 @@ def evaluate(model: ServedModel, file: FileToScore, output: Path | None, *, prog
                 FineTuneWarning,
                 stacklevel=2,
             )
+    cuts = Cuts()
     with progress_bar("Scoring", "row", total=len(parsed), disable=not progress) as bar:
-        lines, understood = zip(*model.estimates(parsed, bar.update), strict=True)
+        lines, understood = zip(*model.estimates(parsed, bar.update, cuts), strict=True)
+    with _warnings_noted() as later:
+        model.warn_of(cuts)
     dropped = len(rows.dropped)
     estimates = _with_unknown(lines, model.task, task)
     constant = _constant_baseline(model, task, targets, list(unknown))
@@ -54,6 +57,7 @@ def evaluate(model: ServedModel, file: FileToScore, output: Path | None, *, prog
             "path": str(file.path),
             "rows_read": len(targets) + dropped,
             "rows_dropped": dropped,
+            "rows_truncated": cuts.truncated,
             "label_column": rows.label_cells.name,
             **task.facts(targets),
             "unknown_labels": unknown,
@@ -64,7 +68,7 @@ def evaluate(model: ServedModel, file: FileToScore, output: Path | None, *, prog
         test_on_new_rows=task.score(targets[is_new], estimates[is_new]) if known else None,
         intervals=intervals(task, targets, estimates),
         baselines={task.constant_baseline: constant.task.score(targets, constant.estimates)},
-        warnings=warned,
+        warnings=[*warned, *later],
     )
     if output is not None:
         tested = Tested(targets, estimates, rows.describe, understood.__getitem__)

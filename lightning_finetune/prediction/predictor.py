@@ -14,7 +14,7 @@ from lightning_finetune.data.labelled_rows import FileToScore
 from lightning_finetune.errors import FineTuneWarning
 from lightning_finetune.own_files import user_path
 from lightning_finetune.prediction.abstaining import least_confidence
-from lightning_finetune.prediction.served import ROWS_PER_WINDOW, ServedModel
+from lightning_finetune.prediction.served import ROWS_PER_WINDOW, Cuts, ServedModel
 from lightning_finetune.prediction.spreadsheet import answer_cells, apart_from, csv_writer
 from lightning_finetune.reading.columns import Columns
 from lightning_finetune.reading.opening import open_table
@@ -83,7 +83,7 @@ class Predictor:
         One that the model abstains on keeps its confidence. `probabilities` adds a column for each label.
         """
         added = ["prediction", "confidence", *(self._task.probability_columns() if probabilities else ())]
-        count, unanswered, unsure, first_reason = 0, 0, 0, ""
+        count, unanswered, unsure, first_reason, cuts = 0, 0, 0, "", Cuts()
         with open_table(path, encoding=encoding) as opened:
             table, places = self._encoder.locate(opened, text_column)
             # A bar would be torn apart by rows that go to the same terminal.
@@ -95,7 +95,7 @@ class Predictor:
                 while window := list(islice(rows, ROWS_PER_WINDOW)):
                     parsed = [self._parse_row(row, places) for row in window]
                     usable = [each for each in parsed if not isinstance(each, ValueError)]
-                    estimates = self._model.estimates(usable, bar.update)
+                    estimates = self._model.estimates(usable, bar.update, cuts)
                     for row, each in zip(window, parsed, strict=True):
                         if isinstance(each, ValueError):
                             unanswered, first_reason = unanswered + 1, first_reason or f"line {row.line}: {each}"
@@ -107,6 +107,7 @@ class Predictor:
                             more = self._task.probability_cells(estimate, understood) if probabilities else []
                             write([*row.values, *answer_cells(self._task, answer), *more])
                     count += len(window)
+        self._model.warn_of(cuts)
         if unanswered:
             message = f"{unanswered:,} of {count:,} rows are kept with no prediction. The first is at {first_reason}."
             warnings.warn(message, FineTuneWarning, stacklevel=2)
@@ -121,7 +122,9 @@ class Predictor:
             return reason
 
     def _estimates(self, rows: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
-        return self._model.estimates(self._encoder.parse_rows(rows))
+        cuts = Cuts()
+        yield from self._model.estimates(self._encoder.parse_rows(rows), cuts=cuts)
+        self._model.warn_of(cuts)
 
     def _answer(self, estimate: Any, row: Any) -> Prediction:
         answer = self._task.answer(estimate, row)

@@ -1,8 +1,10 @@
 """A model folder, opened and checked: from parsed rows to the task's estimates."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ import numpy as np
 
 from lightning_finetune.data.encoder import Encoded
 from lightning_finetune.data.kinds import KIND_AND_ENCODER
-from lightning_finetune.errors import ConfigError
+from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.model_folder import COPY_AGAIN, FILE_OF_FORMAT, formats_in, read_model_config, require_intact
 from lightning_finetune.prediction.runtime import Forward, open_file, wanted_threads
 from lightning_finetune.tasks import Task
@@ -19,6 +21,14 @@ from lightning_finetune.tasks.base import tasks_by_name
 
 # So many rows are encoded at a time.
 ROWS_PER_WINDOW = 4096
+
+
+@dataclass
+class Cuts:
+    """Of the rows of one request, how many the model did not see to their end."""
+
+    rows: int = 0
+    truncated: int = 0
 
 
 class ServedModel:
@@ -39,12 +49,15 @@ class ServedModel:
         self._forward = open_file(self.path)
 
     def estimates(
-        self, parsed: Sequence[Any], on_progress: Callable[[int], Any] = lambda count: None
+        self, parsed: Sequence[Any], on_progress: Callable[[int], Any] = lambda count: None, cuts: Cuts | None = None
     ) -> Iterator[tuple[Any, Any]]:
         """For each row its estimate, and the row as the task's `answer` takes it."""
         for start in range(0, len(parsed), ROWS_PER_WINDOW):
             window = [parsed[at] for at in range(start, min(start + ROWS_PER_WINDOW, len(parsed)))]
             encoded, batches, begun = self.encoder.encode(window), [], set[int]()
+            if cuts:
+                cuts.rows += len(window)
+                cuts.truncated += encoded.truncated
             groups = list(encoded.batches(np.arange(len(window))))
             for examples, outputs in zip(groups, self._outputs_of_each(encoded, groups), strict=True):
                 batches.append((examples, outputs))
@@ -53,6 +66,15 @@ class ServedModel:
                 on_progress(len(new_rows))
             for row, estimate in enumerate(self.task.estimates(encoded.by_row(batches)[1])):
                 yield estimate, encoded.understood(row)
+
+    def warn_of(self, cuts: Cuts) -> None:
+        if cuts.truncated:
+            warnings.warn(
+                f"{cuts.truncated:,} of {cuts.rows:,} texts are truncated to {self.config['max_length']} tokens, as in "
+                "training, so the model never saw their ends. A new run with data.max_length=null reads them whole.",
+                FineTuneWarning,
+                stacklevel=3,
+            )
 
     def _outputs_of_each(self, encoded: Encoded, groups: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
         threads = wanted_threads() or os.cpu_count() or 1

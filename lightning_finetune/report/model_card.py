@@ -27,7 +27,7 @@ def model_name(model: Mapping[str, Any]) -> str:
     return "/".join(parts[first:])
 
 
-def model_card(result: RunResult, task: Task, *, takes_padding: bool) -> str:
+def model_card(result: RunResult, task: Task, *, takes_padding: bool, has_windows: bool = False) -> str:
     facts, model = result.data, result.config["model"]
     base, path = model_name(model), result.config["data"].get("path")
     pipeline = task.pipeline
@@ -54,7 +54,7 @@ def model_card(result: RunResult, task: Task, *, takes_padding: bool) -> str:
         *interval_lines(result, task),
         *folds_lines(result),
         "## Limits",
-        "\n".join(f"- {line}" for line in _limits(facts["max_length"], pipeline.limits, takes_padding)),
+        "\n".join(f"- {line}" for line in _limits(facts, pipeline.limits, takes_padding, has_windows)),
     ]
     return "\n\n".join(paragraphs) + "\n"
 
@@ -64,13 +64,19 @@ def _listed(labels: Sequence[str]) -> str:
     return ", ".join(map(_plain, labels[:_MOST_LABELS])) + more
 
 
-def _limits(max_length: int, of_the_task: Sequence[str], takes_padding: bool) -> list[str]:
+def _limits(facts: Mapping[str, Any], of_the_task: Sequence[str], takes_padding: bool, has_windows: bool) -> list[str]:
     lines = [
         "The scores are from one run, on rows like the training rows. Other topics and languages may fare worse.",
         "It has not been tested for bias, or against texts that are written to mislead it.",
-        f"It sees at most {max_length} tokens at a time.",
+        f"It sees at most {facts['max_length']} tokens at a time.",
         *of_the_task,
     ]
+    if has_windows:
+        lines.append(
+            "The code above cuts a longer text there, and never sees its end. The scores are those of "
+            "lightning-finetune's `Predictor`, which reads on in windows. Rows of the data that are so long: "
+            f"{facts['rows_in_windows']:,}."
+        )
     if not takes_padding:
         lines.append("transformers lets the padding sway this architecture, so give the pipeline no `batch_size`.")
     return lines

@@ -87,6 +87,8 @@ def data_lines(data: TaskData) -> str:
         lines.append("  With so few validation rows, the last weights are kept.")
     if facts.get("rows_truncated"):
         lines.append(f"  Truncated to {facts['max_length']} tokens: {facts['rows_truncated']:,}.")
+    if facts.get("rows_in_windows"):
+        lines.append(f"  Over {facts['max_length']} tokens, and so read in windows: {facts['rows_in_windows']:,}.")
     for source in data.sources.values():
         reasons = Counter(row.reason for row in source.dropped)
         for reason, count in reasons.most_common(_MOST_REASONS):

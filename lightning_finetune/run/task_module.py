@@ -26,7 +26,7 @@ from lightning_finetune.transfers import on_host
 
 def weighted_loss(task: Task, outputs: torch.Tensor, target: Target) -> torch.Tensor:
     """The weights already make this a mean over the whole step, so the rows are summed."""
-    return (task.row_losses(outputs.float(), target.label_ids) * target.weights).sum()
+    return (task.row_losses(target.pooled(outputs.float()), target.label_ids) * target.weights).sum()
 
 
 class TaskModule(FineTuneModule):

@@ -106,7 +106,7 @@ def test_it_learns_from_the_longest_rows_or_is_refused(classifier, kind):
 
 
 def test_a_length_past_the_models_limit_is_named_before_training(classifier, files):
-    with pytest.raises(ConfigError, match=r"(?s)fails on a text of 256 tokens.*data\.max_length"):
+    with pytest.raises(ConfigError, match=r"(?s)fails on a text of 1\d\d tokens.*data\.max_length"):
         classifier("bert", tokenizer=str(files[0] / "tokenizer.json"))
 
 

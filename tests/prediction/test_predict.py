@@ -28,7 +28,8 @@ def served(tmp_path_factory, bert, reviews):
     """A model folder, and the stock model's answers to TEXTS."""
     import transformers
 
-    folder, data = tmp_path_factory.mktemp("model"), TextData(path=str(reviews), tokenizer=str(bert))
+    folder = tmp_path_factory.mktemp("model")
+    data = TextData(path=str(reviews), tokenizer=str(bert), max_length=64)
     data.load(seed=0)
     torch.manual_seed(0)
     model = pretrained_classifier(data, name=str(bert), unpad=False).eval()
@@ -93,7 +94,8 @@ def test_a_text_per_line_goes_to_the_standard_output(served, tmp_path, fresh_pro
     command = [sys.executable, "-m", "lightning_finetune.commands.predict", served[0], tmp_path / "new.txt"]
     done = subprocess.run(command, capture_output=True, text=True)
     header, *rows = csv.reader(done.stdout.splitlines())
-    assert header == ["text", "prediction", "confidence"] and "warn" not in done.stderr.lower()
+    assert header == ["text", "prediction", "confidence"] and done.stderr.lower().count("warn") == 1
+    assert "1 of 26 texts are truncated to 64 tokens" in done.stderr
     assert [(label, float(confidence)) for _, label, confidence in rows] == served[1]
 
 
@@ -162,11 +164,12 @@ def test_mistakes_end_with_status_2_and_touch_nothing(served, predict):
     [
         lambda config: config.pop("max_length"),
         lambda config: config.update(max_length="long"),
+        lambda config: config.update(window_length=2),
         lambda config: config.pop("id2label"),
         lambda config: config["id2label"].update({"2": "third"}),
         lambda config: config["id2label"].pop("1"),
     ],
-    ids=["no length", "a word for a length", "no labels", "more labels", "fewer labels"],
+    ids=["no length", "a word for a length", "no room in a window", "no labels", "more labels", "fewer labels"],
 )
 def test_a_config_that_does_not_fit_the_model_is_named(served, predict, edit):
     path = Path(shutil.copytree(served[0], "edited")) / "config.json"

@@ -1,4 +1,5 @@
 // Reads one line of token ids for each text, and prints one line of logits for each.
+// A "|" stands between the windows of a long text, whose logits are averaged by their numbers of tokens.
 //
 //   classify MODEL_FOLDER/model.pt PAD_TOKEN_ID < ids.txt
 
@@ -17,16 +18,26 @@ using Row = std::vector<int64_t>;
 
 constexpr size_t kBatchSize = 4;
 
-std::vector<Row> read_batch(std::istream& input) {
-  std::vector<Row> rows;
-  for (std::string line; rows.size() < kBatchSize && std::getline(input, line);) {
-    std::istringstream numbers(line);
-    rows.emplace_back(std::istream_iterator<int64_t>(numbers), std::istream_iterator<int64_t>());
-    if (rows.back().empty() || !numbers.eof()) {
-      throw std::invalid_argument("expected a line of token ids, got '" + line + "'");
+// The windows of a few texts, and how many of them each text has.
+struct Texts {
+  std::vector<Row> windows;
+  std::vector<int64_t> counts;
+};
+
+Texts read_texts(std::istream& input) {
+  Texts texts;
+  for (std::string line; texts.windows.size() < kBatchSize && std::getline(input, line);) {
+    std::istringstream parts(line + '|');
+    texts.counts.push_back(0);
+    for (std::string part; std::getline(parts, part, '|'); ++texts.counts.back()) {
+      std::istringstream numbers(part);
+      texts.windows.emplace_back(std::istream_iterator<int64_t>(numbers), std::istream_iterator<int64_t>());
+      if (texts.windows.back().empty() || !numbers.eof()) {
+        throw std::invalid_argument("expected a line of token ids, got '" + line + "'");
+      }
     }
   }
-  return rows;
+  return texts;
 }
 
 torch::Tensor logits_of(torch::jit::Module& model, const std::vector<Row>& rows, int64_t pad_token_id) {
@@ -43,6 +54,23 @@ torch::Tensor logits_of(torch::jit::Module& model, const std::vector<Row>& rows,
   return model.forward({input_ids, attention_mask}).toTensor();
 }
 
+std::vector<torch::Tensor> logits_of_each(torch::jit::Module& model, const Texts& texts, int64_t pad_token_id) {
+  std::vector<torch::Tensor> batches, means;
+  for (auto first = texts.windows.begin(); first != texts.windows.end();) {
+    const auto end = first + std::min<size_t>(kBatchSize, texts.windows.end() - first);
+    batches.push_back(logits_of(model, {first, end}, pad_token_id));
+    first = end;
+  }
+  std::vector<float> tokens;
+  for (const Row& window : texts.windows) tokens.push_back(window.size());
+  const auto logits = torch::cat(batches).split_with_sizes(texts.counts);
+  const auto weights = torch::tensor(tokens).split_with_sizes(texts.counts);
+  for (size_t text = 0; text < logits.size(); ++text) {
+    means.push_back((weights[text] / weights[text].sum()).matmul(logits[text]));
+  }
+  return means;
+}
+
 int main(int argc, char** argv) {
   if (argc != 3) {
     std::cerr << "usage: classify MODEL_FOLDER/model.pt PAD_TOKEN_ID < ids.txt\n";
@@ -53,8 +81,8 @@ int main(int argc, char** argv) {
     torch::jit::Module model = torch::jit::load(argv[1], torch::kCPU);
     const int64_t pad_token_id = std::stoll(argv[2]);
     std::cout << std::setprecision(8);
-    for (auto rows = read_batch(std::cin); !rows.empty(); rows = read_batch(std::cin)) {
-      for (const torch::Tensor& logits : logits_of(model, rows, pad_token_id).unbind()) {
+    for (auto texts = read_texts(std::cin); !texts.counts.empty(); texts = read_texts(std::cin)) {
+      for (const torch::Tensor& logits : logits_of_each(model, texts, pad_token_id)) {
         for (int64_t label = 0; label < logits.size(0); ++label) {
           std::cout << (label ? " " : "") << logits[label].item<float>();
         }

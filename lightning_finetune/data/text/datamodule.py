@@ -29,7 +29,10 @@ from lightning_finetune.tasks import Task
 from lightning_finetune.tasks.detection import DEFAULT_TASK
 from lightning_finetune.tasks.labels import LabelStyle
 
-_USUAL_MAX_LENGTH = 256
+# Most encoders have learned on texts no longer than this, and attention makes a token of a longer window dearer.
+_WINDOW_LENGTH = 256
+# Even where a model has room for more: the memory of attention grows with the square of the length.
+_LONGEST_READ_AT_ONCE = 512
 _TRUNCATED_SHARE_TO_WARN = 0.1
 _WIDTH_STEP = 32
 _TEXTS_TO_JUDGE_LANGUAGE = 300
@@ -125,17 +128,20 @@ class TextData(FileData):
         else:
             texts = (self.describe(row) for row in self.splits["train"])
             self.tokenizer = word_tokenizer(map(partial(spaced, cut=cutter(pattern)), texts) if pattern else texts)
-        self.max_length = self._choose_max_length()
+        # A tagger has windows of its own.
+        reads_on = self._max_length is None and not (self.per_token or old_run())
+        self.max_length = self._choose_max_length(reads_on)
         own: dict[str, Any] = {"word_pattern": pattern} if pattern else {"with_segments": kind.is_pair}
         self.row_encoder = kind(self.tokenizer, self.max_length, self._text_columns, **own)
         self.row_encoder.layout = self._layout
+        self.row_encoder.window_length = min(_WINDOW_LENGTH, self.max_length) if reads_on else None
         rows, self.row_targets = self.row_encoder.as_scored(self.texts, self.row_targets)
         self.row_layout = self._tokens = self.row_encoder.encode(rows)
         self.lengths = self._tokens.lengths
         if self._tokens.truncated > _TRUNCATED_SHARE_TO_WARN * len(self.texts):
             warnings.warn(
                 f"{self._tokens.truncated:,} of {len(self.texts):,} texts are truncated to {self.max_length} tokens, "
-                "so the model never sees their ends. Raise data.max_length, if the model allows it.",
+                "so the model never sees their ends. A new run with data.max_length=null reads them whole.",
                 FineTuneWarning,
                 stacklevel=2,
             )
@@ -156,12 +162,12 @@ class TextData(FileData):
         self.row_encoder.with_segments = False
         self._tokens.segments = None
 
-    def _choose_max_length(self) -> int:
+    def _choose_max_length(self, reads_on: bool) -> int:
         longest = self.tokenizer.longest
         if self._max_length is None:
-            return self.tokenizer.trained_length or min(_USUAL_MAX_LENGTH, longest or _USUAL_MAX_LENGTH)
-        is_pair = self._encoder_class.is_pair
-        shortest = self.tokenizer.backend.num_special_tokens_to_add(is_pair) + (2 if is_pair else 1)
+            most = _LONGEST_READ_AT_ONCE if reads_on and not self.tokenizer.assumed else _WINDOW_LENGTH
+            return self.tokenizer.trained_length or min(most, longest or _WINDOW_LENGTH)
+        shortest = self._encoder_class.shortest_length(self.tokenizer)
         if self._max_length < shortest or (longest and self._max_length > longest):
             allowed = f"from {shortest} to {longest}" if longest else f"at least {shortest}"
             raise ConfigError(f"data.max_length is {self._max_length}, but for this model it must be {allowed}.")
@@ -214,10 +220,12 @@ class TextData(FileData):
         return f": 'data.text_column=[{','.join([*columns, *self._text_columns])}]'"
 
     def facts(self) -> dict[str, Any]:
+        windows = self._tokens.windows
         return {
             "text_column": self.row_encoder.column_names,
             "text_columns_left_out": self._left_out,
             "rows_truncated": self._tokens.truncated,
+            "rows_in_windows": int((windows.counts > 1).sum()) if windows else 0,
             "max_length": self.max_length,
         }
 

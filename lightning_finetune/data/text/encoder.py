@@ -2,17 +2,18 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
-from lightning_finetune.data.encoder import Encoded, Encoder
+from lightning_finetune.data.encoder import Batch, Encoded, Encoder
 from lightning_finetune.data.layouts import Layout
 from lightning_finetune.data.text.columns import trained_texts
+from lightning_finetune.data.windows import Windows
 from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.extras import import_extra
 from lightning_finetune.model_folder import COPY_AGAIN
@@ -26,6 +27,8 @@ from lightning_finetune.wording import listing
 Item = TypeVar("Item")
 
 _ROWS_PER_CHUNK = 2048
+# In characters or in tokens.
+_LENGTH_OF_CHUNK = 1_000_000
 _TOKENS_PER_BATCH = 4096
 _USUAL_PAD_TOKENS = ("[PAD]", "<pad>")
 # A parsed row is one string, so that millions fit in one buffer. This stands between its parts.
@@ -80,13 +83,40 @@ def truncated(encoding: Any, max_length: int) -> Tokens:
     ids, type_ids = encoding.ids, encoding.type_ids
     if len(ids) <= max_length:
         return Tokens(ids, type_ids, None)
-    texts = encoding.sequence_ids
-    marks, first, second = ([at for at, text in enumerate(texts) if text == each] for each in (None, 0, 1))
-    shorter, longer = sorted((first, second), key=len)
+    marks, shorter, longer = _places(encoding)
     room = max_length - len(marks)
     shorter = shorter[: room // 2]
     kept = sorted([*marks, *shorter, *longer[: room - len(shorter)]])
     return Tokens([ids[at] for at in kept], [type_ids[at] for at in kept], kept)
+
+
+def in_windows(encoding: Any, max_length: int, window_length: int) -> list[Tokens]:
+    """What fits `max_length` stays whole. All else is parted evenly, and each part has the tokenizer's marks around it.
+
+    The shorter text of a pair is whole in each window if it takes at most half of the room. The clients do the same.
+    """
+    ids, type_ids = encoding.ids, encoding.type_ids
+    if len(ids) <= max_length:
+        return [Tokens(ids, type_ids, None)]
+    in_each, shorter, longer = _places(encoding)
+    room = window_length - len(in_each)
+    if len(shorter) <= room // 2:
+        in_each, parted, room = in_each + shorter, [longer], room - len(shorter)
+    else:
+        parted, room = [shorter, longer], room // 2
+    count, windows = -(-len(longer) // room), []
+    for part in range(count):
+        pieces = (text[len(text) * part // count : len(text) * (part + 1) // count] for text in parted)
+        places = sorted(chain(in_each, *pieces))
+        windows.append(Tokens([ids[at] for at in places], [type_ids[at] for at in places], None))
+    return windows
+
+
+def _places(encoding: Any) -> tuple[list[int], list[int], list[int]]:
+    """Those of the marks, of the shorter text, which is empty unless it is a pair, and of the longer one."""
+    texts = encoding.sequence_ids
+    marks, first, second = ([at for at, text in enumerate(texts) if text == each] for each in (None, 0, 1))
+    return (marks, first, second) if len(first) <= len(second) else (marks, second, first)
 
 
 def load_backend(path: Path, advice: str) -> Any:
@@ -97,10 +127,16 @@ def load_backend(path: Path, advice: str) -> Any:
         raise ConfigError(f"{path} is not a tokenizer file: {error}\n{advice}") from error
 
 
-def in_chunks(items: Iterable[Item]) -> Iterator[list[Item]]:
-    """An encoding is large, so only so many exist at a time."""
-    rest = iter(items)
-    while chunk := list(islice(rest, _ROWS_PER_CHUNK)):
+def in_chunks(items: Iterable[Item], length_of: Callable[[Any], int] = len) -> Iterator[list[Item]]:
+    """An encoding is large, so only so many exist at a time, and fewer of long texts."""
+    chunk, length = list[Item](), 0
+    for item in items:
+        chunk.append(item)
+        length += length_of(item)
+        if len(chunk) == _ROWS_PER_CHUNK or length >= _LENGTH_OF_CHUNK:
+            yield chunk
+            chunk, length = [], 0
+    if chunk:
         yield chunk
 
 
@@ -111,9 +147,8 @@ class TokenRows(Encoded):
 
     def __init__(self, examples: Iterable[Tokens], pad_token_id: int, *, with_segments: bool = False) -> None:
         self._pad_token_id = pad_token_id
-        self.truncated = 0
         lengths, tokens, segments = [], [], []
-        for chunk in in_chunks(examples):
+        for chunk in in_chunks(examples, lambda each: len(each.ids)):
             # A tokenizer with no special tokens can make nothing of a text, and a model cannot pool nothing.
             ids = [each.ids or [pad_token_id] for each in chunk]
             lengths.append(np.array([len(row) for row in ids], dtype=np.int64))
@@ -149,6 +184,32 @@ class TokenRows(Encoded):
             yield from np.array_split(np.array(examples), min(len(examples), count))
 
 
+class WindowRows(TokenRows):
+    """An example is a window, and most rows have one."""
+
+    windows: Windows
+
+    def __init__(self, rows: Iterable[list[Tokens]], window_length: int, pad_token_id: int, **options: bool) -> None:
+        counts = []
+
+        def examples() -> Iterator[Tokens]:
+            for windows in rows:
+                counts.append(len(windows))
+                yield from windows
+
+        super().__init__(examples(), pad_token_id, **options)
+        self.windows = Windows(np.array(counts), self.lengths, window_length)
+
+    def examples_of(self, rows: np.ndarray) -> np.ndarray:
+        return self.windows.of(rows)
+
+    def rows_of(self, examples: np.ndarray) -> np.ndarray:
+        return self.windows.rows[examples]
+
+    def by_row(self, batches: Sequence[Batch]) -> tuple[np.ndarray, np.ndarray]:
+        return self.windows.pooled(batches)
+
+
 def _flat(rows: Sequence[Sequence[int]], dtype: type) -> np.ndarray:
     return np.fromiter(chain.from_iterable(rows), dtype=dtype)
 
@@ -162,6 +223,8 @@ class TextEncoder(Encoder):
     # Whether the model tells the two texts of a pair apart by `token_type_ids`.
     with_segments: bool = False
     layout: Layout | None = field(default=None, kw_only=True)
+    # A row over `max_length` is read in windows of at most this many tokens. With None it is cut.
+    window_length: int | None = field(default=None, kw_only=True)
 
     name = "text"
     file = "tokenizer.json"
@@ -177,9 +240,16 @@ class TextEncoder(Encoder):
             raise ConfigError(f"max_length in '{folder / 'config.json'}' must be a number of tokens.\n{COPY_AGAIN}")
         tokenizer = TextTokenizer(load_backend(path, COPY_AGAIN), config.get("pad_token_id", 0))
         columns = [str(name) for name in as_list(config.get("text_column", ""))]
-        return cls(
-            tokenizer, max_length, columns, bool(config.get("token_type_ids")), layout=Layout.from_config(config)
-        )
+        window, lengths = config.get("window_length"), range(cls.shortest_length(tokenizer), max_length + 1)
+        if window is not None and (type(window) is not int or window not in lengths):
+            raise ConfigError(f"window_length in '{folder / 'config.json'}' must be a number of tokens.\n{COPY_AGAIN}")
+        with_segments, layout = bool(config.get("token_type_ids")), Layout.from_config(config)
+        return cls(tokenizer, max_length, columns, with_segments, layout=layout, window_length=window)
+
+    @classmethod
+    def shortest_length(cls, tokenizer: TextTokenizer) -> int:
+        """That of a row with one token of each text."""
+        return int(tokenizer.backend.num_special_tokens_to_add(cls.is_pair)) + (2 if cls.is_pair else 1)
 
     @property
     def column_names(self) -> str | list[str]:
@@ -188,7 +258,8 @@ class TextEncoder(Encoder):
     def _write_files(self, folder: Path, task: Task) -> dict[str, Any]:
         settings = {"max_length": self.max_length, "pad_token_id": self.tokenizer.pad_token_id}
         write_tokenizer_files(folder, self.tokenizer.backend, translator=self._translator(task), **settings)
-        return {**settings, "text_column": self.column_names, **self._more_config()}
+        windows = {"window_length": self.window_length} if self.window_length else {}
+        return {**settings, **windows, "text_column": self.column_names, **self._more_config()}
 
     def _more_config(self) -> dict[str, Any]:
         return {}
@@ -245,12 +316,17 @@ class TextEncoder(Encoder):
         return row
 
     def encode(self, rows: Sequence[str]) -> TokenRows:
-        return TokenRows(self._tokens(rows), self.tokenizer.pad_token_id, with_segments=self.with_segments)
+        encodings, longest, pad_token_id = self._encodings(rows), self.max_length, self.tokenizer.pad_token_id
+        if self.window_length is None:
+            cut = (truncated(each, longest) for each in encodings)
+            return TokenRows(cut, pad_token_id, with_segments=self.with_segments)
+        parted = (in_windows(each, longest, self.window_length) for each in encodings)
+        return WindowRows(parted, self.window_length, pad_token_id, with_segments=self.with_segments)
 
-    def _tokens(self, rows: Sequence[str]) -> Iterator[Tokens]:
+    def _encodings(self, rows: Sequence[str]) -> Iterator[Any]:
         for chunk in in_chunks(rows):
             texts = [tuple(row.split(SEPARATOR)) for row in chunk] if self.is_pair else chunk
-            yield from (truncated(each, self.max_length) for each in self.tokenizer.backend.encode_batch_fast(texts))
+            yield from self.tokenizer.backend.encode_batch_fast(texts)
 
 
 class PairEncoder(TextEncoder):

@@ -77,7 +77,7 @@ def export_huggingface(folder: OutputFolder, data: TaskData, module: TaskModule,
     try:
         _save(model.network, staging)
         _save_tokenizer(data, staging, "left" if reads_last_column(model.network) else "right")
-        card = model_card(result, task, takes_padding=takes_padding)
+        card = model_card(result, task, takes_padding=takes_padding, has_windows=bool(data.row_layout.windows))
         (staging / "README.md").write_text(card, encoding="utf-8", errors="replace")
         answers = _run_card(staging, data, texts)
         difference = _compare([each["scores"] for each in answers], expected, data)
@@ -173,7 +173,8 @@ def _estimate(model: nn.Module, data: TextData, text: str) -> np.ndarray:
         if data.per_token:
             ids = torch.tensor([truncated(data.tokenizer.backend.encode(text), data.max_length).ids])
             return softmax(model(ids, torch.ones_like(ids))[0].double().numpy())
-        inputs = data.row_encoder.encode([text]).inputs(np.arange(1))
+        # The pipeline cuts a long text, as the card says.
+        inputs = replace(data.row_encoder, window_length=None).encode([text]).inputs(np.arange(1))
         factor, offset = task.output_scale
         return task.estimates(model(*map(torch.from_numpy, inputs)).double().numpy() * factor + offset).reshape(-1)
 

@@ -7,7 +7,11 @@ import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.List;
 
-/** Prints, for each line of a file, the likeliest label and then the probability of every label. */
+/**
+ * Prints, for each line of a file, the likeliest label and then the probability of every label.
+ *
+ * <p>DJL's translator cuts a text at max_length. Predict reads on.
+ */
 public class Classify {
     private static final int BATCH_SIZE = 4;
 

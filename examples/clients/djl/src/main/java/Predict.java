@@ -1,9 +1,13 @@
+import ai.djl.huggingface.tokenizers.Encoding;
 import ai.djl.inference.Predictor;
 import ai.djl.modality.Classifications;
 import ai.djl.modality.nlp.translator.NamedEntity;
+import ai.djl.ndarray.NDList;
+import ai.djl.ndarray.NDManager;
 import ai.djl.repository.zoo.Criteria;
 import ai.djl.repository.zoo.ZooModel;
 import ai.djl.translate.DeferredTranslatorFactory;
+import ai.djl.translate.NoopTranslator;
 import ai.djl.translate.TranslateException;
 import ai.djl.util.StringPair;
 import com.google.gson.Gson;
@@ -64,7 +68,10 @@ public class Predict {
                         (model, line) -> new Answer(tagger.spans(model, line), null));
             }
         } else if (config.get("text_column").isJsonArray()) {
-            print(lines, StringPair.class, float[].class, (model, line) -> ofOutputs(model.predict(pair(line))));
+            print(lines, StringPair.class, float[].class, (model, line) -> {
+                String[] pair = texts(line);
+                return ofOutputs(model.predict(new StringPair(pair[0], pair[1])));
+            });
         } else if (task.equals("regression")) {
             print(lines, String.class, float[].class, (model, line) -> ofOutputs(model.predict(strip(line))));
         } else {
@@ -84,15 +91,42 @@ public class Predict {
                 .optTranslatorFactory(new DeferredTranslatorFactory())
                 .build();
         try (ZooModel<I, O> model = criteria.loadModel();
-                Predictor<I, O> predictor = model.newPredictor()) {
+                Predictor<I, O> predictor = model.newPredictor();
+                Predictor<NDList, NDList> bare = model.newPredictor(new NoopTranslator());
+                Windows windows = new Windows(folder.resolve("tokenizer.json"), config)) {
             for (String line : lines) {
-                OUT.println(JSON.toJson(strip(line).isEmpty() ? null : answerer.answer(predictor, line)));
+                if (strip(line).isEmpty()) {
+                    OUT.println("null");
+                    continue;
+                }
+                // DJL's translators would cut a long text.
+                Encoding encoding = windows.encode(texts(line));
+                OUT.println(JSON.toJson(windows.fits(encoding)
+                        ? answerer.answer(predictor, line)
+                        : ofOutputs(windows.outputs(encoding, inputs -> outputs(model, bare, inputs)))));
             }
         }
     }
 
-    /** The last text is the second of the pair, and those before it are joined into the first. */
-    private StringPair pair(String line) {
+    private float[] outputs(ZooModel<?, ?> model, Predictor<NDList, NDList> bare, long[][] inputs)
+            throws TranslateException {
+        boolean takesTypes = config.has("token_type_ids") && config.get("token_type_ids").getAsBoolean();
+        try (NDManager manager = model.getNDManager().newSubManager()) {
+            NDList arrays = new NDList();
+            for (int at = 0; at < (takesTypes ? 3 : 2); at++) {
+                arrays.add(manager.create(new long[][] {inputs[at]}));
+            }
+            try (NDList outputs = bare.predict(arrays)) {
+                return outputs.get(0).toFloatArray();
+            }
+        }
+    }
+
+    /** The last text is the second of a pair, and those before it are joined into the first. */
+    private String[] texts(String line) {
+        if (!config.get("text_column").isJsonArray()) {
+            return new String[] {strip(line)};
+        }
         String[] texts = line.split("\t", -1);
         int count = config.getAsJsonArray("text_column").size();
         if (texts.length != count) {
@@ -102,7 +136,7 @@ public class Predict {
                 .map(Predict::strip)
                 .filter(text -> !text.isEmpty())
                 .collect(Collectors.joining(" "));
-        return new StringPair(first, strip(texts[count - 1]));
+        return new String[] {first, strip(texts[count - 1])};
     }
 
     /** String.strip would leave a no-break space, which training did not. */
@@ -111,10 +145,13 @@ public class Predict {
     }
 
     private Answer ofOutputs(float[] outputs) {
+        return ofOutputs(IntStream.range(0, outputs.length).mapToDouble(at -> outputs[at]).toArray());
+    }
+
+    private Answer ofOutputs(double[] logits) {
         if (task.equals("regression")) {
-            return new Answer(outputs[0], null);
+            return new Answer((float) logits[0], null);
         }
-        double[] logits = IntStream.range(0, outputs.length).mapToDouble(at -> outputs[at]).toArray();
         if (task.equals("multi_label")) {
             return ofProbabilities(Arrays.stream(logits).map(logit -> 1 / (1 + Math.exp(-logit))).toArray());
         }

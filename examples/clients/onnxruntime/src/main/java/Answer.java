@@ -1,5 +1,4 @@
 import ai.djl.huggingface.tokenizers.Encoding;
-import ai.djl.huggingface.tokenizers.HuggingFaceTokenizer;
 import ai.onnxruntime.OnnxTensor;
 import ai.onnxruntime.OrtEnvironment;
 import ai.onnxruntime.OrtException;
@@ -31,13 +30,10 @@ public class Answer {
         }
         Abstention abstention = abstention(config, args.length == 4 ? args[3] : "0");
         boolean takesPairs = config.has("token_type_ids");
-        // Without modelMaxLength, DJL cuts texts at 512 tokens whatever maxLength says.
-        String length = config.get("max_length").getAsString();
-        Map<String, String> options = Map.of("truncation", "true", "maxLength", length, "modelMaxLength", length);
 
         OrtEnvironment runtime = OrtEnvironment.getEnvironment();
         runtime.setTelemetry(false);
-        try (HuggingFaceTokenizer tokenizer = HuggingFaceTokenizer.newInstance(file.resolveSibling("tokenizer.json"), options);
+        try (Windows windows = new Windows(file.resolveSibling("tokenizer.json"), config);
                 OrtSession session = runtime.createSession(file.toString())) {
             for (String line : Files.readAllLines(Path.of(args[1]))) {
                 String[] pair = line.split("\t", -1);
@@ -45,8 +41,8 @@ public class Answer {
                     fail("This model takes two texts with a tab between them, got '" + line + "'.");
                 }
                 Encoding encoding =
-                        takesPairs ? tokenizer.encode(pair[0].strip(), pair[1].strip()) : tokenizer.encode(line.strip());
-                double[] values = meaning(task, outputs(runtime, session, encoding));
+                        takesPairs ? windows.encode(pair[0].strip(), pair[1].strip()) : windows.encode(line.strip());
+                double[] values = meaning(task, windows.outputs(encoding, inputs -> outputs(runtime, session, inputs)));
                 StringJoiner answer = new StringJoiner("\t");
                 for (int at = 0; at < values.length; at++) {
                     answer.add(config.getAsJsonObject("id2label").get(Integer.toString(at)).getAsString() + "=" + values[at]);
@@ -57,17 +53,13 @@ public class Answer {
     }
 
     /** One row in each call, as the int8 file requires. Threads may share the session. */
-    private static double[] outputs(OrtEnvironment runtime, OrtSession session, Encoding encoding) throws OrtException {
-        long[][] inOrder = {encoding.getIds(), encoding.getAttentionMask(), encoding.getTypeIds()};
+    private static float[] outputs(OrtEnvironment runtime, OrtSession session, long[][] inOrder) throws OrtException {
         Map<String, OnnxTensor> inputs = new HashMap<>();
         for (String name : session.getInputNames()) {
             inputs.put(name, OnnxTensor.createTensor(runtime, new long[][] {inOrder[inputs.size()]}));
         }
         try (OrtSession.Result result = session.run(inputs)) {
-            float[] row = ((float[][]) result.get(0).getValue())[0];
-            double[] outputs = new double[row.length];
-            Arrays.setAll(outputs, at -> row[at]);
-            return outputs;
+            return ((float[][]) result.get(0).getValue())[0];
         } finally {
             inputs.values().forEach(OnnxTensor::close);
         }

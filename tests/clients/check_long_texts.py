@@ -1,0 +1,66 @@
+"""Each client on texts of several windows, against Python's Predictor. run.sh builds them, and then runs this file."""
+
+import json
+import os
+import random
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from lightning_finetune import Predictor
+from lightning_finetune.model_folder import read_model_config
+from tests import tiny
+from tests.clients.check_clients import CLIENTS, ROOT, TOLERANCE, as_lines, java, run, token_ids
+from tests.finished_runs import write_rows
+
+# The model reads 300 tokens at once, and a longer text in windows of 256.
+LENGTHS = [3, 298, 299, 9, 508, 509, 3000, 120, 130]
+
+
+@pytest.fixture(scope="module", params=["text", "pair"])
+def folder(request, tmp_path_factory):
+    scratch = tmp_path_factory.mktemp(request.param)
+    write_rows(scratch / "rows.csv", request.param, "classification")
+    settings = [f"data.path={scratch}/rows.csv", f"model.name={tiny.write_bert(scratch / 'bert', positions=300)}"]
+    settings += ["optimizer.lr=0.003", "trainer.max_epochs=6", "baselines=false", "export.formats=[torchscript,onnx]"]
+    run([sys.executable, ROOT / "train.py", "+experiment=bert_reviews", *settings, f"output_dir={scratch}/run"])
+    return scratch / "run" / "model"
+
+
+def text_of(rng, length):
+    """Its end says the opposite of its start."""
+    first, last = rng.sample(["great", "awful"], 2)
+    cues = [first] * (length // 3) + [last] * (length - length // 3)
+    return " ".join(rng.choice([cue, rng.choice(tiny.FILLER)]) for cue in cues)
+
+
+def test_each_client_reads_a_long_text_to_its_end(folder, tmp_path):
+    rng, config, model = random.Random(0), read_model_config(folder), Predictor(folder)
+    rows = lines = [text_of(rng, length) for length in LENGTHS]
+    if config["inputs"] == "pair":
+        rows = [(first, second) for first in rows for second in rows]
+        lines = list(map("\t".join, rows))
+    (tmp_path / "texts.txt").write_text(as_lines(lines), encoding="utf-8")
+    expected = model.probabilities(rows)
+    assert expected.std(0).max() > 50 * TOLERANCE, "these texts could not tell a wrong client from a right one"
+
+    output = java("onnxruntime", "Answer", folder / "model.onnx", tmp_path / "texts.txt")
+    answers = [dict(item.rsplit("=", 1) for item in line.split("\t")) for line in output.splitlines()]
+    given = [[float(each[label]) for label in model.labels] for each in answers]
+    np.testing.assert_allclose(given, expected, atol=TOLERANCE)
+
+    answers = list(map(json.loads, java("djl", "Predict", folder, tmp_path / "texts.txt").splitlines()))
+    assert [each["prediction"] for each in answers] == [model.labels[at] for at in expected.argmax(1)]
+    np.testing.assert_allclose([each["confidence"] for each in answers], expected.max(1), atol=TOLERANCE)
+
+    if config["inputs"] == "text":
+        output = run([os.environ["CPP_CLIENT"], folder / "model.pt", config["pad_token_id"]], token_ids(folder, lines))
+        logits = torch.tensor([[float(word) for word in line.split()] for line in output.splitlines()])
+        np.testing.assert_allclose(logits.softmax(-1), expected, atol=TOLERANCE)
+
+
+def test_both_java_projects_have_the_same_windows():
+    first, second = (CLIENTS / project / "src/main/java/Windows.java" for project in ("djl", "onnxruntime"))
+    assert first.read_text() == second.read_text()
