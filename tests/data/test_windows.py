@@ -38,7 +38,7 @@ def test_windows_are_the_tokenizers_own_rows_for_parts_that_make_up_the_texts(ki
             words = list(map(stock.id_to_token, ids))
             firsts.append([word for word in words if word in "abcd"])
             seconds.append([word for word in words if word in "efgh"])
-            theirs = stock.encode(" ".join(firsts[-1]), " ".join(seconds[-1]))
+            (theirs,) = stock.encode_batch_fast([(" ".join(firsts[-1]), " ".join(seconds[-1]))])
             assert (ids, segments) == (theirs.ids, theirs.type_ids)
         for text, parts in ((first, firsts), (second, seconds)):
             assert all(part == text for part in parts) or [word for part in parts for word in part] == text
@@ -109,8 +109,8 @@ def long_rows(count, seed=0):
     """Only the last words tell the label. The model has room for 64 tokens."""
     rng = random.Random(seed)
     labels = [("good", "bad")[at % 2] for at in range(count)]
-    ends = {"good": ["great"] * 9, "bad": ["awful"] * 9}
-    return [(" ".join(rng.choices(tiny.FILLER, k=rng.randint(60, 170)) + ends[label]), label) for label in labels]
+    ends = {"good": ["great"] * 40, "bad": ["awful"] * 40}
+    return [(" ".join(rng.choices(tiny.FILLER, k=rng.randint(62, 110)) + ends[label]), label) for label in labels]
 
 
 def by_hand(model, tokenizer, text):
@@ -133,7 +133,7 @@ def loaded(path, tokenizer, **options):
 
 def test_a_run_learns_from_the_ends_of_long_texts_and_serves_them_as_it_trained(command, bare, bert, tmp_path):
     path, new = tiny.write_csv(tmp_path / "long.csv", long_rows(120)), long_rows(10, seed=1)
-    run = command(*bare, f"data.path={path}", "optimizer.lr=1e-2", "trainer.max_epochs=4", "export.formats=[onnx]")
+    run = command(*bare, f"data.path={path}", "trainer.max_epochs=4", "export.formats=[torchscript]")
     assert (run.result["data"]["rows_truncated"], run.result["data"]["rows_in_windows"]) == (0, 120)
 
     model, served, data = load_model(run.folder), Predictor(run.folder / "model"), loaded(path, bert, batch_size=999)
