@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 DEFAULT_STEPS = 50
 _FAILED = 2
+_SHOW_CURSOR = "\x1b[?25h"
 
 
 def main() -> None:
@@ -93,6 +94,8 @@ def _report_and_leave(folder: Path, output: Path | None, outcome: "Outcome") -> 
     """With `os._exit`, since an exception would run the script's `except`, `finally` and atexit, which may save."""
     status = _FAILED
     try:
+        # The script's progress bar has not ended its line, and may have hidden the cursor.
+        console.show(_SHOW_CURSOR if sys.stdout.isatty() else "")
         console.show("\n\n".join([*(_described(each, folder) for each in outcome.findings), _summary(outcome)]))
         if output is not None:
             text = json.dumps({"findings": list(map(asdict, outcome.findings))}, indent=2)

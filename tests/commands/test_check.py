@@ -90,7 +90,7 @@ def test_a_script_runs_as_under_python_for_the_steps_that_are_asked(run, tmp_pat
     Path("code/train.py").write_text(START + dedent(code))
     status, said = run("", "code/train.py", "--steps", "9", "-h", "--", "x")
     start = f"__main__ True {tmp_path / 'code/train.py'} ['code/train.py', '--steps', '9', '-h', '--', 'x'] sibling"
-    assert said.splitlines() == [start, *(f"step {step}" for step in range(4)), "No finding in 4 steps."]
+    assert said.splitlines() == [start, *(f"step {step}" for step in range(4)), "", "No finding in 4 steps."]
     assert status == 0 and json.loads((tmp_path / "findings.json").read_text()) == {"findings": []}
 
 
@@ -106,6 +106,7 @@ def test_all_findings_are_listed_with_their_lines_and_each_can_be_skipped(run):
     cut, softmax, unzeroed = ("no-gradient", FIRST_LINE + 2), ("softmax-twice", FIRST_LINE + 3), ("never-zeroed", 16)
     assert status == 1 and set(findings()) == {cut, softmax, unzeroed}
     assert f"train.py:{cut[1]}: 'model.0.weight' and 1 more" in said and said.endswith("3 findings in 4 steps.\n")
+    assert "pass --skip no-gradient." in said and "ignore=" not in said
     assert run(code, "--skip", "no-gradient", "--skip", "never-zeroed", "train.py")[0] == 1
     assert findings() == [softmax]
 
@@ -207,20 +208,33 @@ def test_a_fault_at_which_torch_raises_is_a_finding(run, code, name):
     assert status == 1 and findings() == [(name, FIRST_LINE)] and "The script then raised" in said
 
 
+def test_a_finding_after_the_last_line_gets_no_line_of_another_program(run):
+    status, said = run("train(3); model[0].bias.data.fill_(torch.nan)")
+    assert status == 1 and findings() == [("non-finite", None)], said
+
+
+def test_a_cut_is_judged_where_a_save_ends_the_script_but_not_after_an_error(run):
+    code = "train(3, lambda x, y: cross_entropy(model[2](model[0](x).detach()), y)); "
+    assert run(code + "torch.save(model, 'model.pt')")[0] == 1 and findings() == [("no-gradient", FIRST_LINE)]
+    assert run(code + "1 / 0")[0] == 2 and findings() == []
+
+
 def test_an_optimizer_of_an_earlier_model_is_a_finding(run):
     status, said = run("train(weights=list(nn.Linear(8, 3).parameters()))")
-    assert status == 1 and "holds no trainable weight" in said
+    assert status == 1 and findings() == [("not-in-optimizer", 16)] and "No optimizer holds 'model.0.weight'" in said
 
 
 @pytest.mark.parametrize(
     ("code", "status", "words"),
     [
         ("train(2)", 0, "came to its own end.\nNo finding in 2 steps."),
+        ("train(2); torch.jit.script(model).save('new.pt')", 0, "ended before it could save"),
         ("train(2); sys.exit()", 0, "came to its own end"),
         ("train(2); 1 / 0", 2, f'train.py", line {FIRST_LINE}, in <module>'),
         ("train(2); sys.exit('no data')", 2, "exited with: no data"),
         ("train(2); raise KeyboardInterrupt", 2, "KeyboardInterrupt"),
         ("train(", 2, "SyntaxError"),
+        ("import argparse; argparse.ArgumentParser().parse_args(['-x'])", 2, "unrecognized arguments: -x"),
         ("model(batch()[0])", 2, "Nothing was checked"),
         ("os._exit(0)", 2, "Nothing was checked"),
         ("os.system('python other.py')", 2, "starts `python other.py`"),
@@ -280,7 +294,7 @@ def test_a_script_goes_on_with_copies_of_its_logs_and_settings(run):
         print(Path("settings.json").read_text(), open("log.txt").read())
         train()
     """
-    assert run(code) == (0, f"new {OLD.decode()} and more\n\nNo finding in 4 steps.\n")
+    assert run(code) == (0, f"new {OLD.decode()} and more\n\n\nNo finding in 4 steps.\n")
     assert files() == before
 
 
@@ -332,7 +346,7 @@ def test_no_handler_runs_and_no_worker_is_left():
             finally:
                 Path("finally").touch()
     """)
-    started, last = ended.stdout.splitlines()
+    started, _, last = ended.stdout.splitlines()
     assert (ended.returncode, last, files()) == (0, "No finding in 6 steps.", {}), ended.stderr
     assert [psutil.pid_exists(int(pid)) for pid in started.split()] == [False] * 3
 
@@ -354,6 +368,17 @@ def test_further_processes_neither_train_nor_save(code, words):
 
 
 @pytest.mark.slow
+def test_the_trial_of_the_export_callback_is_no_save():
+    ended = in_a_process("""
+        import lightning
+        from lightning_finetune import Export, FineTuneModule
+        trainer = lightning.Trainer(accelerator="cpu", logger=False, callbacks=[Export("model.pt")])
+        trainer.fit(FineTuneModule(model, cross_entropy), iter(batch, None))
+    """)
+    assert ended.stdout.endswith("\nNo finding in 6 steps.\n") and files() == {}, ended.stdout + ended.stderr
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "code",
     [
@@ -369,7 +394,8 @@ def test_further_processes_neither_train_nor_save(code, words):
         saver = lightning.pytorch.callbacks.ModelCheckpoint(
             "out", "model", enable_version_counter=False, save_last=True, save_on_exception=True
         )
-        lightning.Trainer(accelerator="cpu", logger=False, callbacks=[saver]).fit(module, [batch(), batch()])
+        loader = torch.utils.data.DataLoader([batch(), batch()], None)
+        lightning.Trainer(accelerator="cpu", logger=False, callbacks=[saver]).fit(module, loader)
         """,
         """
         import transformers

@@ -16,11 +16,14 @@ from unittest.mock import patch
 
 import torch
 
+from lightning_finetune.own_files import STAGING_PREFIX
+
 _WEIGHTS = {".bin", ".ckpt", ".onnx", ".pt", ".pt2", ".pth", ".safetensors"}
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 # Libraries renew what they keep in these, and can make it again.
 _CACHES = {".cache", "__pycache__"}
 _LARGEST_COPY = 2**28
+_EVENTS = {"open", "os.mkdir", "os.remove", "os.rename", "os.truncate", "shutil.rmtree"}
 _guards: list["FileGuard"] = []
 
 
@@ -129,7 +132,8 @@ class FileGuard:
             self._made.add(path)
 
     def _before_save(self, path: Path, *, is_weights: bool) -> None:
-        if is_weights and self._has_trained and _CACHES.isdisjoint(path.parts):
+        is_passing = self._scratch in path.parents or any(part.startswith(STAGING_PREFIX) for part in path.parts)
+        if is_weights and self._has_trained and not is_passing and _CACHES.isdisjoint(path.parts):
             # A folder that was made for this checkpoint would pass for one.
             for folder in set(self._folders_since_step).intersection(path.parents):
                 shutil.rmtree(folder, ignore_errors=True)
@@ -172,7 +176,7 @@ def _listen() -> None:
     """Once, since Python cannot remove such a hook."""
 
     def tell_guard(event: str, arguments: tuple[Any, ...]) -> None:
-        if _guards:
+        if event in _EVENTS and _guards:  # Python tells of each `id()` too.
             _guards[-1].before(event, arguments)
 
     sys.addaudithook(tell_guard)

@@ -20,7 +20,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_finetune.commands.scripts.files import FileGuard
 
-ONE_PROCESS = "Only one process can be watched: check the script that trains, on one device and with no launcher."
+ONE_PROCESS = (
+    "Only one process can be watched: check the script that trains, on one device, as with CUDA_VISIBLE_DEVICES=0."
+)
+# The trial of the `Export` callback starts it, and it only reads.
+_VERIFIER = str(Path("lightning_finetune", "export", "routes", "runtime.py"))
 # No guard reaches into another program. These are the kinds that train, or that replace files.
 _UNSAFE_COMMAND = re.compile(
     r"(^|[\s;&|/\\])(torchrun|accelerate|deepspeed|rm|mv|cp|rsync)\s"
@@ -89,8 +93,11 @@ class Processes:
         def replacing(path: Any, *_: Any) -> NoReturn:
             self._refuse(f"The script replaces itself with {path}. {ONE_PROCESS}")
 
+        # The tracker of `multiprocessing` cleans up after killed workers, and would warn of that below the findings.
+        filters = filter(None, [os.environ.get("PYTHONWARNINGS"), "ignore:resource_tracker"])
         threading.Thread(target=self._hear_workers, daemon=True).start()
         with (
+            patch.dict(os.environ, PYTHONWARNINGS=",".join(filters)),
             patch.object(subprocess.Popen, "__init__", starting),
             patch.object(multiprocessing.spawn, "get_preparation_data", preparing),
             patch.multiple(os, system=self._checking(os.system), execv=replacing, execve=replacing),
@@ -125,5 +132,5 @@ class Processes:
 
     def _before_command(self, words: Any) -> None:
         command = " ".join(map(os.fsdecode, words)) if isinstance(words, list | tuple) else os.fsdecode(words)
-        if _UNSAFE_COMMAND.search(command):
+        if _UNSAFE_COMMAND.search(command) and _VERIFIER not in command:
             self._refuse(f"The script starts `{command}`, which could train or replace files unseen. {ONE_PROCESS}")

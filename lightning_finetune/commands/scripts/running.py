@@ -7,7 +7,7 @@ import threading
 import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
@@ -62,6 +62,7 @@ class _Run:
         self._files = FileGuard(scratch, self._before_loss)
         self._processes = Processes(scratch, self._refuse)
         self._streams = sys.stdout, sys.stderr
+        self._callers = {(frame.filename, frame.lineno) for frame in traceback.extract_stack()}
         self._ending = threading.RLock()
         self._outcome: Outcome | None = None
 
@@ -117,23 +118,24 @@ class _Run:
             os._exit(int(bool(status)))
         if status:
             self._end(f"The script failed, and exited with: {status}", has_failed=True)
-        self._end("The script came to its own end.", is_cut_short=False)
+        self._end("The script came to its own end.")
 
     def _after_error(self, error: BaseException) -> NoReturn:
         own_frames = error.__traceback__ and error.__traceback__.tb_next
         if self._outcome is None:
-            self._training.end(is_cut_short=True, error=error)
+            self._training.explain(error)
+            self._training.end(has_failed=True)
         # A proven fault would have stopped any other watched run before it came to this.
         if any(finding.is_proven for finding in self._training.findings):
             self._end("The script then raised " + "".join(traceback.format_exception_only(error)).strip())
         lines = traceback.format_exception(type(error), error, own_frames)
         self._end(f"{''.join(lines)}The script failed.", has_failed=True)
 
-    def _end(self, ending: str, *, has_failed: bool = False, is_cut_short: bool = True) -> NoReturn:
+    def _end(self, ending: str, *, has_failed: bool = False) -> NoReturn:
         with self._ending, self._files.lifted():
             if self._outcome is None:
-                self._training.end(is_cut_short=is_cut_short)
-                findings, steps = self._training.findings, self._training.steps
+                self._training.end(has_failed=has_failed)
+                findings, steps = list(map(self._placed, self._training.findings)), self._training.steps
                 self._outcome = Outcome(findings, steps, ending, has_failed or not (steps or findings))
                 self._processes.kill()
                 self._files.clear()
@@ -143,6 +145,10 @@ class _Run:
                 sys.stdout, sys.stderr = self._streams
                 self._at_end(self._outcome)
         raise Ended
+
+    def _placed(self, finding: Finding) -> Finding:
+        """What is found after the script's last line would else get a line of the program that started this one."""
+        return replace(finding, file=None, line=None) if (finding.file, finding.line) in self._callers else finding
 
 
 @contextmanager

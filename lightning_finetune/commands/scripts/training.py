@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_finetune.audit.findings import NOTHING_CHECKED, Fault, Finding, Reporter
+from lightning_finetune.audit.findings import NO_GRADIENT, NOTHING_CHECKED, Fault, Finding, Reporter
 from lightning_finetune.audit.loop import PlainLoop
 from lightning_finetune.audit.optimizer_hooks import around_updates
 from lightning_finetune.audit.session import OBSERVERS, Options, Session
@@ -29,6 +29,11 @@ class Recorder(Reporter):
             self.note(fault)
 
 
+class _ScriptLoop(PlainLoop):
+    def how_to_allow(self, ignore: str) -> str:
+        return f"pass --skip {NO_GRADIENT}"
+
+
 class Training:
     """The checks start when the first weights turn up: in an optimizer, or else behind a loss.
 
@@ -43,10 +48,10 @@ class Training:
         self._on_progress = on_progress
         self._finder = ModelFinder()
         self._own: Watch | None = None
-        self._own_loop = PlainLoop([])
+        self._own_loop = _ScriptLoop([])
         self._following = ExitStack()
         self._thread = threading.get_ident()
-        self._recorders: list[Recorder] = []
+        self._sessions: list[Session] = []
         self._has_optimizer = self._is_left_to_script = self._in_backward = False
         self._updates = 0
         self.passes_since_update = 0
@@ -58,7 +63,7 @@ class Training:
 
     @property
     def findings(self) -> list[Finding]:
-        return list(dict.fromkeys(finding for recorder in self._recorders for finding in recorder.findings))
+        return list(dict.fromkeys(finding for session in self._sessions for finding in session.findings))
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -77,20 +82,28 @@ class Training:
             finally:
                 OBSERVERS.remove(self._record)
 
-    def end(self, *, is_cut_short: bool, error: BaseException | None = None) -> None:
-        """Judge what is still open, and list the cause of the script's error if a check knows it."""
-        if self._own is not None and threading.get_ident() == self._thread:
-            if error is not None:
-                with suppress(BaseException), self._own.explaining():
-                    raise error
-            self._own.end(is_cut_short=is_cut_short)
+    def explain(self, error: BaseException) -> None:
+        """List the cause of the script's error, if a check knows it."""
+        if self._own is not None:
+            with suppress(BaseException), self._own.explaining():
+                raise error
+
+    def end(self, *, has_failed: bool) -> None:
+        """Judge what is still open, as at the end of a short run. In one that failed, a part's turn never came."""
+        if threading.get_ident() != self._thread:
+            return
+        if self._own is not None:
+            self._own.end(is_cut_short=has_failed)
+        elif self._sessions and not has_failed:
+            session = self._sessions[-1]
+            with unwatched():
+                session.reporter.report(session.cuts.last_fault())
 
     def _record(self, session: Session) -> None:
         session.reporter = recorder = Recorder({*session.reporter.skip, *self._options.skip}, only_warns=True)
         session.findings = recorder.findings
-        self._recorders.append(recorder)
+        self._sessions.append(session)
         if session.loop is not self._own_loop:
-            self.end(is_cut_short=True)
             self._following.close()
             self._own, self._is_left_to_script = None, True
 
