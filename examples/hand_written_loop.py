@@ -1,4 +1,4 @@
-"""The same safety without a Trainer: repair, checked gradients and a penalty in a loop of your own."""
+"""With no Trainer: a repair of inference tensors, a penalty, and no step on a NaN."""
 
 import torch
 from torch import nn

@@ -6,10 +6,10 @@ from typing import TypeVar
 Kind = TypeVar("Kind")
 
 
-def living(kind: type[Kind]) -> list[Kind]:
+def living(*kinds: type[Kind]) -> list[Kind]:
     """Every instance in the process. That takes some hundredths of a second, so ask rarely."""
-    kinds = _family(kind)
-    return [value for value in gc.get_objects() if id(type(value)) in kinds]
+    family = set[int]().union(*map(_family, kinds))
+    return [value for value in gc.get_objects() if id(type(value)) in family]
 
 
 def _family(kind: type) -> set[int]:

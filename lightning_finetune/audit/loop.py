@@ -33,6 +33,8 @@ class Loop(Protocol):
     """The level of `model` that messages and patterns leave out of its names."""
     is_lightning: bool
     """Only then may advice name the Trainer or a callback."""
+    is_compiled: bool
+    """Whether compiled code around the model hides its calls."""
 
     @property
     def optimizers(self) -> Sequence[Optimizer]: ...
@@ -55,6 +57,9 @@ class Loop(Protocol):
 
     def schedule_of(self, optimizer: Optimizer) -> Schedule | None: ...
 
+    def how_to_allow(self, ignore: str) -> str:
+        """Advice for a cut that is meant. `ignore` is the argument that covers it."""
+
     def replicated_weights(self) -> list[Tensor]:
         """The weights of which every process should hold the same copy, or its share."""
 
@@ -62,7 +67,7 @@ class Loop(Protocol):
 class PlainLoop:
     """Any loop, as far as it can be observed. Several models become the parts of one."""
 
-    is_lightning, is_manual, epoch = False, True, None
+    is_lightning, is_compiled, is_manual, epoch = False, False, True, None
 
     def __init__(self, given: Any) -> None:
         self.prefix, self.step = "", 0
@@ -103,6 +108,9 @@ class PlainLoop:
 
     def schedule_of(self, optimizer: Optimizer) -> None:
         return None
+
+    def how_to_allow(self, ignore: str) -> str:
+        return f"pass {ignore}"
 
     def replicated_weights(self) -> list[Tensor]:
         if self._wrappers is None:  # a trainer makes its own, out of sight

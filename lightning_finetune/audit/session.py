@@ -94,7 +94,8 @@ class Session:
         except (IndexError, RuntimeError, ValueError) as error:
             for check in self._checks:
                 if explained := check.explain(error):
-                    fault = Fault(check.name, str(explained), line_to_show(project_lines(frames(error))))
+                    line = check.culprit.line if check.culprit else line_to_show(project_lines(frames(error)))
+                    fault = Fault(check.name, str(explained), line)
                     self.reporter.note(fault)
                     raise type(explained)(fault.text) from error
             raise

@@ -1,6 +1,7 @@
 """The checks around a loop that tells us nothing. Its events are read from hooks and from the calls of torch."""
 
 import threading
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -11,13 +12,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_finetune.audit.findings import NOTHING_CHECKED, Fault, OnFault
+from lightning_finetune.audit.living import living
 from lightning_finetune.audit.loop import PlainLoop
 from lightning_finetune.audit.optimizer_hooks import around_updates
 from lightning_finetune.audit.session import Options, Session
 from lightning_finetune.autograd.norms import sample_of
+from lightning_finetune.autograd.passing_hooks import passing_hook
 from lightning_finetune.autograd.watching import (
+    FAST_PATH_MODULES,
     Call,
-    PassingHook,
+    called_whole,
     can_be_hooked,
     is_compiled,
     running_modules,
@@ -50,6 +54,7 @@ def watch(
         on_fault: `"warn"` turns every stop into a warning.
     """
     session = Watch(PlainLoop(model), Options.of(ignore, skip, on_fault))
+    session.spare(living(*FAST_PATH_MODULES))
     with session.following():
         yield session
         session.end()
@@ -79,8 +84,10 @@ class Watch(Session):
         self._hooks, self._watched = ExitStack(), ExitStack()
         self._entries: set[int] = set()  # the modules through which batches come in
         self._first_module: nn.Module | None = None  # to use a weight in this batch, if no entry was called
+        self._bystanders: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._depth = 0
         self._is_due = self._is_on = self._has_backward = self._has_trained = self._has_ended = False
+        self._has_seen_forward = False
         self._batches = 0  # in this step
         self._calls = 0  # with gradients, in this batch
         self._evaluations = 0  # calls without gradients, in a row
@@ -105,10 +112,15 @@ class Watch(Session):
     def add(self, model: nn.Module, name: str | None = None) -> None:
         """Watch one more, if the session was given a list or a dict. The name "" adds nothing to the names of parts."""
         self._hook(self.loop.add(model, name))
+        self.cuts.note_model(model)
         if not self._in_backward:
             self._is_due = True
             self.cuts.take_stock()
             self._switch(on=True)
+
+    def spare(self, modules: Iterable[nn.Module]) -> None:
+        """Those that are no part of the model, such as a teacher's, are not looked into, and so keep their kernels."""
+        self._bystanders.update(set(modules).difference(self.loop.model.modules()))
 
     def end(self, *, is_cut_short: bool = False) -> None:
         """Judge what is still open. In a run that is cut short, a part's turn may be yet to come."""
@@ -124,8 +136,9 @@ class Watch(Session):
         self.reporter.report(self.cuts.last_fault())
         if not self._has_trained and not self.findings:
             message = (
-                "Nothing was checked: nothing has trained the model in this block.\n"
-                "Put the whole training inside it, in the same process and thread, and pass the model that is trained."
+                "Nothing was checked: no step of this model was seen in the block.\n"
+                "Put the whole training inside it, and pass the model that is trained. Steps cannot be seen in another "
+                "process or thread, nor inside a compiled function."
             )
             self.reporter.report(Fault(NOTHING_CHECKED, message, is_proven=False))
 
@@ -142,6 +155,8 @@ class Watch(Session):
         self._watched.close()
         self._is_on = on
         if on:
+            for module in self._bystanders:
+                self._watched.enter_context(called_whole(module))
             self._watched.enter_context(self._watch(None, "training", "validation", is_idle=is_idle))
 
     def _end_batch(self) -> None:
@@ -153,12 +168,13 @@ class Watch(Session):
     def _hook(self, module: nn.Module) -> None:
         if id(module) not in self._entries and can_be_hooked(module):
             self._entries.add(id(module))
-            enter, leave = (PassingHook(self._if_heard(hook)) for hook in (self._enter_call, self._leave_call))
-            self._hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
-            self._hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+            enter, leave = map(self._if_heard, (self._enter_call, self._leave_call))
+            keep = self._hooks.enter_context
+            keep(passing_hook(module.register_forward_pre_hook, enter, prepend=True, with_kwargs=True))
+            keep(passing_hook(module.register_forward_hook, leave, always_call=True))
 
     def _if_heard(self, hook: Callable[..., None]) -> Callable[..., None]:
-        """A copy of the model has the hooks too, and a checkpoint calls its module again in the backward pass."""
+        """A replica of the model has the hooks too, and a checkpoint calls its module again in the backward pass."""
 
         def heard(module: nn.Module, *args: Any) -> None:
             if id(module) in self._entries and self._is_listening():
@@ -194,6 +210,7 @@ class Watch(Session):
         if self._calls % _CALLS_TO_KEEP == 0 or self._is_on != self._is_due:
             self._switch(on=self._is_due)
         self._calls += 1
+        self._has_seen_forward = True
         self._evaluations = 0
 
     def _begin_evaluation(self, module: nn.Module) -> None:
@@ -203,7 +220,9 @@ class Watch(Session):
         # It is too late to keep the watcher out of this call's compiled code.
         is_wanted = (is_sampled or self._is_wanted("validation")) and not is_compiled(module)
         on = is_wanted or (self._is_due and (count <= _EVALUATIONS_TO_WATCH[-1] or self._watches_every_step))
-        if on != self._is_on or (on and count % _CALLS_TO_KEEP == 0):
+        # After `model.eval()`, other parts must be called whole.
+        is_outdated = on and count == 1 and any(isinstance(part, FAST_PATH_MODULES) for part in module.modules())
+        if on != self._is_on or is_outdated or (on and count % _CALLS_TO_KEEP == 0):
             self._switch(on=on)
 
     def _stage(self) -> str:
@@ -211,13 +230,18 @@ class Watch(Session):
 
     def _run(self, call: Call) -> Any:
         is_unknown = not (self._calls or self._depth) and self._first_module is None
-        if is_unknown and any(isinstance(tensor, nn.Parameter) for tensor in tensors_in(call.args)):
+        inputs = tensors_in(call.args) if is_unknown or not self._has_seen_forward else []
+        takes_weight = any(isinstance(tensor, nn.Parameter) for tensor in inputs)
+        if is_unknown and takes_weight:
             self._first_module = next(reversed(running_modules(self.loop.model)), None)
-        return super()._run(call)
+        result = super()._run(call)
+        self._has_seen_forward |= takes_weight and any(tensor.grad_fn for tensor in tensors_in(result))
+        return result
 
     def before_backward(self, loss: Tensor) -> None:
         if not self._calls and self._first_module is not None:
             self._hook(self._first_module)  # the loop calls parts of the model, and this one gets the batch
+        self.loop.is_compiled = not self._has_seen_forward
         self._note_hand_update()
         self.cuts.forget_step()
         self._has_backward, self._evaluations, self._updated = True, 0, set()

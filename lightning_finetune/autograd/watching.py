@@ -17,7 +17,7 @@ from lightning_finetune.introspect.signatures import is_scripted
 from lightning_finetune.introspect.sites import Site, frames, line_to_show, project_lines
 
 # In eval mode these take a fused kernel with other rounding, but not while they are watched.
-_FAST_PATH_MODULES = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+FAST_PATH_MODULES = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 RNN_FUNCTIONS = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 _PROBE = (torch.empty(0),)
 
@@ -48,13 +48,17 @@ class WholeCall:
         self.call = self.__wrapped__ = call
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if has_torch_function(_PROBE):
+        if not torch.compiler.is_compiling() and has_torch_function(_PROBE):
             return handle_torch_function(self, _PROBE, *args, **kwargs)
         return self.call(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A copy of the module is not watched."""
         return copy.deepcopy(self.call, memo)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Nor is a pickle, which loads where this package is not installed."""
+        return partial, (self.call,)
 
 
 class PassingHook:
@@ -100,7 +104,7 @@ class Watcher(TorchFunctionMode):
         with ExitStack() as stack:
             if not _steps_are_compiled(self.model):
                 for module in _closed_modules(self.model):
-                    stack.enter_context(_called_whole(module))
+                    stack.enter_context(called_whole(module))
                 stack.enter_context(_below_other_modes(self) if outermost else self)
             yield
 
@@ -173,7 +177,7 @@ def _steps_are_compiled(module: nn.Module) -> bool:
 
 
 def _closed_modules(module: nn.Module) -> Iterator[nn.Module]:
-    takes_fast_path = isinstance(module, _FAST_PATH_MODULES) and not module.training
+    takes_fast_path = isinstance(module, FAST_PATH_MODULES) and not module.training
     if takes_fast_path or is_compiled(module) or (is_scripted(module) and hasattr(module, "forward")):
         yield module
     else:
@@ -182,7 +186,7 @@ def _closed_modules(module: nn.Module) -> Iterator[nn.Module]:
 
 
 @contextmanager
-def _called_whole(module: nn.Module) -> Iterator[None]:
+def called_whole(module: nn.Module) -> Iterator[None]:
     attributes = vars(module)
     name = "forward" if attributes.get("_compiled_call_impl") is None else "_compiled_call_impl"
     call = getattr(module, name)
@@ -190,11 +194,11 @@ def _called_whole(module: nn.Module) -> Iterator[None]:
         yield
         return
     was_own = name in attributes
-    attributes[name] = WholeCall(module, call)
+    attributes[name] = whole = WholeCall(module, call)
     try:
         yield
     finally:
-        if was_own:
-            attributes[name] = call
-        else:
+        if attributes.get(name) is whole:  # accelerate may have put its autocast there meanwhile
             del attributes[name]
+            if was_own:
+                attributes[name] = call

@@ -17,7 +17,7 @@ from lightning_finetune.errors import GradientError
 
 
 class LightningLoop:
-    is_lightning = True
+    is_lightning, is_compiled = True, False
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
@@ -46,6 +46,9 @@ class LightningLoop:
             if config.scheduler.optimizer is optimizer:
                 return Schedule(config.scheduler, config.interval, config.monitor if config.reduce_on_plateau else None)
         return None
+
+    def how_to_allow(self, ignore: str) -> str:
+        return f"allow it: GradientCollector({ignore})"
 
     def replicated_weights(self) -> list[Tensor]:
         strategy, wrapper = self._trainer.strategy, self._trainer.strategy.model

@@ -28,6 +28,13 @@ def _callback_classes() -> list[type]:
     return list(dict.fromkeys(reversed(classes)))  # a program may have made one name an alias of the other
 
 
+def _for_lightning_alone(callback: object) -> str:
+    return (
+        f"{type(callback).__name__} is a callback for Lightning's Trainer alone.\n"
+        "To check any other training, run it inside `with lightning_finetune.watch(model):`."
+    )
+
+
 class _UnknownHook(ConfigError, AttributeError):
     """To `hasattr`, it is an attribute that is missing."""
 
@@ -41,10 +48,11 @@ else:
 
         def __getattr__(self, name: str) -> NoReturn:
             """The trainer of another library asks for hooks of its own."""
-            raise _UnknownHook(
-                f"{type(self).__name__} has no '{name}'. It is a callback for Lightning's Trainer alone.\n"
-                "To check any other training, run it inside `with lightning_finetune.watch(model):`."
-            )
+            raise _UnknownHook(f"There is no '{name}'. {_for_lightning_alone(self)}")
+
+        def on_after_setup(self, **_: object) -> NoReturn:
+            """Only Fabric calls this. It passes over the hooks that are missing, so it would train unchecked."""
+            raise ConfigError(_for_lightning_alone(self))
 
 
 def lightning_class(value: object, name: str) -> type | None:

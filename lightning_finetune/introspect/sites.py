@@ -106,7 +106,8 @@ def module_of(frame: FrameType) -> str:
 def project_lines(stack: Iterable[tuple[FrameType, int]]) -> list[Line]:
     """The lines of the user, and of the packages that their model comes from."""
     lines = (Line(frame.f_code.co_filename, number, frame.f_code) for frame, number in stack)
-    return [line for line in lines if not line.is_plumbing]
+    # A function mode or a subclass of Tensor only passes the call on.
+    return [line for line in lines if not line.is_plumbing and line.code.co_name != "__torch_function__"]
 
 
 def lines_in(text: str) -> list[Line]:

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import pickletools
 import zipfile
 from contextlib import nullcontext
@@ -51,6 +52,10 @@ def sound(self, x):
 
 def cut(self, x):
     return x.detach()
+
+
+def own_hook(*_):
+    pass
 
 
 def model_with(function):
@@ -324,27 +329,38 @@ def test_an_error_of_torch_in_a_step_that_is_not_watched_gets_its_cause():
     assert [finding.check for finding in session.findings] == ["label-range"]
 
 
-def test_later_steps_are_not_watched_and_read_nothing():
-    reads, watched = [], []
-
-    class Counting(TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            reads.append(getattr(function, "__name__", "") in ("item", "tolist", "__bool__", "__float__", "equal"))
-            return function(*args, **kwargs or {})
-
+def test_later_steps_are_not_watched():
+    """tests/devices/test_step.py counts their waits for a device."""
+    watched = []
     with watch(model := model_with(sound)):
-        steps(model, batches=BATCHES * 4, after_step=lambda: watched.append(has_torch_function((torch.ones(1),))))
-        with Counting():
-            steps(model, batches=BATCHES[:1] * 3, optimizer=lambda weights: torch.optim.SGD(weights, 0.1))
-    assert watched[0] and not watched[-1]
-    assert reads and not any(reads)
+        steps(model, batches=examples(60), after_step=lambda: watched.append(has_torch_function((torch.ones(1),))))
+    assert watched[0] and not any(watched[40:])
+
+
+def test_copies_of_the_model_have_its_own_hooks_alone():
+    model = network()
+    model.register_forward_hook(own_hook, with_kwargs=True)
+    tables = [name for name in vars(model) if name.startswith("_forward_")]
+    before = {name: list(getattr(model, name)) for name in tables}
+    with watch(model):
+        steps(model)
+        copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    with watch(other := network()):
+        steps(other)
+        scripted = torch.jit.script(other)
+    for each in (model, *copies):
+        assert {name: list(getattr(each, name)) for name in tables} == before
+        assert not any(vars(getattr(each, name)) for name in tables)
+    assert torch.equal(scripted(BATCHES[0][0]), other(BATCHES[0][0]))
 
 
 def test_a_model_that_is_saved_in_the_block_needs_nothing_of_this_package():
     file = io.BytesIO()
-    with watch(model := network()):
-        steps(model)
-        torch.save(copy.deepcopy(model), file)
+    model = network()
+    model.head.frozen = nn.MultiheadAttention(4, 1).eval().requires_grad_(False)
+    with watch(model):
+        steps(model, batches=BATCHES[:1])
+        torch.save(model, file)
     with zipfile.ZipFile(file) as archive:
         words = [word for _, word, _ in pickletools.genops(archive.read("archive/data.pkl"))]
     assert not any("lightning_finetune" in str(word) for word in words)
@@ -373,6 +389,43 @@ def test_a_compiled_model(way):
     assert count <= stock_count + (way == "inside the block")
 
 
+def test_a_forward_that_the_loop_has_wrapped_stays_wrapped():
+    model = nn.Sequential(nn.MultiheadAttention(4, 1).eval())
+    with watch(model, skip="nothing-checked"):
+        model[0].forward = wrapped = torch.autocast("cpu")(model[0].forward)
+    assert model[0].forward is wrapped
+
+
+@pytest.mark.parametrize("given", ["wrapper", "model"])
+def test_a_cut_in_compiled_code_gets_a_warning(given):
+    torch.compiler.reset()
+    compiled = torch.compile(model := network(lambda: Through(cut)), backend="aot_eager")
+    said = r"(?s)'body.weight' and 1 more.*without torch.compile"
+    with pytest.warns(FineTuneWarning, match=said), watch(compiled if given == "wrapper" else model):
+        steps(compiled)
+
+
+@pytest.mark.parametrize("is_own_teacher", [False, True])
+def test_a_teacher_keeps_its_fused_kernels(is_own_teacher):
+    def train(watching):
+        torch.manual_seed(0)
+        student, other = (nn.Sequential(nn.TransformerEncoderLayer(64, 2, 64, batch_first=True)) for _ in range(2))
+        teacher = student if is_own_teacher else other
+
+        def loss(student, x):
+            with torch.no_grad():
+                target = teacher.eval()(x)
+            return (student.train()(x) - target).square().mean()
+
+        with watching(student):
+            steps(student, loss, torch.randn(3, 4, 9, 64))
+        assert not any("forward" in vars(part) for part in teacher.modules())
+        return student
+
+    with no_warning():
+        assert_same(train(watch), train(nullcontext), 0)
+
+
 def test_collect_gradients_has_the_same_checks():
     def step(**options):
         with collect_gradients(model := network(), **options) as collector:
@@ -390,3 +443,5 @@ def test_a_callback_in_another_trainer_names_watch():
         assert not hasattr(callback, "on_init_end")
         with pytest.raises(ConfigError, match=r"watch\(model\)"):
             handler([callback], None, None, None, None).on_init_end(None, None, None)
+        with pytest.raises(ConfigError, match=r"watch\(model\)"):
+            Fabric(accelerator="cpu", callbacks=[callback]).setup(network())

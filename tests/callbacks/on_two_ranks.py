@@ -7,6 +7,7 @@ import time
 import traceback
 import warnings
 from collections import OrderedDict
+from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
 from unittest import mock
@@ -18,6 +19,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.functional import cross_entropy
+from torch.nn.parallel import DistributedDataParallel
 
 from lightning_finetune import (
     CloneInferenceTensors,
@@ -29,6 +31,7 @@ from lightning_finetune import (
     Penalty,
     Regularize,
     Unfreeze,
+    watch,
 )
 from tests.training import (
     ADAM,
@@ -43,6 +46,7 @@ from tests.training import (
     examples,
     fit,
     linear,
+    loss_of,
     network,
     no_warning,
     with_nan,
@@ -250,6 +254,31 @@ def own_loss_weighs_each_label_alike():
         fit_halves(ByName(model, optimizer=MOMENTUM), batches, accumulate_grad_batches=2)
     joined = [tuple(map(torch.cat, zip(*pair, strict=True))) for pair in (batches[:2], batches[2:])]
     assert_same(model, by_hand(network(), joined))
+
+
+def watch_in_a_plain_loop():
+    if not torch.distributed.is_initialized():
+        torch.distributed.init_process_group("gloo", rank=RANK, world_size=2)
+
+    def train(watching, *, middle=torch.nn.Tanh, averages=True):
+        model = network(middle)
+        optimizer = MOMENTUM(model.parameters())
+        with watching(model):
+            wrapper = DistributedDataParallel(model, find_unused_parameters=middle is not torch.nn.Tanh)
+            for index, (features, labels) in enumerate(examples(8)):
+                with nullcontext() if index % 2 and averages else wrapper.no_sync():
+                    loss_of(wrapper, (features.chunk(2)[RANK], labels.chunk(2)[RANK])).backward()
+                if index % 2:
+                    optimizer.step()
+                    optimizer.zero_grad()
+        return model
+
+    with no_warning():
+        assert_same(train(watch), train(nullcontext), 0)
+    with pytest.raises(GradientError, match=r"(?s)no_sync.*drifted-replicas"):
+        train(watch, averages=False)
+    with pytest.raises(GradientError, match=r"(?s)'body.weight' and 1 more.*detach"):
+        train(watch, middle=lambda: Through(lambda self, x: x.detach()))
 
 
 def no_barrier_in_a_step():

@@ -27,6 +27,7 @@ SCENARIOS = {
         "part_used_by_one_rank",
         "drifting_replicas",
         "no_barrier_in_a_step",
+        "watch_in_a_plain_loop",
         "an_export_that_outlasts_the_timeout",
     ],
     "fsdp2": [*UNDER_BOTH, "unfreezing_shards_that_compute_in_bf16", "an_rnn_that_moves_its_weights"],

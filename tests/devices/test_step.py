@@ -6,7 +6,9 @@ import pytest
 from lightning.pytorch import Callback
 
 from benchmarks.generated import generated_reviews, write_random_bert
+from lightning_finetune import watch
 from tests import tiny
+from tests.training import MOMENTUM, examples, loss_of, network
 
 pytestmark = pytest.mark.gpu
 
@@ -58,6 +60,22 @@ def test_a_step_makes_one_pinned_upload_and_one_read(run, device, precision):
     run("bert_reviews", precision, job | logged, callbacks=[transfers])
     assert {(each.reads, each.uploads) for each in transfers.passes[WATCHED_STEPS:]} == {(0, 0)}
     assert {each[:3] for each in transfers.steps[WATCHED_STEPS:]} == {(1, 1, 0)}
+
+
+def test_watch_adds_no_transfer_to_later_steps(device):
+    if device.type == "cuda":
+        pytest.skip("only the simulated device counts transfers")
+    from tests.devices import simulated
+
+    model, batches = network().to(device), [[each.to(device) for each in batch] for batch in examples(100)]
+    optimizer, counts = MOMENTUM(model.parameters()), []
+    with watch(model):
+        for batch in batches:
+            optimizer.zero_grad()
+            loss_of(model, batch).backward()
+            optimizer.step()
+            counts.append(simulated.counts())
+    assert counts[0].reads and (counts[-1] - counts[50])[:2] == (0, 0)
 
 
 def test_the_default_run_has_at_most_twelve_shapes(run, default_job):

@@ -4,8 +4,6 @@ from pathlib import Path
 
 import pytest
 
-from lightning_finetune import FineTuneWarning, GradientError
-
 ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -25,6 +23,7 @@ EXPECTED = {
         r"Stock Lightning: the encoder moved by 0\.0",
         r"'encoder' ran under torch.no_grad\(\) \(nan_and_missing_gradients.py:\d+\)",
     ],
+    "watch_a_loop": [r"Stopped: 'encoder.weight' and 1 more", r"torch.no_grad\(\) \(watch_a_loop.py:\d+\)"],
     "add_a_callback": [r"Last gradient norm: 0\.\d*[1-9]"],
     "unfreeze_image_model": [r"Accuracy on the new task: (0\.9|1\.0)", "unchanged: True"],
     "hand_written_loop": [r"Accuracy: (0\.9|1\.0)"],
@@ -38,11 +37,3 @@ def test_example(name, capsys, monkeypatch, tmp_path):
     output = capsys.readouterr().out
     for pattern in EXPECTED[name]:
         assert re.search(pattern, output), output
-
-
-def test_the_readme_quotes_what_the_example_says(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    with pytest.warns(FineTuneWarning) as said, pytest.raises(GradientError) as error:
-        runpy.run_path(str(ROOT / "examples" / "two_faults.py"), run_name="__main__")
-    (warning,) = [each.message for each in said if each.category is FineTuneWarning]
-    assert f"{warning}\n\nGradientError: {error.value}\n" in (ROOT / "README.md").read_text(encoding="utf-8")

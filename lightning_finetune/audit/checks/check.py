@@ -30,6 +30,8 @@ class Check:
     """What `skip=` takes."""
     stages: tuple[str, ...] = ("training",)
     """The watched steps that it sees: of "training", "validation", "test" and "predict"."""
+    culprit: Site | None = None
+    """Set by `explain`, if the cause lies elsewhere than where the error was raised."""
 
     def __init__(self, loop: Loop, reporter: Reporter) -> None:
         self.loop, self.model = loop, loop.model

@@ -206,7 +206,7 @@ class Evidence:
         return [name for name in below if depths[name] == 0]
 
     def _check_compiled(self, missing: list[str]) -> None:
-        compiled = [module for module in self.model.modules() if is_compiled(module)]
+        compiled = [module for module in self.model.modules() if self._loop.is_compiled or is_compiled(module)]
         hidden = {id(parameter) for module in compiled for parameter in module.parameters()}
         parameters = self.parameters()
         if names := [name for name in missing if id(parameters[name]) in hidden]:

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from itertools import chain
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_finetune.audit.cuts.evidence import Evidence
@@ -63,6 +63,10 @@ class CutJudge:
         if not self._at_start or not (self._loop.is_lightning or self._loop.step or self.has_seen_backward):
             self._at_start = list(self._loop.model.parameters())
         return self._evidence.watching(batch, run, training=training, is_idle=is_idle)
+
+    def note_model(self, model: nn.Module) -> None:
+        """One that has turned up late, and not one that has grown."""
+        self._at_start += model.parameters()
 
     def note_loss(self, loss: Tensor) -> None:
         self._evidence.note_loss(loss, self._unoptimized)

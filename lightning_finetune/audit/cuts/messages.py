@@ -28,11 +28,8 @@ def no_gradient(loop: Loop, names: list[str], why: Why, learners: Collection[str
     """`learners` are all names of the parameters that the suggested patterns must leave alone."""
     patterns = [f'"{pattern}"' for pattern in _patterns_for(names, learners)]
     schedule = ", ".join(f"{pattern}: None" for pattern in patterns)
-    ignore = f"ignore=[{', '.join(patterns)}]"
-    if loop.is_lightning:
-        freeze, allow = f"Unfreeze({{{schedule}}})", f"allow it: GradientCollector({ignore})"
-    else:
-        freeze, allow = "requires_grad_(False)", f"pass {ignore}"
+    allow = loop.how_to_allow(f"ignore=[{', '.join(patterns)}]")
+    freeze = f"Unfreeze({{{schedule}}})" if loop.is_lightning else "requires_grad_(False)"
     fix = f"{why.fix} to train it, or freeze it: {freeze}." if learners else f"{why.fix} to train it."
     waited = f"Nothing has changed it in {steps} steps. " if steps > 1 else ""
     return Fault(NO_GRADIENT, f"{headline(names)}\n{why.cause}\n{fix}\n{waited}If that is meant, {allow}.", why.line)

@@ -39,6 +39,7 @@ NO_GRAD, INFERENCE_MODE, CHECKPOINT, CACHE = "torch.no_grad()", "torch.inference
 SCRIPT = "TorchScript"
 
 _DECORATORS = "torch.utils._contextlib"
+_COMPILED_GRAPHS = "torch._functorch._aot_autograd.runtime_wrappers"
 
 # Their results leave torch, so no mark can follow them.
 _ESCAPES = frozenset({"item", "tolist", "numpy", "__float__", "__int__", "__array__"})
@@ -245,6 +246,8 @@ class CutTracer(Watcher):
 
     def _cut(self, name: str, sources: list[Tensor | Node]) -> int:
         is_in_function = not self._switch and _is_inside("torch.autograd.function")
+        if is_in_function and _is_inside(_COMPILED_GRAPHS):
+            return 0  # all of it runs without gradients, and it has its own backward pass
         if torch.is_grad_enabled():
             kind = name
         elif torch.is_inference_mode_enabled():

@@ -60,6 +60,7 @@ class InPlace(Check):
             return GradientError(_describe(shape, None))
         changes = [change for change in self._changes.get(tensor.untyped_storage(), []) if change.count > expected]
         change = changes[0] if changes else None
+        self.culprit = change.site if change else None
         weights = [weight for weight in self.model.parameters() if memory_of(weight) == memory_of(tensor)]
         if not weights:
             return GradientError(_describe(shape, change))
