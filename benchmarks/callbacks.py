@@ -1,10 +1,10 @@
-"""What the default callbacks cost in a MiniLM step, and how much faster Regularize is than autograd.
+"""What `watch` and the default callbacks cost in a MiniLM step, and how much faster Regularize is than autograd.
 
     python benchmarks/callbacks.py
 
-Steps vary by more than the callbacks cost, so two runs cannot be subtracted. Instead one run is timed at two depths:
-each whole step, and inside it Lightning's own forward, backward and optimizer update. All the rest counts as cost,
-and the same rest in a run without the callbacks is taken off.
+Steps vary by more than the checks cost, so two runs cannot be subtracted. Instead one run is timed at two depths: each
+whole step, and inside it the forward pass, the backward pass and the optimizer's update. All the rest counts as cost,
+and the same rest in a run without the checks is taken off.
 """
 
 import argparse
@@ -12,18 +12,70 @@ import logging
 import statistics
 import time
 import warnings
-from collections import Counter
+from contextlib import ExitStack, nullcontext
 from functools import partial
+from unittest import mock
 
 import torch
 from lightning.pytorch import Callback, Trainer
 from torch import nn
-from torch.overrides import TorchFunctionMode
-from torch.utils.data import DataLoader, TensorDataset
+from torch.nn.functional import cross_entropy
+from torch.overrides import has_torch_function
+from torch.utils.data import DataLoader
 
-from lightning_finetune import FineTuneModule, Penalty, Regularize
+from lightning_finetune import FineTuneModule, Penalty, Regularize, watch
 
-WATCHED_STEPS = 10
+FIRST_STEPS = 40
+READS = ("item", "tolist", "numpy", "cpu", "equal", "nonzero", "unique", "__bool__", "__float__", "__int__")
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def now():
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+class Clock:
+    """The seconds of each step, those of the work that any training needs, and the reads of the last step."""
+
+    def __init__(self, steps):
+        self.steps, self.starts, self.work, self.watched, self.reads = steps, [], [], [], 0
+        self.counting = ExitStack()
+
+    def begin_step(self):
+        self.starts.append(now())
+        self.work.append(0.0)
+        # A function mode would miss the reads of the checks, which switch all modes off.
+        for owner in (torch.Tensor, torch) if len(self.starts) == self.steps else ():
+            for name in filter(partial(hasattr, owner), READS):
+                if callable(read := getattr(owner, name)):
+                    self.counting.enter_context(mock.patch.object(owner, name, self.counted(read)))
+
+    def counted(self, read):
+        def counting(*args, **kwargs):
+            self.reads += 1
+            return read(*args, **kwargs)
+
+        return counting
+
+    def start(self, *_):
+        self.since = now()
+
+    def stop(self, *_):
+        self.work[-1] += now() - self.since
+
+    def timed(self, function, *args):
+        self.start()
+        result = function(*args)
+        self.stop()
+        return result
+
+    def step_seconds(self):
+        return [end - start for start, end in zip(self.starts, self.starts[1:], strict=False)]
+
+    def rest_seconds(self):
+        return [whole - work for whole, work in zip(self.step_seconds(), self.work, strict=False)]
 
 
 class Classifier(nn.Module):
@@ -33,107 +85,81 @@ class Classifier(nn.Module):
         super().__init__()
         self.encoder = AutoModel.from_pretrained(name)
         self.head = nn.Linear(self.encoder.config.hidden_size, 2)
+        self.clock = None
 
     def forward(self, ids):
-        return self.head(self.encoder(ids).last_hidden_state.mean(1))
-
-
-def now():
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter()
+        self.clock.watched.append(has_torch_function((ids,)))
+        return self.clock.timed(lambda: self.head(self.encoder(ids).last_hidden_state.mean(1)))
 
 
 class Timed(FineTuneModule):
-    """Records, for each step, its seconds in all and those spent on the work that any training needs."""
-
-    def __init__(self, model, optimizer=None, with_callbacks=True):
-        super().__init__(model, nn.CrossEntropyLoss(), optimizer=optimizer)
-        self.with_callbacks = with_callbacks
-        self.starts, self.work = [], []
+    def __init__(self, model, is_checked):
+        super().__init__(model, nn.CrossEntropyLoss())
+        self.clock, self.is_checked = model.clock, is_checked
 
     def configure_callbacks(self):
-        return super().configure_callbacks() if self.with_callbacks else []
+        return super().configure_callbacks() if self.is_checked else []
 
     def on_before_batch_transfer(self, batch, dataloader_idx):
-        self.starts.append(now())
-        self.work.append(0.0)
+        self.clock.begin_step()
         return batch
 
-    def timed(self, function, *args):
-        start = now()
-        result = function(*args)
-        self.work[-1] += now() - start
-        return result
-
-    def training_step(self, batch, batch_idx):
-        return self.timed(super().training_step, batch)
-
     def backward(self, loss):
-        self.timed(super().backward, loss)
+        self.clock.timed(super().backward, loss)
 
     def on_before_optimizer_step(self, optimizer):  # runs after the callbacks' hooks, just before the update
-        self.update_start = now()
+        self.clock.start()
 
     def optimizer_step(self, *args, **kwargs):
         super().optimizer_step(*args, **kwargs)
-        self.work[-1] += now() - self.update_start
+        self.clock.stop()
 
-    def step_seconds(self):
-        return [end - start for start, end in zip(self.starts, self.starts[1:], strict=False)]
-
-    def rest_seconds(self):
-        return [whole - work for whole, work in zip(self.step_seconds(), self.work, strict=False)]
+    def on_train_batch_end(self, *_):
+        self.clock.counting.close()
 
 
-class CountReads(TorchFunctionMode, Callback):
-    """Counts the reads of a tensor's value in the last step. On a GPU each is a wait for the device."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = Counter()
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        self.calls[getattr(func, "__name__", "")] += 1
-        return func(*args, **kwargs or {})
-
-    def on_train_batch_start(self, trainer, module, batch, batch_idx):
-        if batch_idx == trainer.num_training_batches - 1:
-            self.__enter__()
-
-    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-        if batch_idx == trainer.num_training_batches - 1:
-            self.__exit__(None, None, None)
-
-    @property
-    def reads(self):
-        return sum(self.calls[name] for name in ("item", "tolist", "__bool__", "__float__", "__int__", "cpu", "equal"))
-
-
-def fit(module, ids, batch_size, callbacks):
+def fit(module, batches, callbacks=()):
     silent = dict.fromkeys(["logger", "enable_checkpointing", "enable_model_summary", "enable_progress_bar"], False)
-    rows = TensorDataset(ids, torch.randint(2, (len(ids),)))
-    Trainer(max_epochs=1, devices=1, callbacks=callbacks, **silent).fit(module, DataLoader(rows, batch_size))
-    return module
+    Trainer(max_epochs=1, devices=1, callbacks=list(callbacks), **silent).fit(module, DataLoader(batches, None))
 
 
-def default_callbacks(arguments):
-    model = Classifier(arguments.model)
-    ids = torch.randint(1000, ((WATCHED_STEPS + arguments.steps + 1) * arguments.batch_size, arguments.length))
-    counters = [CountReads(), CountReads()]
-    bare, checked = (
-        fit(Timed(model, with_callbacks=bool(index)), ids, arguments.batch_size, [counter])
-        for index, counter in enumerate(counters)
+def under_lightning(model, batches, is_checked):
+    fit(Timed(model, is_checked), batches)
+
+
+def in_a_plain_loop(model, batches, is_checked):
+    clock = model.to(DEVICE).train().clock
+    optimizer = torch.optim.AdamW(model.parameters(), 5e-5, fused=True)
+    # An optimizer's own hooks run inside the global ones, which `watch` uses.
+    optimizer.register_step_pre_hook(clock.start)
+    optimizer.register_step_post_hook(clock.stop)
+    with watch(model) if is_checked else nullcontext(), clock.counting:
+        for ids, labels in batches:
+            clock.begin_step()
+            optimizer.zero_grad()
+            clock.timed(cross_entropy(model(ids.to(DEVICE)), labels.to(DEVICE)).backward)
+            optimizer.step()
+
+
+def cost_of(name, train, model, arguments):
+    """Small batches bring the run past its watched steps quickly. The second step is a whole one, and watched."""
+    small, whole = (8, 4), (arguments.batch_size, arguments.length)
+    shapes = [small, whole, *[small] * (FIRST_STEPS - 2), *[whole] * arguments.steps, small]
+    batches = [(torch.randint(1000, 20_000, shape), torch.randint(2, shape[:1])) for shape in shapes]
+    bare, checked = Clock(len(batches)), Clock(len(batches))
+    for clock in (bare, checked):
+        model.clock = clock
+        train(model, batches, clock is checked)
+    # The cost of watching lies inside the passes, where it would be taken for work.
+    assert checked.watched[1] and not any(checked.watched[FIRST_STEPS:]), checked.watched
+    step, rest_without, rest = (
+        statistics.median(seconds[FIRST_STEPS:])
+        for seconds in (bare.step_seconds(), bare.rest_seconds(), checked.rest_seconds())
     )
-    step, rest_without = (
-        statistics.median(times[WATCHED_STEPS:]) for times in (bare.step_seconds(), bare.rest_seconds())
-    )
-    cost = statistics.median(checked.rest_seconds()[WATCHED_STEPS:]) - rest_without
-    start_up = sum(checked.step_seconds()[1:WATCHED_STEPS]) / sum(bare.step_seconds()[1:WATCHED_STEPS])
-    tensors = len(list(model.parameters()))
-    print(f"default callbacks: {cost * 1e3:.1f} ms of a {step * 1e3:.0f} ms step = {cost / step:.2%}")
-    print(f"  steps 2 to {WATCHED_STEPS}, which are watched, take {start_up:.2f} times as long as without")
-    print(f"  waits for the device in a step: {counters[1].reads - counters[0].reads} more, for {tensors} parameters")
+    cost = rest - rest_without
+    print(f"{name}: {cost * 1e3:.1f} ms of a {step * 1e3:.0f} ms step = {cost / step:.2%}")
+    print(f"  watched steps: {sum(checked.watched)}. One takes {checked.step_seconds()[1] / step:.2f} times as long")
+    print(f"  reads of a tensor's value in a later step, each a wait on a GPU: {checked.reads - bare.reads} more")
 
 
 def penalty_on_embedding(arguments):
@@ -154,7 +180,8 @@ def penalty_on_embedding(arguments):
             seconds["autograd"].append(middle - start)
             seconds["Regularize"].append(now() - middle)
 
-    fit(module, torch.randint(arguments.rows, (arguments.steps * 32,)), 32, [regularize, Compare()])
+    batches = [(torch.randint(arguments.rows, (32,)), torch.randint(2, (32,))) for _ in range(arguments.steps)]
+    fit(module, batches, [regularize, Compare()])
     slow, fast = (statistics.median(times) for times in seconds.values())
     print(
         f"L2 on {arguments.rows:,} x {arguments.width}: autograd {slow * 1e3:.1f} ms, "
@@ -165,7 +192,7 @@ def penalty_on_embedding(arguments):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--steps", type=int, default=10, help="timed steps")
+    parser.add_argument("--steps", type=int, default=5, help="timed steps")
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--length", type=int, default=91, help="tokens per row; the fine-food reviews average 91")
     parser.add_argument("--rows", type=int, default=1_000_000, help="rows of the embedding")
@@ -174,5 +201,7 @@ if __name__ == "__main__":
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
-    default_callbacks(arguments)
+    classifier = Classifier(arguments.model)
+    cost_of("watch", in_a_plain_loop, classifier, arguments)
+    cost_of("default callbacks", under_lightning, classifier, arguments)
     penalty_on_embedding(arguments)
