@@ -1,0 +1,1 @@
+"""Checks of the rows that a loop is fed."""

@@ -1,0 +1,44 @@
+"""A ReLU as the last layer of a classifier."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lightning_finetune.audit.checks.check import LossCheck
+from lightning_finetune.autograd.watching import Call
+
+_RELUS = frozenset({"relu", "relu6"})
+_LOSSES = frozenset({"cross_entropy", "nll_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits"})
+# Pooling is not among them: SqueezeNet is pretrained with a ReLU before its last pooling.
+_PASSING_ON = frozenset(
+    {"view", "reshape", "flatten", "squeeze", "unsqueeze", "permute", "transpose", "movedim", "contiguous", "clone"}
+    | {"__getitem__", "float", "to", "dropout", "log_softmax", "softmax", "sigmoid", "log"}
+)
+
+
+class ReluOnLogits(LossCheck):
+    name = "relu-on-logits"
+    is_proof = False
+
+    _sites: WeakIdKeyDictionary | None = None
+
+    def after_call(self, call: Call, result: Any) -> None:
+        given = call.argument(0, "input")
+        if self.has_reported or not (isinstance(given, Tensor) and isinstance(result, Tensor) and result.requires_grad):
+            return
+        sites = self._sites = self._sites or WeakIdKeyDictionary()
+        site = call.site() if call.name.rstrip("_") in _RELUS else sites.get(given)
+        if site is None:
+            return
+        if call.name in _LOSSES:
+            self.suspect(
+                result,
+                f"{site.part} applies a ReLU{site.at} to the logits of `{call.name}`, so a class whose logit is "
+                "negative gets no gradient, and may never be predicted.\nRemove the ReLU after the last layer.",
+                site,
+            )
+        elif call.name.rstrip("_") in _RELUS or call.name in _PASSING_ON:
+            sites[result] = site
+        else:
+            sites.pop(result, None)  # it has been changed in place

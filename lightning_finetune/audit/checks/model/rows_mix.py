@@ -1,0 +1,171 @@
+"""Rows of a batch that sway each other, because a layer or a reshape takes them for something else."""
+
+from math import prod
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from lightning_finetune.audit.checks.check import Check, are_plain
+from lightning_finetune.audit.checks.loaders import running_loaders
+from lightning_finetune.audit.checks.model.row_axis import RESHAPES, RowAxis, batch_axis_of_rnn
+from lightning_finetune.audit.checks.row_log import tensors_by_path
+from lightning_finetune.audit.checks.tokens import tokens_of
+from lightning_finetune.autograd.graphs import nodes_behind
+from lightning_finetune.autograd.watching import RNN_FUNCTIONS, Call
+from lightning_finetune.introspect.nested import tensors_in
+from lightning_finetune.introspect.sites import Site
+
+_BATCHES = 2
+_PERMUTE = "A view or reshape keeps the order of the elements. Move the axes with permute or transpose first."
+
+
+class _Suspect(NamedTuple):
+    node: Any
+    site: Site
+    problem: str
+    fix: str
+    is_scrambled: bool = False
+    sequences: int | None = None
+    """How many sequences a layer takes it for."""
+
+
+class _Reading(RowAxis):
+    """The step as it looks if the rows are along one axis of an input."""
+
+    def __init__(self, source: Tensor, others: list[Tensor], axis: int) -> None:
+        super().__init__([each for each in others if each.shape[: axis + 1] == source.shape[: axis + 1]], axis)
+        self.axis = axis
+        self.other_length = source.shape[1 - axis] if _may_be_time_first(source) else None
+        self.is_padded = False
+        self.suspects: list[_Suspect] = []
+
+
+class RowsMix(Check):
+    """The rows are along the first or the second axis of the input. It follows both, and the answers tell which.
+
+    Only a recurrence, attention, a softmax or a reshape is blamed. Sums and products over the rows are what batch norm,
+    in-batch negatives and graphs are made of.
+    """
+
+    name = "rows-mix"
+
+    _batches = 0
+    _readings: tuple[_Reading, ...] = ()
+    _answers: Tensor | None = None
+    _has_loss = False
+
+    def before_batch(self, batch: Any, stage: str) -> None:
+        if stage != "training" or self._batches >= _BATCHES:
+            return
+        tensors = [tensor for tensor in tensors_by_path(batch).values() if not tensor.grad_fn]
+        if tensors:
+            source = max(tensors, key=Tensor.numel)
+            axes = [axis for axis in range(1 + _may_be_time_first(source)) if source.shape[axis] > 1]
+            self._readings += tuple(_Reading(source, tensors, axis) for axis in axes)
+
+    def after_call(self, call: Call, result: Any) -> None:
+        first, output = call.argument(0, "input"), next(iter(tensors_in(result)), None)
+        if not self._readings or output is None:
+            return
+        for reading in self._readings:
+            reading.follow(call, result)
+            if reading.place_of(first) is None or not are_plain(output):
+                continue
+            for tokens in tokens_of(call):
+                reading.is_padded |= reading.place_of(first) == (tokens.is_time_first, 1) and tokens.padding is not None
+            if output.grad_fn and (suspect := _suspect(call, first, output, reading)):
+                reading.suspects.append(suspect)
+        if call.name.endswith(("_loss", "cross_entropy", "_with_logits")) and are_plain(first) and first.requires_grad:
+            self._answers, self._has_loss = first, True
+        elif not self._has_loss and _applies_weights(call, output):
+            self._answers = output
+
+    def before_backward(self, loss: Tensor) -> None:
+        for reading in self._readings:
+            for suspect in reading.suspects:
+                if self._answers is not None and _is_shown(reading, suspect, self._answers):
+                    if suspect.node in nodes_behind(loss):
+                        self.warn(
+                            f"{suspect.site.part}{suspect.site.at} {suspect.problem}, so a row's answer depends on the "
+                            f"other rows of its batch.\n{suspect.fix}",
+                            suspect.site,
+                        )
+
+    def after_batch(self) -> None:
+        self._batches += 1
+        self._readings, self._answers, self._has_loss = (), None, False
+
+
+def _may_be_time_first(source: Tensor) -> bool:
+    return source.dim() > (2 if source.is_floating_point() else 1)
+
+
+def _applies_weights(call: Call, output: Tensor) -> bool:
+    """Where the loss is written by hand, the last such call gives the answers."""
+    inputs = tensors_in((call.args, call.kwargs))
+    is_weight = [isinstance(tensor, nn.Parameter) for tensor in inputs]
+    return output.dim() > 0 and any(is_weight) and not is_weight[0]
+
+
+def _suspect(call: Call, given: Tensor, output: Tensor, reading: _Reading) -> _Suspect | None:
+    axis, shape = reading.places[given].axis, list(given.shape)
+    holds_more = shape[axis] > reading.rows
+
+    def found(problem: str, fix: str, **details: Any) -> _Suspect:
+        return _Suspect(output.grad_fn, call.site(), problem, fix, **details)
+
+    if call.name in RESHAPES and reading.place_of(output) is None and _is_scrambled(given, output, reading):
+        return found(f"reshapes {shape} to {list(output.shape)}, across the rows", _PERMUTE, is_scrambled=True)
+    if call.name == "linear" and holds_more and axis == given.dim() - 1 and reading.rows in shape[:-1]:
+        return found(f"gets {shape} from a reshape across the rows", _PERMUTE, is_scrambled=True)
+    if call.name in ("softmax", "log_softmax") and _softmax_axis(call, given) == axis and not holds_more:
+        width = given.numel() // reading.rows
+        ranks_or_pairs_rows = width == 1 or (given.dim() == 2 and width % reading.rows == 0)
+        if not ranks_or_pairs_rows:
+            fix = "Pass the axis of the classes or positions, such as dim=-1."
+            return found(f"takes a {call.name} of {shape} over the batch (dim={axis})", fix)
+    if _time_axis(call) == axis:
+        sequences = shape[1 - axis] if given.dim() == 3 else 1
+        if holds_more and sequences == reading.rows:
+            return found(f"gets {shape} from a reshape across the rows", _PERMUTE, is_scrambled=True)
+        if not holds_more:
+            fix = f"Create the layer with batch_first={not reading.axis}, or move the axes of its input to suit it."
+            if sequences == 1:
+                fix = "Pass it [rows, positions, features], and create the layer with batch_first=True."
+            return found(f"takes the {reading.rows} rows for the positions of a sequence", fix, sequences=sequences)
+    return None
+
+
+def _softmax_axis(call: Call, given: Tensor) -> int:
+    axis = call.argument(1, "dim")
+    return int(given.dim() not in (0, 1, 3)) if axis is None else int(axis % given.dim())
+
+
+def _time_axis(call: Call) -> int | None:
+    if call.name == "multi_head_attention_forward":
+        return 0 if len(call.args[1]) == len(call.args[0]) else None  # else the rows are only queries
+    batch_axis = batch_axis_of_rnn(call) if call.name in RNN_FUNCTIONS else None
+    return None if batch_axis is None else 1 - batch_axis
+
+
+def _is_scrambled(given: Tensor, output: Tensor, reading: _Reading) -> bool:
+    """Whether a leading axis poses as the rows, which have not just been split into groups."""
+    strides = {prod(output.shape[axis:]) for axis in range(output.dim() + 1)}
+    stride = reading.stride(given)
+    return reading.rows in output.shape[:2] and not {stride, stride * reading.rows} <= strides
+
+
+def _is_shown(reading: _Reading, suspect: _Suspect, answers: Tensor) -> bool:
+    """Whether the rows really are where this reading has them."""
+    has_one_for_each = answers.shape[:1] == (reading.rows,)
+    if suspect.is_scrambled:
+        return has_one_for_each and reading.other_length != reading.rows
+    place = reading.place_of(answers)
+    if place is None:
+        return False
+    if has_one_for_each and place.axis == 0 and suspect.sequences != 1 and reading.other_length not in answers.shape[1:]:
+        return True
+    # With answers for each position, or for a single sequence, the calls are those of a sound time-first model.
+    if reading.axis or reading.other_length == reading.rows:
+        return reading.is_padded
+    return reading.is_padded or any(loader.batch_size == reading.rows for loader in running_loaders().values())

@@ -1,0 +1,89 @@
+"""Remembering which rows a loop has seen, without waiting for the device."""
+
+from collections import Counter
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_finetune.audit.checks.check import are_plain
+from lightning_finetune.introspect.nested import map_batch
+
+_VALUES_PER_ROW = 4096  # of a longer row, as many are sampled
+_MOST_BATCHES = 50_000
+
+
+class RowLog:
+    """A number for each row, which stays on the device until `read`."""
+
+    def __init__(self) -> None:
+        self._read: list[list[int]] = []
+        self._unread: list[Tensor] = []
+
+    def __len__(self) -> int:
+        return len(self._read) + len(self._unread)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self) >= _MOST_BATCHES
+
+    def add(self, batch: Any) -> None:
+        if not self.is_full and (rows := _main_input(batch)) is not None:
+            self._unread.append(_fingerprints(rows))
+
+    def read(self) -> list[list[int]]:
+        """The numbers of each batch."""
+        self._read += [batch.tolist() for batch in self._unread]
+        self._unread = []
+        return self._read
+
+
+def counts_of(batches: list[list[int]]) -> Counter[int]:
+    return Counter(row for batch in batches for row in batch)
+
+
+def chance_of_a_repeat(counts: Counter[int]) -> float:
+    """The share of rows that come more or less often than passes over distinct rows explain."""
+    ((passes, _),) = Counter(counts.values()).most_common(1)
+    slack = passes > 1  # for a pass that has only begun, and for the rows that a loader drops
+    return sum(count for count in counts.values() if abs(count - passes) > slack) / counts.total()
+
+
+def has_second_pass(counts: Counter[int]) -> bool:
+    """Whether most rows have come again."""
+    return counts.total() > 1.75 * len(counts)
+
+
+def tensors_by_path(batch: Any) -> dict[str, Tensor]:
+    """The tensors of a batch that have an axis."""
+    found: dict[str, Tensor] = {}
+    map_batch(batch, found.setdefault)
+    return {path: tensor for path, tensor in found.items() if are_plain(tensor) and tensor.dim()}
+
+
+def _main_input(batch: Any) -> Tensor | None:
+    """One tensor stands for the row, since training and evaluation may differ in what else they pass."""
+    tensors = tensors_by_path(batch)
+    if len({len(tensor) for tensor in tensors.values()}) != 1:
+        return None  # a graph, for one, has no rows
+    by_name = {path.rstrip("']").rpartition("'")[2]: tensor for path, tensor in tensors.items()}
+    ids, mask = by_name.get("input_ids"), by_name.get("attention_mask")
+    if ids is None:
+        return max(tensors.values(), key=Tensor.numel)
+    return ids * mask.to(ids) if mask is not None and mask.shape == ids.shape else ids
+
+
+def _fingerprints(rows: Tensor) -> Tensor:
+    """Zeros at the end add nothing, so a row is the same however far it is padded."""
+    values = rows.detach().reshape(len(rows), -1)
+    values = values[:, :: -(-values.shape[1] // _VALUES_PER_ROW)]
+    if values.is_floating_point() or values.is_complex():
+        values = values.real.float().view(torch.int32)
+    return (values * _multipliers(values.device)[: values.shape[1]]).sum(1)
+
+
+@cache
+def _multipliers(device: torch.device) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(2**62, (_VALUES_PER_ROW,), generator=generator, device="cpu").to(device)

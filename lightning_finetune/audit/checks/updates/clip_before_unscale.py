@@ -1,0 +1,68 @@
+"""Gradients that are clipped while they still carry the scale of an fp16 loss."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lightning_finetune.audit.checks.check import Check, are_plain
+from lightning_finetune.autograd.watching import Call
+from lightning_finetune.introspect.nested import tensors_in
+from lightning_finetune.introspect.sites import Site, frames, module_of
+
+_CLAMPS = frozenset({"clamp_", "clip_"})
+_USED_BY_TORCH = frozenset({"_foreach_mul_", "mul_", "_foreach_clamp_max_"})
+_UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
+_LEAST_LIMIT = 0.01  # in the unit of the unscaled gradients: above it, the limit may have been scaled too
+
+
+class _Clip(NamedTuple):
+    limit: float
+    site: Site
+
+
+class ClipBeforeUnscale(Check):
+    name = "clip-before-unscale"
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._clipped = WeakIdKeyDictionary()  # the storage of a gradient -> its clip
+
+    def before_call(self, call: Call) -> None:
+        if call.name == _UNSCALE and self._clipped:
+            clips = (self._clipped.pop(storage, None) for storage in _storages(call))
+            if clip := next(filter(None, clips), None):
+                self._judge(clip)
+        elif (call.name in _CLAMPS or call.name in _USED_BY_TORCH) and (limit := _limit(call)):
+            self._clipped.update(dict.fromkeys(_storages(call), _Clip(limit, call.site())))
+
+    def before_backward(self, loss: Tensor) -> None:
+        self._clipped.clear()
+
+    def _judge(self, clip: _Clip) -> None:
+        owners = (frame.f_locals.get("self") for frame, _ in frames())
+        scale = next((owner.get_scale() for owner in owners if isinstance(owner, GradScaler)), 1.0)
+        if scale > 1 and clip.limit < _LEAST_LIMIT * scale:
+            fix = "Call scaler.unscale_(optimizer) before clipping."
+            if self.loop.is_lightning:
+                fix = "Use Trainer(gradient_clip_val=...) or self.clip_gradients, which come after the unscaling."
+            self.stop(
+                f"The gradients are clipped to {clip.limit:g}{clip.site.at} before the loss scaler unscales them, so "
+                f"the real limit is {scale:g} times as low.\n{fix}",
+                clip.site,
+            )
+
+
+def _storages(call: Call) -> list[Any]:
+    return [tensor.untyped_storage() for tensor in tensors_in(call.args[:1]) if are_plain(tensor)]
+
+
+def _limit(call: Call) -> float | None:
+    """The limit, if the call clips: by hand, or for one of torch's functions, whose argument it then is."""
+    limit = call.argument(2, "max") if call.name in _CLAMPS else None
+    for frame, _ in frames():
+        if module_of(frame) == "torch.nn.utils.clip_grad":
+            limit = frame.f_locals.get("max_norm", frame.f_locals.get("clip_value"))
+            break
+    return float(limit) if isinstance(limit, int | float) else None
