@@ -7,7 +7,7 @@ import torch
 from torch.overrides import handle_torch_function, has_torch_function
 
 from lightning_finetune.audit.checks import NAMES
-from tests.audit.checks.manual import LOOP, SECTIONS, heard, started, unchecked, under_lightning, under_watch
+from tests.audit.checks.manual import SECTIONS, heard, started, unchecked, under_lightning, under_watch
 from tests.forks import assert_ranks_pass
 
 IN_ONE_PROCESS = [name for name in SECTIONS if name != "drifted-replicas"]

@@ -83,7 +83,10 @@ def test_a_decoder_beside_an_encoder_with_other_padding():
 
 LOSSES = {
     "shifted": (lambda out, ids: cross_entropy(out[:, :-1].mT, ids[:, 1:]), "padding-in-loss"),
-    "flat": (lambda out, ids: functional.nll_loss(out.log_softmax(2).flatten(0, 1), ids.flatten() % 7), "padding-in-loss"),
+    "flat": (
+        lambda out, ids: functional.nll_loss(out.log_softmax(2).flatten(0, 1), ids.flatten() % 7),
+        "padding-in-loss",
+    ),
     "each, then all": (lambda out, ids: cross_entropy(out.mT, ids % 7, reduction="none").mean(), "padding-in-loss"),
     "each, then masked": (lambda out, ids: cross_entropy(out.mT, ids % 7, reduction="none")[REAL].mean(), ""),
     "ignored": (lambda out, ids: cross_entropy(out[:, :-1].mT, ids[:, 1:], ignore_index=0), ""),

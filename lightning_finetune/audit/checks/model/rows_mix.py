@@ -163,7 +163,12 @@ def _is_shown(reading: _Reading, suspect: _Suspect, answers: Tensor) -> bool:
     place = reading.place_of(answers)
     if place is None:
         return False
-    if has_one_for_each and place.axis == 0 and suspect.sequences != 1 and reading.other_length not in answers.shape[1:]:
+    if (
+        has_one_for_each
+        and place.axis == 0
+        and suspect.sequences != 1
+        and reading.other_length not in answers.shape[1:]
+    ):
         return True
     # With answers for each position, or for a single sequence, the calls are those of a sound time-first model.
     if reading.axis or reading.other_length == reading.rows:

@@ -6,8 +6,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR
 
 from lightning_finetune.audit.checks.check import Check
-from lightning_finetune.audit.living import living
 from lightning_finetune.audit.checks.row_log import RowLog, chance_of_a_repeat, counts_of, has_second_pass
+from lightning_finetune.audit.living import living
 
 _LATE_SEARCH = 10  # the update at which to look for a scheduler that leaves no mark, as one for plateaus
 _UPDATES_OF_A_CYCLE = 20
