@@ -15,6 +15,7 @@ class RunningLoader:
         self.collate_fn = iterator._collate_fn
         self.workers: int = iterator._num_workers
         self.worker_init_fn = getattr(iterator, "_worker_init_fn", None)
+        self.start_method = next((each._start_method for each in getattr(iterator, "_workers", ())), None)
         self.makes_batches: bool = iterator._auto_collation
         self.batch_size: int | None = getattr(iterator._index_sampler, "batch_size", None)
         self.batches_given: int = iterator._num_yielded

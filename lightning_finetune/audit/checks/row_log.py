@@ -2,6 +2,7 @@
 
 from collections import Counter
 from functools import cache
+from itertools import islice
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from lightning_finetune.introspect.nested import map_batch
 
 _VALUES_PER_ROW = 4096  # of a longer row, as many are sampled
 _MOST_BATCHES = 50_000
+_MOST_ROWS = 2**20
 
 
 class RowLog:
@@ -19,23 +21,40 @@ class RowLog:
 
     def __init__(self) -> None:
         self._read: list[list[int]] = []
-        self._unread: list[Tensor] = []
+        self._numbers: Tensor | None = None  # one block, since many small ones would fragment the memory
+        self._unread: list[tuple[int, int | None]] = []  # the size and the step of each batch
+        self._batches = self._rows = self._start = 0
 
     def __len__(self) -> int:
-        return len(self._read) + len(self._unread)
+        return self._batches
 
     @property
     def is_full(self) -> bool:
-        return len(self) >= _MOST_BATCHES
+        return self._batches >= _MOST_BATCHES or self._rows >= _MOST_ROWS
 
-    def add(self, batch: Any) -> None:
-        if not self.is_full and (rows := _main_input(batch)) is not None:
-            self._unread.append(_fingerprints(rows))
+    def add(self, batch: Any, step: int | None = None) -> None:
+        """A batch that goes through the model twice in one `step` counts once."""
+        if self.is_full or (rows := main_input(batch)) is None:
+            return
+        start, end = self._rows, self._rows + len(rows)
+        if self._numbers is None or end > len(self._numbers):
+            with torch.inference_mode(False):
+                room = torch.empty(2 * end, dtype=torch.int64, device=rows.device)
+                self._numbers = room if self._numbers is None else torch.cat([self._numbers.to(room), room])
+        self._numbers[start:end] = _fingerprints(rows)
+        self._unread.append((len(rows), step))
+        self._batches, self._rows = self._batches + 1, end
 
     def read(self) -> list[list[int]]:
         """The numbers of each batch."""
-        self._read += [batch.tolist() for batch in self._unread]
-        self._unread = []
+        if self._numbers is not None and self._unread:
+            numbers, seen = iter(self._numbers[self._start : self._rows].tolist()), set()
+            for size, step in self._unread:
+                batch = list(islice(numbers, size))
+                is_again = step is not None and (step, *batch) in seen
+                seen.add((step, *batch))
+                self._read.append([] if is_again else batch)
+            self._unread, self._start = [], self._rows
         return self._read
 
 
@@ -62,7 +81,7 @@ def tensors_by_path(batch: Any) -> dict[str, Tensor]:
     return {path: tensor for path, tensor in found.items() if are_plain(tensor) and tensor.dim()}
 
 
-def _main_input(batch: Any) -> Tensor | None:
+def main_input(batch: Any) -> Tensor | None:
     """One tensor stands for the row, since training and evaluation may differ in what else they pass."""
     tensors = tensors_by_path(batch)
     if len({len(tensor) for tensor in tensors.values()}) != 1:
@@ -79,8 +98,8 @@ def _fingerprints(rows: Tensor) -> Tensor:
     values = rows.detach().reshape(len(rows), -1)
     values = values[:, :: -(-values.shape[1] // _VALUES_PER_ROW)]
     if values.is_floating_point() or values.is_complex():
-        values = values.real.float().view(torch.int32)
-    return (values * _multipliers(values.device)[: values.shape[1]]).sum(1)
+        values = values.real.float().contiguous().view(torch.int32)
+    return (values.long() * _multipliers(values.device)[: values.shape[1]]).sum(1)
 
 
 @cache

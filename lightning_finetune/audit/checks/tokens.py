@@ -13,6 +13,8 @@ from lightning_finetune.autograd.watching import Call
 
 _LEAST_POSITIONS = 3
 _LEAST_PADDING = 3
+_REPEATS_BY_CHANCE = 2
+LOOKUPS_TO_KEEP = 16  # a validation may run with gradients on
 _LEAST_KINDS = 4  # fewer are flags, such as token types
 
 
@@ -54,7 +56,7 @@ class Tokens:
         if filler == self.declared_padding:
             return filling
         repeats = ids[:, 1:] == ids[:, :-1]
-        stands_out = (repeats & filling[:, 1:]).sum() > (repeats & ~filling[:, 1:]).sum()
+        stands_out = (repeats & filling[:, 1:]).sum() > (repeats & ~filling[:, 1:]).sum() + _REPEATS_BY_CHANCE
         varies = (filling != filling[0]).any()
         return filling if stands_out and varies and len(ids.unique()) >= _LEAST_KINDS else None
 
@@ -66,6 +68,11 @@ def tokens_of(call: Call) -> Iterator[Tokens]:
         for is_time_first, rows in enumerate((ids, ids.T)):
             if rows.shape[1] >= _LEAST_POSITIONS:
                 yield Tokens(rows, bool(is_time_first), call.argument(2, "padding_idx"))
+
+
+def padded_tokens_of(call: Call) -> list[Tokens]:
+    """Both readings, if the rows are sorted by length: then the columns look padded too."""
+    return [tokens for tokens in tokens_of(call) if tokens.padding is not None]
 
 
 def class_labels(call: Call) -> Tensor | None:
@@ -81,7 +88,7 @@ def ignored_label(call: Call) -> int:
 def shift_of(tokens: Tokens, labels: Tensor, counts: Tensor) -> int | None:
     """How many places ahead of its position each label that counts stands among the tokens."""
     ids = tokens.ids
-    for shift in (1, 2):
+    for shift in (1, 0, 2):
         width = min(labels.shape[1], ids.shape[1] - shift)
         agrees = (labels[:, :width] == ids[:, shift : shift + width])[counts[:, :width]]
         if agrees.numel() and agrees.all():
@@ -99,7 +106,7 @@ class TokenLossCheck(LossCheck):
         raise NotImplementedError
 
     def after_call(self, call: Call, result: Any) -> None:
-        self._looked_up += tuple(tokens_of(call))
+        self._looked_up = (*self._looked_up, *tokens_of(call))[-LOOKUPS_TO_KEEP:]
         labels = class_labels(call)
         if labels is None or self.has_reported or not result.requires_grad:
             return

@@ -7,6 +7,7 @@ import torch
 from torch.overrides import handle_torch_function, has_torch_function
 
 from lightning_finetune.audit.checks import NAMES
+from lightning_finetune.commands.scripts.running import check_script
 from tests.audit.checks.manual import SECTIONS, heard, started, unchecked, under_lightning, under_watch
 from tests.forks import assert_ranks_pass
 
@@ -41,12 +42,20 @@ def test_a_fault_is_named_and_stops_or_warns_as_its_section_says(name):
 @pytest.mark.parametrize("name", IN_ONE_PROCESS)
 def test_the_sound_form_hears_nothing_and_ends_as_without_us(name):
     def state_after(run):
-        assert heard(run, names := started(SECTIONS[name].start(False))) == [[], []], run
+        names = started(SECTIONS[name].start(False))
+        assert heard(run, names) == [[], []], run
         return names["model"].state_dict(), torch.get_rng_state()
 
     stock = state_after(unchecked)
     for run in (under_watch, under_lightning):
         torch.testing.assert_close(state_after(run), stock, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", [name for name in IN_ONE_PROCESS if name != "nothing-checked"])
+def test_the_command_lists_the_fault(name, tmp_path):
+    (script := tmp_path / "train.py").write_text(SECTIONS[name].start(True) + LOOP)
+    outcome = check_script(script, steps=50)
+    assert ({finding.check for finding in outcome.findings}, outcome.status) == ({name}, 1), outcome
 
 
 @pytest.mark.slow

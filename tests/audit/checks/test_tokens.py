@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.functional import cross_entropy
 
-from lightning_finetune import DataError, watch
+from lightning_finetune import DataError, FineTuneWarning, watch
 from tests.audit.checks.loops import found, train
 
 SIZES = {"vocab_size": 40, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
@@ -84,7 +84,7 @@ def test_a_decoder_beside_an_encoder_with_other_padding():
 LOSSES = {
     "shifted": (lambda out, ids: cross_entropy(out[:, :-1].mT, ids[:, 1:]), "padding-in-loss"),
     "flat": (
-        lambda out, ids: functional.nll_loss(out.log_softmax(2).flatten(0, 1), ids.flatten() % 7),
+        lambda out, ids: functional.nll_loss(out.log_softmax(2).flatten(0, 1), ids.flatten()),
         "padding-in-loss",
     ),
     "each, then all": (lambda out, ids: cross_entropy(out.mT, ids % 7, reduction="none").mean(), "padding-in-loss"),
@@ -109,13 +109,15 @@ def test_a_loss_for_each_token(name):
 def test_an_end_token_that_is_also_the_padding():
     model = stock("gpt2", "CausalLM", bos_token_id=1, eos_token_id=1)
 
-    def said(ids, counts):
-        return found(model, [(ids,)], lambda ids: model(ids, labels=ids.masked_fill(~counts, -100)).loss)
+    def said(ids, counts, mask=None):
+        labels = ids.masked_fill(~counts, -100)
+        return found(model, [(ids,)] * 2, lambda ids: model(ids, attention_mask=mask, labels=labels).loss)
 
     ids, with_end = padded(1), REAL.roll(1, 1).index_fill(1, torch.tensor(0), True)
-    assert said(ids, REAL) == "end-token-masked"
-    assert not said(ids, with_end)
-    assert not said(ids.masked_fill(with_end & ~REAL, 2), with_end)  # a template with an end of its own
+    assert said(ids, REAL, with_end) == said(ids[1:], REAL[1:]) == "end-token-masked"
+    assert not said(ids, with_end, with_end)
+    assert not said(ids, REAL, REAL)  # the texts have no end
+    assert not said(ids.masked_fill(with_end & ~REAL, 2)[1:], with_end[1:])  # a template with an end of its own
     assert not said(torch.randint(3, 39, (5, 9)), REAL)
 
 
@@ -129,5 +131,6 @@ def test_labels_may_be_missing_from_some_batches_or_for_one_task():
     assert not found(model, [masked] * 3 + [(x, CLASSES)] + [masked] * 9, summed)
     assert not found(model, [masked] * 9, lambda x, y: summed(x, y) + model(x).square().mean())
     assert found(model, [masked] * 3, summed) == "no-labels"
-    with pytest.raises(DataError, match="first 8 batches is masked with -100"), watch(model):
-        train(model, [masked] * 9, summed)
+    stops = pytest.raises(DataError, match="first 100 batches is masked with -100")
+    with pytest.warns(FineTuneWarning, match="first 8 batches"), stops, watch(model):
+        train(model, [masked] * 100, summed)

@@ -1,12 +1,9 @@
 """Inputs on another scale than those that a pretrained batch norm has seen."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from lightning_finetune.audit.checks.check import Check, are_plain
-from lightning_finetune.audit.checks.row_log import tensors_by_path
 from lightning_finetune.autograd.watching import Call
 
 # As ratios of spreads. Another kind of picture stays well within them, and a missing normalization gives 58 or 0.22.
@@ -14,6 +11,7 @@ _TOO_WIDE = 4.0
 _TOO_NARROW = 0.1
 _TOO_NARROW_FROM_0_TO_1 = 0.3
 _LEAST_ROWS = 4
+_MOST_ROWS = 32
 _LEAST_VALUES = 64
 
 
@@ -25,24 +23,25 @@ class InputStatistics(Check):
     _is_settled = False
     _inputs: Tensor | None = None
 
-    def before_batch(self, batch: Any, stage: str) -> None:
-        if stage == "training" and not self._is_settled:
-            self._inputs = max(tensors_by_path(batch).values(), key=Tensor.numel, default=None)
-
     def before_call(self, call: Call) -> None:
-        if call.function is not nn.functional.batch_norm or self._is_settled:
+        if self._is_settled:
+            return
+        if call.name in ("conv1d", "conv2d", "conv3d") and are_plain(call.argument(0, "input")):
+            self._inputs = call.argument(0, "input")
+        if call.function is not nn.functional.batch_norm:
             return
         self._is_settled = True
         values, stored = call.args[0], self._stored(call.argument(1, "running_mean"), call.argument(2, "running_var"))
         if stored is None or not are_plain(values) or values.numel() < _LEAST_VALUES:
             return
+        axes = [axis for axis in range(values.dim()) if axis != 1]
         # Summed over the channels, since those that find fine detail differ much between kinds of pictures.
-        variance, mean = torch.var_mean(values.detach().transpose(0, 1).flatten(1).float(), 1, correction=0)
+        variance, mean = torch.var_mean(values.detach()[:_MOST_ROWS].float(), axes, correction=0)
         spread = float((variance.sum() / stored[1].sum()).sqrt())
         distance = float(((variance + (mean - stored[0]).square()).sum() / stored[1].sum()).sqrt())
         if distance > _TOO_WIDE:
             problem = f"lie {distance:.2g} times as far from its stored mean as those of its pretraining"
-        elif len(values) >= _LEAST_ROWS and 0 < spread < self._least_spread():
+        elif len(values) >= _LEAST_ROWS and values.dim() > 2 and 0 < spread < self._least_spread():
             problem = f"have {spread:.2g} times the spread of those of its pretraining"
         else:
             return
@@ -57,6 +56,7 @@ class InputStatistics(Check):
         self._is_settled, self._inputs = True, None
 
     def _least_spread(self) -> float:
+        """By what the convolution before it was given."""
         inputs = self._inputs
         is_from_0_to_1 = inputs is not None and inputs.is_floating_point() and 0 <= inputs.min() <= inputs.max() <= 1
         return _TOO_NARROW_FROM_0_TO_1 if is_from_0_to_1 else _TOO_NARROW

@@ -3,20 +3,23 @@
 from collections import Counter
 from typing import Any
 
+from torch import Tensor
+
 from lightning_finetune.audit.checks.check import Check
-from lightning_finetune.audit.checks.row_log import RowLog, chance_of_a_repeat, counts_of, has_second_pass
+from lightning_finetune.audit.checks.row_log import RowLog, chance_of_a_repeat, counts_of, has_second_pass, main_input
 
 _NEARLY_ALL = 0.9
 _LEAST_ROWS = 4
 _LEAST_SHARE = 0.02
 _MOST_CHANCE = 0.05  # in data with more repeats, meeting a row again tells nothing
+_LEAST_MEASURES = 4
 
 
 class ValidationLeak(Check):
     """Compares the first validation with the training before it.
 
-    It waits for a second pass over the training rows, or for the end. Before that, a sample of the training set that is
-    scored on purpose looks like a validation set of which some rows were trained on.
+    It waits until all training rows have come, or the run ends with a validation. Before that, a sample of the training
+    set that is scored on purpose looks like a validation set of which some rows were trained on.
     """
 
     name = "validation-leak"
@@ -25,7 +28,7 @@ class ValidationLeak(Check):
         super().__init__(*args)
         self._trained, self._first, self._second = RowLog(), RowLog(), RowLog()
         self._batches_before = self._validations = 0
-        self._is_validating = self._is_settled = False
+        self._is_validating = self._is_settled = self._are_measured = False
 
     def before_batch(self, batch: Any, stage: str) -> None:
         if self._is_settled:
@@ -34,7 +37,9 @@ class ValidationLeak(Check):
             if self._is_validating and self._validations > 1 and self._validations.bit_count() == 1:
                 self._judge(is_over=False)
             self._is_validating = False
-            self._trained.add(batch)
+            if not (self._trained or self.loop.step):
+                self._are_measured = _are_measured(main_input(batch))
+            self._trained.add(batch, self.loop.step)
         elif stage == "validation" and self._trained:
             self._validations += not self._is_validating
             self._is_validating = True
@@ -44,7 +49,7 @@ class ValidationLeak(Check):
 
     def after_training(self) -> None:
         if not self._is_settled:
-            self._judge(is_over=not self._trained.is_full)
+            self._judge(is_over=self._is_validating and not self._trained.is_full)
 
     def _judge(self, *, is_over: bool) -> None:
         evaluated = counts_of(self._first.read())
@@ -54,7 +59,11 @@ class ValidationLeak(Check):
             self._settle()
             return
         trained = counts_of(self._trained.read())
-        if not (is_over or has_second_pass(trained)):
+        latest = next(filter(None, reversed(self._trained.read())))
+        has_begun_anew = len(latest) >= _LEAST_ROWS and all(trained[row] > 1 for row in latest)
+        if not (is_over or has_begun_anew or has_second_pass(trained)):
+            if self._trained.is_full:
+                self._settle()
             return
         leaked = self._leaked_rows(trained, evaluated)
         self._settle()
@@ -66,7 +75,7 @@ class ValidationLeak(Check):
 
     def _leaked_rows(self, trained: Counter[int], evaluated: Counter[int]) -> int:
         before = counts_of(self._trained.read()[: self._batches_before])
-        chance = max(chance_of_a_repeat(before), 1 - len(evaluated) / evaluated.total())
+        chance = 0 if self._are_measured else max(chance_of_a_repeat(before), 1 - len(evaluated) / evaluated.total())
         scores_the_training_set = len(trained.keys() & evaluated) >= _NEARLY_ALL * len(trained)
         if scores_the_training_set or chance > _MOST_CHANCE:
             return 0
@@ -83,3 +92,12 @@ class ValidationLeak(Check):
     def _settle(self) -> None:
         self._is_settled = True
         self._trained = self._first = self._second = RowLog()
+
+
+def _are_measured(rows: Tensor | None) -> bool:
+    """Whether several columns hold numbers so fine that two equal rows are copies, as after oversampling."""
+    if rows is None or not rows.is_floating_point() or len(rows) < 2 * _LEAST_ROWS:
+        return False
+    columns = rows.detach()[:64].reshape(min(len(rows), 64), -1)[:, :1024].float().sort(0).values
+    changes = (columns[1:] != columns[:-1]).float().mean(0)
+    return int((changes > 0.7).sum()) >= _LEAST_MEASURES

@@ -37,9 +37,9 @@ class WorkersRepeat(Check):
         self._rows = RowLog()
 
     def before_batch(self, batch: Any, stage: str) -> None:
-        if stage == "training" and (self._at_start or self._stream_workers or not self._batches):
-            if len(self._rows) == self._batches:  # the model may be called more than once for a batch
-                self._rows.add(batch)
+        is_open = self._at_start or self._stream_workers or not self._batches
+        if stage == "training" and is_open and len(self._rows) == self._batches:  # a batch may take several calls
+            self._rows.add(batch)
 
     def after_batch(self) -> None:
         self._batches += 1
@@ -102,7 +102,8 @@ def _draw(rows: Any) -> list[float]:
 
 
 def _from_two_workers(loader: RunningLoader, collate_fn: Any, **keys: Any) -> Iterator[tuple[Any, Any]]:
-    settings = {"num_workers": 2, "worker_init_fn": loader.worker_init_fn, "timeout": _SECONDS}
+    settings: dict[str, Any] = {"num_workers": 2, "worker_init_fn": loader.worker_init_fn, "timeout": _SECONDS}
+    settings["multiprocessing_context"] = loader.start_method
     size = 1 if "batch_sampler" in keys else None
     batches = iter(
         DataLoader(loader.dataset, size, collate_fn=collate_fn, generator=torch.Generator(), **settings, **keys)

@@ -10,9 +10,10 @@ from lightning_finetune.autograd.watching import Call
 from lightning_finetune.errors import DataError
 from lightning_finetune.introspect.sites import Site
 
-# A few batches may lack labels by chance.
-_BATCHES_TO_STOP = 8
-_BATCHES_TO_WARN = 2
+# A few batches may lack labels by chance, and more where the longest texts come first and lose their answers.
+_BATCHES_IN_A_RUN = 2
+_BATCHES_TO_WARN = 8
+_BATCHES_TO_STOP = 100
 
 
 class NoLabels(Check):
@@ -35,12 +36,14 @@ class NoLabels(Check):
     def before_backward(self, loss: Tensor) -> None:
         self._is_settled = self._is_settled or self._masked is None or bool(loss.detach().nan_to_num().any())
         self._batches += not self._is_settled
+        if self._batches == _BATCHES_TO_WARN:
+            self.warn(*self._finding())
         if self._batches == _BATCHES_TO_STOP and not self._is_settled:
             self._is_settled = True
             self.stop(*self._finding(), error=DataError)
 
     def after_training(self) -> None:
-        if self._batches >= _BATCHES_TO_WARN and not self._is_settled:
+        if self._batches >= _BATCHES_IN_A_RUN and not self._is_settled:
             self.warn(*self._finding())
 
     def _finding(self) -> tuple[str, Site]:

@@ -1,12 +1,13 @@
 """Attention that sees the padding, because it has no mask or an inverted one."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_finetune.audit.checks.check import Check, are_plain
-from lightning_finetune.audit.checks.tokens import tokens_of
+from lightning_finetune.audit.checks.tokens import LOOKUPS_TO_KEEP, padded_tokens_of
 from lightning_finetune.audit.data_flow import DataFlow
 from lightning_finetune.autograd.watching import Call
 from lightning_finetune.introspect.nested import tensors_in
@@ -14,10 +15,31 @@ from lightning_finetune.introspect.sites import Site
 
 _HIDING_SCORE = -99.0
 _NO_WEIGHT = 1e-30
+_MOST_PAIRS = 2**26  # of positions in a batch, each of which takes a few bytes
+_PRODUCTS = frozenset({"matmul", "bmm", "baddbmm", "einsum"})
 _CONVENTIONS = (
     "attention_mask, and attn_mask of scaled_dot_product_attention, are 1 or True on the real tokens. "
     "A key_padding_mask is True on the padding."
 )
+
+
+@dataclass
+class _Followed:
+    """A batch of padded tokens, and what has been computed from it."""
+
+    padding: Tensor
+    flow: DataFlow
+    has_scores: bool = False
+    """Until its positions have been compared, a softmax is one over as many classes."""
+
+    def sight_in(self, call: Call, result: Any) -> Tensor | None:
+        inputs = tensors_in((call.args, call.kwargs))
+        self.has_scores |= call.name in _PRODUCTS and sum(map(self.flow.holds, inputs)) > 1
+        self.flow.follow("", inputs, tensors_in(result))
+        if call.name not in _SIGHTS or not are_plain(*inputs) or (call.name == "softmax" and not self.has_scores):
+            return None
+        keys = call.argument(0, "input") if call.name == "softmax" else call.argument(1, "key")
+        return _SIGHTS[call.name](call, result, *self.padding.shape) if self.flow.holds(keys) else None
 
 
 class _FirstAttention(Check):
@@ -26,7 +48,7 @@ class _FirstAttention(Check):
     It reads what the attention is given, not what the model is, so a model that makes its own mask is no exception.
     """
 
-    _followed: tuple[tuple[Tensor, DataFlow], ...] = ()
+    _followed: tuple[_Followed, ...] = ()
 
     def judge(self, sees: Tensor, padding: Tensor, site: Site) -> None:
         """`sees` is `[rows, queries, keys]`, and `padding` is `[rows, keys]`."""
@@ -35,17 +57,16 @@ class _FirstAttention(Check):
     def after_call(self, call: Call, result: Any) -> None:
         if self.has_reported:
             return
-        for tokens in tokens_of(call):
-            if tokens.padding is not None:
-                self._followed += ((tokens.padding, DataFlow(call.argument(0, "input"))),)
-        keys = call.argument(0, "input") if call.name == "softmax" else call.argument(1, "key")
+        readings = [tokens.padding for tokens in padded_tokens_of(call) if tokens.padding is not None]
+        for padding in readings:
+            is_ambiguous = len(readings) > 1 and padding.shape[0] == padding.shape[1]
+            if not is_ambiguous and padding.numel() * padding.shape[1] <= _MOST_PAIRS:
+                followed = _Followed(padding, DataFlow(call.argument(0, "input")))
+                self._followed = (*self._followed, followed)[-LOOKUPS_TO_KEEP:]
         for followed in self._followed:
-            padding, flow = followed
-            flow.follow("", tensors_in((call.args, call.kwargs)), tensors_in(result))
-            if call.name in _SIGHTS and are_plain(keys) and flow.holds(keys):
-                if (sees := _SIGHTS[call.name](call, result, *padding.shape)) is not None:
-                    self._followed = tuple(other for other in self._followed if other is not followed)
-                    self.judge(sees.to(padding.device), padding, call.site())
+            if (sees := followed.sight_in(call, result)) is not None:
+                self._followed = tuple(other for other in self._followed if other is not followed)
+                self.judge(sees.to(followed.padding.device), followed.padding, call.site())
 
     def after_batch(self) -> None:
         self._followed = ()
@@ -56,13 +77,13 @@ class PaddingUnmasked(_FirstAttention):
 
     def judge(self, sees: Tensor, padding: Tensor, site: Site) -> None:
         # A causal model needs no mask for padding at the end, which no real token sees.
-        if sees.any(1).all() and _real_tokens_see(sees, padding, padding).any() and not _is_inverted(sees, padding):
-            if not _has_learned_its_padding(self.model):
-                self.warn(
-                    f"{site.part} attends to the padding{site.at}, so a row's answer depends on how far it is padded."
-                    f"\nPass a mask that hides it. {_CONVENTIONS}",
-                    site,
-                )
+        is_seen = sees.any(1).all() and _real_tokens_see(sees, padding, padding).any()
+        if is_seen and not _is_inverted(sees, padding) and not _has_learned_its_padding(self.model):
+            self.warn(
+                f"{site.part} attends to the padding{site.at}, so a row's answer depends on how far it is padded."
+                f"\nPass a mask that hides it. {_CONVENTIONS}",
+                site,
+            )
 
 
 class MaskInverted(_FirstAttention):
@@ -96,7 +117,7 @@ def _has_learned_its_padding(model: torch.nn.Module) -> bool:
 def _of_softmax(call: Call, weights: Tensor, rows: int, positions: int) -> Tensor | None:
     if weights.dim() not in (3, 4) or weights.shape[-2:] != (positions, positions) or len(weights) % rows:
         return None
-    return (weights.detach().reshape(rows, -1, positions, positions).amax(1).float() > _NO_WEIGHT).bool()
+    return weights.detach().reshape(rows, -1, positions, positions).amax(1).float() > _NO_WEIGHT
 
 
 def _of_fused_attention(call: Call, result: Tensor, rows: int, positions: int) -> Tensor | None:

@@ -28,34 +28,41 @@ class RowAxis:
 
     def __init__(self, inputs: list[Tensor], axis: int) -> None:
         self.rows = inputs[0].shape[axis]
-        self.places = WeakIdKeyDictionary(dict.fromkeys(inputs, Place(axis)))
+        self._places = WeakIdKeyDictionary()
+        for tensor in inputs:
+            self._set(tensor, Place(axis))
 
     def place_of(self, value: Any) -> Place | None:
-        return self.places.get(value) if isinstance(value, Tensor) else None
+        place, shape = self._places.get(value, (None, None)) if isinstance(value, Tensor) else (None, None)
+        return place if place and shape == value.shape else None  # squeeze_ and its like change a shape in place
 
     def follow(self, call: Call, result: Any) -> None:
         outputs = [tensor for tensor in tensors_in(result) if are_plain(tensor)]
         if call.name in RNN_FUNCTIONS:
             sequence, axis = call.args[0], batch_axis_of_rnn(call)
             if axis is None or self.place_of(sequence) == Place(axis):
-                self.places.update({state: Place(1) for state in outputs[1:] if state.shape[1] == self.rows})
+                for state in outputs[1:]:
+                    self._set(state, Place(1) if state.shape[1] == self.rows else None)
             outputs = outputs[:1]
-        sources = [tensor for tensor in tensors_in((call.args, call.kwargs)) if tensor in self.places]
+        sources = [tensor for tensor in tensors_in((call.args, call.kwargs)) if self.place_of(tensor)]
         if call.name in RESHAPES:
             sources = [tensor for tensor in sources if tensor is call.argument(0, "input")]
         for output in outputs if sources else ():
-            if (place := self._place_in(output, call.name, sources[0])) is not None:
-                self.places[output] = place
+            self._set(output, self._place_in(output, call.name, sources[0]))
 
     def stride(self, tensor: Tensor) -> int:
         """How many elements lie between one row and the next, in the order in which a reshape reads them."""
-        axis, step = self.places[tensor]
+        (axis, step), _ = self._places[tensor]
         return int(step * prod(tensor.shape[axis + 1 :]))
+
+    def _set(self, tensor: Tensor, place: Place | None) -> None:
+        if place is not None:
+            self._places[tensor] = place, tensor.shape
 
     def _place_in(self, output: Tensor, function: str, source: Tensor) -> Place | None:
         if function in RESHAPES:
             return self._place_after_reshape(output, self.stride(source))
-        axis, step = self.places[source]
+        (axis, step), _ = self._places[source]
         length = source.shape[axis]
         candidates = {index for index, size in enumerate(output.shape) if size == length}
         if output.untyped_storage().data_ptr() == source.untyped_storage().data_ptr():

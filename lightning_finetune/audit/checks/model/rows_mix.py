@@ -4,18 +4,20 @@ from math import prod
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_finetune.audit.checks.check import Check, are_plain
 from lightning_finetune.audit.checks.loaders import running_loaders
 from lightning_finetune.audit.checks.model.row_axis import RESHAPES, RowAxis, batch_axis_of_rnn
 from lightning_finetune.audit.checks.row_log import tensors_by_path
-from lightning_finetune.audit.checks.tokens import tokens_of
+from lightning_finetune.audit.checks.tokens import padded_tokens_of
 from lightning_finetune.autograd.graphs import nodes_behind
 from lightning_finetune.autograd.watching import RNN_FUNCTIONS, Call
 from lightning_finetune.introspect.nested import tensors_in
 from lightning_finetune.introspect.sites import Site
 
 _BATCHES = 2
+_READINGS_TO_KEEP = 8  # a validation may run with gradients on
 _PERMUTE = "A view or reshape keeps the order of the elements. Move the axes with permute or transpose first."
 
 
@@ -38,6 +40,17 @@ class _Reading(RowAxis):
         self.other_length = source.shape[1 - axis] if _may_be_time_first(source) else None
         self.is_padded = False
         self.suspects: list[_Suspect] = []
+        self.features = WeakIdKeyDictionary()
+        """The tensors whose last axis comes from a layer's weight, and so holds no rows however long it is."""
+
+    def follow(self, call: Call, result: Any) -> None:
+        super().follow(call, result)
+        first = call.argument(0, "input")
+        if self.place_of(first) and self.place_of(result):
+            is_from_a_layer = call.name == "linear" and isinstance(call.argument(1, "weight"), nn.Parameter)
+            is_alone = len(tensors_in((call.args, call.kwargs))) == 1
+            if is_from_a_layer or (is_alone and first in self.features and first.shape == result.shape):
+                self.features[result] = True
 
 
 class RowsMix(Check):
@@ -55,13 +68,14 @@ class RowsMix(Check):
     _has_loss = False
 
     def before_batch(self, batch: Any, stage: str) -> None:
-        if stage != "training" or self._batches >= _BATCHES:
+        if stage != "training" or self._batches >= _BATCHES or self.has_reported:
             return
         tensors = [tensor for tensor in tensors_by_path(batch).values() if not tensor.grad_fn]
-        if tensors:
-            source = max(tensors, key=Tensor.numel)
+        source = max(tensors, key=Tensor.numel, default=None)
+        if source is not None and len(source) > 1:
             axes = [axis for axis in range(1 + _may_be_time_first(source)) if source.shape[axis] > 1]
-            self._readings += tuple(_Reading(source, tensors, axis) for axis in axes)
+            readings = (_Reading(source, tensors, axis) for axis in axes)
+            self._readings = (*self._readings, *readings)[-_READINGS_TO_KEEP:]
 
     def after_call(self, call: Call, result: Any) -> None:
         first, output = call.argument(0, "input"), next(iter(tensors_in(result)), None)
@@ -69,11 +83,10 @@ class RowsMix(Check):
             return
         for reading in self._readings:
             reading.follow(call, result)
-            if reading.place_of(first) is None or not are_plain(output):
+            if (place := reading.place_of(first)) is None or not are_plain(output):
                 continue
-            for tokens in tokens_of(call):
-                reading.is_padded |= reading.place_of(first) == (tokens.is_time_first, 1) and tokens.padding is not None
-            if output.grad_fn and (suspect := _suspect(call, first, output, reading)):
+            reading.is_padded |= [(tokens.is_time_first, 1) for tokens in padded_tokens_of(call)] == [place]
+            if output.grad_fn and (suspect := _suspect(call, first, output, reading, place.axis)):
                 reading.suspects.append(suspect)
         if call.name.endswith(("_loss", "cross_entropy", "_with_logits")) and are_plain(first) and first.requires_grad:
             self._answers, self._has_loss = first, True
@@ -81,15 +94,15 @@ class RowsMix(Check):
             self._answers = output
 
     def before_backward(self, loss: Tensor) -> None:
-        for reading in self._readings:
-            for suspect in reading.suspects:
-                if self._answers is not None and _is_shown(reading, suspect, self._answers):
-                    if suspect.node in nodes_behind(loss):
-                        self.warn(
-                            f"{suspect.site.part}{suspect.site.at} {suspect.problem}, so a row's answer depends on the "
-                            f"other rows of its batch.\n{suspect.fix}",
-                            suspect.site,
-                        )
+        if (answers := self._answers) is None:
+            return
+        shown = (each for reading in self._readings for each in reading.suspects if _is_shown(reading, each, answers))
+        if suspect := next((each for each in shown if each.node in nodes_behind(loss)), None):
+            self.warn(
+                f"{suspect.site.part}{suspect.site.at} {suspect.problem}, so a row's answer depends on the other rows "
+                f"of its batch.\n{suspect.fix}",
+                suspect.site,
+            )
 
     def after_batch(self) -> None:
         self._batches += 1
@@ -107,8 +120,8 @@ def _applies_weights(call: Call, output: Tensor) -> bool:
     return output.dim() > 0 and any(is_weight) and not is_weight[0]
 
 
-def _suspect(call: Call, given: Tensor, output: Tensor, reading: _Reading) -> _Suspect | None:
-    axis, shape = reading.places[given].axis, list(given.shape)
+def _suspect(call: Call, given: Tensor, output: Tensor, reading: _Reading, axis: int) -> _Suspect | None:
+    shape = list(given.shape)
     holds_more = shape[axis] > reading.rows
 
     def found(problem: str, fix: str, **details: Any) -> _Suspect:
@@ -120,8 +133,8 @@ def _suspect(call: Call, given: Tensor, output: Tensor, reading: _Reading) -> _S
         return found(f"gets {shape} from a reshape across the rows", _PERMUTE, is_scrambled=True)
     if call.name in ("softmax", "log_softmax") and _softmax_axis(call, given) == axis and not holds_more:
         width = given.numel() // reading.rows
-        ranks_or_pairs_rows = width == 1 or (given.dim() == 2 and width % reading.rows == 0)
-        if not ranks_or_pairs_rows:
+        pairs_rows = given.dim() == 2 and width % reading.rows == 0 and given not in reading.features
+        if width > 1 and not pairs_rows:  # else it ranks the rows, or they are each other's negatives
             fix = "Pass the axis of the classes or positions, such as dim=-1."
             return found(f"takes a {call.name} of {shape} over the batch (dim={axis})", fix)
     if _time_axis(call) == axis:
@@ -163,12 +176,8 @@ def _is_shown(reading: _Reading, suspect: _Suspect, answers: Tensor) -> bool:
     place = reading.place_of(answers)
     if place is None:
         return False
-    if (
-        has_one_for_each
-        and place.axis == 0
-        and suspect.sequences != 1
-        and reading.other_length not in answers.shape[1:]
-    ):
+    has_no_positions = reading.other_length not in answers.shape[1:]
+    if has_one_for_each and has_no_positions and place.axis == 0 and suspect.sequences != 1:
         return True
     # With answers for each position, or for a single sequence, the calls are those of a sound time-first model.
     if reading.axis or reading.other_length == reading.rows:

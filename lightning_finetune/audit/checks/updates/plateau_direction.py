@@ -1,5 +1,6 @@
 """A plateau scheduler that takes progress for a plateau, because its mode is the wrong one."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import wraps
@@ -8,14 +9,19 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_finetune.audit.checks.check import Check
 from lightning_finetune.autograd.watching import unwatched
 
 _LEAST_VALUES = 4
-_MOST_VALUES = 8
-_LEAST_CHANGE = 0.05
+_MOST_VALUES = 12
+_LEAST_RISE = 0.01
+_LEAST_FALL = 0.15  # a score such as F1 may sink a little from the start
+_LOSSES = frozenset({"loss", "error", "mse", "rmse", "mae", "perplexity", "wer", "cer"})
+_SCORES = frozenset({"acc", "accuracy", "f1", "auc", "auroc", "iou", "miou", "precision", "recall", "bleu"})
+_STAGES = frozenset({"val", "valid", "validation", "dev", "eval", "test", "train", "epoch", "score", "macro", "mean"})
 _ROW_COUNTS = np.arange(1, 20_001)
 _ROUNDING = 3e-7  # of a mean in float32
 
@@ -38,7 +44,7 @@ class PlateauDirection(Check):
         def observed(scheduler: ReduceLROnPlateau, metrics: Any, *args: Any, **kwargs: Any) -> None:
             step(scheduler, metrics, *args, **kwargs)
             with unwatched():
-                self._note(scheduler, float(metrics))
+                self._note(scheduler, metrics)
 
         ReduceLROnPlateau.step = observed  # type: ignore[method-assign,assignment]
         try:
@@ -46,28 +52,42 @@ class PlateauDirection(Check):
         finally:
             ReduceLROnPlateau.step = step  # type: ignore[method-assign]
 
-    def _note(self, scheduler: ReduceLROnPlateau, value: float) -> None:
+    def _note(self, scheduler: ReduceLROnPlateau, metrics: Any) -> None:
         values = self._values.setdefault(scheduler, [])
         is_from_the_start = scheduler.last_epoch == len(values) + 1  # late in a run, any number may drift
         if len(values) == _MOST_VALUES or not is_from_the_start:
             return
-        values.append(value)
-        rises = scheduler.mode == "min"
-        if len(values) < _LEAST_VALUES or not _moves_steadily(values, 1 if rises else -1) or min(values) < 0:
-            return
-        if rises == _are_shares_of_rows(values):
-            kind, right = ("an accuracy", "max") if rises else ("a loss", "min")
+        values.append(float(metrics.detach() if isinstance(metrics, Tensor) else metrics))
+        schedule = self.loop.schedule_of(scheduler.optimizer)
+        monitor = schedule.monitor if schedule and not self.loop.is_manual else None
+        if min(values) >= 0 and (what := _misread(values, scheduler.mode, monitor or "")):
             self.warn(
-                f'ReduceLROnPlateau has mode="{scheduler.mode}", but it watches what looks like {kind}, which has gone '
-                f"from {values[0]:.3g} to {value:.3g}. So it lowers the rate while the model improves.\n"
-                f'Pass mode="{right}".'
+                f'ReduceLROnPlateau has mode="{scheduler.mode}", but it watches {what}. So it lowers the rate while '
+                f'the model improves.\nPass mode="{"max" if scheduler.mode == "min" else "min"}".'
             )
 
 
-def _moves_steadily(values: list[float], sign: int) -> bool:
-    moves = [sign * (after - before) for before, after in pairwise(values)]
-    never_returns = all(sign * (value - values[0]) > 0 for value in values[1:])
-    return never_returns and sum(moves) > max(_LEAST_CHANGE * values[0], 0.6 * sum(map(abs, moves)))
+def _misread(values: list[float], mode: str, name: str) -> str | None:
+    """What is watched, if it improves in the other direction."""
+    words = set(re.split("[^a-z0-9]+", name.lower()))
+    if words & _LOSSES or words & _SCORES:
+        is_loss = bool(words & _LOSSES)
+        is_plain = words - _LOSSES - _SCORES <= _STAGES  # no "neg", and no "gap"
+        return f"'{name}'" if is_plain and is_loss == (mode == "max") else None
+    if len(values) < _LEAST_VALUES:
+        return None
+    course = f"which has gone from {values[0]:.3g} to {values[-1]:.3g}"
+    if mode == "min" and _moves_steadily(values, _LEAST_RISE) and _are_shares_of_rows(values):
+        return f"what looks like an accuracy, {course}"
+    if mode == "max" and _moves_steadily([-each for each in values], _LEAST_FALL) and not _are_shares_of_rows(values):
+        return f"what looks like a loss, {course}"
+    return None
+
+
+def _moves_steadily(values: list[float], least: float) -> bool:
+    """Upwards, and by at least that share."""
+    way = sum(abs(after - before) for before, after in pairwise(values))
+    return min(values[1:]) > values[0] and values[-1] - values[0] > max(least * abs(values[0]), way / 2)
 
 
 def _are_shares_of_rows(values: list[float]) -> bool:
