@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
+from torch.overrides import has_torch_function
 from torch.utils.data import DataLoader, IterableDataset
 
 from tests.audit.checks.loops import found, found_in, labelled, train
@@ -154,3 +155,45 @@ def test_inputs_against_stored_statistics(pretraining, batches, now, check):
     for x, _ in labelled(batches, 3, 6) if batches else ():
         model(pretraining(x))
     assert found(model, labelled(2, 3, 6), lambda x, y: cross_entropy(model(now(x)), y)) == check
+
+
+def test_rows_that_were_oversampled_before_the_split():
+    x = torch.randn(96, 6)
+    x = shuffled(torch.cat([x, x[:16].repeat(4, 1)]))
+    assert found(nn.Linear(6, 3), in_batches(x[:128]), epochs=2, validation=in_batches(x[128:])) == "validation-leak"
+    assert not found(nn.Linear(6, 3), in_batches(x), epochs=2, validation=in_batches(-x[:32]))
+
+
+def test_a_run_that_ends_within_its_first_epoch_may_have_scored_a_sample():
+    model, x = nn.Linear(4, 3), torch.randn(192, 4)
+
+    def loop():
+        train(model, in_batches(x[:96]), validation=in_batches(shuffled(x)[:64]))
+        train(model, in_batches(x[96:128]))
+
+    assert not found_in(model, loop)
+
+
+def test_a_sorted_validation_with_gradients_on():
+    model, y = nn.Linear(4, 3), torch.arange(3).repeat_interleave(32)
+
+    def loop():
+        for batch in labelled(8, 4):
+            for x, labels in in_batches(torch.randn(96, 4), y, 8):
+                cross_entropy(model(x), labels)
+            train(model, [batch])
+
+    assert not found_in(model, loop)
+
+
+@pytest.mark.parametrize("labels", [lambda step: torch.zeros(8).long(), lambda step: torch.tensor([step])])
+def test_labels_that_never_come_back_after_another_are_not_watched_for_long(labels):
+    model, watched = nn.Linear(4, 60), []
+
+    def loss(x, step):
+        watched.append(has_torch_function((x,)))
+        scores = model(x)
+        return cross_entropy(scores[: len(labels(step))], labels(step))
+
+    assert not found(model, [(torch.randn(8, 4), step) for step in range(60)], loss)
+    assert watched[0] and not any(watched[40:])

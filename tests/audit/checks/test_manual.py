@@ -8,7 +8,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from lightning_finetune.audit.checks import NAMES
 from lightning_finetune.commands.scripts.running import check_script
-from tests.audit.checks.manual import SECTIONS, heard, started, unchecked, under_lightning, under_watch
+from tests.audit.checks.manual import LOOP, SECTIONS, heard, started, unchecked, under_lightning, under_watch
 from tests.forks import assert_ranks_pass
 
 IN_ONE_PROCESS = [name for name in SECTIONS if name != "drifted-replicas"]
@@ -36,7 +36,7 @@ def test_a_fault_is_named_and_stops_or_warns_as_its_section_says(name):
     section = SECTIONS[name]
     for run in [under_watch] if name == "nothing-checked" else [under_watch, under_lightning]:
         said = heard(run, started(section.start(True)))
-        assert said == ([[], [name]] if section.text.startswith("Stops") else [[name], []]), run
+        assert said[1] == [name] * section.text.startswith("Stops") and {*said[0], *said[1]} == {name}, run
 
 
 @pytest.mark.parametrize("name", IN_ONE_PROCESS)

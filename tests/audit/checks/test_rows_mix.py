@@ -122,3 +122,22 @@ def test_a_softmax_in_the_loss():
 
     assert not found(model, batches, in_batch_negatives)
     assert not found(model, batches, lambda x, y: mse_loss((model(x).softmax(0) * model(x)).sum(0), x[0, :3]))  # a set
+
+
+def test_a_softmax_over_as_many_rows_as_features():
+    for axis, check in ((0, "rows-mix"), (1, "")):
+        model = nn.Sequential(nn.Linear(WIDTH, 8), nn.Tanh(), nn.Softmax(axis), nn.Linear(8, 3))
+        assert found(model, batches_of(8)) == check
+
+
+def test_rows_that_are_sorted_by_length_look_padded_in_both_directions():
+    ids = torch.randint(1, 30, (6, 9)) * (torch.arange(9) < torch.tensor([[9], [6], [5], [3], [2], [2]]))
+    for layer, given in (("gru", ids), ("lstm", ids.T)):
+        through = model_of(lambda self, x, layer=layer: getattr(self, layer)(x)[0])
+        model = nn.Sequential(nn.Embedding(30, WIDTH, padding_idx=0), through)
+        labels = (given % 3).masked_fill(given == 0, -100).flatten()
+        assert not found(model, [(given, labels)], lambda x, y, model=model: cross_entropy(model(x).flatten(0, 1), y))
+
+
+def test_a_shape_that_changes_in_place():
+    assert not found(model_of(lambda self, x: self.gru(x)[0].mean(1, keepdim=True).squeeze_(1)), batches_of(8, 4))

@@ -1,5 +1,7 @@
 """Schedulers, clipping under a loss scaler, and the mode in which a model trains."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -7,7 +9,9 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.optim import lr_scheduler
 
+from lightning_finetune import FineTuneWarning, GradientCollector
 from tests.audit.checks.loops import found, found_in, labelled, train
+from tests.training import Own, examples, fit, network, no_warning
 
 CLIPS = {
     "by value": lambda weights, scaler: clip_grad_value_(weights, 1.0),
@@ -48,6 +52,7 @@ LOSSES = [0.9123457, 0.7345671, 0.6012349, 0.6109873, 0.4567891]
         ("min", [100 * torch.tensor(value) for value in ACCURACIES], "plateau-direction"),
         ("max", LOSSES, "plateau-direction"),
         ("max", ACCURACIES, ""),
+        ("max", [each / 9 + 0.7 for each in LOSSES], ""),  # an F1 that sinks
         ("min", LOSSES, ""),
         ("min", LOSSES[::-1], ""),  # overfitting
         ("max", ACCURACIES[::-1], ""),
@@ -86,6 +91,7 @@ MODES = {
     "a pretrained body": (lambda model: model[0].eval(), "training-in-eval"),
     "all, with batch norm alone": (lambda model: model.eval()[0].pop(2), "training-in-eval"),
     "a frozen body": (lambda model: model[0].eval().requires_grad_(False), ""),
+    "all, with a frozen body": (lambda model: model.eval()[0].requires_grad_(False), ""),
     "batch norm": (lambda model: model[0][1].eval(), ""),
     "a body that keeps its statistics": (lambda model: model[0].eval().pop(2), ""),
     "all, with nothing that heeds it": (lambda model: model.eval()[0].__delitem__(slice(1, 3)), ""),
@@ -110,3 +116,40 @@ def test_eval_mode_that_a_validation_leaves_behind():
         train(model, labelled(4, 4), epochs=2, validation=labelled(1, 4), after_epoch=model.eval)
 
     assert found_in(model, loop) == "training-in-eval"
+
+
+def test_a_batch_that_is_called_twice_makes_no_second_epoch():
+    model = nn.Linear(4, 3)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    scheduler = lr_scheduler.StepLR(optimizer, 1)
+    assert not found(model, labelled(6, 4), lambda x, y: cross_entropy(model(x) + model(x), y), optimizer=optimizer)
+    scheduler.step()
+
+
+class Scheduled(Own):
+    def __init__(self, make, monitor=None):
+        super().__init__(network())
+        self.make, self.monitor = make, monitor
+
+    def on_train_epoch_start(self):
+        self.log(self.monitor or "loss", 0.5)
+
+    def configure_optimizers(self):
+        scheduler = self.make(optimizer := super().configure_optimizers())
+        schedule = {"scheduler": scheduler, "monitor": self.monitor}
+        return {"optimizer": optimizer, "lr_scheduler": schedule} if self.monitor else optimizer
+
+
+@pytest.mark.parametrize(
+    ("monitor", "mode", "is_wrong"),
+    [("val_acc", "min", True), ("val/loss", "max", True), ("val_acc", "max", False), ("acc_gap", "min", False)],
+)
+def test_lightning_tells_the_name_of_what_a_plateau_watches(monitor, mode, is_wrong):
+    module = Scheduled(partial(lr_scheduler.ReduceLROnPlateau, mode=mode), monitor)
+    with pytest.warns(FineTuneWarning, match=f"(?s){monitor}.*plateau-direction") if is_wrong else no_warning():
+        fit(module, examples(2), GradientCollector())
+
+
+def test_a_scheduler_that_lightning_was_not_given():
+    with pytest.warns(FineTuneWarning, match="Return it from configure_optimizers"):
+        fit(Scheduled(partial(lr_scheduler.StepLR, step_size=1)), examples(), GradientCollector())

@@ -134,3 +134,43 @@ def test_labels_may_be_missing_from_some_batches_or_for_one_task():
     stops = pytest.raises(DataError, match="first 100 batches is masked with -100")
     with pytest.warns(FineTuneWarning, match="first 8 batches"), stops, watch(model):
         train(model, [masked] * 100, summed)
+
+
+class ByHand(nn.Module):
+    def __init__(self, hide):
+        super().__init__()
+        self.table, self.project, self.head, self.hide = nn.Embedding(40, 8), nn.Linear(8, 24), nn.Linear(8, 9), hide
+
+    def forward(self, ids):
+        queries, keys, values = self.project(self.table(ids)).view(*ids.shape, 3, 2, 4).permute(2, 0, 3, 1, 4)
+        scores = self.hide(torch.einsum("bhqd,bhkd->bhqk", queries, keys) / 2, (ids == 0)[:, None, None])
+        return self.head((scores.softmax(-1) @ values).transpose(1, 2).flatten(2))[:, 0]
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+@pytest.mark.parametrize(
+    ("hide", "check"),
+    [
+        (lambda scores, padding: scores.masked_fill(padding, -1e4), ""),
+        (lambda scores, padding: scores, "padding-unmasked"),
+        (lambda scores, padding: scores * ~padding, "padding-unmasked"),
+        (lambda scores, padding: scores - 1e4 * ~padding, "mask-inverted"),
+    ],
+)
+def test_attention_that_is_written_by_hand(hide, check, is_mixed):
+    model = ByHand(hide)
+    loss = torch.autocast("cpu", enabled=is_mixed)(lambda ids, y: cross_entropy(model(ids), y))
+    assert found(model, [(padded(), CLASSES)], loss) == check
+
+
+def test_a_softmax_over_as_many_classes_as_positions_is_no_attention():
+    model = nn.Embedding(40, 9)
+    assert not found(model, [(padded(),)], lambda ids: model(ids).softmax(-1)[..., 0][REAL].mean())
+
+
+def test_texts_that_are_packed_with_no_padding():
+    model, ids = stock("llama", "CausalLM", eos_token_id=1), torch.randint(3, 39, (3, 9))
+    ids[:, 3], ids[0, -3:] = 1, 7
+    labels = ids.masked_fill(ids.roll(1, 1) == 1, -100)
+    positions = torch.cat([torch.arange(4), torch.arange(5)]).expand(3, -1)
+    assert not found(model, [(ids,)] * 2, lambda ids: model(ids, position_ids=positions, labels=labels).loss)

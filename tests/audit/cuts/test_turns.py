@@ -7,8 +7,18 @@ import pytest
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from lightning_finetune import FineTuneModule, GradientCollector, GradientError
-from tests.training import MOMENTUM, Own, assert_same, assert_trains_as_without_us, by_hand, examples, fit, network
+from lightning_finetune import FineTuneModule, GradientCollector, GradientError, watch
+from tests.training import (
+    MOMENTUM,
+    Own,
+    assert_same,
+    assert_trains_as_without_us,
+    by_hand,
+    examples,
+    fit,
+    network,
+    no_warning,
+)
 
 
 class TwoObjectives(Own):
@@ -69,3 +79,31 @@ class Alternating(nn.Module):
 def test_a_model_that_counts_its_own_turns_is_healthy(calls):
     fit(FineTuneModule(model := Alternating(calls), cross_entropy, optimizer=MOMENTUM), examples())
     assert_same(model, by_hand(Alternating(calls), examples()))
+
+
+class Tasks(nn.Module):
+    """Its loss is `self.tasks[k]`, and one of them is a probe on detached features."""
+
+    def __init__(self, pick):
+        super().__init__()
+        self.net, self.pick, self.random, self.calls = network(), pick, Random(3), 0
+        self.tasks = [lambda x: self.net.head(self.net.body(x).detach()), self.net]
+
+    def forward(self, x):
+        self.calls += 1
+        return self.tasks[self.pick(self)](x)
+
+
+PICKS = {
+    "in long turns": lambda self: self.calls // 12 % 2,
+    "seldom": lambda self: int(self.random.random() < 0.15),
+    "once, then after a long pause": lambda self: int(self.calls in (3, 40)),
+}
+
+
+@pytest.mark.parametrize("name", PICKS)
+def test_a_part_that_is_detached_in_most_steps_is_healthy(name):
+    with no_warning():
+        fit(Own(Tasks(PICKS[name])), examples(22), GradientCollector())
+        with watch(model := Tasks(PICKS[name])):
+            by_hand(model, examples(22))
