@@ -30,7 +30,7 @@ class CutJudge:
         self._loop, self._ignore, self._reporter = loop, ignore, reporter
         self._evidence = Evidence(loop, reporter)
         self._suspects = Suspects(loop, self._evidence)
-        self._batches_to_watch = _FIRST_BATCHES
+        self._batches_to_watch, self._steps_with_no_loss = _FIRST_BATCHES, 0
         self._stepped = self.has_seen_backward = False
         self._with_gradient: set[int] = set()
         self._only_penalized: set[int] = set()
@@ -88,9 +88,14 @@ class CutJudge:
         self._stepped = True
         stepping = self._note_step(optimizer)
         if not self._evidence.has_loss:
-            if stepping - self._with_gradient - self._unused:
-                self._batches_to_watch = _BATCHES_TO_FIND_CAUSE
+            if unexplained_ids := stepping - self._with_gradient - self._unused:
+                self._steps_with_no_loss += 1
+                if self._steps_with_no_loss > _BATCHES_TO_FIND_CAUSE:  # watching shows no backward pass
+                    self._unused |= unexplained_ids
+                else:
+                    self._batches_to_watch = _BATCHES_TO_FIND_CAUSE
             return self._suspects.verdict(stepping, self._with_gradient - self._only_penalized)
+        self._steps_with_no_loss = 0
         parameters, ignored = self._evidence.parameters(), self.ignored()
         self._only_penalized = {id(parameters[name]) for name in self._evidence.only_penalized() & parameters.keys()}
         learning = self._with_gradient - self._only_penalized

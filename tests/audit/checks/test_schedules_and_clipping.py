@@ -153,3 +153,39 @@ def test_lightning_tells_the_name_of_what_a_plateau_watches(monitor, mode, is_wr
 def test_a_scheduler_that_lightning_was_not_given():
     with pytest.warns(FineTuneWarning, match="Return it from configure_optimizers"):
         fit(Scheduled(partial(lr_scheduler.StepLR, step_size=1)), examples(), GradientCollector())
+
+
+@pytest.mark.parametrize(
+    ("is_nan", "steps", "check"),
+    [
+        (lambda step: True, 4, "non-finite"),
+        (lambda step: step % 10, 40, "non-finite"),
+        (lambda step: step > 20, 50, "non-finite"),
+        (lambda step: step % 10 == 0, 40, ""),
+    ],
+)
+def test_a_scaler_that_leaves_steps_out(is_nan, steps, check):
+    model, scaler = nn.Linear(4, 3), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def loop():
+        for step, (x, y) in enumerate(labelled(steps, 4)):
+            optimizer.zero_grad()
+            scaler.scale(cross_entropy(model(x + torch.nan if is_nan(step) else x), y)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    assert found_in(model, loop) == check
+
+
+def test_a_loop_with_no_backward_pass_is_named_and_then_left_alone():
+    model = nn.Linear(4, 3)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def loop():
+        for x, y in labelled(25, 4):
+            cross_entropy(model(x), y)
+            optimizer.step()
+        assert not torch.overrides.has_torch_function((x,))
+
+    assert found_in(model, loop) == "unapplied-gradients"

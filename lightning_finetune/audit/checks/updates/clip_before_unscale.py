@@ -3,17 +3,16 @@
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.amp import GradScaler
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_finetune.audit.checks.check import Check, are_plain
+from lightning_finetune.audit.checks.updates.loss_scaler import unscaling_scaler
 from lightning_finetune.autograd.watching import Call
 from lightning_finetune.introspect.nested import tensors_in
 from lightning_finetune.introspect.sites import Site, frames, module_of
 
 _CLAMPS = frozenset({"clamp_", "clip_"})
 _USED_BY_TORCH = frozenset({"_foreach_mul_", "mul_", "_foreach_clamp_max_"})
-_UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 _LEAST_LIMIT = 0.01  # in the unit of the unscaled gradients: above it, the limit may have been scaled too
 
 
@@ -30,19 +29,17 @@ class ClipBeforeUnscale(Check):
         self._clipped = WeakIdKeyDictionary()  # the storage of a gradient -> its clip
 
     def before_call(self, call: Call) -> None:
-        if call.name == _UNSCALE and self._clipped:
+        if self._clipped and (scaler := unscaling_scaler(call)):
             clips = (self._clipped.pop(storage, None) for storage in _storages(call))
             if clip := next(filter(None, clips), None):
-                self._judge(clip)
+                self._judge(clip, scaler.get_scale())
         elif (call.name in _CLAMPS or call.name in _USED_BY_TORCH) and (limit := _limit(call)):
             self._clipped.update(dict.fromkeys(_storages(call), _Clip(limit, call.site())))
 
     def before_backward(self, loss: Tensor) -> None:
         self._clipped.clear()
 
-    def _judge(self, clip: _Clip) -> None:
-        owners = (frame.f_locals.get("self") for frame, _ in frames())
-        scale = next((owner.get_scale() for owner in owners if isinstance(owner, GradScaler)), 1.0)
+    def _judge(self, clip: _Clip, scale: float) -> None:
         if scale > 1 and clip.limit < _LEAST_LIMIT * scale:
             fix = "Call scaler.unscale_(optimizer) before clipping."
             if self.loop.is_lightning:

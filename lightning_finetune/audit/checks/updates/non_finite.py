@@ -4,13 +4,18 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_finetune.audit.checks.check import Check
+from lightning_finetune.audit.checks.updates.loss_scaler import unscaling_scaler
 from lightning_finetune.audit.nonfinite import is_finite, origin_in_batch, origin_in_gradients, origin_in_weights
 from lightning_finetune.autograd.parameters import optimized_parameters, plain_name, some_of
+from lightning_finetune.autograd.watching import Call
 
 _EVERY_N_STEPS = 1000
+_SPENT_SCALE = 2**-8  # a scaler halves its scale with each step that it leaves out, and no overflow takes it this low
+_FIRST_LOOK = 32
 
 
 class NonFinite(Check):
@@ -23,20 +28,39 @@ class NonFinite(Check):
 
     _batch: Any = None
     _origin: str | None = None
+    _first_origin: str | None = None
     _is_watched = _has_stepped = False
     _loss_is_finite = True
+    _scaler: GradScaler | None = None
+    _calls = 0  # of the model, since the last update
+    _fewest_calls: int | None = None
+    _spare_calls = 0  # those that a step did not need, which shows that a scaler leaves steps out
 
     def wants_to_watch(self, stage: str) -> bool:
         return stage == "training" and not self.loop.is_lightning and (self.loop.step + 1) % _EVERY_N_STEPS == 0
 
     def before_batch(self, batch: Any, stage: str) -> None:
         self._batch = batch if stage == "training" else None
+        if stage == "training" and not self.loop.is_lightning:
+            self._calls += 1
+            if self._calls > (self._fewest_calls or 1):
+                self._spare_calls += 1
+                if self._spare_calls >= _FIRST_LOOK and self._spare_calls.bit_count() == 1:
+                    self._look_at_the_scale()
+
+    def before_call(self, call: Call) -> None:
+        self._scaler = self._scaler or unscaling_scaler(call)
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        self._fewest_calls = min(filter(None, (self._fewest_calls, self._calls)), default=None)
+        self._calls = 0
 
     def before_backward(self, loss: Tensor) -> None:
         self._is_watched = not (self.loop.is_lightning or self.has_reported)
         if self._is_watched:
             self._loss_is_finite = is_finite(loss)
             self._origin = None if self._loss_is_finite else origin_in_batch(self._batch, count_infinity=False)
+            self._first_origin = self._first_origin or self._origin
 
     def before_update(self, optimizer: Optimizer) -> None:
         is_watched, self._is_watched, self._has_stepped = self._is_watched, False, True
@@ -50,6 +74,7 @@ class NonFinite(Check):
             )
 
     def after_training(self) -> None:
+        self._look_at_the_scale(has_only_nan=not (self._has_stepped or self._loss_is_finite))
         if self._has_stepped and not self.loop.is_lightning:
             weights = {name: weight for name, weight in self._weights().items() if weight.requires_grad}
             if broken := [name for name, weight in weights.items() if not is_finite(weight)]:
@@ -57,6 +82,16 @@ class NonFinite(Check):
                     f"The training has left NaN or an infinity in {some_of(broken)}.\nLook for a missing value in the "
                     "data, and for a learning rate that is too high. Leave out a step whose gradient is not finite."
                 )
+
+    def _look_at_the_scale(self, *, has_only_nan: bool = False) -> None:
+        if self._scaler is None or self.loop.is_lightning:
+            return
+        if (scale := self._scaler.get_scale()) < _SPENT_SCALE or has_only_nan:
+            advice = "Look for a missing value in the data, and for a value that is too large for fp16."
+            self.stop(
+                f"The loss scaler leaves out step after step for a gradient that is NaN or infinite, and its scale has "
+                f"fallen to {scale:.2g}, so little is learned.\n{self._first_origin or advice}"
+            )
 
     def _weights(self) -> dict[str, Tensor]:
         return {plain_name(name, self.loop.prefix): weight for name, weight in self.model.named_parameters()}

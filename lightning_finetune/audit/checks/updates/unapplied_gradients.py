@@ -1,4 +1,4 @@
-"""Manual optimization that computes gradients, and then drops them or never steps."""
+"""Manual optimization that computes gradients, and then drops them or never steps, or that computes none."""
 
 from typing import Any
 
@@ -6,7 +6,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_finetune.audit.checks.check import Check
+from lightning_finetune.audit.checks.updates.loss_scaler import unscaling_scaler
 from lightning_finetune.autograd.parameters import optimized_parameters
+from lightning_finetune.autograd.watching import Call
 from lightning_finetune.introspect.sites import frames, line_to_cite, project_lines
 
 # Fewer may be accumulation that has not reached its first step.
@@ -22,7 +24,14 @@ class UnappliedGradients(Check):
         self._batches = 0
         self._has_backward = self._has_stepped = self._has_applied = False
         self._arrived: set[int] = set()
-        self._empty_steps = 0
+        self._empty_steps = self._bare_steps = 0
+        self._has_forward = False
+
+    def before_batch(self, batch: Any, stage: str) -> None:
+        self._has_forward |= stage == "training"
+
+    def before_call(self, call: Call) -> None:
+        self._has_stepped |= unscaling_scaler(call) is not None  # it is for the scaler to leave a step out
 
     def before_backward(self, loss: Tensor) -> None:
         self._has_backward = True
@@ -32,6 +41,8 @@ class UnappliedGradients(Check):
             self._arrived = {id(weight) for weight in self.model.parameters() if weight.grad is not None}
 
     def before_update(self, optimizer: Optimizer) -> None:
+        if not self._has_backward and self._bare_steps < _BATCHES_IN_A_RUN:
+            self._require_a_backward_pass(optimizer)
         weights = optimized_parameters(optimizer) if self._arrived else []
         if any(weight.grad is not None for weight in weights):
             self._has_applied, self._arrived = True, set()
@@ -55,6 +66,19 @@ class UnappliedGradients(Check):
 
     def after_training(self) -> None:
         self._require_a_step(_BATCHES_IN_A_RUN)
+
+    def _require_a_backward_pass(self, optimizer: Optimizer) -> None:
+        """An optimizer from elsewhere may need no gradients."""
+        has_forward, self._has_forward = self._has_forward, False
+        if not (has_forward and self.loop.is_manual and type(optimizer).__module__.startswith("torch.optim")):
+            return
+        self._has_backward = any(weight.grad is not None for weight in optimized_parameters(optimizer))
+        self._bare_steps += not self._has_backward
+        if self._bare_steps == _BATCHES_IN_A_RUN:
+            self.warn(
+                f"The step of {type(optimizer).__name__} ({line_to_cite(project_lines(frames()))}) changes nothing: "
+                "no backward pass has given it gradients.\nCall loss.backward() before it."
+            )
 
     def _require_a_step(self, batches: int) -> None:
         if self.loop.is_manual and self._has_backward and not self._has_stepped and self._batches >= batches:
