@@ -71,8 +71,9 @@ def tokens_of(call: Call) -> Iterator[Tokens]:
 
 
 def padded_tokens_of(call: Call) -> list[Tokens]:
-    """Both readings, if the rows are sorted by length: then the columns look padded too."""
-    return [tokens for tokens in tokens_of(call) if tokens.padding is not None]
+    """The reading that explains the most padding. If the rows are sorted by length, both do."""
+    padded = [(int(tokens.padding.sum()), tokens) for tokens in tokens_of(call) if tokens.padding is not None]
+    return [tokens for count, tokens in padded if all(count >= other for other, _ in padded)]
 
 
 def class_labels(call: Call) -> Tensor | None:

@@ -89,8 +89,9 @@ class Served:
         return iter(self.batches)
 
 
-def under_lightning(names, **options):
-    trainer = make_trainer(GradientCollector(), max_epochs=names["epochs"], num_sanity_val_steps=0, **options)
+def under_lightning(names, is_checked=True, **options):
+    callbacks = [GradientCollector()] * is_checked
+    trainer = make_trainer(*callbacks, max_epochs=names["epochs"], num_sanity_val_steps=0, **options)
     trainer.fit(Program(names), Served(names["training"]), Served(names["validation"]) if names["validation"] else None)
 
 

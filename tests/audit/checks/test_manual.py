@@ -1,5 +1,6 @@
 """The faulty and the sound example of each section of docs/checks.md, in each of the three ways to check."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -47,8 +48,10 @@ def test_the_sound_form_hears_nothing_and_ends_as_without_us(name):
         return names["model"].state_dict(), torch.get_rng_state()
 
     stock = state_after(unchecked)
-    for run in (under_watch, under_lightning):
-        torch.testing.assert_close(state_after(run), stock, rtol=0, atol=0)
+    torch.testing.assert_close(state_after(under_watch), stock, rtol=0, atol=0)
+    if name == "workers-repeat":  # Lightning starts a loader once more, which draws a seed
+        stock = state_after(partial(under_lightning, is_checked=False))
+    torch.testing.assert_close(state_after(under_lightning), stock, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("name", [name for name in IN_ONE_PROCESS if name != "nothing-checked"])

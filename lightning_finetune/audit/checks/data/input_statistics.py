@@ -31,7 +31,7 @@ class InputStatistics(Check):
         if call.function is not nn.functional.batch_norm:
             return
         self._is_settled = True
-        values, stored = call.args[0], self._stored(call.argument(1, "running_mean"), call.argument(2, "running_var"))
+        values, stored = call.args[0], self._stored(call)
         if stored is None or not are_plain(values) or values.numel() < _LEAST_VALUES:
             return
         axes = [axis for axis in range(values.dim()) if axis != 1]
@@ -61,12 +61,14 @@ class InputStatistics(Check):
         is_from_0_to_1 = inputs is not None and inputs.is_floating_point() and 0 <= inputs.min() <= inputs.max() <= 1
         return _TOO_NARROW_FROM_0_TO_1 if is_from_0_to_1 else _TOO_NARROW
 
-    def _stored(self, mean: Tensor | None, variance: Tensor | None) -> tuple[Tensor, Tensor] | None:
+    def _stored(self, call: Call) -> tuple[Tensor, Tensor] | None:
         """The statistics without what is left of the 0 and 1 that they start from. None if that is most of them."""
-        if mean is None or variance is None or not are_plain(mean, variance) or not mean.any():
+        mean, variance = call.argument(1, "running_mean"), call.argument(2, "running_var")
+        if not are_plain(mean, variance) or not mean.any():
             return None
         layer = next((each for each in self.model.modules() if getattr(each, "running_mean", None) is mean), None)
         batches, momentum = getattr(layer, "num_batches_tracked", None), getattr(layer, "momentum", None)
-        left = (1 - momentum) ** int(batches) if momentum and batches else 0.0  # old weights have no count
+        batches = int(batches) - bool(call.kwargs.get("training")) if batches else 0  # it has counted this one already
+        left = (1 - momentum) ** batches if momentum and batches else 0.0  # old weights have no count
         learned = (variance.float() - left) / (1 - left)
         return (mean.float() / (1 - left), learned) if left < 0.5 and (learned > 0).any() else None

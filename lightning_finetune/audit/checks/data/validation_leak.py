@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_finetune.audit.checks.check import Check
 from lightning_finetune.audit.checks.row_log import RowLog, chance_of_a_repeat, counts_of, has_second_pass, main_input
@@ -27,7 +28,7 @@ class ValidationLeak(Check):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._trained, self._first, self._second = RowLog(), RowLog(), RowLog()
-        self._batches_before = self._validations = 0
+        self._batches_before = self._validations = self._updates = 0
         self._is_validating = self._is_settled = self._are_measured = False
 
     def before_batch(self, batch: Any, stage: str) -> None:
@@ -37,15 +38,18 @@ class ValidationLeak(Check):
             if self._is_validating and self._validations > 1 and self._validations.bit_count() == 1:
                 self._judge(is_over=False)
             self._is_validating = False
-            if not (self._trained or self.loop.step):
+            if not (self._trained or self._updates):
                 self._are_measured = _are_measured(main_input(batch))
-            self._trained.add(batch, self.loop.step)
+            self._trained.add(batch, self._updates)
         elif stage == "validation" and self._trained:
             self._validations += not self._is_validating
             self._is_validating = True
             self._batches_before = self._batches_before or len(self._trained)
             if self._validations <= 2:
                 (self._first if self._validations == 1 else self._second).add(batch)
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        self._updates += 1
 
     def after_training(self) -> None:
         if not self._is_settled:

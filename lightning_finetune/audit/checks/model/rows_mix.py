@@ -40,6 +40,8 @@ class _Reading(RowAxis):
         self.other_length = source.shape[1 - axis] if _may_be_time_first(source) else None
         self.is_padded = False
         self.suspects: list[_Suspect] = []
+        self.in_data = WeakIdKeyDictionary()
+        """The scrambled tensors that have met no weight yet, with their suspects."""
         self.features = WeakIdKeyDictionary()
         """The tensors whose last axis comes from a layer's weight, and so holds no rows however long it is."""
 
@@ -83,11 +85,16 @@ class RowsMix(Check):
             return
         for reading in self._readings:
             reading.follow(call, result)
-            if (place := reading.place_of(first)) is None or not are_plain(output):
+            if not (isinstance(first, Tensor) and are_plain(output)):
                 continue
-            reading.is_padded |= [(tokens.is_time_first, 1) for tokens in padded_tokens_of(call)] == [place]
-            if output.grad_fn and (suspect := _suspect(call, first, output, reading, place.axis)):
-                reading.suspects.append(suspect)
+            suspect = reading.in_data.get(first)
+            if place := reading.place_of(first):
+                reading.is_padded |= [(tokens.is_time_first, 1) for tokens in padded_tokens_of(call)] == [place]
+                suspect = suspect or _suspect(call, first, output, reading, place.axis)
+            if suspect and output.grad_fn:
+                reading.suspects.append(suspect._replace(node=output.grad_fn))
+            elif suspect and suspect.is_scrambled:
+                reading.in_data[output] = suspect
         if call.name.endswith(("_loss", "cross_entropy", "_with_logits")) and are_plain(first) and first.requires_grad:
             self._answers, self._has_loss = first, True
         elif not self._has_loss and _applies_weights(call, output):
@@ -127,7 +134,7 @@ def _suspect(call: Call, given: Tensor, output: Tensor, reading: _Reading, axis:
     def found(problem: str, fix: str, **details: Any) -> _Suspect:
         return _Suspect(output.grad_fn, call.site(), problem, fix, **details)
 
-    if call.name in RESHAPES and reading.place_of(output) is None and _is_scrambled(given, output, reading):
+    if call.name in RESHAPES and _is_scrambled(given, output, reading):
         return found(f"reshapes {shape} to {list(output.shape)}, across the rows", _PERMUTE, is_scrambled=True)
     if call.name == "linear" and holds_more and axis == given.dim() - 1 and reading.rows in shape[:-1]:
         return found(f"gets {shape} from a reshape across the rows", _PERMUTE, is_scrambled=True)
@@ -163,6 +170,9 @@ def _time_axis(call: Call) -> int | None:
 
 def _is_scrambled(given: Tensor, output: Tensor, reading: _Reading) -> bool:
     """Whether a leading axis poses as the rows, which have not just been split into groups."""
+    if place := reading.place_of(output):
+        is_new = len(output) == reading.rows != len(given)
+        return is_new and place.axis > 0 and place.step == 1 and output.shape[place.axis] == len(given) > reading.rows
     strides = {prod(output.shape[axis:]) for axis in range(output.dim() + 1)}
     stride = reading.stride(given)
     return reading.rows in output.shape[:2] and not {stride, stride * reading.rows} <= strides
@@ -176,7 +186,7 @@ def _is_shown(reading: _Reading, suspect: _Suspect, answers: Tensor) -> bool:
     place = reading.place_of(answers)
     if place is None:
         return False
-    has_no_positions = reading.other_length not in answers.shape[1:]
+    has_no_positions = reading.other_length not in answers.shape[1 : -1 if answers in reading.features else None]
     if has_one_for_each and has_no_positions and place.axis == 0 and suspect.sequences != 1:
         return True
     # With answers for each position, or for a single sequence, the calls are those of a sound time-first model.

@@ -31,7 +31,7 @@ class ScheduleNotStepped(Check):
 
     def before_batch(self, batch: Any, stage: str) -> None:
         if self._rows is not None and stage == "training":
-            self._rows.add(batch, self.loop.step)
+            self._rows.add(batch, self._updates)
 
     def after_update(self, optimizer: Optimizer) -> None:
         self._optimizer = self._optimizer or optimizer
