@@ -103,7 +103,8 @@ class RowsMix(Check):
     def before_backward(self, loss: Tensor) -> None:
         if (answers := self._answers) is None:
             return
-        shown = (each for reading in self._readings for each in reading.suspects if _is_shown(reading, each, answers))
+        readings = [reading for reading in self._readings if reading.is_padded] or self._readings
+        shown = (each for reading in readings for each in reading.suspects if _is_shown(reading, each, answers))
         if suspect := next((each for each in shown if each.node in nodes_behind(loss)), None):
             self.warn(
                 f"{suspect.site.part}{suspect.site.at} {suspect.problem}, so a row's answer depends on the other rows "
@@ -192,4 +193,7 @@ def _is_shown(reading: _Reading, suspect: _Suspect, answers: Tensor) -> bool:
     # With answers for each position, or for a single sequence, the calls are those of a sound time-first model.
     if reading.axis or reading.other_length == reading.rows:
         return reading.is_padded
-    return reading.is_padded or any(loader.batch_size == reading.rows for loader in running_loaders().values())
+    if reading.is_padded:
+        return True
+    sizes = {loader.batch_size for loader in running_loaders().values()} - {None}
+    return reading.rows in sizes and reading.other_length not in sizes
