@@ -8,7 +8,7 @@ import transformers
 from torch.nn.functional import cross_entropy
 from torchmetrics.classification import MulticlassAccuracy
 
-from lightning_finetune import ConfigError, DataError, FineTuneModule, FineTuneWarning, GradientCollector
+from lightning_finetune import ConfigError, DataError, FineTuneModule, FineTuneWarning, GradientCollector, GradientError
 from tests.training import MOMENTUM, Own, assert_same, fit, make_trainer, no_warning, serve
 
 WORDS = 23
@@ -168,7 +168,7 @@ def test_a_causal_model_that_is_asked_to_copy_its_input_is_named():
     model, batches = prepare("gpt2")
     with no_warning():
         fit(FineTuneModule(model, lambda logits, labels: per_token(logits[:, :-1], labels[:, 1:])), batches)
-    with pytest.warns(FineTuneWarning, match="GPT2LMHeadModel for the very token that each position was given"):
+    with pytest.raises(GradientError, match="GPT2LMHeadModel for the very token that each position was given"):
         fit(FineTuneModule(model, per_token), batches)
 
 

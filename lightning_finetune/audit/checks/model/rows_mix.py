@@ -1,5 +1,7 @@
 """Rows of a batch that sway each other, because a layer or a reshape takes them for something else."""
 
+import gc
+from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
@@ -44,6 +46,13 @@ class _Reading(RowAxis):
         """The scrambled tensors that have met no weight yet, with their suspects."""
         self.features = WeakIdKeyDictionary()
         """The tensors whose last axis comes from a layer's weight, and so holds no rows however long it is."""
+
+    @cached_property
+    def is_batched(self) -> bool:
+        """Whether a running loader makes batches of that many rows."""
+        gc.collect()  # those of earlier loops
+        sizes = {loader.batch_size for loader in running_loaders().values()} - {None}
+        return self.rows in sizes and self.other_length not in sizes
 
     def follow(self, call: Call, result: Any) -> None:
         super().follow(call, result)
@@ -193,7 +202,4 @@ def _is_shown(reading: _Reading, suspect: _Suspect, answers: Tensor) -> bool:
     # With answers for each position, or for a single sequence, the calls are those of a sound time-first model.
     if reading.axis or reading.other_length == reading.rows:
         return reading.is_padded
-    if reading.is_padded:
-        return True
-    sizes = {loader.batch_size for loader in running_loaders().values()} - {None}
-    return reading.rows in sizes and reading.other_length not in sizes
+    return reading.is_padded or reading.is_batched
