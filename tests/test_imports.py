@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import re
+from collections import Counter
 from functools import cache
 from pathlib import Path
 
@@ -72,6 +73,19 @@ def test_imports_point_down():
     assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} <= set(LAYERS)
     edges = [(module, other) for module in FILE_OF_MODULE for other in imports_of(module)]
     assert [(module, other) for module, other in edges if depth_of(other) < depth_of(module)] == []
+
+
+def test_no_folder_has_over_20_files():
+    counts = Counter(path.parent for path in PACKAGE.rglob("*.py"))
+    assert {folder.name: count for folder, count in counts.items() if count > 20} == {}
+
+
+def test_the_manual_shows_every_folder_and_names_only_files_that_exist():
+    page = (PACKAGE.parent / "docs/architecture.md").read_text(encoding="utf-8")
+    assert [path for path in PACKAGE.glob("*/__init__.py") if f"\n{path.parent.name}/ " not in page] == []
+    files = [path.as_posix() for top in (PACKAGE, PACKAGE.parent / "tests") for path in top.rglob("*.py")]
+    named = set(re.findall(r"`([a-z_/]+\.py)`", page))
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
 
 
 def test_the_rooms_of_export_import_downwards():
