@@ -79,7 +79,7 @@ def finished(tmp_path_factory, bert):
     def of(inputs, task):
         if (inputs, task) not in runs:
             scratch = tmp_path_factory.mktemp(task)
-            write_rows(scratch / "rows.csv", inputs, task)
+            write_rows(scratch / "rows.csv", inputs, task, count=320 if inputs == "pair" else 160)
             test = write_rows(scratch / "test.csv", inputs, task, count=40, seed=1)
             arguments = [*experiment_for(inputs, bert), f"data.path={scratch}/rows.csv", "trainer.accelerator=cpu"]
             arguments += [f"data.test_path={scratch}/test.csv", "precision=32", "trainer.max_epochs=5"]

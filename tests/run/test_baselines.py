@@ -28,7 +28,7 @@ def test_the_result_is_there_before_the_baselines_and_one_that_fails_is_a_warnin
         seen.append(json.loads(Path("run/result.json").read_text()))
         fail()
 
-    monkeypatch.setattr("lightning_finetune.data.baselines.tfidf_baseline", look_and_fail)
+    monkeypatch.setattr("lightning_finetune.data.text.datamodule.tfidf_baseline", look_and_fail)
     run = command(*quick, "trainer.max_steps=1")
     assert seen[0]["test"] == run.result["test"] and list(run.result["baselines"]) == ["majority", "frozen_encoder"]
     assert "Scoring the TF-IDF baseline" in run.output
