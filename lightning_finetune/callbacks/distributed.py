@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -42,17 +42,26 @@ def waiting_for_the_first(device: torch.device) -> Iterator[None]:
         while is_busy.item():
             torch.distributed.broadcast(is_busy, 0)
     else:
-        done = threading.Event()
-        sender = threading.Thread(target=_send_signs_of_life, args=[done, device], daemon=True)
-        sender.start()
-        try:
+        with in_background(partial(_send_signs_of_life, device)):
             yield
-        finally:
-            done.set()
-            sender.join()
 
 
-def _send_signs_of_life(done: threading.Event, device: torch.device) -> None:
+@contextmanager
+def in_background(work: Callable[[threading.Event], None], threads: int = 1) -> Iterator[None]:
+    """Run `work` beside the block. It has to return once its event says that the block has ended."""
+    ended = threading.Event()
+    workers = [threading.Thread(target=work, args=[ended], daemon=True) for _ in range(threads)]
+    for worker in workers:
+        worker.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        for worker in workers:
+            worker.join()
+
+
+def _send_signs_of_life(device: torch.device, done: threading.Event) -> None:
     with suppress(RuntimeError):  # Another process has ended, as the next collective call will say.
         while not done.wait(_SECONDS_BETWEEN_SIGNS_OF_LIFE):
             torch.distributed.broadcast(torch.ones((), device=device), 0)
@@ -110,12 +119,10 @@ class UnusedParameters:
             return
         parameters = [parameter for parameter in _REDUCED_PARAMETERS[wrapper] if parameter.requires_grad]  # type: ignore[index]
         reached: set[int] = set()
-        hooks = [weight.register_post_accumulate_grad_hook(lambda p: reached.add(id(p))) for weight in parameters]
-        try:
+        with ExitStack() as hooks:
+            for weight in parameters:
+                hooks.enter_context(weight.register_post_accumulate_grad_hook(lambda p: reached.add(id(p))))
             run()
-        finally:
-            for hook in hooks:
-                hook.remove()
         has_gradient = [parameter.grad is not None for parameter in parameters]
         if unreached := [parameter for parameter in parameters if id(parameter) not in reached]:
             sparse = {id(m.weight) for m in trainer.lightning_module.modules() if getattr(m, "sparse", None) is True}

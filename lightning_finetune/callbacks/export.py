@@ -22,10 +22,8 @@ from lightning_finetune.export.exporter import DynamicAxes, ExportReport, checke
 from lightning_finetune.export.isolation import undisturbed
 from lightning_finetune.export.model.calls import as_call, plain_call
 from lightning_finetune.export.model.copying import ModelCopies, copy_model
-from lightning_finetune.export.search import Request
 from lightning_finetune.export.training.best_weights import with_weights_of
-from lightning_finetune.export.training.examples import find_example
-from lightning_finetune.export.training.steps import StepCalls, StepSettings, settings_in
+from lightning_finetune.export.training.examples import StepCalls, StepSettings, find_example
 from lightning_finetune.own_files import require_replaceable
 
 Returned = TypeVar("Returned")
@@ -52,14 +50,15 @@ class Export(InterceptingCallback):
         super().__init__()
         if weights not in ("last", "best"):
             raise ConfigError(f'Export: weights must be "last" or "best", not {weights!r}.')
-        self.path, self._checks, self._dynamic_axes = checked_request(path, check_inputs, dynamic_axes)
-        self.weights = weights
-        self.report: ExportReport | None = None
+        self._request = checked_request(path, check_inputs, dynamic_axes)
+        self.path, self.weights = self._request.path, weights
         self._given = None if example_inputs is None else plain_call(as_call(example_inputs), "example_inputs")
         self._start_anew()
 
     def _start_anew(self) -> None:
-        self.report, self._example, self._is_tried = None, self._given, False
+        self.report: ExportReport | None = None
+        self._example: Any = self._given
+        self._is_tried = False
         self._calls: StepCalls | None = None
         self._settings: StepSettings | None = None
 
@@ -89,10 +88,10 @@ class Export(InterceptingCallback):
             calls = StepCalls(model)
             with calls.watching(is_lightning_module=model is pl_module):
                 result = step(*args, **kwargs)
-            if self._settings is not None:
-                self._settings.follow(calls.of_model)
-            else:
+            if self._settings is None:
                 self._calls = calls
+            elif calls.of_model is not None:
+                self._settings.follow(calls.of_model)
             return result
 
         if self._example is None and trainer.is_global_zero:
@@ -112,7 +111,7 @@ class Export(InterceptingCallback):
             if self._example is None:
                 model = self._find_example(pl_module, model, batch)
             if trainer.global_step != trainer.max_steps:  # Else the export itself comes next.
-                try_export(model, *self._example_and_request())
+                try_export(model, self._example, self._request._replace(path=self.path))
 
         try:
             _on_rank_zero(trainer, pl_module, trial)
@@ -129,9 +128,11 @@ class Export(InterceptingCallback):
             if self._example is None:
                 batch = _any_batch(trainer, pl_module) if pl_module.example_input_array is None else None
                 model = self._find_example(pl_module, model, batch)
-            if self._settings is not None and (caution := self._settings.caution(model, self.path)):
-                warnings.warn(caution, FineTuneWarning, stacklevel=1)
-            return export_checked(model, *self._example_and_request())
+            if self._settings is not None:
+                self._example = self._settings.example
+                if caution := self._settings.caution(model, self.path):
+                    warnings.warn(caution, FineTuneWarning, stacklevel=1)
+            return export_checked(model, self._example, self._request._replace(path=self.path))
 
         self.report = _on_rank_zero(trainer, pl_module, export)
 
@@ -145,10 +146,6 @@ class Export(InterceptingCallback):
     def _why_stopped(self) -> str:
         return "Export found this at the first step, and stopped the fit. Mend it, or train without the callback."
 
-    def _example_and_request(self) -> tuple[Any, Request]:
-        example = self._example if self._settings is None else self._settings.example
-        return example, Request(self.path, self._checks, self._dynamic_axes)
-
     def _find_example(self, pl_module: LightningModule, model: nn.Module, batch: Any) -> nn.Module:
         """Returns a copy of the model on the CPU, so that its weights need not cross from a device twice."""
         declared = pl_module.example_input_array
@@ -156,8 +153,8 @@ class Export(InterceptingCallback):
             declared = getattr(target_model(pl_module), "example_input_array", None)
         with undisturbed():
             copies = ModelCopies(model)
-            self._example, is_from_the_step = find_example(copies, declared, batch, self._calls or StepCalls(model))
-        if is_from_the_step and settings_in(self._example):
+            self._example, has_settings = find_example(copies, declared, batch, self._calls or StepCalls(model))
+        if has_settings:
             self._settings = StepSettings(self._example)
         return copies.untouched
 

@@ -1,5 +1,6 @@
 """The callback for staged unfreezing."""
 
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -16,12 +17,7 @@ from lightning_finetune.autograd.parameters import (
     some_of,
     values_by_name,
 )
-from lightning_finetune.callbacks.distributed import (
-    follow_trainable_parameters,
-    follow_unfrozen_shards,
-    mend_sharding,
-    reshard,
-)
+from lightning_finetune.callbacks import distributed
 from lightning_finetune.callbacks.frozen_parts import FrozenStatistics, with_dropout_in_attention
 from lightning_finetune.callbacks.interception import InterceptingCallback
 from lightning_finetune.callbacks.target import target_model
@@ -51,7 +47,7 @@ class Unfreeze(InterceptingCallback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._release()
-        mend_sharding(trainer, self._intercept)
+        distributed.mend_sharding(trainer, self._intercept)
         if stage != "fit":
             return
         # The model is complete only when the strategy sets up, after the module's setup and configure_model.
@@ -71,9 +67,7 @@ class Unfreeze(InterceptingCallback):
 
     def ever_trainable(self, model: nn.Module) -> dict[int, bool]:
         """For each parameter that the patterns match, by its id, whether it trains in some epoch."""
-        parameters = parameters_by_name(model)
-        starts = values_by_name(model, self.schedule, "Unfreeze")
-        return {id(parameters[name]): start is not None for name, start in starts.items()}
+        return {id(weight): start is not None for _, weight, start in self._starts(model)}
 
     def _start_batch(self, pl_module: LightningModule, start: Callable[..., None], *args: Any) -> None:
         self._hold_norms(pl_module)
@@ -88,10 +82,10 @@ class Unfreeze(InterceptingCallback):
 
     def _set_up_strategy(self, set_up: Callable[[Trainer], None], trainer: Trainer) -> None:
         """Show configure_optimizers every parameter that will ever train."""
-        self._set_trainable(trainer, lambda start: start is not None)
+        self._set_trainable(trainer, math.inf)
         set_up(trainer)
         self._complete_optimizer(trainer)
-        follow_trainable_parameters(trainer)
+        distributed.follow_trainable_parameters(trainer)
         self._epoch = None
         self._enter(trainer, trainer.current_epoch)
 
@@ -99,26 +93,23 @@ class Unfreeze(InterceptingCallback):
         if epoch == self._epoch:
             return
         self._epoch = epoch
-        self._set_trainable(trainer, lambda start: start is not None and start <= epoch)
+        self._set_trainable(trainer, epoch)
         self._free_norms()
-        follow_trainable_parameters(trainer)
+        distributed.follow_trainable_parameters(trainer)
         if epoch:
-            follow_unfrozen_shards(trainer.lightning_module)
+            distributed.follow_unfrozen_shards(trainer.lightning_module)
 
-    def _starts(self, trainer: Trainer) -> list[tuple[str, nn.Parameter, int | None]]:
-        model = target_model(trainer.lightning_module)
-        reshard(trainer.lightning_module)
-        parameters = parameters_by_name(model)
+    def _starts(self, model: nn.Module) -> list[tuple[str, nn.Parameter, int | None]]:
         starts = values_by_name(model, self.schedule, "Unfreeze")
-        return [(name, weight, starts[name]) for name, weight in parameters.items() if name in starts]
+        return [(name, weight, starts[name]) for name, weight in parameters_by_name(model).items() if name in starts]
 
-    def _set_trainable(self, trainer: Trainer, is_due: Callable[[int | None], bool]) -> None:
-        for name, parameter, start in self._starts(trainer):
-            if is_due(start) and is_inference(parameter):
+    def _set_trainable(self, trainer: Trainer, epoch: float) -> None:
+        distributed.reshard(trainer.lightning_module)
+        for name, parameter, start in self._starts(target_model(trainer.lightning_module)):
+            is_due = start is not None and start <= epoch
+            if is_due and is_inference(parameter):
                 raise ConfigError(f"Unfreeze: '{name}' is an inference tensor. Add CloneInferenceTensors().")
-            parameter.requires_grad = is_due(start) and (
-                parameter.dtype.is_floating_point or parameter.dtype.is_complex
-            )
+            parameter.requires_grad = is_due and (parameter.dtype.is_floating_point or parameter.dtype.is_complex)
         if not any(parameter.requires_grad for parameter in trainer.lightning_module.parameters()):
             raise ConfigError(
                 f"Unfreeze({self.schedule}) leaves no parameter to train in epoch {self._epoch or 0}.\n"
@@ -127,11 +118,9 @@ class Unfreeze(InterceptingCallback):
 
     def _complete_optimizer(self, trainer: Trainer) -> None:
         held = {id(parameter) for optimizer in trainer.optimizers for parameter in optimized_parameters(optimizer)}
-        absent = {
-            name: weight
-            for name, weight, start in self._starts(trainer)
-            if start is not None and id(weight) not in held
-        }
+        distributed.reshard(trainer.lightning_module)
+        starts = self._starts(target_model(trainer.lightning_module))
+        absent = {name: weight for name, weight, start in starts if start is not None and id(weight) not in held}
         if not absent:
             return
         if len(trainer.optimizers) != 1:

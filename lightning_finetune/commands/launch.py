@@ -12,12 +12,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
+from unittest import mock
 
 import torch
 
@@ -84,7 +84,8 @@ def _run_as_task(settings: Settings, task: ClusterTask) -> Ending:
     is_even, meeting = len(set(counts)) == 1, {"MASTER_ADDR": task.address, "MASTER_PORT": str(task.port)}
     if launched_as_rank() or max(counts) == 1:
         place = _place(hardware, task.local_rank if launched_as_rank() else 0, task.rank, task.count, is_even=is_even)
-        with _with_variables(meeting | place.variables):
+        # The next job of a sweep must find the cluster's own variables again.
+        with mock.patch.dict(os.environ, meeting | place.variables):
             return run_here(settings, place.hardware, job)
     first, count = sum(counts[: task.rank]), sum(counts)
     places = [_place(hardware, local, first + local, count, is_even=is_even) for local in range(counts[task.rank])]
@@ -101,19 +102,6 @@ def _place(hardware: Hardware, local_rank: int, rank: int, count: int, *, is_eve
     return _Place(hardware, {name: str(number) for name, number in numbers.items()})
 
 
-@contextmanager
-def _with_variables(variables: dict[str, str]) -> Iterator[None]:
-    """The next job of a sweep must find the cluster's own variables again."""
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables:
-            del os.environ[name]
-        os.environ.update(before)
-
-
 def _run_in_processes(settings: Settings, places: list[_Place], meeting: dict[str, str], job: int = 0) -> Ending:
     threads = max(1, torch.get_num_threads() // len(places))
     shared = {"OMP_NUM_THREADS": str(threads), **os.environ, **meeting, "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -122,7 +110,11 @@ def _run_in_processes(settings: Settings, places: list[_Place], meeting: dict[st
         # A worker ends when its input closes, so none outlives this process, however that ends.
         workers = [subprocess.Popen(command, env=shared | place.variables, stdin=subprocess.PIPE) for place in places]
         for worker, place in zip(workers, places, strict=True):
-            _send(worker, [settings.config, asdict(place.hardware), job])
+            assert worker.stdin is not None
+            with suppress(OSError):  # It has ended already, as its status will say.
+                # Not in a file, since the settings may hold a key.
+                worker.stdin.write(json.dumps([settings.config, asdict(place.hardware), job]).encode() + b"\n")
+                worker.stdin.flush()
         status, stopped_by = _wait_for(workers)
         endings = [with_summary(Ending, path) for path in sorted(Path(folder).glob("ending-*.json"))]
     # The failure of one process breaks the others' connections, so a named cause stands for them all.
@@ -139,14 +131,6 @@ def _run_in_processes(settings: Settings, places: list[_Place], meeting: dict[st
     if status:
         return Ending(named[0].status if named else status, message="\n".join(messages))
     return endings[0]
-
-
-def _send(worker: "subprocess.Popen[bytes]", job: list[Any]) -> None:
-    """Not in a file, since the settings may hold a key."""
-    assert worker.stdin is not None
-    with suppress(OSError):  # It has ended already, as its status will say.
-        worker.stdin.write(json.dumps(job).encode() + b"\n")
-        worker.stdin.flush()
 
 
 def _free_port() -> int:

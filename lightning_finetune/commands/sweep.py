@@ -6,7 +6,6 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 from typing import Any, ClassVar
@@ -20,7 +19,7 @@ from lightning_finetune.commands.arguments import key_of
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.own_files import write_text
 from lightning_finetune.report.sweep import JobSummary, SweepJob, comparison_lines, with_summary, write_comparison
-from lightning_finetune.run.credentials import Credentials
+from lightning_finetune.run.credentials import Credentials, map_values
 from lightning_finetune.run.machine.cluster import find_cluster_task
 from lightning_finetune.run.settings import RULES
 from lightning_finetune.tasks.base import tasks_by_name
@@ -137,22 +136,15 @@ def _by_variables(override: str, credentials: Credentials, number: int) -> str:
     if parsed.is_sweep_override():
         return override
     key, _, spelled = override.partition("=")
-    value = {parsed.key_or_group: parsed.value()}
-    for at, (leaf, shown) in enumerate(zip(_leaves(value), _leaves(credentials.hidden_in(value)), strict=True)):
-        if (text := str(leaf)) != str(shown) and "${" not in text:
+    leaves: list[tuple[Any, bool]] = []
+    map_values({parsed.key_or_group: parsed.value()}, lambda leaf, is_secret: leaves.append((leaf, is_secret)))
+    for at, (leaf, is_secret) in enumerate(leaves):
+        if (text := str(leaf)) != str(credentials.hidden_value(leaf, is_secret)) and "${" not in text:
             os.environ[variable := f"LIGHTNING_FINETUNE_OVERRIDE_{number}_{at}"] = text
             lookup = f"${{oc.env:{variable}}}"
             lookup = lookup if isinstance(leaf, str) else f"'${{oc.decode:{lookup}}}'"  # A number stays one.
             spelled = re.sub(rf"(?<![^\[,:'\" ]){re.escape(text)}(?![^\],}}'\" ])", lookup, spelled)
     return f"{key}={spelled}" if spelled else override
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _leaves(item)
-    else:
-        yield value
 
 
 def value_for_sweeper(summary: JobSummary | None, sweeper: DictConfig) -> float | None:

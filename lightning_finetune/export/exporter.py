@@ -11,7 +11,7 @@ from torch import nn
 from lightning_finetune.errors import ExportError, FineTuneWarning
 from lightning_finetune.export.isolation import undisturbed
 from lightning_finetune.export.model.calls import Arguments, as_call, plain_call
-from lightning_finetune.export.probes.axes import checked_dynamic_axes
+from lightning_finetune.export.probes.sizes import checked_dynamic_axes
 from lightning_finetune.export.routes.workbench import Workbench
 from lightning_finetune.export.search import FORMAT_OF_SUFFIX, KeptFile, Request, Search
 from lightning_finetune.export.verify.comparison import Comparison, Verifier
@@ -29,7 +29,7 @@ class ExportReport:
     max_difference: float
     varied: tuple[str, ...]
     not_varied: tuple[str, ...]
-    inputs: tuple[str, ...] = ()
+    inputs: tuple[str, ...]
 
 
 def export_model(
@@ -72,8 +72,8 @@ def export_checked(model: nn.Module, example: Arguments, request: Request) -> Ex
     """`export_model` on checked arguments."""
     if not isinstance(model, nn.Module):
         raise ExportError(f"The model must be a torch.nn.Module, but is a {type(model).__name__}.")
-    with undisturbed() as signals, Verifier() as verifier:
-        file = Search(request, verifier, signals).run(model, example)
+    with undisturbed() as check_signals, Verifier() as verifier:
+        file = Search(request, verifier, check_signals).run(model, example)
     for caution in _cautions(file, request):
         warnings.warn(caution, FineTuneWarning, stacklevel=3)
     return _report(file)
@@ -81,8 +81,8 @@ def export_checked(model: nn.Module, example: Arguments, request: Request) -> Ex
 
 def try_export(model: nn.Module, example: Arguments, request: Request) -> None:
     """Raise what `export_checked` would, as far as cheap probes in this process show. It leaves no file."""
-    with undisturbed() as signals:
-        Search(request, Comparison(), signals, is_trial=True).run(model, example)
+    with undisturbed() as check_signals:
+        Search(request, Comparison(), check_signals, is_trial=True).run(model, example)
 
 
 def _report(file: KeptFile) -> ExportReport:

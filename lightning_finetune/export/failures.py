@@ -1,7 +1,7 @@
 """Why a route failed: the input, the line and the fix."""
 
 import re
-from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from lightning_finetune.export.tracing.dependence import VALUES
@@ -11,22 +11,19 @@ from lightning_finetune.introspect.sites import Line, frames, line_to_show, line
 _LONGEST_CAUSE = 240
 
 
+@dataclass(eq=False)
 class RouteError(Exception):
     """One route gave no file that can be trusted. It may know the probe that shows it, or the read or line at fault."""
 
-    def __init__(
-        self,
-        reason: str,
-        probe: Any = None,
-        *,
-        read: Read | None = None,
-        line: Line | None = None,
-        is_rejection: bool = False,
-    ) -> None:
-        super().__init__(reason)
-        self.probe, self.read, self.line = probe, read, line
-        self.is_rejection = is_rejection
-        """Whether the file raised an error on the probe, and so gave no wrong answer."""
+    reason: str
+    probe: Any = None
+    read: Read | None = None
+    line: Line | None = None
+    is_rejection: bool = False
+    """Whether the file raised an error on the probe, and so gave no wrong answer."""
+
+    def __str__(self) -> str:
+        return self.reason
 
 
 Failures = dict[str, RouteError]
@@ -39,33 +36,13 @@ def last_cause(message: str) -> str:
     return next((line.strip().rstrip(":") for line in lines if line.strip()), "")[:_LONGEST_CAUSE]
 
 
-def _root(error: BaseException) -> BaseException:
-    return error if error.__cause__ is None else _root(error.__cause__)
-
-
-def line_of(error: BaseException) -> Line | None:
-    """Where in the model an error arose."""
-    root = _root(error)
-    in_model = [line for line in project_lines(frames(root)) if line.package not in ("onnxscript", "onnx_ir")]
-    return line_to_show(in_model) or line_to_show(lines_in(str(root))[::-1])
-
-
-def summarize(error: BaseException) -> str:
-    """An error's root cause on one line, with its place in the model."""
-    root, line = _root(error), line_of(error)
-    return f"{type(root).__name__}: {last_cause(str(root))}{f' ({line})' if line else ''}"
-
-
-def first_changed_read(traced: Sequence[Read], failed: Sequence[Read]) -> Read | None:
-    """The first read that gives another value on the input that failed."""
-    values: dict[Any, tuple[list[Any], list[Any]]] = {}
-    for side, reads in enumerate((traced, failed)):
-        for read in reads:
-            values.setdefault(read.site, ([], []))[side].append(read.value)
-    # A line that the other input never reached is a consequence, or the trace ended before it.
-    changed = [site for site, (ours, theirs) in values.items() if theirs and ours[: len(theirs)] != theirs]
-    missed = [site for site, (_, theirs) in values.items() if not theirs]
-    return next((read for site in (*changed, *missed) for read in traced if read.site == site), None)
+def failure_from(error: BaseException) -> RouteError:
+    """An error's root cause on one line, with the place in the model at which it arose."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    in_model = [line for line in project_lines(frames(error)) if line.package not in ("onnxscript", "onnx_ir")]
+    line = line_to_show(in_model) or line_to_show(lines_in(str(error))[::-1])
+    return RouteError(f"{type(error).__name__}: {last_cause(str(error))}{f' ({line})' if line else ''}", line=line)
 
 
 def _fix(read: Read) -> str:

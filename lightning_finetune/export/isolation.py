@@ -9,6 +9,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -20,49 +21,39 @@ class _Terminated(BaseException):
     """SIGTERM, in a program that has no handler for it."""
 
 
-def _terminate(number: int, frame: FrameType | None) -> None:
-    raise _Terminated
-
-
-class Signals:
+@contextmanager
+def _signals_heard() -> Iterator[Callable[[], None]]:
     """Lets the program's signal handlers speak, and end the export, whatever is hushed or caught around them."""
+    stdout, stderr, level = sys.stdout, sys.stderr, logging.root.manager.disable
+    raised: list[BaseException] = []
 
-    def __init__(self) -> None:
-        self._stdout, self._stderr, self._level = sys.stdout, sys.stderr, logging.root.manager.disable
-        self._raised: BaseException | None = None
-
-    def check(self) -> None:
-        """Raise again what a handler has raised, which an attempt may have taken for its own failure."""
-        if self._raised is not None:
-            raise self._raised
-
-    @contextmanager
-    def heard(self) -> Iterator[None]:
-        is_main = threading.current_thread() is threading.main_thread()
-        handlers = {number: signal.getsignal(number) for number in signal.valid_signals() if is_main}
+    def aloud(handler: Any, number: int, frame: FrameType | None) -> None:
         try:
-            with ExitStack() as stack:
-                for number, handler in handlers.items():
-                    is_fatal = number == signal.SIGTERM and handler == signal.SIG_DFL
-                    if callable(handler) or is_fatal:
-                        stack.callback(signal.signal, number, handler)
-                        signal.signal(number, self._aloud(handler if callable(handler) else _terminate))
-                yield
-        finally:
-            if isinstance(self._raised, _Terminated):  # The unfinished file is gone by now.
-                signal.raise_signal(signal.SIGTERM)
-            self.check()
+            if handler == signal.SIG_DFL:
+                raise _Terminated
+            with redirect_stdout(stdout), redirect_stderr(stderr), _logging_disabled(level):
+                handler(number, frame)
+        except BaseException as error:
+            raised.append(error)
+            raise
 
-    def _aloud(self, handler: Callable[..., Any]) -> Callable[..., Any]:
-        def aloud(number: int, frame: FrameType | None) -> None:
-            try:
-                with redirect_stdout(self._stdout), redirect_stderr(self._stderr), _logging_disabled(self._level):
-                    handler(number, frame)
-            except BaseException as error:
-                self._raised = error
-                raise
+    def check_signals() -> None:
+        """Raise again what a handler has raised, which an attempt may have taken for its own failure."""
+        if raised:
+            raise raised[-1]
 
-        return aloud
+    try:
+        with ExitStack() as stack:
+            for number in signal.valid_signals() if threading.current_thread() is threading.main_thread() else ():
+                handler = signal.getsignal(number)
+                if callable(handler) or (number == signal.SIGTERM and handler == signal.SIG_DFL):
+                    stack.callback(signal.signal, number, handler)
+                    signal.signal(number, partial(aloud, handler))
+            yield check_signals
+    finally:
+        if raised and isinstance(raised[-1], _Terminated):  # The unfinished file is gone by now.
+            signal.raise_signal(signal.SIGTERM)
+        check_signals()
 
 
 @contextmanager
@@ -76,11 +67,10 @@ def _logging_disabled(level: int) -> Iterator[None]:
 
 
 @contextmanager
-def undisturbed() -> Iterator[Signals]:
+def undisturbed() -> Iterator[Callable[[], None]]:
     """Shut out the caller's autocast and inference mode, keep its random state, and hush the attempts that fail."""
-    signals = Signals()
     with (
-        signals.heard(),
+        _signals_heard() as check_signals,
         _logging_disabled(logging.CRITICAL),
         warnings.catch_warnings(),
         redirect_stdout(io.StringIO()),
@@ -93,4 +83,4 @@ def undisturbed() -> Iterator[Signals]:
         afterwards.callback(random.setstate, random.getstate())
         afterwards.callback(np.random.set_state, np.random.get_state())
         warnings.simplefilter("ignore")
-        yield signals
+        yield check_signals

@@ -1,38 +1,27 @@
 """Finds a file that is proven to compute what the model does: at all sizes if a route gives one, else at fewer."""
 
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from torch import nn
 
 from lightning_finetune.errors import ExportError
-from lightning_finetune.export.failures import (
-    Failures,
-    RouteError,
-    explained,
-    first_changed_read,
-    line_of,
-    lines_at_fault,
-    quoted,
-    summarize,
-)
-from lightning_finetune.export.isolation import Signals
+from lightning_finetune.export.failures import Failures, RouteError, explained, failure_from, lines_at_fault, quoted
 from lightning_finetune.export.model.calls import Arguments, forward_line
 from lightning_finetune.export.model.copying import ModelCopies
 from lightning_finetune.export.model.reference import Probe, Reference
-from lightning_finetune.export.probes.axes import Axis, allowed_dimensions
 from lightning_finetune.export.probes.probe_set import NO_BOUND, Probes, given_probe
-from lightning_finetune.export.probes.sizes import BUDGET
+from lightning_finetune.export.probes.sizes import BUDGET, Axis, allowed_dimensions
 from lightning_finetune.export.routes import to_onnx, to_pt2, to_torchscript
 from lightning_finetune.export.routes.workbench import NotApplicableError, Route, Workbench
 from lightning_finetune.export.tracing.dependence import SIZES, VALUES
-from lightning_finetune.export.tracing.reads import Read, without_trace_aware
+from lightning_finetune.export.tracing.reads import Read, values_by_site, without_trace_aware
 from lightning_finetune.export.verify import evidence
 from lightning_finetune.export.verify.comparison import Comparison
-from lightning_finetune.export.verify.determinism import require_steady
 from lightning_finetune.own_files import STAGING_PREFIX, atomic_path, stamp
 
 FORMAT_OF_SUFFIX = {".pt": to_torchscript.FORMAT, ".onnx": to_onnx.FORMAT, ".pt2": to_pt2.FORMAT}
@@ -60,28 +49,28 @@ class KeptFile(NamedTuple):
     why_narrow: str = ""
 
 
+@dataclass(frozen=True)
 class Search:
     """The search of one export. A trial probes cheaply, and keeps no file."""
 
-    def __init__(self, request: Request, comparison: Comparison, signals: Signals, *, is_trial: bool = False) -> None:
-        self._request, self._comparison, self._signals, self._is_trial = request, comparison, signals, is_trial
-        self._path, self._format = request.path, FORMAT_OF_SUFFIX[request.path.suffix]
+    request: Request
+    comparison: Comparison
+    check_signals: Callable[[], None]
+    is_trial: bool = False
 
     def run(self, model: nn.Module, example: Arguments) -> KeptFile:
         """Try the routes at all sizes, then within bounds, and then all again with some axes pinned."""
-        reference, dynamic_axes = Reference(ModelCopies(model), example), self._request.dynamic_axes
-        allowed = None
-        if dynamic_axes is not None:
-            allowed = allowed_dimensions(dynamic_axes, reference.signature.names, reference.example.inputs)
-        checks = enumerate(self._request.checks)
+        reference, dynamic_axes = Reference(ModelCopies(model), example), self.request.dynamic_axes
+        allowed = None if dynamic_axes is None else allowed_dimensions(dynamic_axes, reference)
+        checks = enumerate(self.request.checks)
         given = [given_probe(reference, f"check_inputs[{at}]", call, allowed) for at, call in checks]
         pinned: list[str] = []
         why_narrow = ""
         while True:
-            probes = Probes(reference, given, allowed, BUDGET.times(_TRIAL_SHARE if self._is_trial else 1))
-            require_steady(reference, probes.typical, probes.with_other_values())
-            bench = Workbench(reference, probes, self._format)
-            _require_one_number_of_outputs(bench, self._path)
+            probes = Probes(reference, given, allowed, BUDGET.times(_TRIAL_SHARE if self.is_trial else 1))
+            evidence.require_steady(reference, probes.typical, probes.with_other_values())
+            bench = Workbench(reference, probes, FORMAT_OF_SUFFIX[self.request.path.suffix])
+            _require_one_number_of_outputs(bench, self.request.path)
             found = self._first_route(bench)
             if isinstance(found, KeptFile):
                 return found._replace(pinned=pinned, why_narrow=why_narrow)
@@ -101,8 +90,8 @@ class Search:
             pinned += [f"{reference.example.size(each)} in {probes.name_of(each)}" for each in held]
 
     def _no_route(self, bench: Workbench, failures: Failures, read: Read | None, *hints: str) -> ExportError:
-        lines = [*explained(failures, read, self._format.advice), *hints]
-        return _refusal(bench, self._path, "no route gives a file that computes what it does", lines)
+        lines = [*explained(failures, read, bench.format.advice), *hints]
+        return _refusal(bench, self.request.path, "no route gives a file that computes what it does", lines)
 
     def _within_bounds(self, bench: Workbench, failures: Failures, read: Read | None) -> KeptFile | None:
         """The file of a route that fails only far from the user's sizes, as beyond a table of positions.
@@ -122,7 +111,7 @@ class Search:
     def _first_route(self, bench: Workbench, only: str | None = None) -> KeptFile | Failures:
         """Write the file by the first route that holds, or say how each one failed."""
         failures: Failures = {}
-        for route in self._format.routes:
+        for route in bench.format.routes:
             try:
                 if only in (None, route.name):
                     return self._follow(route, bench)
@@ -133,17 +122,17 @@ class Search:
                 failure.__cause__ = failure.__context__ = None
                 failures[route.name] = failure.with_traceback(None)
             except OSError as error:
-                raise ExportError(f"{self._path} cannot be written: {error}") from error
-            self._signals.check()
+                raise ExportError(f"{self.request.path} cannot be written: {error}") from error
+            self.check_signals()
         return failures
 
     def _follow(self, route: Route, bench: Workbench) -> KeptFile:
         captured_on, failures = [bench.probes.typical], list[RouteError]()
         while True:
             try:
-                with (_discarded_path if self._is_trial else atomic_path)(self._path) as scratch:
+                with (_discarded_path if self.is_trial else atomic_path)(self.request.path) as scratch:
                     written = self._attempt(route, bench, captured_on, scratch)
-                    self._signals.check()
+                    self.check_signals()
                 return written
             except RouteError as failure:
                 if failure.is_rejection and bench.ease_guards(failure.probe):
@@ -162,19 +151,19 @@ class Search:
         except Exception as error:
             if isinstance(error, OSError) and error.errno is not None:
                 raise
-            raise RouteError(summarize(error), line=line_of(error)) from error
+            raise failure_from(error) from error
         evidence.require_no_values_in_python(baked)
         stamp(scratch)
         # What failed before is the likeliest to fail again, so it goes first.
         probes = list(dict.fromkeys([*captured_on, *bench.probes.all]))
-        gap = self._comparison.verify(scratch, probes, bench)
+        gap = self.comparison.verify(scratch, probes, bench)
         if any(read.depends_on == SIZES for read in without_trace_aware(baked)):
             bench.probes.sizes.stretch()
             if further := [probe for probe in bench.probes.all if probe not in probes]:
-                gap = max(gap, self._comparison.verify(scratch, further, bench))
+                gap = max(gap, self.comparison.verify(scratch, further, bench))
         evidence.require_tested(bench, baked)
         evidence.require_limits_met(bench, baked, captured_on[-1])
-        if not self._is_trial:  # Training will change the outputs.
+        if not self.is_trial:  # Training will change the outputs.
             evidence.require_telling_outputs(bench, baked)
         return KeptFile(bench, route.name, gap)
 
@@ -188,7 +177,7 @@ def _discarded_path(path: Path) -> Iterator[Path]:
 
 
 def _refusal(bench: Workbench, path: Path, reason: str, lines: Sequence[str]) -> ExportError:
-    first = f"{type(bench.reference.copies.untouched).__name__} cannot be exported to {path.name}: {reason}."
+    first = f"{type(bench.copies.untouched).__name__} cannot be exported to {path.name}: {reason}."
     return ExportError("\n".join([first, *lines, "Nothing was written, and the model is unchanged."]))
 
 
@@ -201,7 +190,7 @@ def _require_one_number_of_outputs(bench: Workbench, path: Path) -> None:
     other = next((probe for probe in others if probe.derived), others[0])
     axes = _lengths_first(bench.probes.axes_changed_in(other))
     followed = bench.probes.describe(axes[0]) if axes else "values of its inputs"
-    line = forward_line(bench.reference.copies.untouched)
+    line = forward_line(bench.copies.untouched)
     lines = [
         f"  It returns {len(typical.expected)} tensors for {describe(typical.inputs)}, "
         f"and {len(other.expected)} for {describe(other.inputs)}.",
@@ -258,8 +247,17 @@ def _read_to_blame(bench: Workbench, failures: Failures) -> Read | None:
 
 def _changed_on(bench: Workbench, probe: Probe) -> Read | None:
     usual, there = bench.typical, bench.scout(probe)
-    own = first_changed_read(without_trace_aware(usual.reads), without_trace_aware(there.reads))
-    return own or first_changed_read(usual.reads, there.reads) or first_changed_read(usual.pieces, there.pieces)
+    own = _first_changed(without_trace_aware(usual.reads), without_trace_aware(there.reads))
+    return own or _first_changed(usual.reads, there.reads) or _first_changed(usual.pieces, there.pieces)
+
+
+def _first_changed(traced: Sequence[Read], failed: Sequence[Read]) -> Read | None:
+    """The first read that gives another value on the input that failed."""
+    ours, theirs = values_by_site(traced), values_by_site(failed)
+    # A line that the other input never reached is a consequence, or the trace ended before it.
+    changed = [read for read in traced if ours[read.site][: len(theirs[read.site])] != theirs[read.site]]
+    missed = [read for read in traced if not theirs[read.site]]
+    return next(iter(changed or missed), None)
 
 
 def _tighten_a_bound(bench: Workbench, failure: RouteError, *, is_beyond_mending: bool) -> bool:

@@ -87,14 +87,15 @@ def comparison_lines(jobs: Sequence[SweepJob]) -> str:
         parts += [_SPLITS_DIFFER] if _splits_differ(group) else []
     failed = [job for job in jobs if job.status]
     lines = [f"{len(jobs) - len(failed)} of {len(jobs)} jobs ended well."]
-    lines += [f"Failed: {_name(job, keys)}. {_first_line(job)}" for job in failed]
+    for job in failed:
+        cause = job.message.partition("\n")[0] or f"Its exit status is {job.status}."
+        lines.append(f"Failed: {_name(job, keys)}. {cause}")
     return "\n" + "\n\n".join([*parts, "\n".join(lines)])
 
 
 def write_comparison(path: Path, jobs: Sequence[SweepJob]) -> None:
-    keys, sections = _varied_keys(jobs), {}
-    for group in ranked(jobs):
-        sections[f"Ranked by {_title(group)}"] = _section(group, keys, path.parent)
+    keys = _varied_keys(jobs)
+    sections = {f"Ranked by {_title(group)}": _section(group, keys, path.parent) for group in ranked(jobs)}
     sections["Failed jobs"] = [
         tag("p", f"{_name(job, keys)}\n{job.message}", class_="warning") for job in jobs if job.status
     ]
@@ -167,10 +168,6 @@ def _values(job: SweepJob, keys: list[str]) -> list[str]:
 
 def _name(job: SweepJob, keys: list[str]) -> str:
     return ", ".join([f"job {job.number}", *map("=".join, zip(keys, _values(job, keys), strict=True))])
-
-
-def _first_line(job: SweepJob) -> str:
-    return job.message.partition("\n")[0] or f"Its exit status is {job.status}."
 
 
 def _title(group: list[SweepJob]) -> str:

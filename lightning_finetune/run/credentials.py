@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from lightning_finetune.config_keys import flatten
@@ -38,15 +38,16 @@ class Credentials:
     def __init__(self, config: Mapping[str, Any], shown: Container[str] = ()) -> None:
         """`shown` are the keys whose values the run shows anyway."""
         variables = {name: value for name, value in os.environ.items() if name != "PWD"}
-        found = {*map(str, _secrets_in([config, variables])), *_taken_from(variables, config, shown)}
+        found = _taken_from(variables, config, shown)
+        map_values([config, variables], lambda value, is_secret: found.update(_secrets_in(value, is_secret)))
         self._known = sorted((each for each in found if len(each) >= _SHORTEST_TO_SEARCH), key=len, reverse=True)
 
-    def hidden_in(self, value: Any, is_secret: bool = False) -> Any:
+    def hidden_in(self, value: Any) -> Any:
         """A text, or a copy of nested settings, with none of them left."""
-        if isinstance(value, Mapping | list):
-            items = {key: self.hidden_in(item, secret) for key, item, secret in _items(value, is_secret)}
-            return items if isinstance(value, Mapping) else list(items.values())
-        if is_secret and _could_be_secret(value):
+        return map_values(value, self.hidden_value)
+
+    def hidden_value(self, value: Any, is_secret: bool) -> Any:
+        if is_secret:
             return HIDDEN
         if not isinstance(value, str):
             return value
@@ -67,26 +68,21 @@ def _names_a_secret(name: str, value: Any) -> bool:
     return bool(_SECRET_NAME.search(words)) and not is_plain
 
 
-def _could_be_secret(value: Any) -> bool:
-    return type(value) in (str, int) and value != ""
+def map_values(value: Any, change: Callable[[Any, bool], Any], is_secret: bool = False) -> Any:
+    """A copy of nested settings, with `change(value, whether its name makes it a secret)` for each value."""
+    if isinstance(value, list):
+        return [map_values(item, change, is_secret) for item in value]
+    if not isinstance(value, Mapping):
+        return change(value, is_secret and type(value) in (str, int) and value != "")
+    # All that lies under a secret's name is secret. An entry of callbacks, regularize or unfreeze has any name.
+    is_secret = is_secret and "_target_" not in value and "pattern" not in value
+    return {key: map_values(item, change, is_secret or _names_a_secret(str(key), item)) for key, item in value.items()}
 
 
-def _items(value: Mapping[Any, Any] | list[Any], is_secret: bool) -> Iterator[tuple[Any, Any, bool]]:
-    """All that lies under a secret's name is secret. An entry of callbacks, regularize or unfreeze has any name."""
-    if isinstance(value, Mapping) and ("_target_" in value or "pattern" in value):
-        is_secret = False
-    for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-        yield key, item, is_secret or _names_a_secret(str(key), item)
-
-
-def _secrets_in(value: Any, is_secret: bool = False) -> Iterator[Any]:
-    if isinstance(value, Mapping | list):
-        for _, item, secret in _items(value, is_secret):
-            yield from _secrets_in(item, secret)
-    elif is_secret and _could_be_secret(value):
-        yield value
-    elif isinstance(value, str):
-        yield from ((url["user"] or "").partition(":")[2].removesuffix("@") for url in _URL.finditer(value))
+def _secrets_in(value: Any, is_secret: bool) -> list[str]:
+    if is_secret:
+        return [str(value)]
+    return [(url["user"] or "").partition(":")[2].removesuffix("@") for url in _URL.finditer(str(value))]
 
 
 def _taken_from(variables: Mapping[str, str], config: Mapping[str, Any], shown: Container[str]) -> set[str]:

@@ -6,9 +6,10 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from lightning.pytorch.loggers import Logger, MLFlowLogger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.loggers.logger import DummyLogger
@@ -42,21 +43,15 @@ def import_loggers_package(section: ConfigSection) -> None:
 def logger_of(section: ConfigSection, root: Path, *, dry_run: bool) -> Logger | None:
     if section["_target_"] is None:
         return None
-    if not dry_run:
-        return _build(section, root)
-    # Some loggers write as soon as they are made.
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as elsewhere:
-        return _build(section, Path(elsewhere))
-
-
-def _build(section: ConfigSection, root: Path) -> Logger:
     target = factory("logger", section).func
     if target is MLFlowLogger and not ranks.is_first():
         return DummyLogger()  # Each process would make the database, all at once.
-    chosen = {key: value for key, value in _defaults(target, section, root).items() if section.get(key) is None}
-    with _starting():
-        logger: Logger = build("logger", {**section, **chosen})
-    return logger
+    # Some loggers write as soon as they are made, which a dry run must not.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) if dry_run else nullcontext(root) as folder:
+        defaults = _defaults(target, section, Path(folder))
+        chosen = {key: value for key, value in defaults.items() if section.get(key) is None}
+        with _starting():
+            return build("logger", {**section, **chosen})
 
 
 def _defaults(target: Callable[..., Any], section: ConfigSection, root: Path) -> ConfigSection:
@@ -95,30 +90,21 @@ def logging_to(logger: Logger | None, config: Mapping[str, Any], credentials: Cr
             finalize("failed" if failed else "success")
         if isinstance(logger, WandbLogger) and ranks.is_first():
             # Lightning leaves it open, and the next job of a sweep would log into it.
-            _Fuse().guard(logger.experiment.finish)(exit_code=int(failed))
-
-
-@contextmanager
-def _command_line_censored(credentials: Credentials) -> Iterator[None]:
-    """W&B records it as it starts."""
-    arguments, sys.argv = sys.argv, credentials.hidden_in(sys.argv)
-    try:
-        yield
-    finally:
-        sys.argv = arguments
+            _fused(logger.experiment.finish, [])(exit_code=int(failed))
 
 
 def _start(logger: Logger, config: Mapping[str, Any], credentials: Credentials) -> Callable[[str], None]:
     """Returns the call that ends its run. Lightning would report success before the export has even begun."""
-    with _starting(), _command_line_censored(credentials):
+    # W&B records the command line as it starts.
+    with _starting(), mock.patch.object(sys, "argv", credentials.hidden_in(sys.argv)):
         if isinstance(logger, WandbLogger):
             Path(logger.save_dir or ".").mkdir(parents=True, exist_ok=True)
         logger.log_hyperparams(_as_parameters(credentials.hidden_in(config)))
-    fuse = _Fuse()
+    failures: list[Exception] = []
     for name in ("log_hyperparams", "log_metrics", "save"):
-        setattr(logger, name, fuse.guard(getattr(logger, name)))
+        setattr(logger, name, _fused(getattr(logger, name), failures))
     finalize, vars(logger)["finalize"] = logger.finalize, lambda status: logger.save()
-    return fuse.guard(finalize)
+    return _fused(finalize, failures)
 
 
 def _as_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -138,21 +124,16 @@ def log_final_scores(logger: Logger, result: RunResult) -> None:
         logger.log_metrics(values, step)
 
 
-class _Fuse:
-    """Calls that warn of their first failure, and then do nothing: a server that is down makes each one wait."""
+def _fused(call: Callable[..., Any], failures: list[Exception]) -> Callable[..., None]:
+    """Calls that share `failures` warn of the first, and then do nothing: a server that is down makes each one wait."""
 
-    def __init__(self) -> None:
-        self._blown = False
-
-    def guard(self, call: Callable[..., Any]) -> Callable[..., None]:
-        def guarded(*arguments: Any, **options: Any) -> None:
-            if self._blown:
-                return
-            try:
+    def guarded(*arguments: Any, **options: Any) -> None:
+        try:
+            if not failures:
                 call(*arguments, **options)
-            except Exception as error:
-                self._blown = True
-                message = f"The logger failed, and the run goes on without it. {type(error).__name__}: {error}"
-                warnings.warn(message, FineTuneWarning, stacklevel=2)
+        except Exception as error:
+            failures.append(error.with_traceback(None))
+            message = f"The logger failed, and the run goes on without it. {type(error).__name__}: {error}"
+            warnings.warn(message, FineTuneWarning, stacklevel=2)
 
-        return guarded
+    return guarded

@@ -6,75 +6,53 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from datetime import datetime
 from itertools import count
 from pathlib import Path
+from typing import Final
 
 import filelock
 
+from lightning_finetune import own_files
 from lightning_finetune.data.kinds import KINDS
 from lightning_finetune.errors import ConfigError, FineTuneError
 from lightning_finetune.model_folder import FILE_OF_FORMAT, listed_files, places_of
-from lightning_finetune.own_files import (
-    STAGING_PREFIX,
-    TRAINED_ROWS_FILE,
-    is_ours,
-    remove,
-    require_replaceable,
-    stored_json,
-)
 from lightning_finetune.run.machine import ranks
 
 _ONLY_OF_WRITES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 _LOCK_FILE = ".lock"
 # config.json is removed last, so that a kill leaves no file behind that only its list names.
-_BESIDE_THE_MODEL = (*(name for kind in KINDS for name in kind.files), TRAINED_ROWS_FILE, "config.json")
+_BESIDE_THE_MODEL = (*(name for kind in KINDS for name in kind.files), own_files.TRAINED_ROWS_FILE, "config.json")
 
 
-@dataclass(frozen=True)
 class OutputFolder:
-    root: Path
-
-    @property
-    def result(self) -> Path:
-        return self.root / "result.json"
-
-    @property
-    def report(self) -> Path:
-        return self.root / "report.html"
-
-    @property
-    def model(self) -> Path:
-        return self.root / "model"
-
-    @property
-    def last_checkpoint(self) -> Path:
-        return self.root / "checkpoints" / "last.ckpt"
-
-    @property
-    def best_checkpoint(self) -> Path:
-        return self.root / "checkpoints" / "best.ckpt"
+    def __init__(self, root: Path) -> None:
+        self.root: Final = root
+        self.result: Final = root / "result.json"
+        self.report: Final = root / "report.html"
+        self.model: Final = root / "model"
+        self.last_checkpoint: Final = root / "checkpoints" / "last.ckpt"
+        self.best_checkpoint: Final = root / "checkpoints" / "best.ckpt"
 
     def places(self, formats: Iterable[str]) -> list[Path]:
         """Where a run with these formats writes. A file comes before those that vouch for it."""
         names = [FILE_OF_FORMAT[name] for name in formats]
         model = [file for name in [*names, *_BESIDE_THE_MODEL] for file in places_of(self.model / name)]
-        model.append(self.root / TRAINED_ROWS_FILE)
+        model.append(self.root / own_files.TRAINED_ROWS_FILE)
         return [self.best_checkpoint, self.last_checkpoint, self.report, *(model if names else ()), self.result]
 
     def files_of_a_run(self) -> list[Path]:
         """What an earlier run left here. A dry run leaves result.json alone, and that is worth nothing."""
         places = [*listed_files(self.model), *self.places(FILE_OF_FORMAT)]
-        if "baselines" not in stored_json(self.result):
+        if "baselines" not in own_files.stored_json(self.result):
             places.remove(self.result)
-        return [file for file in dict.fromkeys(places) if file.is_file() and is_ours(file.absolute())]
+        return [file for file in dict.fromkeys(places) if file.is_file() and own_files.is_ours(file.absolute())]
 
     def clear(self, *, keep_checkpoints: bool) -> None:
         """Remove an earlier run's files, and none of the user's own."""
         for file in self.files_of_a_run():
             if not (keep_checkpoints and file.suffix == ".ckpt"):
-                remove(file)
+                own_files.remove(file)
         with suppress(OSError):  # It is not there, or holds files of the user's.
             (self.model / FILE_OF_FORMAT["huggingface"]).rmdir()
 
@@ -83,7 +61,7 @@ def refuse_used_folder(folder: OutputFolder, formats: Iterable[str], *, overwrit
     for place in folder.places(formats):
         # What is wrong with a checkpoint to resume from is said when it is read.
         if not (resume and place == folder.last_checkpoint):
-            require_replaceable(place)
+            own_files.require_replaceable(place)
     files = folder.files_of_a_run()
     if files and not (overwrite or resume):
         raise ConfigError(
@@ -111,7 +89,7 @@ def claim_folder(output_dir: str | None, until: ExitStack) -> OutputFolder:
     _lock(root, until)
     folder = OutputFolder(root)
     for place in (root, folder.model, folder.last_checkpoint.parent):
-        for left_by_a_kill in place.glob(f"{STAGING_PREFIX}*"):
+        for left_by_a_kill in place.glob(f"{own_files.STAGING_PREFIX}*"):
             shutil.rmtree(left_by_a_kill, ignore_errors=True)
     return folder
 
@@ -126,7 +104,7 @@ def require_shared_files(data_fingerprint: str, root: Path) -> None:
             f"Processes 0 and {others[0]} have read different training data.\n"
             "Give all nodes the same files, best on a shared file system."
         )
-    mark = ranks.on_first(lambda: root / Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=root)).name)
+    mark = ranks.on_first(lambda: root / Path(tempfile.mkdtemp(prefix=own_files.STAGING_PREFIX, dir=root)).name)
     seen = ranks.gather(mark.exists())
     ranks.alone(mark.rmdir)
     if not all(seen):
@@ -168,11 +146,9 @@ def _new_folder() -> Path:
     stem = f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S}"
     names = (Path(f"{stem}_{number}" if number else stem) for number in count())
     while True:
-        try:
+        with suppress(FileExistsError):
             (root := next(names)).mkdir(parents=True)
-        except FileExistsError:
-            continue
-        return root
+            return root
 
 
 def _lock(root: Path, until: ExitStack) -> None:

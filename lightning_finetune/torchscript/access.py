@@ -30,16 +30,9 @@ def _for_torch(path_or_buffer: PathOrBuffer, mode: str) -> AbstractContextManage
     return nullcontext(path_or_buffer)
 
 
-def trace(module_or_function: Any, example_inputs: Any, **options: Any) -> Any:
-    """`torch.jit.trace`, with the same options."""
-    with _without_deprecation_notices():
-        return _trace.trace(module_or_function, example_inputs, **options)
-
-
-def script(module_or_function: Any) -> Any:
-    """`torch.jit.script`."""
-    with _without_deprecation_notices():
-        return _script.script(module_or_function)
+trace = _without_deprecation_notices()(_trace.trace)
+script = _without_deprecation_notices()(_script.script)
+is_tracing = _trace.is_tracing
 
 
 def load(path_or_buffer: PathOrBuffer, map_location: str | torch.device | None = None) -> Any:
@@ -52,8 +45,3 @@ def save(module: Any, path_or_buffer: PathOrBuffer) -> None:
     """`torch.jit.save`."""
     with _without_deprecation_notices(), _for_torch(path_or_buffer, "wb") as target:
         _serialization.save(module, target)
-
-
-def is_tracing() -> bool:
-    """Whether a TorchScript trace is being recorded."""
-    return bool(_trace.is_tracing())

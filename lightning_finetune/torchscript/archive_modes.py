@@ -12,18 +12,7 @@ import torch
 from torch import nn
 
 from lightning_finetune.errors import ConfigError
-from lightning_finetune.torchscript.graphs import (
-    all_nodes,
-    arguments_of,
-    attribute_types,
-    attributes_of_class,
-    compiled_module,
-    insert_attribute,
-    insert_code,
-    is_constant,
-    method_graphs,
-    self_of,
-)
+from lightning_finetune.torchscript import graphs
 
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 _ATTENTION = "aten::scaled_dot_product_attention"
@@ -61,10 +50,10 @@ def restore_modes(archive: Any) -> None:
     """Edit the code of a freshly loaded archive."""
     parts_by_class = defaultdict(list)
     for part in archive.modules():
-        parts_by_class[compiled_module(part).qualified_name].append(part)
+        parts_by_class[graphs.compiled_module(part).qualified_name].append(part)
     for parts in parts_by_class.values():
-        for graph in method_graphs(parts[0]):
-            for node in all_nodes(graph):
+        for graph in graphs.method_graphs(parts[0]):
+            for node in graphs.all_nodes(graph):
                 graph.setInsertPoint(node)
                 _free_rate(graph, node, parts)
                 if node.kind() in _MODE_ARGUMENT:
@@ -83,12 +72,12 @@ def set_dropout(module: nn.Module, rate: float) -> None:
             part.p = rate
         elif isinstance(part, torch.jit.ScriptModule):
             for name in rate_attributes(part):
-                compiled_module(part).setattr(name, float(rate))
+                graphs.compiled_module(part).setattr(name, float(rate))
 
 
 def _rate_position(node: Any) -> int | None:
     if node.kind() in _RATE_ARGUMENT:
-        return arguments_of(node)[_RATE_ARGUMENT[node.kind()]]
+        return graphs.arguments_of(node)[_RATE_ARGUMENT[node.kind()]]
     if node.kind() == "prim::CallFunction":
         # Scripted code calls torch.nn.functional.dropout(input, p, training, inplace), and its kin.
         function, *arguments = node.inputs()
@@ -99,10 +88,10 @@ def _rate_position(node: Any) -> int | None:
 
 
 def rate_attributes(part: Any) -> set[str]:
-    floats = {name for name, kind in attribute_types(part).items() if kind == "float"}
+    floats = {name for name, kind in graphs.attribute_types(part).items() if kind == "float"}
     names = {name for name in floats if _RATE_ATTRIBUTE.fullmatch(name)}
-    for graph in method_graphs(part) if floats - names else ():
-        for node in all_nodes(graph):
+    for graph in graphs.method_graphs(part) if floats - names else ():
+        for node in graphs.all_nodes(graph):
             position = _rate_position(node)
             if position is not None and (source := node.inputsAt(position).node()).kind() == "prim::GetAttr":
                 names |= floats & {source.s("name")}
@@ -111,41 +100,41 @@ def rate_attributes(part: Any) -> set[str]:
 
 def _free_rate(graph: Any, node: Any, parts: list[Any]) -> None:
     position = _rate_position(node)
-    if position is None or not is_constant(rate := node.inputsAt(position)):
+    if position is None or not graphs.is_constant(rate := node.inputsAt(position)):
         return
     # A class that restores its own state when it is loaded would leave a new attribute unset.
-    if not compiled_module(parts[0])._has_method("__setstate__"):
-        name = f"dropout_rate_{len(attribute_types(parts[0]))}"
+    if not graphs.compiled_module(parts[0])._has_method("__setstate__"):
+        name = f"dropout_rate_{len(graphs.attribute_types(parts[0]))}"
         for part in parts:
-            compiled_module(part)._register_attribute(name, torch._C.FloatType.get(), float(rate.toIValue()))
-        rate = insert_attribute(graph, self_of(graph), name, torch._C.FloatType.get())
+            graphs.compiled_module(part)._register_attribute(name, torch._C.FloatType.get(), float(rate.toIValue()))
+        rate = graphs.insert_attribute(graph, graphs.self_of(graph), name, torch._C.FloatType.get())
     if node.kind() == _ATTENTION:
-        (rate,) = insert_code(graph, _RATE_IN_TRAINING, [rate, _insert_mode(graph, self_of(graph))])
+        (rate,) = graphs.insert_code(graph, _RATE_IN_TRAINING, [rate, _insert_mode(graph, graphs.self_of(graph))])
     node.replaceInput(position, rate)
 
 
 def _follow_mode(graph: Any, node: Any) -> None:
-    position = arguments_of(node)[_MODE_ARGUMENT[node.kind()]]
-    if is_constant(node.inputsAt(position)):
-        node.replaceInput(position, _insert_mode(graph, self_of(graph)))
+    position = graphs.arguments_of(node)[_MODE_ARGUMENT[node.kind()]]
+    if graphs.is_constant(node.inputsAt(position)):
+        node.replaceInput(position, _insert_mode(graph, graphs.self_of(graph)))
 
 
 def _follow_mode_in_norm(graph: Any, node: Any) -> None:
-    positions = arguments_of(node)
+    positions = graphs.arguments_of(node)
     mode = positions[_NORM_MODE_ARGUMENT[node.kind()]]
     statistics = node.inputsAt(positions["running_mean"]).node()
-    if not is_constant(node.inputsAt(mode)) or statistics.kind() != "prim::GetAttr":
+    if not graphs.is_constant(node.inputsAt(mode)) or statistics.kind() != "prim::GetAttr":
         return
     layer = statistics.input()
     # torch's norm layers count their batches. One that does not, such as a FrozenBatchNorm2d, is fixed on purpose.
-    if attributes_of_class(layer.type()).get("num_batches_tracked") != "Tensor":
+    if graphs.attributes_of_class(layer.type()).get("num_batches_tracked") != "Tensor":
         return
     training = _insert_mode(graph, layer)
     node.replaceInput(mode, training)
     if node.kind() == "aten::batch_norm":
         _remove_traced_count(node)
-        batches = insert_attribute(graph, layer, "num_batches_tracked", torch._C.TensorType.get())
-        (momentum,) = insert_code(graph, _COUNT_BATCH, [batches, node.inputsAt(positions["momentum"]), training])
+        batches = graphs.insert_attribute(graph, layer, "num_batches_tracked", torch._C.TensorType.get())
+        (momentum,) = graphs.insert_code(graph, _COUNT_BATCH, [batches, node.inputsAt(positions["momentum"]), training])
         node.replaceInput(positions["momentum"], momentum)
 
 
@@ -167,4 +156,4 @@ def _remove_traced_count(batch_norm: Any) -> None:
 
 
 def _insert_mode(graph: Any, owner: Any) -> Any:
-    return insert_attribute(graph, owner, "training", torch._C.BoolType.get())
+    return graphs.insert_attribute(graph, owner, "training", torch._C.BoolType.get())

@@ -96,15 +96,9 @@ def _graphs(module: Any) -> list[tuple[Any, Any]]:
 def _fixed_devices(graph: Any) -> list[Any]:
     """The stored devices, and the constant tensors, which `module.to()` leaves behind. Scalars mix with any device."""
     values = [node.output() for node in all_nodes(graph) if node.kind() in ("prim::Constant", "prim::GetAttr")]
-    return [
-        value
-        for value in values
-        if value.uses()
-        and (
-            value.type().kind() == "DeviceObjType"
-            or (isinstance(constant := value.toIValue(), torch.Tensor) and constant.dim() > 0)
-        )
-    ]
+    devices = [value for value in values if value.type().kind() == "DeviceObjType"]
+    tensors = [value for value in values if isinstance(stored := value.toIValue(), torch.Tensor) and stored.dim() > 0]
+    return [value for value in (*devices, *tensors) if value.uses()]
 
 
 def _first_weight(part: Any) -> str | None:
@@ -130,8 +124,7 @@ def _insert_device(part: Any, graph: Any) -> Any:
 
 
 def _move(graph: Any, value: Any, device: Any) -> None:
-    uses = value.uses()
-    for use in uses:
+    for use in value.uses():
         graph.setInsertPoint(graph.return_node() if use.user.kind() == "prim::Return" else use.user)
         use.user.replaceInput(use.offset, graph.insert("aten::to", [value, device]))
 

@@ -4,6 +4,7 @@ import os
 import pickletools
 import zipfile
 import zlib
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -92,10 +93,8 @@ def _why_not_trainable(loaded: Any) -> str | None:
 
 
 def _is_weight_constant(node: Any) -> bool:
-    if node.kind() != "prim::Constant" or not node.hasAttribute("value") or node.kindOf("value") != "t":
-        return False
-    tensor = node.t("value")
-    return bool(tensor.is_floating_point() and sum(size > 1 for size in tensor.shape) >= 2)
+    value = node.output().toIValue() if node.kind() == "prim::Constant" else None
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and sum(size > 1 for size in value.shape) >= 2
 
 
 def _why_not_an_archive(path: Path) -> str | None:
@@ -140,12 +139,10 @@ def _describe_zip(path: Path) -> str | None:
 
 def _describe_pickle(pickled: bytes) -> str:
     words = set()
-    try:
+    with suppress(ValueError):  # Only the head was read.
         for _, argument, _ in islice(pickletools.genops(pickled), 200_000):
             if isinstance(argument, str):
                 words.add(argument)
-    except ValueError:
-        pass  # Only the head was read.
     if {"_modules", "_parameters"} <= words:
         return (
             "is a pickled Python module (torch.save(model)), not TorchScript.\n"

@@ -6,7 +6,7 @@ import torch
 from lightning_finetune import Export, ExportError
 from lightning_finetune.export.model.calls import FileSignature, output_tensors
 from lightning_finetune.export.routes.runtime import load_forward
-from lightning_finetune.export.training.steps import StepCalls
+from lightning_finetune.export.training.examples import StepCalls
 from tests.projects.builders import PROJECTS
 
 pytestmark = pytest.mark.filterwarnings("ignore")

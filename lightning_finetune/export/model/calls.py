@@ -184,7 +184,6 @@ class FileSignature:
         tensors, call = call.tensors(), _in_forward_order(model, call)
         by_position, leaves = positional_names(model), call.leaves()
         shape = next((tensor.shape for tensor in call.tensors()), ())
-        rows = set(shape[:1])
 
         def named(path: Steps) -> Steps:
             if not isinstance(path[0], int):
@@ -201,7 +200,7 @@ class FileSignature:
             elif isinstance(value, SizeOf):
                 name = next(names[each] for each in names if leaves[each] is tensors[value.tensor])
                 stand_ins[path] = dataclasses.replace(value, name=name)
-            elif _has_an_item_per_row(value, rows):
+            elif _has_an_item_per_row(value, shape):
                 stand_ins[path] = ObjectOfEachRow(places[path])
             elif value is not None:
                 constants.append(f"{places[path]}={reprlib.repr(value)}")
@@ -237,10 +236,10 @@ class FileSignature:
         return ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in zip(self.names, inputs, strict=True))
 
 
-def _has_an_item_per_row(value: Any, rows: set[int]) -> bool:
+def _has_an_item_per_row(value: Any, first_shape: Sequence[int]) -> bool:
     is_list = type(value) is list or (type(value) is tuple and all(isinstance(item, str) for item in value))
     is_array = isinstance(value, np.ndarray) and value.ndim > 0
-    return (is_list or is_array) and len(value) in rows
+    return (is_list or is_array) and len(value) in first_shape[:1]
 
 
 def _form(value: Any, first_shape: Sequence[int]) -> str | None:
@@ -251,9 +250,7 @@ def _form(value: Any, first_shape: Sequence[int]) -> str | None:
         return "numpy" if value.dtype.kind in "biuf" else None
     if type(value) not in (list, tuple) or not all(isinstance(item, int | float) for item in value):
         return None
-    if _has_an_item_per_row(value, set(first_shape[:1])) or _are_lengths(value, first_shape):
-        return "tolist"
-    return None
+    return "tolist" if _has_an_item_per_row(value, first_shape) or _are_lengths(value, first_shape) else None
 
 
 def _are_lengths(numbers: Sequence[float], shape: Sequence[int]) -> bool:

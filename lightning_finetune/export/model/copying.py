@@ -10,7 +10,7 @@ import inspect
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -53,8 +53,7 @@ def copy_model(
     `whole_tensors` gives the gathered value of each sharded tensor, by its id.
     """
     with torch.inference_mode(False):
-        duplicate: nn.Module = _Copier(model, whole_tensors or {}, shares).copy(model)
-    return duplicate
+        return _Copier(model, whole_tensors or {}, shares).copy(model)
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
@@ -197,16 +196,15 @@ class _Copier:
         # Weights and children come first, so that other attributes that hold them find their copies.
         for name in dict.fromkeys(["_parameters", "_buffers", "_modules", *vars(module)]):
             value = vars(module)[name]
-            if type(value) in _IMMUTABLE and name != "_dtype":
-                state[name] = value
-            elif name in ("_trainer", "_fabric", "_compiled_call_impl"):
+            if name in ("_trainer", "_fabric", "_compiled_call_impl"):
                 state[name] = None
             elif name == "_dtype" and isinstance(value, torch.dtype):  # A LightningModule's `dtype`.
                 state[name] = widened(value)
             elif name in ("_backward_hooks", "_backward_pre_hooks"):
                 state[name] = OrderedDict()
             elif name.endswith("_hooks") and isinstance(value, dict):
-                state[name] = self._hooks(value) if value else OrderedDict()
+                hooks = (key for key in value if not _serves_training(value[key]))
+                state[name] = OrderedDict((key, self.copy(value[key])) for key in hooks)
             elif not (name.startswith("__composable_api") or _serves_training(value)):
                 state[name] = self.copy(value)
         if hasattr(kind, "_jit_is_scripting"):  # Else a LightningModule's `trainer` raises when TorchScript looks.
@@ -214,24 +212,15 @@ class _Copier:
         _use_torch_kernels(duplicate)
         return duplicate
 
-    def _hooks(self, hooks: dict[Any, Any]) -> dict[Any, Any]:
-        return OrderedDict((key, self.copy(hook)) for key, hook in hooks.items() if not _serves_training(hook))
-
     def _scripted(self, module: nn.Module) -> nn.Module:
         # Saving a compiled module with sharded weights would crash the process, so the whole ones stand in.
-        shards = [
-            (part, name, weight)
-            for part in module.modules()
-            for name, weight in part.named_parameters(recurse=False, remove_duplicate=False)
-            if is_sharded(weight)
-        ]
-        try:
-            for part, name, weight in shards:
-                setattr(part, name, self.copy(weight))
+        with ExitStack() as afterwards:
+            for part in module.modules():
+                for name, weight in list(part.named_parameters(recurse=False, remove_duplicate=False)):
+                    if is_sharded(weight):
+                        afterwards.callback(setattr, part, name, weight)
+                        setattr(part, name, self.copy(weight))
             duplicate = self._memo[id(module)] = reloaded(module)
-        finally:
-            for part, name, weight in shards:
-                setattr(part, name, weight)
         for name in ("_forward_hooks", "_forward_pre_hooks"):
             for key, hook in getattr(module, name).items():
                 if not (isinstance(hook, torch.jit.ScriptFunction) or _serves_training(hook)):
@@ -256,14 +245,10 @@ def _use_torch_kernels(module: nn.Module) -> None:
         state.pop("forward", None)
     if state.get("_use_kernels"):  # Else `eval` would swap them in again.
         state.update(_use_kernels=False, _kernels_mode=None)
-    attention = getattr(state.get("config"), "_attn_implementation", None)
-    if hasattr(type(module), "_supports_sdpa") and _needs_accelerator(attention):
+    attention = str(getattr(state.get("config"), "_attn_implementation", None))
+    needs_accelerator = any(mark in attention for mark in ("flash", "flex_attention", "/"))  # "/" names a hub's kernel.
+    if hasattr(type(module), "_supports_sdpa") and needs_accelerator:
         state["config"]._attn_implementation = "sdpa" if module._supports_sdpa else "eager"
-
-
-def _needs_accelerator(attention: object) -> bool:
-    """Whether this names flash or flex attention, or a kernel from the hub."""
-    return isinstance(attention, str) and any(mark in attention for mark in ("flash", "flex_attention", "/"))
 
 
 class _SharedWeightWritten(BaseException):
@@ -271,34 +256,29 @@ class _SharedWeightWritten(BaseException):
 
 
 class OperatorWatch(TorchDispatchMode):
-    """Sees each operator, without the seconds that torch's modes spend on importing its compiler."""
+    """Shows each operator to `look` before it runs, without the seconds that torch's modes spend on imports."""
+
+    def __init__(self, look: Callable[[Any, Any, dict[str, Any]], None]) -> None:
+        super().__init__()
+        self._look = look
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
 
-
-class _WriteGuard(OperatorWatch):
-    """Stops an operator before it changes one of the storages."""
-
-    def __init__(self, addresses: set[int]) -> None:
-        super().__init__()
-        self._addresses = addresses
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func._schema.is_mutable:
-            for position, argument in enumerate(func._schema.arguments):
-                value = args[position] if position < len(args) else kwargs.get(argument.name)
-                is_written = argument.alias_info is not None and argument.alias_info.is_write
-                if is_written and not self._addresses.isdisjoint(map(_address, tensors_in(value))):
-                    raise _SharedWeightWritten
-        return func(*args, **kwargs)
+        self._look(func._schema, args, kwargs or {})
+        return func(*args, **(kwargs or {}))
 
 
 def _address(tensor: Tensor) -> int:
     is_dense = tensor.layout == torch.strided and not tensor.is_nested
     return tensor.untyped_storage().data_ptr() if is_dense else 0
+
+
+def _in_eval_mode(model: nn.Module) -> nn.Module:
+    model.eval()  # An override of `train` may return nothing.
+    return model
 
 
 class ModelCopies:
@@ -310,13 +290,7 @@ class ModelCopies:
     def __init__(self, model: nn.Module) -> None:
         self._may_share = True
         self._shared: set[int] = set()
-
-        def prepared() -> nn.Module:
-            duplicate = remove_unpadding(copy_model(model, self._shares))
-            self._guarded(duplicate.eval)
-            return duplicate
-
-        self.untouched = self._unshared_if_written(prepared)
+        self.untouched = self._guarded(_in_eval_mode, lambda: remove_unpadding(copy_model(model, self._shares)))
         """A copy that is never run."""
 
     def fresh(self) -> nn.Module:
@@ -326,22 +300,25 @@ class ModelCopies:
     def run(self, action: Callable[[nn.Module], Returned]) -> Returned:
         """Use a fresh copy."""
 
-        def attempt() -> Returned:
+        def shares(value: Any) -> bool:
             # Copying a TorchScript module takes long, and only a capture changes one.
-            model = copy_model(self.untouched, lambda each: isinstance(each, nn.Module) or self._shares(each))
-            return self._guarded(lambda: action(model))
+            return isinstance(value, nn.Module) or self._shares(value)
 
-        return self._unshared_if_written(attempt)
+        return self._guarded(action, lambda: copy_model(self.untouched, shares))
 
-    def _unshared_if_written(self, action: Callable[[], Returned]) -> Returned:
-        with suppress(_SharedWeightWritten):
-            return action()
+    def _guarded(self, action: Callable[[nn.Module], Returned], new_copy: Callable[[], nn.Module]) -> Returned:
+        model = new_copy()
+        with suppress(_SharedWeightWritten), OperatorWatch(self._stop_a_write) if self._shared else nullcontext():
+            return action(model)
         self._may_share, self._shared = False, set()
-        return action()
+        return action(new_copy())
 
-    def _guarded(self, action: Callable[[], Returned]) -> Returned:
-        with _WriteGuard(self._shared) if self._shared else nullcontext():
-            return action()
+    def _stop_a_write(self, schema: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        for position, argument in enumerate(schema.arguments) if schema.is_mutable else ():
+            value = args[position] if position < len(args) else kwargs.get(argument.name)
+            is_written = argument.alias_info is not None and argument.alias_info.is_write
+            if is_written and not self._shared.isdisjoint(map(_address, tensors_in(value))):
+                raise _SharedWeightWritten
 
     def _shares(self, tensor: Any) -> bool:
         # Batch norm and the like write into buffers without declaring it, so only parameters are shared.

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_finetune.errors import ExportError
-from lightning_finetune.export.failures import summarize
+from lightning_finetune.export.failures import failure_from
 from lightning_finetune.export.model.calls import Arguments, FileSignature, Inputs, output_tensors
 from lightning_finetune.export.model.copying import ModelCopies, OperatorWatch
 from lightning_finetune.introspect.nested import tensors_in
@@ -50,16 +50,14 @@ class CostMeter(OperatorWatch):
     """Adds up the work, and stops the call before the operator that would exceed the budget, where it can tell."""
 
     def __init__(self, budget: Cost) -> None:
-        super().__init__()
+        super().__init__(lambda schema, args, _: self._add(*_products(schema.name.rpartition("::")[2], args)))
         self.cost, self._budget = Cost(0, 0), budget
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func._schema.name.rpartition("::")[2]
-        self._add(*_products(name, args))
-        result = func(*args, **(kwargs or {}))
+        result = super().__torch_dispatch__(func, types, args, kwargs)
         elements = 0 if func.is_view else sum(tensor.numel() for tensor in tensors_in(result))
         per_element = _PER_ELEMENT
-        if name == "convolution":
+        if func._schema.name == "aten::convolution":
             per_element += args[1].numel() // max(1, len(args[1]))
         self._add(_PER_OPERATOR + elements * per_element, elements)
         return result
@@ -170,36 +168,32 @@ class Reference:
             return Probe(label, inputs, self.copies.run(lambda model: self.tensors(model, inputs)), derived=False)
         except Exception as error:
             raise ExportError(
-                f"The model itself fails on {label} ({self.signature.describe(inputs)}): {summarize(error)}\n"
+                f"The model itself fails on {label} ({self.signature.describe(inputs)}): {failure_from(error)}\n"
                 "Give the arguments in forward's order, or by name in a mapping. The model runs on the CPU, in eval "
                 "mode."
             ) from error
 
-    def derived(self, label: str, inputs: Inputs, budget: Cost | None = None) -> Probe | None:
+    def derived(
+        self, label: str, inputs: Inputs, budget: Cost | None = None, *, has_missing_values: bool = False
+    ) -> Probe | None:
         """A probe of ours, or None if the model rejects the input with an error, or with a NaN of its own making.
 
+        Where we have put in missing values, any finite part of the answer will do.
         With a `budget` the work is measured, and more than that raises TooCostly.
         """
-        found = self._answered(label, inputs, budget)
-        return None if found is None or (_has_nan(found.expected) and not _has_nan(self.example.expected)) else found
 
-    def with_missing_values(self, label: str, inputs: Inputs) -> Probe | None:
-        """A probe of ours that holds NaN or infinity, or None if no part of the model's answer is finite."""
-        found = self._answered(label, inputs, None)
-        if found is None or not any(tensor.isfinite().any() for tensor in found.expected):
-            return None
-        return replace(found, has_missing_values=True)
-
-    def _answered(self, label: str, inputs: Inputs, budget: Cost | None) -> Probe | None:
-        def probe(model: nn.Module) -> Probe:
+        def answered(model: nn.Module) -> Probe:
             with nullcontext() if budget is None else CostMeter(budget) as meter:
                 expected = self.tensors(model, inputs)
-            return Probe(label, inputs, expected, derived=True, cost=meter and meter.cost)
+            return Probe(label, inputs, expected, True, meter and meter.cost, has_missing_values)
 
         try:
-            return self.copies.run(probe)
+            probe = self.copies.run(answered)
         except Exception:
             return None
+        if has_missing_values:
+            return probe if any(tensor.isfinite().any() for tensor in probe.expected) else None
+        return None if _has_nan(probe.expected) and not _has_nan(self.example.expected) else probe
 
 
 def answer(copies: ModelCopies, call: Arguments, label: str = "") -> list[Tensor]:

@@ -200,7 +200,9 @@ class ProbeMaker(InputMaker):
         super().__init__(reference.example.inputs, reference.signature.names)
         self.reference = reference
         self.typical: dict[Dimension, int] = {}
-        self._change: Callable[[Tensor], Tensor] | None = None
+        self._change: Callable[[Tensor], Tensor] = lambda x: x
+        data = [at for at, role in enumerate(self.roles) if role is Role.DATA]
+        self._float_data = [at for at in data if not is_integer(self.example[at])]
         self._fewest_blanks = _blanks(reference.example)
 
     def elements(self, sizes: Sizes) -> int:
@@ -222,21 +224,16 @@ class ProbeMaker(InputMaker):
 
     def enliven(self, typical: Probe) -> Probe:
         """If some output is blank, as behind a threshold, go on with the scale of values that blanks the fewest."""
-        changes = FLOAT_CHANGES.values() if _blanks(typical) and typical.derived else ()
         start = typical
-        for change in changes:
-            if (inputs := self._changed(start.inputs, change)) is None:
-                break
-            probe = self.reference.derived(start.label, inputs, UNLIMITED)
+        for change in FLOAT_CHANGES.values() if _blanks(start) and start.derived and self._float_data else ():
+            probe = self.reference.derived(start.label, self._changed(start.inputs, change), UNLIMITED)
             if probe is not None and _blanks(probe) < _blanks(typical):
                 typical, self._change = probe, change
         self._fewest_blanks = min(self._fewest_blanks, _blanks(typical))
         return typical
 
-    def _changed(self, inputs: Inputs, change: Callable[[Tensor], Tensor]) -> Inputs | None:
-        chosen = [role is Role.DATA and not is_integer(each) for role, each in zip(self.roles, inputs, strict=True)]
-        changed = tuple(change(each) if is_chosen else each for each, is_chosen in zip(inputs, chosen, strict=True))
-        return changed if any(chosen) else None
+    def _changed(self, inputs: Inputs, change: Callable[[Tensor], Tensor]) -> Inputs:
+        return tuple(change(each) if at in self._float_data else each for at, each in enumerate(inputs))
 
     def _accepted(self, label: str, sizes: Sizes, padding: Padding, budget: Cost | None) -> Iterator[Probe]:
         chosen = {**self.typical, **sizes}
@@ -245,7 +242,6 @@ class ProbeMaker(InputMaker):
             attempts.append((Padding.NONE, True))
         for style, cautious in attempts:
             inputs = self.make(chosen, style, cautious=cautious)
-            if self._change is not None and not cautious:
-                inputs = self._changed(inputs, self._change) or inputs
+            inputs = inputs if cautious else self._changed(inputs, self._change)
             if probe := self.reference.derived(label, inputs, budget):
                 yield probe

@@ -13,9 +13,8 @@ from lightning_finetune.errors import ExportError
 from lightning_finetune.export.model.calls import Arguments, FileSignature, Inputs
 from lightning_finetune.export.model.copying import OperatorWatch
 from lightning_finetune.export.model.reference import UNLIMITED, Cost, Probe, Reference
-from lightning_finetune.export.probes.axes import Allowed, Axis, AxisSearch, all_dimensions
 from lightning_finetune.export.probes.inputs import FLOAT_CHANGES, Dimension, Padding, ProbeMaker, Role, is_integer
-from lightning_finetune.export.probes.sizes import BUDGET, SizeProbes
+from lightning_finetune.export.probes.sizes import Allowed, Axis, AxisSearch, SizeProbes
 from lightning_finetune.export.tracing.reads import Limit
 
 NO_BOUND = 2**31 - 1
@@ -42,16 +41,10 @@ _RARE_FLOATS: Changes = {"all zero": torch.zeros_like, "with a NaN": _with_a_nan
 class Probes:
     """The probes of one export, with what they vary and what they do not."""
 
-    def __init__(
-        self,
-        reference: Reference,
-        given: Sequence[Probe] = (),
-        allowed: Allowed | None = None,
-        budget: Cost = BUDGET,
-    ) -> None:
+    def __init__(self, reference: Reference, given: Sequence[Probe], allowed: Allowed | None, budget: Cost) -> None:
         self._reference, self._given = reference, given
         self._names, self._maker = reference.signature.names, ProbeMaker(reference)
-        dimensions = all_dimensions(reference.example.inputs)
+        dimensions = [(at, dim) for at, tensor in enumerate(reference.example.inputs) for dim in range(tensor.dim())]
         self.allowed = dict.fromkeys(dimensions) if allowed is None else allowed
         self.axes = AxisSearch(self._maker, self.allowed).find(given)
         varying = {dimension for axis in self.axes for dimension in axis.dimensions}
@@ -67,7 +60,8 @@ class Probes:
         """The limits that were too large to try."""
         self.sizes = SizeProbes(self._maker, self.axes, self.typical, budget)
         self.sizes.vary()
-        self._vary_padding()
+        for style in Padding if self._maker.pads(self._maker.typical) else ():
+            self._add("padding", style.value, self._maker.derive(style.value, {}, style))
         self._vary_values(FLOAT_CHANGES, _INTEGER_CHANGES)
         self._leave_values_out()
 
@@ -108,27 +102,25 @@ class Probes:
         for axis in self.axes:
             sizes = sorted({axis.size_in(probe) for probe in self.all})
             lines.append(f"{self.describe(axis)}: {', '.join(map(str, sizes))}")
-        for aspect, taken in self._taken.items():
-            if accepted := [words for words in taken if taken[words]]:
-                lines.append(f"{aspect}: {', '.join(accepted)}")
+        lines += self._changes(taken=True)
         return [*lines, f"check_inputs: {len(self._given)}"] if self._given else lines
 
     @property
     def not_varied(self) -> list[str]:
         lines = [
-            f"{self.name_of(dimension)}: the model took no size but {size}"
-            if dimension in self.allowed
-            else f"{self.name_of(dimension)}: the file takes no size but {size}"
-            for dimension, size in self.fixed.items()
+            f"{self.name_of(each)}: the {'model took' if each in self.allowed else 'file takes'} no size but {size}"
+            for each, size in self.fixed.items()
         ]
         lines += [f"{self.describe(axis)}: the file takes sizes {self.describe_bounds(axis)}" for axis in self.bounds]
         if "padding" not in self._taken:
             lines.append("padding: no input looks like token ids, a mask or lengths")
-        for aspect, taken in self._taken.items():
-            if rejected := [words for words in taken if not taken[words]]:
-                lines.append(f"{aspect}: {', '.join(rejected)} (the model rejects this)")
+        lines += [f"{line} (the model rejects this)" for line in self._changes(taken=False)]
         limits = sorted({limit.number for limit in self.untried})
         return lines + [f"sizes above {limit}, a number that the model's code uses with its sizes" for limit in limits]
+
+    def _changes(self, *, taken: bool) -> list[str]:
+        words = {aspect: [each for each in tried if tried[each] == taken] for aspect, tried in self._taken.items()}
+        return [f"{aspect}: {', '.join(words[aspect])}" for aspect in words if words[aspect]]
 
     def axes_changed_in(self, *probes: Probe) -> list[Axis]:
         """Those on which any of these probes differs from the typical one."""
@@ -163,31 +155,27 @@ class Probes:
         if probe is not None:
             self._others.append(probe)
 
-    def _vary_padding(self) -> None:
-        if self._maker.pads(self._maker.typical):
-            for style in Padding:
-                self._add("padding", style.value, self._maker.derive(style.value, {}, style))
-
     def _data(self) -> dict[int, Tensor]:
         roles = self._maker.roles
         return {at: each for at, each in enumerate(self.typical.inputs) if roles[at] is Role.DATA and each.numel()}
 
     def _vary_values(self, of_floats: Changes, of_integers: Changes) -> None:
         for position, tensor in self._data().items():
-            aspect = f"values of {self._names[position]}"
             for words, change in (of_integers if is_integer(tensor) else of_floats).items():
-                inputs = _with(self.typical.inputs, position, change(tensor).to(tensor.dtype))
-                self._add(aspect, words, self._reference.derived(f"{aspect} {words}", inputs))
+                self._add_values(words, self.typical, position, change(tensor).to(tensor.dtype))
 
     def _leave_values_out(self) -> None:
         floats = [position for position, tensor in self._data().items() if tensor.is_floating_point()]
         for kind, position in product(looked_for(self._reference, self.typical) if floats else (), floats):
-            aspect = f"values of {self._names[position]}"
-            most_rows = max([self.typical, *self.sizes.all], key=lambda probe: probe.inputs[position].shape[:1]).inputs
-            for where, places in _places_to_miss(most_rows[position]).items():
-                inputs = _with(most_rows, position, most_rows[position].masked_fill(places, _VALUE_OF[kind]))
-                words = f"with {kind} {where}"
-                self._add(aspect, words, self._reference.with_missing_values(f"{aspect} {words}", inputs))
+            most_rows = max([self.typical, *self.sizes.all], key=lambda probe: probe.inputs[position].shape[:1])
+            for where, places in _places_to_miss(most_rows.inputs[position]).items():
+                tensor = most_rows.inputs[position].masked_fill(places, _VALUE_OF[kind])
+                self._add_values(f"with {kind} {where}", most_rows, position, tensor, has_missing_values=True)
+
+    def _add_values(self, words: str, like: Probe, position: int, tensor: Tensor, **options: Any) -> None:
+        aspect = f"values of {self._names[position]}"
+        inputs = (*like.inputs[:position], tensor, *like.inputs[position + 1 :])
+        self._add(aspect, words, self._reference.derived(f"{aspect} {words}", inputs, **options))
 
 
 def given_probe(reference: Reference, label: str, call: Arguments, allowed: Allowed | None) -> Probe:
@@ -221,38 +209,27 @@ def _inputs_of(reference: Reference, label: str, call: Arguments) -> Inputs:
     )
 
 
-def _with(inputs: Inputs, position: int, tensor: Tensor) -> Inputs:
-    return (*inputs[:position], tensor, *inputs[position + 1 :])
-
-
-class _MissingValueWatch(OperatorWatch):
-    """Notes whether the model looks for NaN or infinity. Each runtime's operators treat them their way."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.found: set[str] = set()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func._schema.name.rpartition("::")[2].removesuffix("_")
-        self.found.update(_LOOKED_FOR_BY.get(name, ()))
-        if name == "nan_to_num":
-            # By default an infinity becomes the largest float, and overflows in the next layer.
-            self.found.update(["NaN"], (kind for kind, to in zip(_VALUE_OF, args[1:], strict=False) if to is not None))
-        elif name in ("eq", "ne") and args[0] is args[1]:
-            self.found.add("NaN")
-        elif name in ("eq", "ne") and isinstance(args[1], float) and math.isinf(args[1]):  # As `isfinite` does.
-            self.found.update(_LOOKED_FOR_BY["isinf"])
-        return func(*args, **(kwargs or {}))
-
-
 def looked_for(reference: Reference, probe: Probe) -> list[str]:
-    """The keys of _VALUE_OF that the model's operators test for.
+    """The keys of _VALUE_OF that the model's operators test for. Each runtime's operators treat them their way.
 
     It is not enough that a model answers such an input. An argmax does, and means nothing by it.
     """
-    with _MissingValueWatch() as watch:
+    found: set[str] = set()
+
+    def look(schema: Any, args: Any, _: Any) -> None:
+        name = schema.name.rpartition("::")[2].removesuffix("_")
+        found.update(_LOOKED_FOR_BY.get(name, ()))
+        if name == "nan_to_num":
+            # By default an infinity becomes the largest float, and overflows in the next layer.
+            found.update(["NaN"], (kind for kind, to in zip(_VALUE_OF, args[1:], strict=False) if to is not None))
+        elif name in ("eq", "ne") and args[0] is args[1]:
+            found.add("NaN")
+        elif name in ("eq", "ne") and isinstance(args[1], float) and math.isinf(args[1]):  # As `isfinite` does.
+            found.update(_LOOKED_FOR_BY["isinf"])
+
+    with OperatorWatch(look):
         reference.copies.run(lambda model: reference.call(model, probe.inputs))
-    return [kind for kind in _VALUE_OF if kind in watch.found]
+    return [kind for kind in _VALUE_OF if kind in found]
 
 
 def _places_to_miss(tensor: Tensor) -> dict[str, Tensor]:

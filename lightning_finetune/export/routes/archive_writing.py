@@ -79,11 +79,8 @@ def _copy_pruned(source: Path, target: Path) -> bool:
 class _Class(NamedTuple):
     name: str
     header: str
+    is_module: bool
     members: list[str]
-
-    @property
-    def is_module(self) -> bool:
-        return "(Module)" in self.header
 
     def declarations(self) -> dict[str, str]:
         """The type of each attribute."""
@@ -134,7 +131,8 @@ def _class_in(block: str, file: str, of_others: set[str]) -> _Class | None:
         return not method or method[1] in called or bool(header[2] and not re.fullmatch(r"__\w+_[gs]etter", method[1]))
 
     name = ".".join([*file.removesuffix(".py").split("/")[1:], header[1]])
-    return _Class(name, header[0], list(filter(is_needed, re.split(r"(?m)^(?=  \S)", block[header.end() :]))))
+    members = re.split(r"(?m)^(?=  \S)", block[header.end() :])
+    return _Class(name, header[0], bool(header[2]), list(filter(is_needed, members)))
 
 
 def _attributes_read(each: _Class) -> set[str]:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -53,17 +54,14 @@ def _take_one_row(graph: Any) -> None:
 
 
 def _agree(fused: Any, original: Any, checks: Sequence[Sequence[np.ndarray]]) -> bool:
-    expected = _outputs(original, checks)
-    try:
-        found = _outputs(fused, checks)
-    except Exception:  # ONNX Runtime has error classes of its own.
-        return False
-    return difference(found, expected)[0] <= TOLERANCE
+    def outputs(model: Any) -> list[torch.Tensor]:
+        forward = onnx_forward(model.SerializeToString())
+        return [forward(*map(torch.from_numpy, inputs))[0] for inputs in checks]
 
-
-def _outputs(model: Any, checks: Sequence[Sequence[np.ndarray]]) -> list[torch.Tensor]:
-    forward = onnx_forward(model.SerializeToString())
-    return [forward(*map(torch.from_numpy, inputs))[0] for inputs in checks]
+    expected = outputs(original)
+    with suppress(Exception):  # ONNX Runtime has error classes of its own.
+        return difference(outputs(fused), expected)[0] <= TOLERANCE
+    return False
 
 
 class _NoMatchError(Exception):
@@ -92,11 +90,9 @@ def _with_fused_attention(proto: Any) -> Any | None:
     mask.outputs[0].name = "fused_attention_mask"
     graph.insert_before(graph[0], mask)
     for softmax in [node for node in graph if node.op_type == "Softmax"]:
-        try:
+        with suppress(_NoMatchError):
             _fuse(graph, softmax, mask.outputs[0], f"fused_attention_{layers}")
-        except _NoMatchError:
-            continue
-        layers += 1
+            layers += 1
     if not layers:
         return None
     graph.opset_imports[_DOMAIN] = 1

@@ -58,9 +58,8 @@ class _Nodes:
             case ast.BoolOp(word, parts):
                 return functools.reduce(functools.partial(self.add, _OPERATORS[type(word)]), map(self.formula, parts))
             case ast.Call(function, [number]) if ast.unparse(function) in ("int", "math.trunc"):
-                return self.add(
-                    "Cast", self.add("Cast", self.formula(number), to=TensorProto.INT64), to=TensorProto.DOUBLE
-                )
+                whole_number = self.add("Cast", self.formula(number), to=TensorProto.INT64)
+                return self.add("Cast", whole_number, to=TensorProto.DOUBLE)
             case ast.Call(function, parts) if ast.unparse(function) in _FUNCTIONS:
                 return self.add(_FUNCTIONS[ast.unparse(function)], *map(self.formula, parts))
         raise RouteError(f"the file would have to check {ast.unparse(node)}, which ONNX cannot")

@@ -64,8 +64,7 @@ def onnx_forward(path_or_bytes: str | bytes) -> Callable[..., list[torch.Tensor]
 class Server:
     """Answers a request to load a file, to call it, or, with no path, to drop it."""
 
-    def __init__(self) -> None:
-        self._forward: Any = None
+    _forward: Any = None
 
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
         try:

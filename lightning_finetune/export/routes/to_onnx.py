@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_finetune.errors import ExportError
-from lightning_finetune.export.failures import RouteError, summarize
+from lightning_finetune.export.failures import RouteError, failure_from
 from lightning_finetune.export.model.copying import widened
 from lightning_finetune.export.model.reference import Probe
 from lightning_finetune.export.routes import to_torchscript
@@ -66,7 +66,7 @@ def _converted(bench: Workbench, program: Any) -> Any:
         if not nodes:
             raise
         line = line_to_show(lines_in(nodes[0].meta.get("stack_trace") or ""))
-        raise RouteError(f"ONNX cannot hold {nodes[0].target}: {summarize(error)}", line=line) from error
+        raise RouteError(f"ONNX cannot hold {nodes[0].target}: {failure_from(error)}", line=line) from error
 
 
 def _save(bench: Workbench, program: Any, path: Path) -> None:
@@ -103,7 +103,7 @@ def _write_from_torchscript(capture: Callable[..., Any], bench: Workbench, probe
     import onnx
 
     bench.guards.start(can_raise=False)
-    module, reads = capture(bench, bench.fresh_model(), probe)
+    module, reads = capture(bench, bench.copies.fresh(), probe)
     buffer: Any = io.BytesIO()  # Given a path, the exporter would put large weights into files beside it.
     # On an error it prints its whole graph from C++, and it switches that log on by itself.
     with mock.patch.object(torch._C, "_jit_onnx_log"):

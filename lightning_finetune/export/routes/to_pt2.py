@@ -11,17 +11,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch.export.graph_signature import InputKind
 from torch.overrides import TorchFunctionMode
 
-from lightning_finetune.export.failures import RouteError, line_of
+from lightning_finetune.export.failures import RouteError, failure_from
 from lightning_finetune.export.model.calls import Inputs, with_signature
 from lightning_finetune.export.model.reference import Probe
-from lightning_finetune.export.probes.axes import Axis
 from lightning_finetune.export.probes.probe_set import NO_BOUND
+from lightning_finetune.export.probes.sizes import Axis
 from lightning_finetune.export.routes.padded_rnns import packing_replaced
 from lightning_finetune.export.routes.workbench import FileFormat, NotApplicableError, Route, Workbench
 from lightning_finetune.export.tracing.dependence import SIZES
@@ -60,19 +61,10 @@ class _FormulaWatch(TorchFunctionMode):
         return result
 
 
-class _Dense(NamedTuple):
+def _dense(shape: Sequence[int]) -> SimpleNamespace:
     """Stands for a contiguous tensor in torch's guards."""
-
-    shape: Sequence[int]
-
-    def size(self) -> Sequence[int]:
-        return self.shape
-
-    def stride(self) -> list[int]:
-        return [math.prod(self.shape[dim + 1 :]) for dim in range(len(self.shape))]
-
-    def storage_offset(self) -> int:
-        return 0
+    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    return SimpleNamespace(size=lambda: shape, stride=lambda: strides, storage_offset=lambda: 0)
 
 
 class _Assumption:
@@ -83,10 +75,9 @@ class _Assumption:
         self._namespace = {**SYMPY_INTERP, "inf": math.inf}
 
     def holds(self, shapes: Iterable[Sequence[int]]) -> bool:
+        inputs = dict(zip(self._names, map(_dense, shapes), strict=True))
         try:
-            return bool(
-                eval(self._code, self._namespace, {"L": dict(zip(self._names, map(_Dense, shapes), strict=True))})
-            )
+            return bool(eval(self._code, self._namespace, {"L": inputs}))
         except (ArithmeticError, ValueError):  # Such as a division by a size of 0.
             return False
         except Exception as error:
@@ -103,9 +94,8 @@ def _probe_beyond_assumptions(bench: Workbench, program: Any, captured_on: Probe
         assumption = _Assumption(source, bench.signature.names)
         # The model's own limits show by their number, also in a test for one size, which no search would come upon.
         limits: list[Limit | None] = [each for each in bench.probes.untried if re.search(rf"\b{each.number}\b", source)]
-        limits += [
-            limit for axis in bench.probes.sizes.axes for limit in _cross(bench, assumption, axis, file_checks_all)
-        ]
+        for axis in bench.probes.sizes.axes:
+            limits += _cross(bench, assumption, axis, file_checks_all)
         if limits and all(assumption.holds(each.shape for each in probe.inputs) for probe in bench.probes.all):
             bench.untried_assumptions[source] = next(filter(None, limits), None)
 
@@ -196,7 +186,7 @@ def _start_autograd() -> None:
 
 def _program(bench: Workbench, probe: Probe, *, rewrite: bool) -> Any:
     _start_autograd()
-    model = bench.fresh_model()
+    model = bench.copies.fresh()
     with ExitStack() as stack:
         stack.enter_context(recurrent_lengths_left_open())
         if rewrite:
@@ -209,7 +199,7 @@ def _program(bench: Workbench, probe: Probe, *, rewrite: bool) -> Any:
             return torch.export.export(entry, inputs, dynamic_shapes=shapes, strict=False)
         except _FormulaTooLongError as error:
             bench.obstacle_to_torch_export = str(error)
-            raise RouteError(str(error), line=line_of(error)) from None
+            raise RouteError(str(error), line=failure_from(error).line) from None
 
 
 def _write(

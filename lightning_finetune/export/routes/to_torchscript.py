@@ -15,15 +15,10 @@ from lightning_finetune.export.model.calls import Arguments, FileSignature, outp
 from lightning_finetune.export.model.reference import Probe
 from lightning_finetune.export.routes.archive_writing import save_archive
 from lightning_finetune.export.routes.workbench import FileFormat, NotApplicableError, Route, Workbench
-from lightning_finetune.export.tracing.capture import (
-    script_afresh,
-    script_under_hooks,
-    script_with_forward,
-    trace_patched,
-)
+from lightning_finetune.export.tracing.capture import script_afresh, script_under_hooks, script_with_forward
 from lightning_finetune.export.tracing.dependence import SIZES
 from lightning_finetune.export.tracing.patches import names_replaced
-from lightning_finetune.export.tracing.reads import Read, without_trace_aware
+from lightning_finetune.export.tracing.reads import Read, ReadRecorder, without_trace_aware
 from lightning_finetune.introspect.signatures import is_scripted
 from lightning_finetune.torchscript import access
 from lightning_finetune.torchscript.graphs import follow_weights, insert_code
@@ -39,10 +34,10 @@ def _is_declared_a_pair(model: nn.Module) -> bool:
 def scripted(bench: Workbench, model: nn.Module, probe: Probe) -> Captured:
     """Compile the source, with all of its branches and loops."""
     if not is_scripted(model) and (model._forward_hooks or model._forward_pre_hooks):
-        recorder = bench.recorder(model)
+        recorder = ReadRecorder(model, bench.guards.guard)
         module = script_under_hooks(model, with_signature(model, bench.signature), probe.inputs, recorder)
         return module, recorder.reads()
-    output = bench.reference.call(bench.fresh_model(), probe.inputs)
+    output = bench.reference.call(bench.copies.fresh(), probe.inputs)
     paths = list(output_tensors(output))
     if isinstance(output, list) and _is_declared_a_pair(model):
         paths = [f"[1]{path}" for path in paths]  # Compiled, torchvision's detectors return (losses, detections).
@@ -62,8 +57,8 @@ def scripted(bench: Workbench, model: nn.Module, probe: Probe) -> Captured:
 
 def traced(bench: Workbench, model: nn.Module, probe: Probe, *, keep_numbers: bool = False) -> Captured:
     """Record the operations of one call."""
-    recorder = bench.recorder(model)
-    module = bench.trace(recorder, probe, keep_numbers=keep_numbers)
+    recorder = ReadRecorder(model, bench.guards.guard)
+    module = bench.trace(with_signature(model, bench.signature), probe.inputs, recorder, keep_numbers=keep_numbers)
     return module, [read for read in recorder.reads() if not (keep_numbers and read.conversion == "item")]
 
 
@@ -106,7 +101,7 @@ def _traced_with_numbers(bench: Workbench, model: nn.Module, probe: Probe) -> Ca
         raise NotApplicableError
     with suppress(Exception):
         return _with_scripted_parts(bench, model, probe, keep_numbers=True)
-    return traced(bench, bench.fresh_model(), probe, keep_numbers=True)
+    return traced(bench, bench.copies.fresh(), probe, keep_numbers=True)
 
 
 def _with_traced_parts(bench: Workbench, model: nn.Module, probe: Probe) -> Captured:
@@ -120,11 +115,9 @@ def _with_traced_parts(bench: Workbench, model: nn.Module, probe: Probe) -> Capt
         if not all(isinstance(value, Tensor) for value in (*call.args, *call.kwargs.values())):
             raise NotApplicableError
         part = model.get_submodule(name)
-        signature, recorder = FileSignature.of(part, call), bench.recorder(part)
+        signature, recorder = FileSignature.of(part, call), ReadRecorder(part, bench.guards.guard)
         entry = with_signature(part, signature, flatten=False)
-        model.set_submodule(
-            name, trace_patched(entry, signature.example_inputs(), recorder, bench.modules_with_aliases)
-        )
+        model.set_submodule(name, bench.trace(entry, signature.example_inputs(), recorder))
         reads, replaced = reads + recorder.reads(), True
     if not replaced:
         raise NotApplicableError
@@ -134,7 +127,7 @@ def _with_traced_parts(bench: Workbench, model: nn.Module, probe: Probe) -> Capt
 
 def _first_calls(bench: Workbench, probe: Probe) -> dict[str, Arguments]:
     """The arguments with which each submodule is first called."""
-    model, calls = bench.fresh_model(), dict[str, Any]()
+    model, calls = bench.copies.fresh(), dict[str, Any]()
 
     def record(name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         calls.setdefault(name, Arguments(args, kwargs))
@@ -164,7 +157,7 @@ def _require_sizes(module: Any, names: Sequence[str], bounds: Mapping[tuple[int,
 
 
 def _write(capture: Any, bench: Workbench, probe: Probe, path: Path) -> Sequence[Read]:
-    module, reads = capture(bench, bench.fresh_model(), probe)
+    module, reads = capture(bench, bench.copies.fresh(), probe)
     follow_weights(module)
     # A size that was not varied may be baked in, so the file rejects any other.
     is_doubtful = any(read.depends_on == SIZES for read in reads)
@@ -173,7 +166,7 @@ def _write(capture: Any, bench: Workbench, probe: Probe, path: Path) -> Sequence
     if bounds:
         _require_sizes(module, bench.signature.names, bounds)
     bench.note_operators(lambda: module.inlined_graph)
-    save_archive(module, path, bench.reference.copies.untouched)
+    save_archive(module, path, bench.copies.untouched)
     return reads
 
 

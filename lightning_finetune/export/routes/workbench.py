@@ -5,20 +5,21 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lightning_finetune.export.model.calls import forward_line, with_signature
+from lightning_finetune.export.model.calls import Inputs, forward_line, with_signature
 from lightning_finetune.export.model.reference import Probe, Reference
 from lightning_finetune.export.probes.probe_set import Probes
 from lightning_finetune.export.probes.sizes import FARTHEST_STRETCH
+from lightning_finetune.export.tracing import patches
 from lightning_finetune.export.tracing.capture import trace_patched
 from lightning_finetune.export.tracing.dependence import SIZES, VALUES
-from lightning_finetune.export.tracing.patches import builtins_following_tensors, modules_with_aliases
-from lightning_finetune.export.tracing.reads import Limit, Read, ReadRecorder, is_harmless, without_trace_aware
+from lightning_finetune.export.tracing.reads import Limit, Read, ReadRecorder, Scouting, values_by_site
 from lightning_finetune.introspect.signatures import is_scripted
 from lightning_finetune.torchscript import access
 
@@ -52,24 +53,14 @@ class FileFormat(NamedTuple):
     """Whether the runtime swaps in other code after some calls, which has to be right too."""
 
 
-class Scouting(NamedTuple):
-    """What a trace has shown of the model's Python."""
-
-    reads: list[Read]
-    pieces: list[Read]
-    limits: set[Limit]
-    packs: bool
-    outputs_follow_values: list[bool]
-
-
 class Workbench:
     """The model's signature, the probes with their right answers, and what the model reads from its tensors."""
 
     def __init__(self, reference: Reference, probes: Probes, file_format: FileFormat) -> None:
         self.reference, self.probes, self.format = reference, probes, file_format
-        self.signature = reference.signature
+        self.signature, self.copies = reference.signature, reference.copies
         self.holds_torchscript = any(map(is_scripted, reference.copies.untouched.modules()))
-        self.modules_with_aliases = modules_with_aliases()
+        self._modules_with_aliases = patches.modules_with_aliases()
         self.obstacle_to_torch_export = ""
         self.guards = SizeGuards(probes)
         self.start_file()
@@ -99,14 +90,10 @@ class Workbench:
         scoutings = (self.scout(rejected, keep_numbers=keep_numbers) for keep_numbers in (False, True))
         return bool(self.guards.guarded) and any(self.guards.ease(scouting.reads) for scouting in scoutings)
 
-    def recorder(self, model: nn.Module) -> ReadRecorder:
-        """For a trace that is to become a file."""
-        return ReadRecorder(model, self.guards.guard)
-
     @property
     def runs_installed_code(self) -> bool:
         """Whether a part of the model comes from a package other than torch, which the user cannot mend."""
-        lines = map(forward_line, self.reference.copies.untouched.modules())
+        lines = map(forward_line, self.copies.untouched.modules())
         return any(line is not None and not line.is_editable for line in lines)
 
     def note_operators(self, graph: Callable[[], Any]) -> None:
@@ -115,18 +102,14 @@ class Workbench:
         text = str(graph()) if loaded else ""
         self.needed_packages = [each for each in loaded if f"= {each}::" in text or f"torch.ops.{each}." in text]
 
-    def fresh_model(self) -> nn.Module:
-        """A copy whose caches no earlier attempt has filled."""
-        return self.reference.copies.fresh()
-
-    def trace(self, recorder: ReadRecorder, probe: Probe, *, keep_numbers: bool) -> Any:
-        """Trace `recorder.model`. With `keep_numbers`, `len`, `int`, `float`, `min`, `max` and `item` give tensors."""
-        entry = with_signature(recorder.model, self.signature)
+    def trace(self, entry: nn.Module, inputs: Inputs, recorder: ReadRecorder, *, keep_numbers: bool = False) -> Any:
+        """`entry` calls `recorder.model`. With `keep_numbers`, `len`, `int`, `item` and their kin give tensors."""
         with (
-            builtins_following_tensors(self.namespaces() if keep_numbers else []),
+            patches.builtins_following_tensors(self.namespaces() if keep_numbers else []),
+            patches.autograd_functions_inlined(recorder.model, self._modules_with_aliases),
             entry.register_forward_hook(lambda _, __, output: self.guards.gated(output)),
         ):
-            return trace_patched(entry, probe.inputs, recorder, self.modules_with_aliases, keep_numbers=keep_numbers)
+            return trace_patched(entry, inputs, recorder, keep_numbers=keep_numbers)
 
     def namespaces(self) -> list[dict[str, Any]]:
         """The modules whose code turns tensors into numbers."""
@@ -135,12 +118,11 @@ class Workbench:
     def scout(self, probe: Probe, *, keep_numbers: bool = False) -> Scouting:
         """Trace the model only to see what it reads from its tensors, as far as the trace gets."""
         if (probe, keep_numbers) not in self._scoutings:
-            recorder = ReadRecorder(self.fresh_model())
+            model = self.copies.fresh()
+            recorder = ReadRecorder(model)
             with suppress(Exception):
-                self.trace(recorder, probe, keep_numbers=keep_numbers)
-            self._scoutings[probe, keep_numbers] = Scouting(
-                recorder.reads(), recorder.pieces, recorder.limits, recorder.packs, recorder.outputs_follow_values
-            )
+                self.trace(with_signature(model, self.signature), probe.inputs, recorder, keep_numbers=keep_numbers)
+            self._scoutings[probe, keep_numbers] = replace(recorder.seen, reads=recorder.reads())
         return self._scoutings[probe, keep_numbers]
 
     def meets(self, probe: Probe, limit: Limit) -> bool:
@@ -150,11 +132,11 @@ class Workbench:
     def may_read_values(self, probe: Probe) -> bool:
         """False if a plain call, which is much quicker than a trace, turns no tensor into Python nor selects any."""
         if probe not in self._reads_values:
-            model = self.fresh_model()
+            model = self.copies.fresh()
             with suppress(Exception), ReadRecorder(model) as recorder:
                 self.reference.call(model, probe.inputs)
-            reads = without_trace_aware(recorder.reads())
-            self._reads_values[probe] = recorder.selects or any(read.depends_on == VALUES for read in reads)
+            reads_values = any(read.depends_on == VALUES and not read.is_trace_aware for read in recorder.reads())
+            self._reads_values[probe] = reads_values or recorder.seen.selects
         return self._reads_values[probe]
 
 
@@ -190,7 +172,7 @@ class SizeGuards:
         if read.depends_on != SIZES or read.conversion not in _OF_ONE_NUMBER:
             return
         # Each guard that a probe trips costs a new file, and transformers has many shortcuts for small sizes.
-        if is_harmless(read.line) or (read.is_trace_aware and not self._probes.untried):
+        if read.is_harmless or (read.is_trace_aware and not self._probes.untried):
             return
         self._reads[read.site].append(read)
         if (allowed := self._allowed(read, len(self._reads[read.site]) - 1)) is None:
@@ -207,9 +189,9 @@ class SizeGuards:
         violations, self._violations = self._violations, []
         if not violations:
             return output
-        if isinstance(output, tuple):
-            return (_gate(output[0], violations), *output[1:])
-        return _gate(output, violations)
+        first, *others = output if isinstance(output, tuple) else [output]
+        first = first.unsqueeze(0).index_select(0, torch.stack(violations).sum(0, keepdim=True))[0]
+        return (first, *others) if others else first
 
     @property
     def guarded(self) -> list[Read]:
@@ -224,9 +206,7 @@ class SizeGuards:
 
     def ease(self, reads_of_probe: Iterable[Read]) -> bool:
         """Let the next file take a probe. False if no guard was in its way."""
-        before, values = self._standing(), defaultdict(list)
-        for read in reads_of_probe:
-            values[read.site].append(read.value)
+        before, values = self._standing(), values_by_site(reads_of_probe)
         for site, reads in self._reads.items():
             for at in range(len(reads)):
                 self._tried[site, at].update([values[site][at]] if len(values[site]) == len(reads) else values[site])
@@ -244,7 +224,3 @@ class SizeGuards:
         untried = {limit.number for limit in self._probes.untried}
         ahead = [each for each in read.numbers if each >= max(tried) and (each in untried or each > FARTHEST_STRETCH)]
         return max(math.ceil(min(ahead)) - 1, *tried) if ahead else None
-
-
-def _gate(tensor: Tensor, violations: list[Tensor]) -> Tensor:
-    return tensor.unsqueeze(0).index_select(0, torch.stack(violations).sum(0, keepdim=True))[0]

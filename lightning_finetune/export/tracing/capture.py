@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.jit import _recursive, _script
 
-from lightning_finetune.export.tracing.patches import Namespace, TracePatches, autograd_functions_inlined
+from lightning_finetune.export.tracing.patches import TracePatches
 from lightning_finetune.export.tracing.reads import ReadRecorder
 from lightning_finetune.introspect.signatures import argument_names, is_scripted
 from lightning_finetune.torchscript import access
@@ -59,14 +59,11 @@ def script_with_forward(module: nn.Module, names: Sequence[str], arguments: str,
     )
     # The compiler reads source through linecache.
     file = f"<forward {uuid.uuid4().hex}>"
-    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
-    try:
-        namespace: dict[str, Any] = {"__name__": __name__}
-        exec(compile(source, file, "exec"), namespace)
-        _move_forward_aside(module, namespace["forward"])
+    namespace: dict[str, Any] = {"__name__": __name__}
+    exec(compile(source, file, "exec"), namespace)
+    _move_forward_aside(module, namespace["forward"])
+    with mock.patch.dict(linecache.cache, {file: (len(source), None, source.splitlines(keepends=True), file)}):
         return script_afresh(module)
-    finally:
-        linecache.cache.pop(file, None)
 
 
 def _require_unbroken_trace(*_: Any) -> None:
@@ -107,16 +104,8 @@ def script_under_hooks(module: nn.Module, caller: nn.Module, inputs: Sequence[Te
     return compiled
 
 
-def trace_patched(
-    module: nn.Module,
-    inputs: Sequence[Tensor],
-    recorder: ReadRecorder,
-    with_aliases: Sequence[Namespace],
-    *,
-    keep_numbers: bool = False,
-) -> Any:
+def trace_patched(module: nn.Module, inputs: Sequence[Tensor], recorder: ReadRecorder, *, keep_numbers: bool) -> Any:
     """Trace a module with the patches in force. The recorder learns what the trace has turned into constants."""
-    inlined = autograd_functions_inlined(recorder.model, with_aliases)
-    with _recording(module, recorder, keep_numbers=keep_numbers), inlined:
+    with _recording(module, recorder, keep_numbers=keep_numbers):
         copies = tuple(tensor.clone() for tensor in inputs)
         return access.trace(module, copies, check_trace=False, strict=False, _store_inputs=False)

@@ -135,11 +135,6 @@ def _scatter(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any
     return func(target, given["dim"], index, source)
 
 
-class _Context(FunctionCtx):
-    def __init__(self, inputs: int) -> None:
-        self.needs_input_grad = (False,) * inputs
-
-
 def _is_apply(value: Any) -> bool:
     owner = value.__self__ if type(value) in _BOUND else None
     return isinstance(owner, type) and issubclass(owner, Function) and value.__name__ == "apply"
@@ -162,9 +157,11 @@ def autograd_functions_inlined(model: nn.Module, with_aliases: Iterable[Namespac
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_tracing():
             return original.__get__(None, cls)(*args, **kwargs)
-        if cls.setup_context is Function.setup_context:
-            return cls.forward(_Context(len(args)), *args, **kwargs)
-        return cls.forward(*args, **kwargs)
+        if cls.setup_context is not Function.setup_context:
+            return cls.forward(*args, **kwargs)
+        context: Any = FunctionCtx()
+        context.needs_input_grad = (False,) * len(args)
+        return cls.forward(context, *args, **kwargs)
 
     # An alias is bound to the original.
     aliases = [
@@ -196,19 +193,12 @@ def _own_namespaces(model: nn.Module) -> Iterator[Namespace]:
 @contextmanager
 def names_replaced(replacements: Iterable[tuple[dict[str, Any], Mapping[str, Any]]]) -> Iterator[None]:
     """Bind names in modules' global namespaces for the length of the block."""
-    missing = object()
-
-    def restore(namespace: dict[str, Any], name: str, value: Any) -> None:
-        if value is missing:
-            del namespace[name]
-        else:
-            namespace[name] = value
-
     with ExitStack() as stack:
         for namespace, names in replacements:
-            for name, value in names.items():
-                stack.callback(restore, namespace, name, namespace.get(name, missing))
-                namespace[name] = value
+            stack.callback(namespace.update, {name: namespace[name] for name in names if name in namespace})
+            for new_name in [name for name in names if name not in namespace]:
+                stack.callback(namespace.pop, new_name)
+            namespace.update(names)
         yield
 
 

@@ -6,7 +6,8 @@ import functools
 import linecache
 import re
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType, FunctionType
@@ -79,6 +80,12 @@ class Read:
     def is_own_branch_on_sizes(self) -> bool:
         return self.is_branch and self.depends_on == SIZES and self.line.is_editable
 
+    @property
+    def is_harmless(self) -> bool:
+        """Whether its line only checks, stores as in `self.last = ...`, or is a shortcut for when nothing traces."""
+        is_shortcut = self.line.is_installed and bool(_UNLESS_TRACING.search(self.line.quoted()))
+        return is_shortcut or bool(_idle_statements_at(self.line))
+
 
 class Limit(NamedTuple):
     """A number at which the model may change course, and the size that it was held against, if that is known."""
@@ -89,8 +96,28 @@ class Limit(NamedTuple):
     line: Line | None = None
 
 
+@dataclass
+class Scouting:
+    """What a trace has shown of the model's Python."""
+
+    reads: list[Read] = field(default_factory=list)
+    pieces: list[Read] = field(default_factory=list)
+    """How many tensors each split gave. With another number a trace fails, so these only explain failures."""
+    limits: set[Limit] = field(default_factory=set)
+    packs: bool = False
+    selects: bool = False
+    outputs_follow_values: Sequence[bool] = ()
+
+
 def without_trace_aware(reads: Iterable[Read]) -> list[Read]:
     return [read for read in reads if not read.is_trace_aware]
+
+
+def values_by_site(reads: Iterable[Read]) -> defaultdict[Hashable, list[Any]]:
+    values = defaultdict(list)
+    for read in reads:
+        values[read.site].append(read.value)
+    return values
 
 
 def _is_model_code(frame: FrameType) -> bool:
@@ -136,11 +163,7 @@ class ReadRecorder(TorchFunctionMode):
     def __init__(self, model: nn.Module, on_read: Callable[[Read, Tensor], None] | None = None) -> None:
         super().__init__()
         self.model, self._on_read = model, on_read
-        self.limits: set[Limit] = set()
-        self.packs = self.selects = False
-        self.pieces: list[Read] = []
-        """How many tensors each split gave. With another number a trace fails, so these only explain failures."""
-        self.outputs_follow_values: list[bool] = []
+        self.seen = Scouting()
         self._reads: list[tuple[Read, Any]] = []
         self._turned_back: set[int] = set()
         self._dependence = Dependence()
@@ -154,20 +177,20 @@ class ReadRecorder(TorchFunctionMode):
         elif name in ("tensor", "as_tensor") and args and not isinstance(args[0], Tensor):
             self._turned_back.add(id(args[0]))
         elif name == "_pack_padded_sequence":
-            self.packs = True
+            self.seen.packs = True
         elif access.is_tracing():
             self._watch_traced(name, args, result)
         elif _selects(name, args):
-            self.selects = True
+            self.seen.selects = True
         return result
 
     def note_outputs(self, output: Any) -> None:
-        self.outputs_follow_values = [self._dependence.of_values(each) == VALUES for each in tensors_in(output)]
+        self.seen.outputs_follow_values = [self._dependence.of_values(each) == VALUES for each in tensors_in(output)]
 
     def reads(self) -> list[Read]:
         """The reads that can change the model's result."""
         found = [read for read, result in self._reads if not self._stays_a_tensor(result)]
-        harmless = {line for line in {read.line for read in found} if is_harmless(line)}
+        harmless = {line for line, read in {read.line: read for read in found}.items() if read.is_harmless}
         return [read for read in found if read.line not in harmless]
 
     def _stays_a_tensor(self, result: Any) -> bool:
@@ -181,7 +204,7 @@ class ReadRecorder(TorchFunctionMode):
             self._note_pieces(name, args, result)
         elif name in _ORDERINGS or name in _EQUALITIES or name in _REMAINDERS:
             self._note_limit(name, args, result)
-        elif name == "__setitem__" or (_changes_in_place(name) and _is_view(args)):
+        elif name == "__setitem__" or _changes_a_view(name, args):
             self._dependence.note_write(args[0], tensors_in(args[1:]))
 
     def _note_pieces(self, name: str, args: Any, result: Any) -> None:
@@ -189,10 +212,10 @@ class ReadRecorder(TorchFunctionMode):
             return
         if name == "split" and len(result) == 1 and len(args) > 1 and type(args[1]) is int:
             # With a single piece, the split is there for larger inputs.
-            self.limits.add(Limit(args[1], line=read.line))
+            self.seen.limits.add(Limit(args[1], line=read.line))
             self._reads.append((read, None))
         else:
-            self.pieces.append(read)
+            self.seen.pieces.append(read)
 
     def _note_limit(self, name: str, args: Any, result: Any) -> None:
         if not isinstance(result, Tensor) or result.dim() > 0 or len(args) < 2:
@@ -202,11 +225,11 @@ class ReadRecorder(TorchFunctionMode):
             return
         if self._dependence.of_values(result) != SIZES or not all(abs(side) < 2**31 for side in args[:2]):
             return
-        if _only_checks(line := Line(frame.f_code.co_filename, frame.f_lineno)):
+        if "check" in _idle_statements_at(line := Line(frame.f_code.co_filename, frame.f_lineno)):
             return
         for size, number in (args[:2], args[1::-1]):
             if isinstance(size, Tensor) and self._dependence.of_values(size) == SIZES:
-                self.limits.add(Limit(int(number), int(size), is_divisor=name in _REMAINDERS, line=line))
+                self.seen.limits.add(Limit(int(number), int(size), is_divisor=name in _REMAINDERS, line=line))
 
     def _record(self, conversion: str, args: Any, result: Any) -> None:
         if not access.is_tracing():
@@ -233,7 +256,7 @@ class ReadRecorder(TorchFunctionMode):
         if depends_on == SIZES and conversion not in {*_BRANCHES, *_INTO_PIECES} and not _is_trace_aware(frame):
             # Python goes on with the size where we cannot watch, as in range(0, length, self.chunk).
             size, numbers = value if type(value) is int else None, _numbers_nearby(frame, owners)
-            self.limits.update(Limit(number, size, line=lines[0]) for number in numbers if type(number) is int)
+            self.seen.limits.update(Limit(number, size, line=lines[0]) for number in numbers if type(number) is int)
         function = frame.f_globals.get(frame.f_code.co_name)
         return Read(
             line=lines[0],
@@ -257,12 +280,9 @@ def _selects(name: str, args: Any) -> bool:
     return any(word in name for word in COUNTING_OPERATORS) or (name == "where" and len(args) == 1)
 
 
-def _changes_in_place(name: str) -> bool:
-    return name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
-
-
-def _is_view(args: Any) -> bool:
-    return bool(args) and isinstance(args[0], Tensor) and args[0]._base is not None
+def _changes_a_view(name: str, args: Any) -> bool:
+    is_in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+    return is_in_place and bool(args) and isinstance(args[0], Tensor) and args[0]._base is not None
 
 
 def _numbers_nearby(frame: FrameType, owners: list[Any]) -> list[float]:
@@ -277,38 +297,24 @@ def _numbers_nearby(frame: FrameType, owners: list[Any]) -> list[float]:
     return [each for each in (*code.co_consts, *named, *variables) if type(each) in (int, float) and each < 2**62]
 
 
-def _only_checks(line: Line) -> bool:
-    """Whether it asserts or reports, or tests for an `if` that only raises or reports."""
-    checking, _ = _kinds_of_lines("".join(linecache.getlines(line.file)))
-    return line.number in checking
-
-
-def is_harmless(line: Line) -> bool:
-    """Whether it only checks, stores as in `self.last = ...`, or is a shortcut for when nothing traces."""
-    is_shortcut = line.is_installed and bool(_UNLESS_TRACING.search(linecache.getline(line.file, line.number)))
-    return is_shortcut or any(line.number in lines for lines in _kinds_of_lines("".join(linecache.getlines(line.file))))
+def _idle_statements_at(line: Line) -> list[str]:
+    """A "check" asserts or reports, or tests for an `if` that only raises or reports. The other kind is a "store"."""
+    statements = _idle_statements("".join(linecache.getlines(line.file)))
+    return [kind for kind, node in statements if node.lineno <= line.number <= node.end_lineno]
 
 
 @functools.lru_cache(maxsize=64)
-def _kinds_of_lines(source: str) -> tuple[set[int], set[int]]:
-    checking, storing = set[int](), set[int]()
+def _idle_statements(source: str) -> list[tuple[str, Any]]:
     try:
         nodes = list(ast.walk(ast.parse(source)))
     except SyntaxError:
-        nodes = []
+        return []
     loaded = [node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load)]
-    for node in nodes:
-        if isinstance(node, ast.Assert) or _reports(node):
-            checking.update(_lines(node))
-        elif isinstance(node, ast.If) and _is_check(node):
-            checking.update(_lines(node.test))
-        elif _stores(node, loaded):
-            storing.update(_lines(node))
-    return checking, storing
-
-
-def _lines(node: ast.AST) -> range:
-    return range(node.lineno, node.end_lineno + 1)  # type: ignore[attr-defined]
+    return [
+        *(("check", node) for node in nodes if isinstance(node, ast.Assert) or _reports(node)),
+        *(("check", node.test) for node in nodes if isinstance(node, ast.If) and _is_check(node)),
+        *(("store", node) for node in nodes if _stores(node, loaded)),
+    ]
 
 
 def _called(node: ast.AST) -> str:

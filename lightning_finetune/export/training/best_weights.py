@@ -11,7 +11,7 @@ from torch import nn
 
 from lightning_finetune.autograd.parameters import plain_name
 from lightning_finetune.errors import ExportError
-from lightning_finetune.export.failures import summarize
+from lightning_finetune.export.failures import failure_from
 from lightning_finetune.export.model.copying import copy_model
 
 
@@ -25,7 +25,7 @@ def with_weights_of(checkpoint: str, model: nn.Module, *, prefix: str, is_strict
         duplicate.load_state_dict(own, strict=is_strict)
     except Exception as error:
         raise ExportError(
-            f"The best weights cannot be taken from {checkpoint}: {summarize(error)}\n"
+            f"The best weights cannot be taken from {checkpoint}: {failure_from(error)}\n"
             "Load that checkpoint into the model yourself, and call export_model."
         ) from error
     for name, key in (("current_epoch", "epoch"), ("global_step", "global_step")):

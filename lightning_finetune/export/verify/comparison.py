@@ -6,7 +6,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,6 @@ from lightning_finetune.export.model.reference import TOLERANCE, Probe, Referenc
 from lightning_finetune.export.routes import runtime
 from lightning_finetune.export.routes.workbench import Workbench
 
-# TorchScript profiles a graph on the first call and optimizes it on the second.
-_CALLS = 3
 _REPEATED_UP_TO_ELEMENTS = 256
 _PATIENCE_SECONDS = 300.0
 # A new interpreter, not multiprocessing, which would run the user's script again or fork its threads.
@@ -38,7 +36,7 @@ class Comparison:
     calls = 1
 
     def __init__(self) -> None:
-        self._server = runtime.Server()
+        self._server, self._is_busy = runtime.Server(), False
 
     def verify(self, path: Path, probes: Sequence[Probe], bench: Workbench) -> float:
         """The largest difference over the probes. Raises RouteError at the first one that the file gets wrong."""
@@ -61,7 +59,8 @@ class Comparison:
                     raise RouteError(f"the file does not reject {probe.label}, at which it is not right")
             return largest
         finally:
-            self._unload()
+            if not self._is_busy:  # Else a signal has ended the wait for an answer.
+                self._ask({"path": None}, seconds)
 
     def _compare(self, probe: Probe, reference: Reference, peaks: list[float], seconds: float) -> float:
         place = f"on {probe.label} ({reference.signature.describe(probe.inputs)})"
@@ -77,9 +76,6 @@ class Comparison:
     def _ask(self, request: dict[str, Any], seconds: float) -> dict[str, Any]:
         return self._server.answer(request)
 
-    def _unload(self) -> None:
-        self._server.answer({"path": None})
-
 
 def _where_finite(outputs: list[Tensor], expected: list[Tensor]) -> list[Tensor]:
     if [(each.dtype, each.shape) for each in outputs] != [(each.dtype, each.shape) for each in expected]:
@@ -87,17 +83,14 @@ def _where_finite(outputs: list[Tensor], expected: list[Tensor]) -> list[Tensor]
     return [got.where(wanted.isfinite(), wanted) for got, wanted in zip(outputs, expected, strict=True)]
 
 
-class Verifier(Comparison):
+class Verifier(Comparison, AbstractContextManager["Verifier"]):
     """Owns the other process. It starts at once, so that it imports torch while the model is being captured."""
 
     tolerance = TOLERANCE
-    calls = _CALLS
+    calls = 3  # TorchScript profiles a graph on the first call and optimizes it on the second.
 
     def __init__(self) -> None:
         self._start()
-
-    def __enter__(self) -> "Verifier":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._stop()
@@ -114,10 +107,6 @@ class Verifier(Comparison):
         for stream in (self._process.stdin, self._process.stdout, self._log):
             with suppress(OSError):
                 stream.close()
-
-    def _unload(self) -> None:
-        if not self._is_busy:  # Else a signal has ended the wait for an answer.
-            self._ask({"path": None}, _PATIENCE_SECONDS)
 
     def _ask(self, request: dict[str, Any], seconds: float) -> dict[str, Any]:
         watchdog = threading.Timer(seconds, self._process.kill)

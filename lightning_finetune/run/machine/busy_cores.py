@@ -11,10 +11,12 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
 
 import torch
+
+from lightning_finetune.callbacks.distributed import in_background
 
 _THREADS = Path("/proc/self/task")
 _SECONDS_BETWEEN_LOOKS = 0.25
@@ -23,21 +25,12 @@ _BUSY_ABOVE, _FREE_BELOW = 0.3, 0.1
 _ENOUGH_FOR_SEVERAL_THREADS = 2**17
 
 
-@contextmanager
-def sharing_busy_cores() -> Iterator[None]:
+def sharing_busy_cores() -> AbstractContextManager[None]:
     """Does nothing except on Linux, with several threads, and where the environment does not say how they wait."""
     is_chosen = bool({"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & set(os.environ))
     if is_chosen or torch.get_num_threads() == 1 or not _THREADS.is_dir():
-        yield
-        return
-    ended = threading.Event()
-    watcher = threading.Thread(target=_watch, args=[ended], daemon=True)
-    watcher.start()
-    try:
-        yield
-    finally:
-        ended.set()
-        watcher.join()
+        return nullcontext()
+    return in_background(_watch)
 
 
 def _watch(ended: threading.Event) -> None:
@@ -69,23 +62,12 @@ def _seconds_queued() -> dict[str, float]:
     return seconds
 
 
-@contextmanager
-def _more_threads_than_cores() -> Iterator[None]:
-    released = threading.Event()
-
-    def hold_a_team() -> None:
+def _more_threads_than_cores() -> AbstractContextManager[None]:
+    def hold_a_team(released: threading.Event) -> None:
         # Each thread that computes gets a team of its own, which lives as long as it does.
         torch.ones(_ENOUGH_FOR_SEVERAL_THREADS, device="cpu").neg_()
         released.wait()
 
     team = torch.get_num_threads()
     missing = len(os.sched_getaffinity(0)) + 1 - team
-    holders = [threading.Thread(target=hold_a_team, daemon=True) for _ in range(math.ceil(missing / max(team - 1, 1)))]
-    for holder in holders:
-        holder.start()
-    try:
-        yield
-    finally:
-        released.set()
-        for holder in holders:
-            holder.join()
+    return in_background(hold_a_team, threads=math.ceil(missing / max(team - 1, 1)))

@@ -38,15 +38,17 @@ def find_cluster_task(nodes: int = 1) -> ClusterTask | None:
     """None where this process is alone. `nodes` is trainer.num_nodes, for nodes that were started by hand."""
     if launched_as_rank():
         return own_rank() if _number("WORLD_SIZE") > 1 else None
-    if "RANK" in os.environ and _number("WORLD_SIZE", 1) > 1:
-        return _pod()
+    if "RANK" in os.environ and (pods := _number("WORLD_SIZE", 1)) > 1:
+        together = pods if "LOCAL_RANK" in os.environ else 1
+        return _task(f"WORLD_SIZE={pods}", "RANK", pods, _number("LOCAL_RANK"), together)
     # mpirun starts its daemons with srun, so its processes inherit the variables of a step that is not theirs.
     if names := next((names for names in _MPI_VARIABLES if all(name in os.environ for name in names)), None):
         rank, count, local_rank, per_machine = names
         if _number(count) > 1:
             return _task("mpirun", rank, _number(count), _number(local_rank), _number(per_machine))
     # A batch script has SLURM_NTASKS too, though it runs once. Only srun counts the tasks of a step.
-    elif _number("SLURM_STEP_NUM_TASKS", 1) > 1 and not _is_in_slurm_shell():
+    # After `srun --pty bash`, the tasks that the shell starts inherit SLURM_PTY_PORT, but not the terminal.
+    elif _number("SLURM_STEP_NUM_TASKS", 1) > 1 and not ("SLURM_PTY_PORT" in os.environ and _has_terminal()):
         return _srun_task()
     return _task(f"trainer.num_nodes={nodes}", "NODE_RANK", nodes) if nodes > 1 else None
 
@@ -83,17 +85,6 @@ def _task(launcher: str, rank_variable: str, count: int, local_rank: int = 0, pe
     return ClusterTask(launcher, rank, count, os.environ["MASTER_ADDR"], port, local_rank, per_machine)
 
 
-def _pod() -> ClusterTask:
-    count = _number("WORLD_SIZE")
-    per_machine = count if "LOCAL_RANK" in os.environ else 1
-    return _task(f"WORLD_SIZE={count}", "RANK", count, _number("LOCAL_RANK"), per_machine)
-
-
-def _is_in_slurm_shell() -> bool:
-    """As after `srun --pty bash`. The tasks that such a shell starts inherit the variable, but not the terminal."""
-    return "SLURM_PTY_PORT" in os.environ and _has_terminal()
-
-
 def _has_terminal() -> bool:
     try:
         os.close(os.open(os.ctermid(), os.O_RDONLY))
@@ -105,11 +96,8 @@ def _has_terminal() -> bool:
 def _srun_task() -> ClusterTask:
     from lightning.pytorch.plugins.environments import SLURMEnvironment
 
-    class AnyLayout(SLURMEnvironment):
-        def __init__(self) -> None:
-            """Lightning's own would refuse `srun --ntasks`, as it needs the same number of tasks on each node."""
-
-    slurm, count = AnyLayout(), _number("SLURM_STEP_NUM_TASKS")
+    # Its constructor would refuse `srun --ntasks`, as Lightning needs the same number of tasks on each node.
+    slurm, count = object.__new__(SLURMEnvironment), _number("SLURM_STEP_NUM_TASKS")
     nodes = _number("SLURM_STEP_NUM_NODES", _number("SLURM_NNODES", 1))
     # A step may run on some of its job's nodes only.
     step_nodes = "MASTER_ADDR" not in os.environ and os.environ.get("SLURM_STEP_NODELIST")

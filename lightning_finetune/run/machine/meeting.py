@@ -20,13 +20,8 @@ import torch.distributed as dist
 
 from lightning_finetune import console
 from lightning_finetune.errors import ConfigError
-from lightning_finetune.run.machine.cluster import (
-    WAIT_VARIABLE,
-    ClusterTask,
-    launched_as_rank,
-    own_rank,
-    seconds_to_wait,
-)
+from lightning_finetune.run.machine import cluster
+from lightning_finetune.run.machine.cluster import ClusterTask
 from lightning_finetune.run.machine.devices import Hardware
 
 _SECONDS_IN_SILENCE = 20
@@ -46,7 +41,8 @@ def agree(task: ClusterTask, shared: Mapping[str, Any], hardware: Hardware) -> t
     shared = {**shared, "trainer.accelerator": hardware.accelerator, "trainer.devices": None}
     # A value may be a secret, and the store answers anybody.
     digests = {key: hashlib.sha256(repr(value).encode()).hexdigest()[:16] for key, value in shared.items()}
-    job, notes = _meet(task, "tasks", {"settings": digests, "devices": len(hardware.devices)}, seconds_to_wait())
+    own = {"settings": digests, "devices": len(hardware.devices)}
+    job, notes = _meet(task, "tasks", own, cluster.seconds_to_wait())
     for rank, note in enumerate(notes):
         if "error" in note:
             raise ConfigError(f"Task {rank} cannot start: {note['error']}")
@@ -63,14 +59,14 @@ def agree(task: ClusterTask, shared: Mapping[str, Any], hardware: Hardware) -> t
 def withdraw(task: ClusterTask, error: ConfigError) -> None:
     """Tell the other tasks why this one cannot start, if they come soon."""
     with suppress(ConfigError):
-        _meet(task, "tasks", {"error": str(error)}, min(seconds_to_wait(), _SECONDS_IN_SILENCE))
+        _meet(task, "tasks", {"error": str(error)}, min(cluster.seconds_to_wait(), _SECONDS_IN_SILENCE))
 
 
 def connect(hardware: Hardware, job: int) -> None:
     """Join the other processes before Lightning would, so that they can agree on the output folder."""
-    if not (hardware.is_distributed and launched_as_rank()) or dist.is_initialized():
+    if not (hardware.is_distributed and cluster.launched_as_rank()) or dist.is_initialized():
         return
-    process = own_rank()
+    process = cluster.own_rank()
     store = _store_for_a_group(process, job)
     if hardware.accelerator == "cuda":
         torch.cuda.set_device(hardware.devices[process.local_rank])
@@ -82,7 +78,7 @@ def connect(hardware: Hardware, job: int) -> None:
 
 def _store_for_a_group(process: ClusterTask, job: int) -> dist.Store:
     """Returns once all of the job's processes are there, and Gloo has shown that it can connect them."""
-    seconds, briefly = seconds_to_wait(), timedelta(seconds=_SECONDS_TO_CONNECT)
+    seconds, briefly = cluster.seconds_to_wait(), timedelta(seconds=_SECONDS_TO_CONNECT)
     _meet(process, f"job {job} begins", None, seconds)
     store, failure = dist.PrefixStore(f"job {job}", _store_of(process, seconds)), None
     store.set_timeout(briefly)
@@ -114,7 +110,7 @@ def _meet(task: ClusterTask, name: str, note: Any, seconds: float) -> tuple[int,
         failure = _stores[threading.get_native_id(), task.address, task.port] = ConfigError(
             f"The {task.count} tasks ({task.launcher}) did not meet at {place}: {_first_line(error)}\n"
             "Read the other tasks' output. Each needs a rank of its own, and the same MASTER_ADDR and MASTER_PORT: "
-            f"the first task's machine, and a free port there. To wait longer, set {WAIT_VARIABLE}."
+            f"the first task's machine, and a free port there. To wait longer, set {cluster.WAIT_VARIABLE}."
         )
         raise failure from error
     finally:

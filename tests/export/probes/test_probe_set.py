@@ -10,6 +10,7 @@ from lightning_finetune.export.model.copying import ModelCopies
 from lightning_finetune.export.model.reference import Reference, difference
 from lightning_finetune.export.probes.inputs import InputMaker, Padding
 from lightning_finetune.export.probes.probe_set import Probes
+from lightning_finetune.export.probes.sizes import BUDGET
 from lightning_finetune.export.tracing.reads import Limit
 from lightning_finetune.models.deepfm import DeepFM
 from tests.export import models
@@ -26,7 +27,7 @@ class Calling(nn.Module):
 
 
 def probes_of(model, *example):
-    return Probes(Reference(ModelCopies(model), Arguments(example, {})))
+    return Probes(Reference(ModelCopies(model), Arguments(example, {})), (), None, BUDGET)
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,7 @@ from torch.utils.data import DataLoader
 
 from lightning_finetune import Export, ExportError, FineTuneModule, Penalty, Regularize
 from lightning_finetune.export.model.copying import ModelCopies
-from lightning_finetune.export.training.examples import find_example
-from lightning_finetune.export.training.steps import StepCalls
+from lightning_finetune.export.training.examples import StepCalls, find_example
 from lightning_finetune.torchscript import access
 from tests.export import models
 from tests.export.models import assert_agrees, other_series, series, tokens
