@@ -79,11 +79,14 @@ def finished(tmp_path_factory, bert):
     def of(inputs, task):
         if (inputs, task) not in runs:
             scratch = tmp_path_factory.mktemp(task)
-            write_rows(scratch / "rows.csv", inputs, task, count=320 if inputs == "pair" else 160)
+            # The order of two texts is harder to learn, and a number hardly depends on it.
+            size = 2 if inputs == "pair" and task != "regression" else 1
+            write_rows(scratch / "rows.csv", inputs, task, count=160 * size)
             test = write_rows(scratch / "test.csv", inputs, task, count=40, seed=1)
             arguments = [*experiment_for(inputs, bert), f"data.path={scratch}/rows.csv", "trainer.accelerator=cpu"]
             arguments += [f"data.test_path={scratch}/test.csv", "precision=32", "trainer.max_epochs=5"]
-            arguments += ["data.validation_fraction=0.2", "data.batch_size=16", "optimizer.lr=1e-2", DISTURB]
+            arguments += [f"data.validation_fraction={0.2 / size}", f"data.batch_size={16 * size}"]
+            arguments += ["optimizer.lr=1e-2", DISTURB]
             with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ended:
                 # This saves the seconds of its imports. A slow test has the real process.
                 patch.setattr(huggingface, "_in_another_process", pipeline_worker.answers)
