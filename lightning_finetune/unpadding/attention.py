@@ -36,10 +36,6 @@ def is_attention(module: nn.Module) -> bool:
     return hasattr(module, "is_causal") and hasattr(module, "config")
 
 
-def stock_implementation(encoder: Any) -> str:
-    return encoder.config._attn_implementation
-
-
 def reach_of(sliding_window: int | None) -> int | None:
     """How many columns to each side a token of a local layer sees. transformers' number counts the token too."""
     return None if sliding_window is None else sliding_window - 1

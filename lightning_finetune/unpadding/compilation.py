@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,7 +11,6 @@ from torch import Tensor, nn
 from lightning_finetune.autograd.snapshots import leaving_no_trace
 from lightning_finetune.autograd.watching import WholeCall
 from lightning_finetune.errors import FineTuneWarning
-from lightning_finetune.unpadding.override import Override
 from lightning_finetune.unpadding.self_check import Mismatch, computing_dtype, require_close
 
 # A CUDA graph is warmed up, then recorded, then replayed.
@@ -22,7 +22,6 @@ class CheckedCompilation:
 
     def __init__(self, function: Callable[..., Any], module: nn.Module, *, whole_graph: bool, replay: bool) -> None:
         self._eager, self._module, self._whole_graph, self._replay = function, module, whole_graph, replay
-        self._compiled: Callable[..., Any] | None = None
         self._checked: set[tuple[Any, ...]] = set()
         self._has_failed = False
 
@@ -36,7 +35,7 @@ class CheckedCompilation:
         try:
             # The callbacks watch some steps through a function mode, which must not be compiled along.
             if variant in self._checked:
-                return WholeCall(self._module, self._call_compiled)(*args, **kwargs)
+                return WholeCall(self._module, self._compiled)(*args, **kwargs)
             WholeCall(nn.Module(), lambda: self._compare(args, kwargs, trainable))()
             self._checked.add(variant)
         except Exception as error:  # The compiler, and the C++ or Triton compiler under it, fail in many ways.
@@ -46,12 +45,11 @@ class CheckedCompilation:
         # Also in the step of the check, so that the callbacks see each operation once and can name a fault's line.
         return self._eager(*args, **kwargs)
 
-    def _call_compiled(self, *args: Any, **kwargs: Any) -> Any:
-        if self._compiled is None:
-            # The first is all that mode="reduce-overhead" sets. With the second, dropout draws the eager call's masks.
-            options: dict[str, Any] = {"triton.cudagraphs": self._replay, "fallback_random": True}
-            self._compiled = torch.compile(self._eager, fullgraph=self._whole_graph, options=options)
-        return self._compiled(*args, **kwargs)
+    @cached_property
+    def _compiled(self) -> Callable[..., Any]:
+        # The first is all that mode="reduce-overhead" sets. With the second, dropout draws the eager call's masks.
+        options: dict[str, Any] = {"triton.cudagraphs": self._replay, "fallback_random": True}
+        return torch.compile(self._eager, fullgraph=self._whole_graph, options=options)
 
     def _compare(self, args: tuple[Any, ...], kwargs: dict[str, Any], weights: list[nn.Parameter]) -> None:
         def output_and_gradients(function: Callable[..., Any]) -> tuple[Tensor, Tensor]:
@@ -67,19 +65,10 @@ class CheckedCompilation:
 
         expected = output_and_gradients(self._eager)
         for _ in range(_CALLS_UNTIL_REPLAY if self._replay else 1):
-            actual = output_and_gradients(self._call_compiled)
+            actual = output_and_gradients(self._compiled)
         dtype = computing_dtype(weights[0].device, weights[0].dtype)
         require_close(actual[0], expected[0], dtype, "its output differs from the eager step's")
         require_close(actual[1], expected[1], dtype, "its gradients differ from the eager step's")
-
-
-class CompiledForward(Override):
-    """The `forward` of a model that holds no packed encoder."""
-
-    compiled: CheckedCompilation | None = None
-
-    def run(self, *args: Any, **kwargs: Any) -> Any:
-        return (self.compiled or self.stock)(*args, **kwargs)
 
 
 def warn_of_eager_training(reason: str) -> None:

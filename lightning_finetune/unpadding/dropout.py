@@ -1,32 +1,103 @@
-"""Puts the cheap dropout of a CPU in the place of torch's."""
+"""Dropout on a CPU, which draws the gaps between the dropped elements and so needs few random numbers.
 
+torch draws one number per element, on one thread, which takes a third of a padding-free step.
+"""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_finetune.unpadding.dropped_elements import draw_seed, drop_by_seed
-from lightning_finetune.unpadding.override import Override, is_plain_cpu_tensor, one_operation
+from lightning_finetune.torchscript.access import is_tracing
+from lightning_finetune.unpadding.override import Override, is_plain_cpu_tensor
 
-
-@one_operation
-def _dropout(values: Tensor, rate: float) -> Tensor:
-    return drop_by_seed(values, draw_seed(), rate)
+_LEVELS = 2**16
 
 
 class CheapDropout(Override):
     """The `forward` of an `nn.Dropout`."""
 
     def __call__(self, input: Tensor) -> Tensor:
-        # Unlike an exported graph, that of torch.compile stays in this process, and so may call our operators.
-        if torch.compiler.is_compiling() and not torch.compiler.is_exporting() and self._serves(input):
-            from lightning_finetune.unpadding import operators
-
-            return operators.dropout(input, draw_seed(), self.module.p)
-        return super().__call__(input)
-
-    def run(self, input: Tensor) -> Tensor:
-        return _dropout(input, self.module.p) if self._serves(input) else self.stock(input)
-
-    def _serves(self, input: Tensor) -> bool:
         dropout = self.module
         is_active = dropout.training and 0 < dropout.p < 1
-        return is_active and not (dropout.inplace or self.removed) and is_plain_cpu_tensor(input)
+        # A graph of torch.compile stays in this process, and so may call our operator. A file must not.
+        is_recorded = torch.compiler.is_exporting() or is_tracing()
+        if is_active and not (is_recorded or dropout.inplace or self.removed) and is_plain_cpu_tensor(input):
+            return _dropout(input, draw_seed(), dropout.p)
+        return self.stock(input)
+
+
+def draw_seed() -> Tensor:
+    """NumPy's generator is several times as fast. Seeded from torch's, it follows manual_seed and checkpointing."""
+    return torch.randint(2**62, (2,), device="cpu")
+
+
+def dropped_by(seed: Tensor, counts: list[int], rate: float) -> list[Tensor]:
+    """For each count, the indices to drop. A compiled graph cannot hold them, since their number varies.
+
+    So the seed carries them to the backward pass, with what they were drawn for: such a graph uses its tensors again.
+    """
+    marks, request = vars(seed), (seed.tolist(), counts, rate)
+    if marks.get("request") != request:
+        generator = np.random.SFC64(seed.tolist())
+        marks.update(request=request, dropped=[_draw_dropped(count, rate, generator) for count in counts])
+    return marks["dropped"]
+
+
+def _draw_dropped(count: int, rate: float, generator: np.random.BitGenerator) -> Tensor:
+    """The ascending indices of the elements that are dropped: each of `count` independently, at this rate."""
+    expected = count * rate
+    enough = int(expected + 6 * math.sqrt(expected)) + 8
+    indices = _draw_after(-1, enough, rate, generator)
+    while indices[-1] < count - 1:
+        indices = np.concatenate([indices, _draw_after(indices[-1], enough, rate, generator)])
+    return torch.from_numpy(indices[: np.searchsorted(indices, count)])
+
+
+def keep_scale(rate: float) -> float:
+    """What kept values are multiplied by, so that dropout leaves their mean unchanged."""
+    return 1 / (1 - rate) if rate < 1 else 0.0
+
+
+def zeroed(values: Tensor, dropped: Tensor) -> Tensor:
+    """Works in place."""
+    values.view(-1).index_fill_(0, dropped, 0)
+    return values
+
+
+def _draw_after(last: int, count: int, rate: float, generator: np.random.BitGenerator) -> np.ndarray:
+    levels = generator.random_raw(-(-count // 4)).view(np.uint16)
+    gaps = _gap_of_level(rate).take(levels, mode="clip")
+    gaps[0] += last
+    return torch.from_numpy(gaps).cumsum_(0).numpy()  # twice as fast as NumPy's
+
+
+@functools.lru_cache(maxsize=8)
+def _gap_of_level(rate: float) -> np.ndarray:
+    """Evenly spaced quantiles of the geometric distribution."""
+    if rate >= 1:
+        return np.ones(_LEVELS, dtype=np.int64)
+    quantiles = (np.arange(_LEVELS) + 0.5) / _LEVELS
+    return 1 + np.minimum(np.log(quantiles) / math.log1p(-rate), 2**48).astype(np.int64)
+
+
+@torch.library.custom_op("lightning_finetune::dropout", mutates_args=())
+def _dropout(values: Tensor, seed: Tensor, rate: float) -> Tensor:
+    result = torch.mul(values, keep_scale(rate), out=values.new_empty(values.shape))
+    return zeroed(result, *dropped_by(seed, [values.numel()], rate))
+
+
+def _keep_seed(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[1])
+    ctx.rate = inputs[2]
+
+
+def _gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    return _dropout(gradient, ctx.saved_tensors[0], ctx.rate), None, None
+
+
+_dropout.register_autograd(_gradients, setup_context=_keep_seed)
+_dropout.register_fake(lambda values, *rest: values.new_empty(values.shape))

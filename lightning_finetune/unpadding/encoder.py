@@ -1,32 +1,21 @@
 """The `forward` of an unpadded encoder: packed where that is known to be right, else the stock one."""
 
-import warnings
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_finetune.errors import FineTuneWarning
 from lightning_finetune.unpadding.attention import Kernel, kernels_for, register_attention
-from lightning_finetune.unpadding.compilation import CheckedCompilation
-from lightning_finetune.unpadding.heads import note_padding, refuse_gradient_at_padding, token_labels
+from lightning_finetune.unpadding.heads import note_padding, refuse_gradient_at_padding, token_labels, warn_of_delay
 from lightning_finetune.unpadding.override import Override, is_transforming
-from lightning_finetune.unpadding.packed_call import (
-    CannotPack,
-    call_packed,
-    expect_other_sizes,
-    plan_packing,
-    tokens_of,
-)
+from lightning_finetune.unpadding.packed_call import CannotPack, call_packed, expect_other_sizes, plan_packing
 from lightning_finetune.unpadding.packing import with_first_positions
 from lightning_finetune.unpadding.self_check import computing_dtype, find_fault
 
 
 class PackedEncoder(Override):
     stored = (*Override.stored, "trusted")
-    # Stands for `call_packed` while the encoder is compiled.
-    compiled: CheckedCompilation | None = None
     # On an accelerator each is a wait in the backward pass. A loss that reads the padding does so from the start.
     _gradient_checks_left = 2
 
@@ -42,7 +31,7 @@ class PackedEncoder(Override):
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         inputs = self.by_name(args, kwargs)
-        tokens = tokens_of(inputs)
+        tokens = inputs.get("input_ids", inputs.get("inputs_embeds"))
         if not isinstance(tokens, Tensor) or tokens.is_meta:
             return self.stock(*args, **kwargs)
         if is_transforming():
@@ -53,7 +42,7 @@ class PackedEncoder(Override):
         if kernel is None:
             return self.stock(*args, **kwargs)
         try:
-            packing = plan_packing(self.module, inputs, token_labels())
+            packing = plan_packing(self.module, inputs, tokens, token_labels())
         except CannotPack as reason:
             self._warn_once(f"computes on padding in some calls, because {reason}")
             return self.stock(*args, **kwargs)
@@ -79,8 +68,7 @@ class PackedEncoder(Override):
         if setting not in self.trusted:
             chosen = fault = None
             for kernel in kernels_for(device, dtype):
-                found = find_fault(self.module, kernel, device, dtype)
-                if found is None:
+                if (found := find_fault(self.module, kernel, device, dtype)) is None:
                     chosen = kernel
                     break
                 fault = found
@@ -93,5 +81,4 @@ class PackedEncoder(Override):
     def _warn_once(self, what: str) -> None:
         if what not in self._warned:
             self._warned.add(what)
-            message = f"unpad: {type(self.module).__name__} {what}. The results are the same, but take longer."
-            warnings.warn(message, FineTuneWarning, stacklevel=4)
+            warn_of_delay(self.module, what)

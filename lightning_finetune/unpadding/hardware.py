@@ -1,14 +1,11 @@
 """What this processor does fast. Answers come from its flags, not from a timing, so every run chooses the same."""
 
 import ctypes
-import functools
 import os
 import platform
-from pathlib import Path
 
 import torch
 
-_CPU_INFO = Path("/proc/cpuinfo")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 # oneDNN's own cache of generated code, and that of ideep, through which torch calls it. Each holds 1,024 by default.
 _CACHE_CAPACITIES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
@@ -17,12 +14,13 @@ _SHAPES_OF_ONE_LAYER = 32  # with room for LoRA's
 
 def bf16_is_faster_on_cpu() -> bool:
     """Whether the processor multiplies bf16 natively. Emulated bf16 is slower than fp32."""
-    return _has_onednn() and bool({"avx512_bf16", "amx_bf16"} & _processor_traits())
+    return _has_onednn() and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
 
 
 def onednn_is_faster_than_blas() -> bool:
     """Whether fp32 products should go to oneDNN. On AMD with AVX-512, MKL, torch's default, has half its rate."""
-    return _has_onednn() and torch.backends.mkl.is_available() and {"AuthenticAMD", "avx512f"} <= _processor_traits()
+    is_such_an_amd = all(map(torch.cpu.get_capabilities().get, ("sse4a", "avx512_f")))  # Intel's lack SSE4a.
+    return _has_onednn() and torch.backends.mkl.is_available() and is_such_an_amd
 
 
 def is_ampere_or_later(gpu: torch.device) -> bool:
@@ -55,16 +53,3 @@ def forget_old_shapes() -> None:
 
 def _has_onednn() -> bool:
     return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
-
-
-@functools.cache
-def _processor_traits() -> frozenset[str]:
-    """The vendor and the flags of the first core; none where the system does not list them."""
-    try:
-        first_core = _CPU_INFO.read_text().partition("\n\n")[0]
-    except OSError:
-        return frozenset()
-    fields = (line.partition(":") for line in first_core.splitlines())
-    return frozenset(
-        word for key, _, value in fields if key.strip() in ("vendor_id", "flags") for word in value.split()
-    )

@@ -90,7 +90,7 @@ class UnknownHead(Override):
         if (reason := self._why_not_packed(arguments, call.computed)) is None:
             return output
         remove_unpadding(self.module)
-        warn_of_padding(self.module, reason)
+        warn_of_delay(self.module, f"computes on padding, because {reason}")
         return self.stock(*arguments[0], **arguments[1])
 
     def _why_not_packed(self, arguments: Any, computed: list[Tensor]) -> str | None:
@@ -119,10 +119,6 @@ class UnknownHead(Override):
         return results
 
 
-def warn_of_padding(model: Any, reason: str) -> None:
-    warnings.warn(
-        f"unpad: {type(model).__name__} computes on padding, because {reason}. "
-        "The results are the same, but take longer; batches of rows with similar lengths help.",
-        FineTuneWarning,
-        stacklevel=3,
-    )
+def warn_of_delay(model: Any, what: str) -> None:
+    advice = "The results are the same, but take longer; batches of rows with similar lengths help."
+    warnings.warn(f"unpad: {type(model).__name__} {what}. {advice}", FineTuneWarning, stacklevel=3)

@@ -8,23 +8,16 @@ from torch import nn
 
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.unpadding.attention import PackedAttention, is_attention
-from lightning_finetune.unpadding.compilation import CheckedCompilation, CompiledForward, warn_of_eager_training
+from lightning_finetune.unpadding.compilation import CheckedCompilation, warn_of_eager_training
 from lightning_finetune.unpadding.dropout import CheapDropout
 from lightning_finetune.unpadding.encoder import PackedEncoder
 from lightning_finetune.unpadding.gelu import MarkingGelu, is_gelu
-from lightning_finetune.unpadding.heads import TokenHead, UnknownHead, warn_of_padding
+from lightning_finetune.unpadding.heads import TokenHead, UnknownHead, warn_of_delay
 from lightning_finetune.unpadding.linear import OneDnnLinear
 from lightning_finetune.unpadding.override import Model, Override, override_of, remove_override, remove_unpadding
 from lightning_finetune.unpadding.packed_call import call_packed
 
-_FAMILY_OF_CLASS = {
-    "BertModel": "BERT",
-    "DistilBertModel": "DistilBERT",
-    "RobertaModel": "RoBERTa",
-    "XLMRobertaModel": "XLM-R",
-    "ElectraModel": "ELECTRA",
-    "ModernBertModel": "ModernBERT",
-}
+_ENCODERS = ("BertModel", "DistilBertModel", "RobertaModel", "XLMRobertaModel", "ElectraModel", "ModernBertModel")
 # ELECTRA's pretraining has a label for each token too, but its loss goes by the mask.
 _TOKEN_HEADS = ("ForMaskedLM", "ForTokenClassification", "ForCausalLM", "LMHeadModel", "BertForPreTraining")
 # Their modules only pass a call on, or mask the padding.
@@ -44,7 +37,7 @@ def unpad(model: Model) -> Model:
     encoders = [module for module in model.modules() if _is_known_encoder(module)]
     heads = {module: kind for module in model.modules() if (kind := _kind_of_head(module, encoders))}
     if obstacle := _find_obstacle(model, encoders, list(heads)):
-        warn_of_padding(model, obstacle)
+        warn_of_delay(model, f"computes on padding, because {obstacle}")
         return model
     for encoder in encoders:
         _install(encoder)
@@ -65,7 +58,7 @@ def compiled_for_training(model: nn.Module, *, replay: bool) -> Iterator[None]:
 
     `replay` adds CUDA graphs. Their gradients lie in memory that the next call uses again, so they cannot accumulate.
     """
-    overrides: list[Any] = [each for each in map(override_of, model.modules()) if isinstance(each, PackedEncoder)]
+    overrides = [each for each in map(override_of, model.modules()) if isinstance(each, PackedEncoder)]
     with ExitStack() as until_the_end:
         for encoder in overrides:
             encoder.compiled = CheckedCompilation(call_packed, encoder.module, whole_graph=True, replay=replay)
@@ -73,7 +66,7 @@ def compiled_for_training(model: nn.Module, *, replay: bool) -> Iterator[None]:
         if not overrides and "forward" in vars(model):
             warn_of_eager_training("the model's forward is not plain Python, as in a TorchScript archive")
         elif not overrides:
-            model.forward = forward = CompiledForward(model)
+            model.forward = forward = Override(model)
             forward.compiled = CheckedCompilation(forward.stock, model, whole_graph=False, replay=replay)
             until_the_end.callback(remove_override, model)
         yield
@@ -86,7 +79,7 @@ def _owner_of_forward(module: nn.Module) -> type:
 def _is_known_encoder(module: nn.Module) -> bool:
     """True also for a subclass, such as FSDP's, as long as the `forward` is transformers' own."""
     owner = _owner_of_forward(module)
-    return owner.__name__ in _FAMILY_OF_CLASS and owner.__module__.startswith("transformers.models.")
+    return owner.__name__ in _ENCODERS and owner.__module__.startswith("transformers.models.")
 
 
 def _kind_of_head(module: nn.Module, encoders: list[Any]) -> type[Override] | None:
@@ -102,7 +95,7 @@ def _kind_of_head(module: nn.Module, encoders: list[Any]) -> type[Override] | No
 
 def _find_obstacle(model: nn.Module, encoders: list[Any], heads: list[nn.Module]) -> str | None:
     if not encoders:
-        return f"it holds none of transformers' {', '.join(_FAMILY_OF_CLASS.values())} encoders"
+        return f"it holds none of transformers' encoders {', '.join(_ENCODERS)}"
     if any(cls.__name__.endswith("ForQuestionAnswering") for module in model.modules() for cls in type(module).__mro__):
         return "the loss of question answering reads the padding too"
     for encoder in encoders:
@@ -129,7 +122,6 @@ def _install(encoder: nn.Module) -> None:
     # Weights that are sharded or not yet loaded cannot run now, so their check waits for the first call.
     weights = list(encoder.parameters())
     if all(type(weight) is nn.Parameter and not weight.is_meta for weight in weights):
-        packed = override_of(encoder)
-        assert isinstance(packed, PackedEncoder)
+        packed: Any = override_of(encoder)
         if packed.kernel_on(weights[0].device) is None:
             remove_unpadding(encoder)

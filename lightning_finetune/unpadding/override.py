@@ -28,6 +28,8 @@ class Override:
     __name__ = "forward"
     stored: tuple[str, ...] = ("module", "removed")
     removed = False
+    # While training is compiled, this stands for the function that `run` calls.
+    compiled: Any = None
 
     def __init__(self, module: nn.Module) -> None:
         self.module: Any = module
@@ -46,7 +48,7 @@ class Override:
         return self.run(*args, **kwargs)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError
+        return (self.compiled or self.stock)(*args, **kwargs)
 
     def stock(self, *args: Any, **kwargs: Any) -> Any:
         return type(self.module).forward(self.module, *args, **kwargs)

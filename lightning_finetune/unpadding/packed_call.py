@@ -9,7 +9,7 @@ from torch.nn.modules import module as all_modules
 
 from lightning_finetune.introspect.batches import IGNORED_LABEL
 from lightning_finetune.transfers import on_host
-from lightning_finetune.unpadding.attention import Kernel, reach_of, stock_implementation
+from lightning_finetune.unpadding.attention import Kernel, reach_of
 from lightning_finetune.unpadding.packing import Packing, with_first_positions
 
 _PER_TOKEN_INPUTS = {"input_ids": 2, "token_type_ids": 2, "position_ids": 2, "inputs_embeds": 3}  # name: dimensions
@@ -27,11 +27,7 @@ class CannotPack(Exception):
     """The stock model must serve this call. The message says why."""
 
 
-def tokens_of(inputs: dict[str, Any]) -> Any:
-    return inputs.get("input_ids", inputs.get("inputs_embeds"))
-
-
-def plan_packing(encoder: Any, inputs: dict[str, Any], labels: Any = None) -> Packing:
+def plan_packing(encoder: Any, inputs: dict[str, Any], tokens: Tensor, labels: Any) -> Packing:
     """Raises `CannotPack` unless a packed call gives what the stock one does. `inputs` holds no None."""
     for name, value in inputs.items():
         if name not in {*_PER_TOKEN_INPUTS, *_HARMLESS_OPTIONS, "attention_mask"} and value is not False:
@@ -45,7 +41,6 @@ def plan_packing(encoder: Any, inputs: dict[str, Any], labels: Any = None) -> Pa
     if encoder.training and hasattr(encoder.get_input_embeddings(), "neftune_noise_alpha"):
         raise CannotPack("NEFTune scales its noise by the padded length")
 
-    tokens = tokens_of(inputs)
     for name, dimensions in _PER_TOKEN_INPUTS.items():
         if name in inputs and not _is_per_token(inputs[name], dimensions, tokens):
             raise CannotPack(f"{name} does not have one entry per token")
@@ -54,8 +49,10 @@ def plan_packing(encoder: Any, inputs: dict[str, Any], labels: Any = None) -> Pa
 
     real, real_on_host = _real_tokens(inputs.get("attention_mask"), tokens)
     # What a token with nothing to attend to gets is up to the implementation, and we do as sdpa does.
-    if stock_implementation(encoder) != "sdpa" and _has_blind_token(real_on_host, shortest_reach(encoder)):
-        raise CannotPack("the first position of a row has no real token to attend to")
+    if encoder.config._attn_implementation != "sdpa":
+        reach = shortest_reach(encoder)
+        if not real_on_host[:, : None if reach is None else reach + 1].any(1).all():
+            raise CannotPack("the first position of a row has no real token to attend to")
     if isinstance(labels, Tensor) and labels.numel() == real.numel():
         at_padding = on_host(labels).reshape(real.shape)[~with_first_positions(real_on_host)]
         if (at_padding != IGNORED_LABEL).any():
@@ -70,11 +67,6 @@ def _has_a_hook_within(encoder: Any) -> bool:
     hooks += (hook for layer in layers for kind in _KINDS_OF_HOOKS if layer[kind] for hook in layer[kind].values())
     functions = (hook.func if isinstance(hook, partial) else hook for hook in hooks)
     return not all(str(getattr(each, "__module__", "")).startswith(_HARMLESS_HOOKS) for each in functions)
-
-
-def _has_blind_token(real: Tensor, reach: int | None) -> bool:
-    """Whether a row's first position has no real token to attend to."""
-    return not real[:, : None if reach is None else reach + 1].any(1).all()
 
 
 def _is_per_token(value: Any, dimensions: int, tokens: Tensor) -> bool:

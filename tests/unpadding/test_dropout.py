@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from lightning_finetune.unpadding.attention_cpu import attend_row_by_row
-from lightning_finetune.unpadding.dropout import CheapDropout
-from lightning_finetune.unpadding.dropped_elements import draw_dropped, draw_seed, generator_of
+from lightning_finetune.unpadding.dropout import CheapDropout, draw_seed, dropped_by
 from tests.unpadding.tiny import batch_of, outputs_and_gradients, packing_of, stock_and_unpadded, without_dropout
 
 
@@ -15,7 +14,7 @@ def assert_rate(events, rate):
 
 
 def dropped_among(count, rate):
-    return torch.zeros(count, dtype=torch.bool).index_fill_(0, draw_dropped(count, rate, generator_of(draw_seed())), 1)
+    return torch.zeros(count, dtype=torch.bool).index_fill_(0, *dropped_by(draw_seed(), [count], rate), 1)
 
 
 def cheap_dropout(rate):
@@ -56,6 +55,18 @@ def test_the_gradient_has_the_mask_and_scale_of_the_output(shape, dtype):
     assert (output.shape, output.dtype) == (shape, dtype)
     assert set(output.flatten().tolist()) <= {0, 2}
     assert ones.grad.equal(output)
+
+
+def test_the_backward_pass_draws_nothing_again(monkeypatch):
+    loss = stock_and_unpadded()[1].train()(**batch_of()).logits.sum()
+    monkeypatch.setattr("numpy.random.SFC64", lambda seed: pytest.fail("It drew again."))
+    loss.backward()
+
+
+def test_a_seed_that_is_written_over_drops_other_elements():
+    seed = draw_seed()
+    (first,) = dropped_by(seed, [1000], 0.5)
+    assert not first.equal(*dropped_by(seed.copy_(draw_seed()), [1000], 0.5))
 
 
 def test_the_rate_and_mode_are_read_at_each_call():

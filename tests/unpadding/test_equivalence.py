@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_finetune.unpadding import encoder, grouped_attention, is_unpadded, unpad
+from lightning_finetune.unpadding import attention_cpu, encoder, is_unpadded, unpad
 from lightning_finetune.unpadding.attention import attend_padded
 from tests.unpadding.tiny import (
     FAMILIES,
@@ -172,7 +172,7 @@ def test_training_after_inference_mode():
 
 @pytest.mark.parametrize("family", ["roberta", "modernbert"])
 def test_any_mask(family, monkeypatch):
-    monkeypatch.setattr(grouped_attention, "_group_rows", grouped_attention._group_rows.__wrapped__)
+    monkeypatch.setattr(attention_cpu, "_group_rows", attention_cpu._group_rows.__wrapped__)
     stock, unpadded = stock_and_unpadded(family)
     masks = st.integers(1, 14).flatmap(
         lambda n: st.lists(st.text("01", min_size=n, max_size=n), min_size=1, max_size=4)
@@ -183,7 +183,7 @@ def test_any_mask(family, monkeypatch):
     def check(rows):
         expected = outputs_and_gradients(stock, batch_of(rows))
         for padding_per_group in (30, 10**6):
-            monkeypatch.setattr(grouped_attention, "_PADDING_PER_GROUP", padding_per_group)
+            monkeypatch.setattr(attention_cpu, "_PADDING_PER_GROUP", padding_per_group)
             torch.testing.assert_close(outputs_and_gradients(unpadded, batch_of(rows)), expected, atol=1e-4, rtol=1e-4)
 
     check()

@@ -9,32 +9,26 @@ import torch
 from lightning_finetune.unpadding import hardware
 
 
-@pytest.fixture
-def cpu_info(tmp_path, monkeypatch):
-    monkeypatch.setattr(hardware, "_CPU_INFO", tmp_path / "cpuinfo")
-    monkeypatch.setattr(hardware, "_processor_traits", hardware._processor_traits.__wrapped__)
-    monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
-    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
-    return tmp_path / "cpuinfo"
-
-
 @pytest.mark.parametrize(
-    ("vendor", "flags", "bf16", "onednn"),
+    ("flags", "bf16", "onednn"),
     [
-        ("AuthenticAMD", "avx2 avx512f avx512_bf16", True, True),
-        ("AuthenticAMD", "avx2", False, False),
-        ("GenuineIntel", "avx2 avx512f", False, False),
-        ("GenuineIntel", "avx512f avx512_bf16 amx_bf16", True, False),
+        pytest.param("sse4a avx2 avx512_f avx512_bf16", True, True, id="AMD Zen 4"),
+        pytest.param("sse4a avx2", False, False, id="AMD Zen 3"),
+        pytest.param("avx2 avx512_f", False, False, id="Intel Skylake"),
+        pytest.param("avx512_f avx512_bf16 amx_bf16", True, False, id="Intel Sapphire Rapids"),
+        pytest.param("", False, False, id="none listed"),
     ],
 )
-def test_flags_decide(cpu_info, vendor, flags, bf16, onednn):
-    cpu_info.write_text(f"processor\t: 0\nvendor_id\t: {vendor}\nflags\t\t: fpu {flags}\n\nprocessor\t: 1\n")
+def test_flags_decide(monkeypatch, flags, bf16, onednn):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(flags.split(), True))
+    monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
     assert (hardware.bf16_is_faster_on_cpu(), hardware.onednn_is_faster_than_blas()) == (bf16, onednn)
 
 
-def test_a_system_that_lists_no_flags_gets_torchs_defaults(cpu_info):
-    assert not hardware.bf16_is_faster_on_cpu()
-    assert not hardware.onednn_is_faster_than_blas()
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these are flags of x86 processors")
+def test_torch_knows_the_flags_by_these_names():
+    assert {"sse4a", "avx512_f", "avx512_bf16", "amx_bf16"} <= set(torch.cpu.get_capabilities())
 
 
 def test_the_users_malloc_settings_win(monkeypatch):

@@ -150,8 +150,8 @@ def test_onnx_holds_the_stock_graph():
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
-        (lambda: torch.nn.Linear(2, 2), "none of transformers' BERT"),
-        (lambda: tiny_model("albert"), "none of transformers' BERT"),
+        (lambda: torch.nn.Linear(2, 2), "none of transformers' encoders BertModel"),
+        (lambda: tiny_model("albert"), "none of transformers' encoders BertModel"),
         (lambda: tiny_model(is_decoder=True), "decoder"),
         (lambda: tiny_model(chunk_size_feed_forward=2), "chunk_size_feed_forward"),
         (lambda: tiny_model(kind="AutoModelForQuestionAnswering"), "question answering"),
