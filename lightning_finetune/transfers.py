@@ -1,6 +1,7 @@
 """A batch's way to an accelerator: one copy that nobody waits for, and no read to learn what was in it."""
 
 import functools
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -20,9 +21,7 @@ def upload(batch: Any, device: torch.device) -> Any:
     tensors = list(filter(_can_travel_as_bytes, leaves_of(batch, declared_parts).values()))
     if device.type == "cpu" or not tensors:
         return batch
-    starts = [0]
-    for tensor in tensors:
-        starts.append(starts[-1] + tensor.nbytes + -tensor.nbytes % _ALIGNMENT)
+    starts = [0, *accumulate(tensor.nbytes + -tensor.nbytes % _ALIGNMENT for tensor in tensors)]
 
     def places_in(buffer: Tensor) -> list[Tensor]:
         # With `.data`, autograd does not take a change to one tensor for a change to its neighbours.

@@ -12,13 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_finetune.autograd.memory import changes_of, memory_of, trainable_memory
 from lightning_finetune.autograd.parameters import plain_name
-from lightning_finetune.autograd.watching import (
-    Watcher,
-    WholeCall,
-    function_name,
-    unwatched,
-    writes_first_argument,
-)
+from lightning_finetune.autograd.watching import Watcher, WholeCall, function_name, unwatched, writes_first_argument
 from lightning_finetune.errors import GradientError
 from lightning_finetune.introspect.nested import map_attributes, map_batch, tensors_in
 from lightning_finetune.introspect.signatures import is_scripted

@@ -32,11 +32,8 @@ def changes_of(tensor: Tensor) -> int:
 
 def spoiled_tensors(nodes: Iterable[Node]) -> list[Tensor]:
     """The tensors that these nodes have saved for the backward pass, and that were changed since."""
-    found = []
-    for node in nodes:
-        for name in [name for name in dir(node) if name.startswith(_RAW)]:
-            found += _spoiled(node, name)
-    return found
+    saved = ((node, name) for node in nodes for name in dir(node) if name.startswith(_RAW))
+    return [tensor for node, name in saved for tensor in _spoiled(node, name)]
 
 
 def _spoiled(node: Node, raw_name: str) -> list[Tensor]:

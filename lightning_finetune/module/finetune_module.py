@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Mapping
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor, nn
@@ -12,25 +12,17 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torchmetrics import Metric, MetricCollection
 
-from lightning_finetune.autograd.parameters import (
-    gather_parameters,
-    parameters_by_name,
-    require_patterns,
-    values_by_name,
-)
+from lightning_finetune.autograd.parameters import gather_parameters, require_patterns
 from lightning_finetune.callbacks.clone_inference_tensors import CloneInferenceTensors
 from lightning_finetune.callbacks.distributed import reshard
 from lightning_finetune.callbacks.gradient_collector import GradientCollector
 from lightning_finetune.callbacks.target import ModelWrapper, attached_trainer
 from lightning_finetune.errors import ConfigError, DataError
 from lightning_finetune.introspect.batches import TARGET_KEY, primary_output, rows_of, target_of, without_loss
-from lightning_finetune.module.model_calls import ModelCalls
+from lightning_finetune.module.model_calls import ModelCalls, RunningMean, require_loss
 from lightning_finetune.module.modes import resume_dropout, set_training_modes
 from lightning_finetune.module.optimizer import biases_and_norms, default_optimizer, make_gradients_dense, regroup
-from lightning_finetune.module.own_loss import RunningMean, require_loss
 from lightning_finetune.module.widening import widen_for_fitting, widen_model
-
-Kind = TypeVar("Kind", bound=Callback)
 
 _NOT_GIVEN: Any = None  # a default lets `load_from_checkpoint` get as far as the message that says what to pass
 _CHECKPOINT_KEY = "FineTuneModule"
@@ -145,7 +137,7 @@ class FineTuneModule(ModelWrapper):
             self.log("train/loss", loss, logger=False)
             collector.log_after_read("train/loss", loss)
 
-    def _callback(self, kind: type[Kind]) -> Kind | None:
+    def _callback(self, kind: type[Callback]) -> Any:
         callbacks = getattr(attached_trainer(self), "callbacks", [])
         return next((callback for callback in callbacks if isinstance(callback, kind)), None)
 
@@ -192,8 +184,6 @@ class FineTuneModule(ModelWrapper):
 
     def configure_optimizers(self) -> Any:
         reshard(self)
-        by_name = parameters_by_name(self.model)
-        rates = values_by_name(self.model, self.learning_rates, "learning_rates")
         parameters = gather_parameters(self)
         if not parameters:
             raise ConfigError("The model has no trainable parameter.\nSet requires_grad on those that should learn.")
@@ -202,7 +192,7 @@ class FineTuneModule(ModelWrapper):
             for group in (optimizer.defaults, *optimizer.param_groups):
                 group["lr"] = self.learning_rate
         undecayed = set() if self.decay_biases_and_norms else biases_and_norms(self)
-        regroup(optimizer, {id(by_name[name]): rate for name, rate in rates.items()}, undecayed)
+        regroup(optimizer, self.model, self.learning_rates, undecayed)
         if self.make_scheduler is None:
             return optimizer
         scheduler = self.make_scheduler(optimizer)

@@ -1,6 +1,5 @@
 """Train mode for the parts of a model that learn, and eval mode for those that are frozen."""
 
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import nn
@@ -27,17 +26,13 @@ def set_training_modes(model: nn.Module) -> None:
         part.eval()
         for rnn in filter(is_recurrent, part.modules()):
             rnn.train()
-            _pause_dropout(rnn)
+            names = ["dropout"] if isinstance(rnn, nn.RNNBase) else getattr(rnn, "names_of_dropout_rates", [])
+            _paused_rates.setdefault(rnn, {name: getattr(rnn, name) for name in names})
+            for name in names:
+                setattr(rnn, name, 0.0)
 
 
 def resume_dropout(model: nn.Module) -> None:
     for module in model.modules():
         for name, rate in _paused_rates.pop(module, {}).items():
             setattr(module, name, rate)
-
-
-def _pause_dropout(rnn: Any) -> None:
-    names = ["dropout"] if isinstance(rnn, nn.RNNBase) else getattr(rnn, "names_of_dropout_rates", [])
-    _paused_rates.setdefault(rnn, {name: getattr(rnn, name) for name in names})
-    for name in names:
-        setattr(rnn, name, 0.0)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from lightning_finetune.autograd.parameters import optimized_parameters
+from lightning_finetune.autograd.parameters import optimized_parameters, parameters_by_name, values_by_name
 
 
 def default_optimizer(parameters: list[Tensor]) -> Optimizer:
@@ -40,8 +40,10 @@ def biases_and_norms(model: nn.Module) -> set[int]:
     }
 
 
-def regroup(optimizer: Optimizer, rates: Mapping[int, float], undecayed: set[int]) -> None:
-    """Give parameters, by id, their own rate or no weight decay. An optimizer that needs neither stays as it is."""
+def regroup(optimizer: Optimizer, model: nn.Module, by_pattern: Mapping[str, float], undecayed: set[int]) -> None:
+    """Give parameters their own rate or, by id, no weight decay. An optimizer that needs neither stays as it is."""
+    by_name = parameters_by_name(model)
+    rates = {id(by_name[name]): rate for name, rate in values_by_name(model, by_pattern, "learning_rates").items()}
     groups = []
     for group in optimizer.param_groups:
         parts = defaultdict(list)
