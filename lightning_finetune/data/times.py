@@ -9,6 +9,7 @@ import numpy as np
 
 from lightning_finetune.data.strings import Strings
 from lightning_finetune.errors import DataError
+from lightning_finetune.reading.cells import number_or_nan
 from lightning_finetune.reading.names import words_of
 from lightning_finetune.reading.rows import Table
 
@@ -137,18 +138,10 @@ def _readings(cells: Sequence[str]) -> list[np.ndarray]:
 
 def _numbers(cells: Sequence[str]) -> np.ndarray:
     """Milliseconds, microseconds and nanoseconds since 1970 become seconds."""
-    numbers = np.fromiter(map(_number, cells), dtype=float, count=len(cells))
-    numbers[np.isinf(numbers)] = np.nan
+    numbers = np.fromiter(map(number_or_nan, cells), dtype=float, count=len(cells))
     for _ in range(3):
         numbers[numbers > 1e11] /= 1000
     return numbers
-
-
-def _number(cell: str) -> float:
-    try:
-        return float(cell)
-    except ValueError:
-        return np.nan
 
 
 class _Dates(dict[str, list[float]]):

@@ -48,8 +48,12 @@ def normalize_label(cell: str) -> str:
     return "0" if digits == "-0" else digits
 
 
-def is_blank(cells: list[str]) -> bool:
+def are_blank(cells: list[str]) -> bool:
     return not any(map(str.strip, cells))
+
+
+def has_letter(text: str) -> bool:
+    return any(map(str.isalpha, text))
 
 
 def is_number(cell: str) -> bool:
@@ -101,6 +105,14 @@ def unit_of(cell: str) -> str:
 def decimal_marks(cells: Iterable[str]) -> set[str]:
     """The marks that some cell proves, as `3,5` and `1,250.5` do."""
     return {next(iter(values)) for values in map(number_readings, cells) if len(values) == 1}
+
+
+def number_or_nan(cell: str) -> float:
+    """A finite number as a program writes it."""
+    try:
+        return value if math.isfinite(value := float(cell)) else math.nan
+    except ValueError:
+        return math.nan
 
 
 def plain_number(cell: str, column: str) -> float:

@@ -10,7 +10,7 @@ from itertools import pairwise
 from lightning_finetune.errors import DataError
 from lightning_finetune.old_runs import old_run
 from lightning_finetune.reading import lists, names
-from lightning_finetune.reading.cells import is_missing, is_number, normalize_label, tidy
+from lightning_finetune.reading.cells import has_letter, is_missing, is_number, normalize_label, tidy
 from lightning_finetune.reading.rows import Row, Table
 
 # A column is a title, and no rival for the text, if it is this short and the text is that many times as long.
@@ -127,10 +127,6 @@ class Column:
 
     def is_named(self, wanted: frozenset[str], unwanted: frozenset[str]) -> bool:
         return bool(self.words & wanted) and not self.words & unwanted
-
-
-def has_letter(text: str) -> bool:
-    return any(map(str.isalpha, text))
 
 
 def _is_file(cell: str) -> bool:

@@ -33,6 +33,8 @@ DETAIL_WORDS = _words(
 )
 NOT_TEXT_WORDS = DETAIL_WORDS | _words("title headline summary reply response")
 NOT_LABEL_WORDS = DETAIL_WORDS | _words("product verified purchase country language lang source")
+# A column of 0 and 1 with one of these words describes the row, and is no label.
+NOT_FLAG_WORDS = _words("id index idx unnamed split fold verified vine votes prediction predicted")
 # Where a column holds some of these, another of them is one more class and not the column's name.
 _CLASS_WORDS = _words("positive negative neutral mixed pos neg neu good bad ok okay other unknown unsure")
 

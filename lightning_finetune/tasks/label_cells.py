@@ -10,38 +10,16 @@ from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
 from lightning_finetune.old_runs import old_run
 from lightning_finetune.reading.cells import is_missing, normalize_label, plain_number
 from lightning_finetune.reading.columns import profile
+from lightning_finetune.reading.names import NOT_FLAG_WORDS
 from lightning_finetune.reading.rows import Table
+from lightning_finetune.tasks import labels
 from lightning_finetune.tasks.base import Objection, Task
 from lightning_finetune.tasks.classification import Classification
 from lightning_finetune.tasks.detection import doubt
-from lightning_finetune.tasks.labels import (
-    BLANK,
-    NO,
-    UNSURE,
-    YES,
-    LabelColumn,
-    LabelStyle,
-    flag_of,
-    knows,
-    unlabelled_marks,
-)
+from lightning_finetune.tasks.labels import BLANK, NO, UNSURE, YES, LabelColumn, LabelStyle, flag_of, knows
 from lightning_finetune.tasks.multi_label import MultiLabel, label_of
 from lightning_finetune.wording import listing
 
-# A column of 0 and 1 with one of these words describes the row, and is no label.
-_NO_FLAG_WORDS = {
-    "id",
-    "index",
-    "idx",
-    "unnamed",
-    "split",
-    "fold",
-    "verified",
-    "vine",
-    "votes",
-    "prediction",
-    "predicted",
-}
 # A smaller share of zeros may be slips in a sheet that marks only the yeses.
 _SURE_SHARE_OF_ZEROS = 0.1
 
@@ -110,9 +88,8 @@ class Threshold(LabelCells):
 
     def style_of(self, task: type[Task], column: LabelColumn) -> LabelStyle:
         # The names are those of the two classes, and say nothing of the numbers.
-        return column.style.filled(
-            unlabelled=unlabelled_marks(column._replace(style=replace(column.style, names=None)))
-        )
+        numbers = column._replace(style=replace(column.style, names=None))
+        return column.style.filled(unlabelled=labels.unlabelled_marks(numbers))
 
     def label(self, cell: str, style: LabelStyle) -> str:
         return str(int(self._number(cell) >= self.positive_from))
@@ -256,7 +233,7 @@ def find_flags(table: Table, other_than: Collection[int]) -> list[int]:
     """The columns of 0 and 1, if at least two of them vary."""
     places, varying = [], 0
     for column in profile(table, other_than):
-        if column.words & _NO_FLAG_WORDS or not any(column.cells) or len(set(column.cells)) > 6:
+        if column.words & NOT_FLAG_WORDS or not any(column.cells) or len(set(column.cells)) > 6:
             continue
         flags = list(map(flag_of, column.cells))
         # A few other values are slips. A column of gaps alone says nothing.

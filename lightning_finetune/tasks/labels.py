@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from lightning_finetune.errors import DataError, FineTuneWarning
 from lightning_finetune.old_runs import old_run
-from lightning_finetune.reading.cells import is_missing, is_number, normalize_label, tidy
+from lightning_finetune.reading.cells import is_missing, is_number, normalize_label, number_or_nan, tidy
 from lightning_finetune.reading.names import words_of
 
 CONFIG_KEY = "label_style"
@@ -76,9 +76,8 @@ class LabelStyle:
         return replace(self, **{name: value for name, value in found.items() if getattr(self, name) is None})
 
     def config(self) -> dict[str, Any]:
-        return {
-            CONFIG_KEY: {name: value for name, value in vars(self).items() if value is not None and name != "names"}
-        }
+        settled = {name: value for name, value in vars(self).items() if value is not None and name != "names"}
+        return {CONFIG_KEY: settled}
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "LabelStyle":
@@ -109,15 +108,8 @@ class LabelColumn(NamedTuple):
 
 def in_order(names: Iterable[str]) -> list[str]:
     """Numbers by value, then words by alphabet."""
-
-    def key(name: str) -> tuple[float, str]:
-        try:
-            number = float(name)
-        except ValueError:
-            return math.inf, name
-        return (number if math.isfinite(number) else math.inf), name
-
-    return sorted(set(names), key=key)
+    numbers = {name: number_or_nan(name) for name in names}
+    return sorted(numbers, key=lambda name: (math.inf if math.isnan(numbers[name]) else numbers[name], name))
 
 
 def has_codes(column: LabelColumn) -> bool:
@@ -142,14 +134,19 @@ def one_spelling(column: LabelColumn) -> dict[str, str]:
     """
     are_codes, known = has_codes(column), set(column.style.names or ())
     name_of_cell = {cell: _name(cell, are_codes) for cell in column.counts}
-    counts = Counter[str]()
-    for cell, count in column.counts.items():
-        counts[name_of_cell[cell]] += count
+    counts = column.mapped(lambda cell: [name_of_cell[cell]]).counts
     usual: dict[str, str] = {}
     for names in _spellings(dict.fromkeys([*(column.style.names or ()), *counts])):
         usual |= dict.fromkeys(names, max(names, key=lambda name: (name in known, counts[name])))
     usual |= {name: name for name in known}
-    _warn_of_changes(column, [f"{name!r} as {usual[name]!r}" for name in counts if usual[name] != name])
+    if changes := [f"{name!r} as {usual[name]!r}" for name in counts if usual[name] != name]:
+        more = ", and so on" if len(changes) > _MOST_CHANGES_SHOWN else ""
+        warnings.warn(
+            f"{column.file} spells labels in several ways. Counting {', '.join(changes[:_MOST_CHANGES_SHOWN])}{more}. "
+            "If they are different classes, give them different names.",
+            FineTuneWarning,
+            stacklevel=2,
+        )
     return {cell: usual[name] for cell, name in name_of_cell.items()}
 
 
@@ -193,17 +190,6 @@ def _grouped(names: Iterable[str], key: Callable[[str], str]) -> Iterable[list[s
     for name in names:
         groups[key(name)].append(name)
     return groups.values()
-
-
-def _warn_of_changes(column: LabelColumn, changes: list[str]) -> None:
-    if changes:
-        more = ", and so on" if len(changes) > _MOST_CHANGES_SHOWN else ""
-        warnings.warn(
-            f"{column.file} spells labels in several ways. Counting {', '.join(changes[:_MOST_CHANGES_SHOWN])}{more}. "
-            "If they are different classes, give them different names.",
-            FineTuneWarning,
-            stacklevel=2,
-        )
 
 
 def flag_of(cell: str) -> str | None:

@@ -7,26 +7,13 @@ from dataclasses import dataclass
 from lightning_finetune.data.layouts import Layout, kinds_of_columns
 from lightning_finetune.errors import DataError
 from lightning_finetune.reading import names
-from lightning_finetune.reading.columns import (
-    Column,
-    Columns,
-    as_list,
-    find_columns,
-    find_text_column,
-    has_letter,
-    profile,
-)
+from lightning_finetune.reading.cells import has_letter
+from lightning_finetune.reading.columns import Column, Columns, as_list, find_columns, find_text_column, profile
 from lightning_finetune.reading.rows import Table
 from lightning_finetune.reading.sentences import find_words_column
-from lightning_finetune.tasks import Task
+from lightning_finetune.tasks import Task, label_columns
 from lightning_finetune.tasks.label_cells import LabelCells, label_cells
-from lightning_finetune.tasks.label_columns import (
-    LABEL_KEY,
-    TEXT_KEY,
-    find_labels,
-    find_tagged_words,
-    with_a_row_per_sentence,
-)
+from lightning_finetune.tasks.label_columns import LABEL_KEY, TEXT_KEY
 
 # In the order in which a model usually gets them.
 _USUAL_PAIRS = (
@@ -62,14 +49,14 @@ def find_text_columns(
     table: Table, text_column: Columns, label_column: Columns, task: type[Task] | None
 ) -> TextColumns:
     require_two_columns(table)
-    table = with_a_row_per_sentence(table, label_column, task)
+    table = label_columns.with_a_row_per_sentence(table, label_column, task)
     texts = find_columns(table, as_list(text_column), TEXT_KEY)
     labels = find_columns(table, as_list(label_column), LABEL_KEY)
     require_different(table, texts, labels)
-    if tagged := find_tagged_words(table, texts, labels, task):
+    if tagged := label_columns.find_tagged_words(table, texts, labels, task):
         return TextColumns(table, *tagged)
     texts = texts or list(find_pair(table, labels) or [find_text_column(table, other_than=labels)])
-    labels = labels or find_labels(table, texts, task)
+    labels = labels or label_columns.find_labels(table, texts, task)
     return TextColumns(table, texts, *label_cells(table, labels, task))
 
 

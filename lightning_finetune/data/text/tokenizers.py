@@ -162,10 +162,8 @@ def warn_of_foreign_texts(tokenizer: TextTokenizer, name: str, texts: Sequence[s
     letters = sum(map(len, words))
     if letters < _FEWEST_LETTERS_TO_JUDGE:
         return
-    backend = tokenizer.backend
-    spaced = [f" {word}" for word in words]
-    encodings = backend.encode_batch(spaced, add_special_tokens=False)
-    unknown_ids = {backend.token_to_id(token) for token in ("[UNK]", "<unk>")}
+    encodings = tokenizer.backend.encode_batch([f" {word}" for word in words], add_special_tokens=False)
+    unknown_ids = {tokenizer.backend.token_to_id(token) for token in ("[UNK]", "<unk>")}
     spans = [
         span for each in encodings for token, span in zip(each.ids, each.offsets, strict=True) if token in unknown_ids
     ]
@@ -173,11 +171,10 @@ def warn_of_foreign_texts(tokenizer: TextTokenizer, name: str, texts: Sequence[s
     tokens = sum(map(len, encodings))
     # Where a sign stands for a syllable or a word, a token per sign is as it should be.
     is_alphabet = sum(max(word) < _FIRST_SYLLABLE_SIGN for word in words) > len(words) / 2
+    fewest_per_token = _FEWEST_LETTERS_PER_TOKEN if is_alphabet else _FEWEST_SIGNS_PER_TOKEN
     if unknown_share > _MOST_UNKNOWN:
         finding = f"does not know {unknown_share:.0%} of the letters"
-    elif letters / tokens < (
-        _FEWEST_LETTERS_PER_TOKEN if is_alphabet else _FEWEST_SIGNS_PER_TOKEN
-    ) and tokens > 1.5 * len(words):
+    elif letters / tokens < fewest_per_token and tokens > 1.5 * len(words):
         finding = f"cuts a word into {tokens / len(words):.1f} pieces on average"
     else:
         return

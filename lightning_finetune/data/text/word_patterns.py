@@ -10,6 +10,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import cache
 
 from lightning_finetune.extras import import_extra
 
@@ -32,8 +33,7 @@ _CLEARLY = 4
 
 def find_pattern(sentences: Iterable[str]) -> str:
     """The pattern of a word. These sentences have a space between their words, and nowhere else."""
-    table = _Shapes()
-    shapes = "\n".join(" ".join(sentence.translate(table).split()) for sentence in sentences)
+    shapes = "\n".join(" ".join("".join(map(_shape, sentence)).split()) for sentence in sentences)
 
     def joints(letter: str, gap: str) -> int:
         return len(re.findall(f"{letter}{gap}(?={letter})", shapes))
@@ -65,20 +65,14 @@ def spaced(text: str, cut: Cutter) -> str:
     return " ".join(text[start:end] for start, end in cut(text))
 
 
-class _Shapes(dict[int, str]):
-    def __missing__(self, code: int) -> str:
-        character = chr(code)
-        category = unicodedata.category(character)
-        if category[0] == "M" or category == "Cf":
-            shape = ""
-        elif category[0] not in "LN":
-            shape = character
-        elif UNSPACED.match(character) or _HALF_WIDTH_KANA.match(character):
-            shape = _ALONE
-        else:
-            shape = _SYLLABLE if _HANGUL.match(character) else _LETTER
-        self[code] = shape
-        return shape
+@cache
+def _shape(character: str) -> str:
+    category = unicodedata.category(character)
+    if category[0] not in "LN":
+        return "" if category[0] == "M" or category == "Cf" else character
+    if UNSPACED.match(character) or _HALF_WIDTH_KANA.match(character):
+        return _ALONE
+    return _SYLLABLE if _HANGUL.match(character) else _LETTER
 
 
 def _escaped(text: str) -> str:

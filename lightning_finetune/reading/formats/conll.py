@@ -31,7 +31,8 @@ def read_conll(text: FileText) -> Table | None:
     if not 2 <= width <= _MOST_FIELDS or widths[width] < 0.9 * len(lines):
         return None
     header = _fields(lines[0], separator)
-    has_header = len(header) == width and _is_header(header)
+    usual_names = [field for field in header if names.words_of(field) & _HEADER_WORDS or names.is_usual_name(field)]
+    has_header = len(header) == width and len(usual_names) > 1
     is_conll_u = width == len(_CONLL_U) and header[0][:1].isdigit()
 
     def read_rows() -> Iterator[Row]:
@@ -59,11 +60,6 @@ def _fields(line: str, separator: str | None) -> list[str]:
 
 def _unquoted(field: str) -> str:
     return field[1:-1].replace('""', '"') if len(field) > 2 and field[0] == field[-1] == '"' else field
-
-
-def _is_header(fields: list[str]) -> bool:
-    usual = [field for field in fields if names.words_of(field) & _HEADER_WORDS or names.is_usual_name(field)]
-    return len(usual) > 1
 
 
 def _word_rows(text: FileText, separator: str | None, width: int, is_conll_u: bool) -> Iterator[Row]:

@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 
 from lightning_finetune.reading import limits
-from lightning_finetune.reading.cells import is_blank, is_number
+from lightning_finetune.reading.cells import are_blank, is_number
 from lightning_finetune.reading.decoding import FileText
 from lightning_finetune.reading.formats.grids import MAX_ROWS_ABOVE_HEADER, RowPattern, table_from_grid, usual_width
 from lightning_finetune.reading.limits import MAX_COLUMNS
@@ -191,25 +191,25 @@ class Splitter:
         return fitting >= 2 and 2 * fitting > sum(map(bool, lines))
 
 
-@dataclass
 class _Trial:
-    """How well a dialect splits the first lines."""
+    """How well a dialect splits the first lines. `quotes` are as `Splitter.seen` has them."""
 
-    dialect: Dialect
-    records: list[Row]
-    quotes: Counter[str]  # As `Splitter.seen` has them.
-
-    def __post_init__(self) -> None:
+    def __init__(self, dialect: Dialect, records: list[Row], quotes: Counter[str]) -> None:
+        self.dialect, self.records, self.quotes = dialect, records, quotes
         self.width = usual_width(self.records)
         self.has_names = any(is_usual_header(record.values[:100]) for record in self.records[:MAX_ROWS_ABOVE_HEADER])
         self.quotes_often = self.quotes["needed"] + self.quotes["needless"] >= len(self.records) / 5
         body = self.records[min(MAX_ROWS_ABOVE_HEADER, len(self.records) // 3) :]
         self.rows = [record.values for record in body if len(record.values) == self.width]
         self.agreement = len(self.rows) / len(body)
+        # Whether the separator is mostly followed by a space, as in a sentence.
+        spaced = [cell.startswith(" ") for row in self.rows for cell in row[1:] if dialect.separator in _PUNCTUATION]
+        self.is_punctuation = 2 * sum(spaced) > len(spaced) and not self.quotes_often
 
 
 def read_delimited(text: FileText) -> Table:
-    lines = _first_lines(text)
+    filled = (Row(0, [line]) for line in text.lines() if line.strip())
+    lines = [record.values[0] for record in take_sample(filled)]
     declared = re.fullmatch(r'"?sep=(.)"?[\s,;]*', lines[0], re.IGNORECASE) if lines else None
     dialect = _find_dialect(text, lines[bool(declared) :], declared[1] if declared else None)
 
@@ -222,18 +222,13 @@ def read_delimited(text: FileText) -> Table:
     )
 
 
-def _first_lines(text: FileText) -> list[str]:
-    filled = (Row(0, [line]) for line in text.lines() if line.strip())
-    return [record.values[0] for record in take_sample(filled)]
-
-
 def _find_dialect(text: FileText, lines: list[str], declared: str | None) -> Dialect:
     separators = [declared] if declared else [mark for mark in _SEPARATORS if any(mark in line for line in lines)]
     trials = [trial for separator in separators if (trial := _try(text, lines, separator))]
     tables = [trial for trial in trials if declared or _is_table(trial, text.suffix)]
     if not tables:
         return _dialect_of_one_column(text, lines)
-    best = max(tables, key=lambda trial: (trial.has_names, round(trial.agreement, 1), not _is_punctuation(trial)))
+    best = max(tables, key=lambda trial: (trial.has_names, round(trial.agreement, 1), not trial.is_punctuation))
     limits.check_width(text.path, best.width)
     return replace(best.dialect, quotes=_meaning_of_quotes(best, lines), pattern=RowPattern(best.records, best.width))
 
@@ -259,7 +254,7 @@ def _try(text: FileText, lines: list[str], separator: str) -> _Trial | None:
     for backslash_escapes in (False, True) if any(f"\\{quote}" in line for line in lines) else (False,):
         dialect = Dialect(separator, quote=quote, backslash_escapes=backslash_escapes)
         splitter = Splitter(text.path, lines, dialect)
-        records, seen = take_sample(record for record in splitter if not is_blank(record.values)), splitter.seen
+        records, seen = take_sample(record for record in splitter if not are_blank(record.values)), splitter.seen
         if seen["multi-line"] and seen["needed"] + seen["needless"] < len(lines) / 10:
             # Two stray quotes can swallow most of the rows from which to learn what a row is.
             plain = take_sample(Row(at, line.split(separator, MAX_COLUMNS)) for at, line in enumerate(lines, start=1))
@@ -285,13 +280,13 @@ def _is_table(trial: _Trial, suffix: str) -> bool:
     if trial.dialect.separator not in _PUNCTUATION:
         return trial.agreement >= (0.5 if suffix in _CSV_SUFFIXES or trial.dialect.separator == "\t" else 0.8)
     is_announced = suffix in _CSV_SUFFIXES or trial.dialect.separator == ";" or trial.quotes_often
-    is_likely = is_announced and not _is_punctuation(trial)
+    is_likely = is_announced and not trial.is_punctuation
     first = trial.records[0].values
     if is_likely and trial.agreement >= 0.8 and not (len(first) == 1 and is_text_name(first[0])):
         return True
     # Sentences have commas too, so it takes a column of numbers or of recurring words to prove a table.
     columns = [[cell.strip() for cell in column] for column in zip(*trial.rows, strict=True)]
-    ends = columns[-1:] if _is_punctuation(trial) and suffix not in _CSV_SUFFIXES else columns
+    ends = columns[-1:] if trial.is_punctuation and suffix not in _CSV_SUFFIXES else columns
     has_proof = any(map(_holds_numbers, columns)) or any(map(_holds_recurring_words, ends))
     return (
         has_proof
@@ -307,15 +302,6 @@ def _holds_numbers(column: list[str]) -> bool:
 def _holds_recurring_words(column: list[str]) -> bool:
     words = [cell for cell in column if re.fullmatch(r"[\w-]{1,30}", cell)]
     return len(words) >= 0.9 * len(column) and len(set(words)) <= len(words) / 2
-
-
-def _is_punctuation(trial: _Trial) -> bool:
-    """Whether the separator is mostly followed by a space, as in a sentence."""
-    if trial.dialect.separator not in _PUNCTUATION:
-        return False
-    later_cells = [cell for row in trial.rows for cell in row[1:]]
-    spaced = sum(cell.startswith(" ") for cell in later_cells)
-    return 2 * spaced > len(later_cells) and not trial.quotes_often
 
 
 def _dialect_of_one_column(text: FileText, lines: list[str]) -> Dialect:

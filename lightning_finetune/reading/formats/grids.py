@@ -6,12 +6,13 @@ To take a row for the header would lose it, so doubt means that there is none.
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, pairwise
 from pathlib import Path
 
 from lightning_finetune.errors import DataError
 from lightning_finetune.old_runs import old_run
 from lightning_finetune.reading import limits, names
-from lightning_finetune.reading.cells import is_blank, is_missing, is_number, normalize_label, tidy
+from lightning_finetune.reading.cells import are_blank, is_missing, is_number, normalize_label, tidy
 from lightning_finetune.reading.rows import Row, Table, take_sample
 
 _TOTAL = re.compile(r"((grand |sub)?totals?|totale|sum|summe|gesamt|toplam|average|mean):?", re.IGNORECASE)
@@ -178,7 +179,7 @@ def find_header(records: list[Row], pattern: RowPattern, *, expects_header: bool
     cells = header.values
     below = [record.values for record in records if record.line > header.line and len(record.values) == len(cells)]
     width = len(cells)
-    while not cells[width - 1].strip() and is_blank([row[width - 1] for row in below]):
+    while not cells[width - 1].strip() and are_blank([row[width - 1] for row in below]):
         width -= 1
     return Row(header.line, cells[:width])
 
@@ -206,9 +207,9 @@ def _best_header(records: list[Row], pattern: RowPattern) -> Row | None:
 def _aligned(cells: list[str], below: list[Row], width: int) -> list[str]:
     """A possible header at the width of the rows, where it lacks a last separator or R's column of row names."""
     if len(cells) >= width:
-        return cells[:width] if is_blank(cells[width:]) else cells
+        return cells[:width] if are_blank(cells[width:]) else cells
     rows = [record.values for record in below if len(record.values) == width]
-    if len(cells) > 1 and is_blank([cell for row in rows for cell in row[len(cells) :]]):
+    if len(cells) > 1 and are_blank([cell for row in rows for cell in row[len(cells) :]]):
         return cells + [""] * (width - len(cells))
     is_one_short = 1 < len(cells) == width - 1 and len(rows) > 0.9 * len(below)
     if is_one_short and len({row[0] for row in rows if row[0].isdigit()}) == len(rows):
@@ -234,7 +235,7 @@ def table_from_grid(
     """The table in records of any length. Titles above its header and records of bare separators are not rows."""
 
     def read_filled() -> Iterator[Row]:
-        return (record for record in read_records() if len(record.values) == 1 or not is_blank(record.values))
+        return (record for record in read_records() if len(record.values) == 1 or not are_blank(record.values))
 
     sample = take_sample(read_filled())
     if not sample:
@@ -245,7 +246,9 @@ def table_from_grid(
     columns = header.values if header else [""] * pattern.width
 
     def read_rows() -> Iterator[Row]:
-        return _with_totals_marked(_rows(path, read_filled(), header, pattern, separator), sample)
+        end = Row(0, [])
+        for row, following in pairwise(chain(_rows(path, read_filled(), header, pattern, separator), [end])):
+            yield row._replace(problem="is a row of totals") if following is end and _is_totals(row, sample) else row
 
     def read_blank_lines() -> Iterator[int]:
         """Records of bare separators and, where a line is a whole row, empty lines."""
@@ -253,7 +256,7 @@ def table_from_grid(
         for line, values, _ in read_records():
             if after and len(columns) == 1:
                 yield from range(after, line)
-            if len(values) > 1 and is_blank(values):
+            if len(values) > 1 and are_blank(values):
                 yield line
             after = line + 1 + sum(cell.count("\n") for cell in values)
 
@@ -320,20 +323,10 @@ def _folded(cells: list[str]) -> list[str]:
     return [tidy(cell).lower() for cell in cells]
 
 
-def _with_totals_marked(rows: Iterator[Row], sample: list[Row]) -> Iterator[Row]:
-    last = next(rows, None)
-    if last is None:
-        return
-    for row in rows:
-        yield last
-        last = row
-    yield last._replace(problem="is a row of totals") if _is_totals(last, sample) else last
-
-
 def _fitted(row: Row, width: int, pattern: RowPattern, separator: str) -> Row:
     count = len(row.values)
     cells = row.values[:width] + [""] * (width - count)
-    if count > width and is_blank(row.values[width:]) and not pattern.has_spilled(row.values):
+    if count > width and are_blank(row.values[width:]) and not pattern.has_spilled(row.values):
         return row._replace(values=cells)
     hint = ""
     if count > width:

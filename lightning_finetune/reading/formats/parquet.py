@@ -134,7 +134,10 @@ def unpacked_bytes(array: Any) -> int:
     """The size of an array with every repeat written out."""
     kind = array.type
     if arrow.types.is_dictionary(kind):
-        return _bytes_of_repeats(array)
+        if arrow.types.is_primitive(kind.value_type):
+            return array.indices.nbytes
+        lengths = compute.binary_length(array.dictionary).take(array.indices)
+        return array.indices.nbytes + compute.sum(lengths, min_count=0).as_py()
     if arrow.types.is_struct(kind):
         return sum(map(unpacked_bytes, array.flatten()))
     if arrow.types.is_map(kind):
@@ -143,10 +146,3 @@ def unpacked_bytes(array: Any) -> int:
         items = array.flatten()
         return max(unpacked_bytes(items), _LIST_ITEM_BYTES * len(items))
     return array.nbytes
-
-
-def _bytes_of_repeats(array: Any) -> int:
-    if arrow.types.is_primitive(array.type.value_type):
-        return array.indices.nbytes
-    lengths = compute.binary_length(array.dictionary).take(array.indices)
-    return array.indices.nbytes + compute.sum(lengths, min_count=0).as_py()

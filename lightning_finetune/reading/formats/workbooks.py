@@ -14,14 +14,8 @@ from lightning_finetune.errors import DataError
 from lightning_finetune.extras import import_extra
 from lightning_finetune.old_runs import old_run
 from lightning_finetune.reading import limits
-from lightning_finetune.reading.cells import is_blank, is_number, tidy, to_cell
-from lightning_finetune.reading.formats.grids import (
-    MAX_ROWS_ABOVE_HEADER,
-    RowPattern,
-    find_header,
-    table_from_grid,
-    usual_width,
-)
+from lightning_finetune.reading.cells import are_blank, is_number, tidy, to_cell
+from lightning_finetune.reading.formats import grids
 from lightning_finetune.reading.names import is_usual_header
 from lightning_finetune.reading.rows import Row, Table, take_sample
 from lightning_finetune.reading.unpacking import CHUNK_BYTES, FileBytes
@@ -57,10 +51,10 @@ def read_workbook(source: FileBytes) -> Table:
 
     def read_records() -> Iterator[Row]:
         for line, cells, _ in chain(first_rows, later_rows()):
-            problem = None if is_blank(cells[:margin]) else "has a value to the left of the table"
+            problem = None if are_blank(cells[:margin]) else "has a value to the left of the table"
             yield Row(line, cells if problem else (cells + [""] * (width - len(cells)))[margin:], problem)
 
-    return table_from_grid(source.path, read_records)
+    return grids.table_from_grid(source.path, read_records)
 
 
 def _check_elements(path: Path, stream: IO[bytes]) -> None:
@@ -102,16 +96,16 @@ def _choose_sheet(path: Path, samples: dict[Any, list[Row]]) -> Any:
 def _goes_on(chosen: list[Row], other: list[Row]) -> bool:
     """Whether a sheet has the header of the chosen one, or rows like its own. The chosen one can be a mere example."""
     chosen, other = _from_margin(chosen), _from_margin(other)
-    width = usual_width(chosen)
-    pattern = RowPattern(chosen, width)
-    header = find_header(chosen, pattern, expects_header=True)
-    if header and any(_names(row) >= _names(header) for row in other[:-1][:MAX_ROWS_ABOVE_HEADER]):
+    width = grids.usual_width(chosen)
+    pattern = grids.RowPattern(chosen, width)
+    header = grids.find_header(chosen, pattern, expects_header=True)
+    if header and any(_names(row) >= _names(header) for row in other[:-1][: grids.MAX_ROWS_ABOVE_HEADER]):
         return True
     ours, theirs = ([(row.values + [""] * width)[:width] for row in rows] for rows in (chosen, other))
     if not all(map(_are_alike, zip(*ours[len(ours) // 2 :], strict=True), zip(*theirs, strict=True))):
         return False
     # In a table that is sorted by class, the next sheet has other classes.
-    if len(other) > 10 and usual_width(other) <= width:
+    if len(other) > 10 and grids.usual_width(other) <= width:
         return True
     return 2 * sum(map(pattern.fits, theirs)) > len(theirs) and (len(theirs) > 2 or bool(pattern.recurring))
 
@@ -140,18 +134,14 @@ def _from_margin(records: list[Row]) -> list[Row]:
 
 
 def _has_text_header(sample: list[Row]) -> bool:
-    return any(is_usual_header(record.values) for record in sample[:-1][:MAX_ROWS_ABOVE_HEADER])
+    return any(is_usual_header(record.values) for record in sample[:-1][: grids.MAX_ROWS_ABOVE_HEADER])
 
 
 def _records(source: FileBytes, sheet: Any) -> Iterator[Row]:
     sheet.reset_dimensions()  # Some programs state a wrong size, and openpyxl would stop there.
     rows = sheet.iter_rows(values_only=True)
     line = unpacked = 0
-    while True:
-        with _explained(source.path):
-            batch = _next_rows(rows)
-        if not batch:
-            return
+    while batch := _next_rows(source.path, rows):
         for values in batch:
             line += 1
             unpacked += _ROW_BYTES
@@ -165,13 +155,12 @@ def _records(source: FileBytes, sheet: Any) -> Iterator[Row]:
         limits.check_expansion(source.path, source.packed_bytes, unpacked)
 
 
-def _next_rows(rows: Iterator[Sequence[Any]]) -> list[Sequence[Any]]:
+def _next_rows(path: Path, rows: Iterator[Sequence[Any]]) -> list[Sequence[Any]]:
     batch, cells = [], 0
-    for values in rows:
-        batch.append(values)
-        cells += len(values) + 1
-        if cells >= _BATCH_CELLS:
-            break
+    with _explained(path):
+        while cells < _BATCH_CELLS and (values := next(rows, None)) is not None:
+            batch.append(values)
+            cells += len(values) + 1
     return batch
 
 
