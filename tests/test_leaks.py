@@ -144,6 +144,7 @@ def loaded(folder, part=""):
     return load_torchscript(folder / "start.pt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "name", "route"),
     [

@@ -66,6 +66,7 @@ def test_a_refusal_gives_the_input_and_keeps_an_older_file(path):
     assert [file.read_bytes() for file in path.parent.iterdir()] == [older]
 
 
+@pytest.mark.slow
 def test_a_file_that_kills_its_process_only_loses_its_route(path, verifier, monkeypatch):
     ask, killed = verifier._ask, []
 
@@ -198,6 +199,7 @@ def test_a_path_that_cannot_be_written_is_named(path):
         export_model(models.Plain(), path / "model.pt", series())
 
 
+@pytest.mark.slow
 def test_code_with_no_source_file_and_no_main_guard(tmp_path):
     code = (
         "import torch, lightning_finetune\n"

@@ -141,6 +141,7 @@ def test_the_one_unnamed_output_of_a_regression_checkpoint_is_kept(command, quic
     torch.testing.assert_close(load_model(run.folder)(*batch.values()).flatten(), theirs.flatten(), atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_averaged_weights_reach_every_file_and_an_added_format_hides_none(command, quick, monkeypatch):
     monkeypatch.setattr(huggingface, "_in_another_process", pipeline_worker.answers)
     settings = [*quick, "model.head=native", "precision=32", "baselines=false", "trainer.max_epochs=3"]

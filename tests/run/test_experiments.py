@@ -38,6 +38,7 @@ def text_run(command, reviews):
     return run
 
 
+@pytest.mark.slow
 def test_lora_trains_adapters_alone_and_exports_them_merged(text_run, bert):
     run = text_run("bert_reviews_lora", f"model.name={bert}", "optimizer.lr=0.03")
     trained = [name for name in run.weights() if "lora_" in name or name.startswith("model.head.")]
@@ -46,6 +47,7 @@ def test_lora_trains_adapters_alone_and_exports_them_merged(text_run, bert):
     assert [name for name in exported.state_dict() if "lora" in name or "base_layer" in name] == []
 
 
+@pytest.mark.slow
 def test_the_lstm_archive_is_right_at_every_batch_size_and_length(text_run):
     from lightning_finetune.models.lstm import LSTMClassifier
 
@@ -62,6 +64,7 @@ def test_the_lstm_archive_is_right_at_every_batch_size_and_length(text_run):
         torch.testing.assert_close(exported(ids, mask), torch.cat(alone), atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_an_archive_goes_in_and_our_own_is_fine_tuned_again(text_run, command, bert):
     first = text_run("torchscript_reviews", f"model.default_encoder={bert}")
     second = text_run(

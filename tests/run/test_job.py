@@ -181,6 +181,7 @@ def test_runs_never_share_a_folder(command, light):
         assert "Another run is writing" in command(*light, into=first.root, status=2).output
 
 
+@pytest.mark.slow
 def test_a_failed_export_keeps_the_weights_and_resume_makes_up_for_it(command, bare, monkeypatch):
     def refuse(*arguments, **options):
         raise ExportError("No route holds.")

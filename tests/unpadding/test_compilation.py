@@ -88,6 +88,7 @@ def test_inductor_gives_the_eager_gradients():
             torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_padded_kernel_of_accelerators_is_one_graph(graphs, monkeypatch):
     monkeypatch.setattr(encoder, "kernels_for", lambda device, dtype: [attend_padded])
     stock, model = stock_and_unpadded(num_hidden_layers=1)
@@ -97,6 +98,7 @@ def test_the_padded_kernel_of_accelerators_is_one_graph(graphs, monkeypatch):
     assert len(graphs) == 1
 
 
+@pytest.mark.slow
 def test_the_flash_kernel_is_one_graph_with_a_derivative():
     """On the meta device, where only shapes are computed."""
     model = stock_and_unpadded("bert", "AutoModel", num_hidden_layers=1)[1].to("meta", torch.bfloat16).train()

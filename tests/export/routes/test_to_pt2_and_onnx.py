@@ -43,6 +43,7 @@ def test_a_pt2_file_that_would_fail_beyond_a_slice_is_refused(tmp_path):
         export_model(KeepsTheEnd(), tmp_path / "model.pt2", series())
 
 
+@pytest.mark.slow
 def test_a_slice_cuts_longer_inputs_in_onnx(tmp_path):
     model, path = KeepsTheEnd(), tmp_path / "model.onnx"
     export_model(model, path, series())

@@ -119,6 +119,7 @@ class LongBatches(models.Plain):
         return self.out(x[:, ::2] if x.size(0) > 8 and x.size(1) > 64 else x).mean(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "suffix", "line"),
     [
@@ -154,6 +155,7 @@ def tiny_transformer(kind, **options):
     return transformers.AutoModelForSequenceClassification.from_config(config)
 
 
+@pytest.mark.slow
 def test_a_limit_in_a_librarys_model_is_crossed(path):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
     model = tiny_transformer("llama", pad_token_id=0, max_position_embeddings=400, rope_parameters=rope)
@@ -161,6 +163,7 @@ def test_a_limit_in_a_librarys_model_is_crossed(path):
     assert_agrees(path, model, [tokens(3, 9), tokens(600, 450)])
 
 
+@pytest.mark.slow
 def test_a_model_that_short_inputs_switch_for_good_gets_a_file_for_short_inputs(path):
     model = tiny_transformer("big_bird", block_size=32, num_random_blocks=3)
     with pytest.warns(FineTuneWarning, match="(?s)takes only a length .* up to 352.*on length 353"):

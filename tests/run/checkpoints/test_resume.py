@@ -26,6 +26,7 @@ MORE_STOPS = [("crash", 1), ("SIGTERM", 4), ("SIGHUP", 5), ("SIGUSR1", 6), ("SIG
 STAGED = ["+unfreeze.words.pattern=embedding.*", "+unfreeze.words.epoch=1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("job", "more", "stops", "in_the_test"),
     [
