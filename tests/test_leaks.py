@@ -81,7 +81,8 @@ def test_no_output_of_a_sweep_a_resume_or_an_evaluation_holds_what_was_planted(c
     torch.save(as_an_earlier_release_stored_it, last)
     formats = "export.formats=[torchscript,onnx_int8,huggingface]"
     run = command(*job, f"+callbacks.notify.token={SECRET}6", formats, "resume=true", into="out/0")
-    new = tiny.write_csv(tmp_path / "new.csv", [(f"очень вкусный чай {ROW} {text}", label) for text, label in rows])
+    russian = "Очень вкусный чай, пью его каждое утро и всем советую. Доставили быстро, упаковка была целая."
+    new = tiny.write_csv(tmp_path / "new.csv", [(f"Чай {ROW} {russian} {at}", row[1]) for at, row in enumerate(rows)])
     new.write_bytes(new.read_text(encoding="utf-8").encode("cp1251"))
     with pytest.warns(FineTuneWarning, match=ROW):
         Predictor(run.folder / "model").evaluate(new, out / "scores")
