@@ -15,7 +15,7 @@ from lightning_finetune.tasks.scores import softmax
 from tests import tiny
 
 
-def judged(path, rows, header=("text", "label"), model="tfidf", **options):
+def judged(path, rows, header=("text", "label"), model="tfidf", sharpen=False, **options):
     tiny.write_csv(path / "rows.csv", rows, header)
     data = TextData(path=path / "rows.csv", text_column="text", label_column="label", test_fraction=0.4, **options)
     with warnings.catch_warnings():
@@ -23,7 +23,7 @@ def judged(path, rows, header=("text", "label"), model="tfidf", **options):
         data.load(seed=0)
     baselines = fitted_baselines(data, [])
     scored = Estimates(data.scored_rows, baselines[model].estimates)
-    sure = Estimates(scored.rows, softmax(4 * np.log(scored.values))) if scored.values.ndim == 2 else scored
+    sure = Estimates(scored.rows, softmax(4 * np.log(scored.values))) if sharpen else scored
     evidence = Evidence(data, scored, sure, baselines, dict([data.linear_baseline_maker()]))
     verdict = against_the_best_baseline(evidence)
     with warnings.catch_warnings():
@@ -72,7 +72,7 @@ def test_a_score_that_still_rises_with_the_rows_asks_for_more(tmp_path):
 
 def test_wrong_labels_are_counted(tmp_path):
     rows = [(text, "bad" if at % 25 == 1 else label) for at, (text, label) in enumerate(tiny.review_rows(2000))]
-    assert "doubtful_labels.csv" in judged(tmp_path, rows)[1]["Checking labels"]
+    assert "doubtful_labels.csv" in judged(tmp_path, rows, sharpen=True)[1]["Checking labels"]
 
 
 def test_an_unknown_language_comes_first(tmp_path, bert):

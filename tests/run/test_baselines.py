@@ -24,7 +24,7 @@ def fail(*arguments):
 def test_the_result_is_there_before_the_baselines_and_one_that_fails_is_a_warning(command, quick, monkeypatch):
     seen = []
 
-    def look_and_fail(*arguments):
+    def look_and_fail(*arguments, **options):
         seen.append(json.loads(Path("run/result.json").read_text()))
         fail()
 
