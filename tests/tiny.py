@@ -1,6 +1,7 @@
 """Small models and files, made on the spot, on which a whole run takes seconds."""
 
 import csv
+import json
 import random
 from pathlib import Path
 
@@ -51,6 +52,19 @@ def write_bert(folder, positions=64):
         torch.manual_seed(0)
         transformers.BertModel(config).save_pretrained(folder)
     return Path(folder)
+
+
+def write_recipe(folder, pooling, prompt=None, modules=("Transformer", "Pooling", "Normalize")):
+    """The files that sentence-transformers adds to an encoder's. `pooling` is the config of that module."""
+    files = {
+        "modules.json": [{"path": f"{at}_{kind}" * (at > 0), "type": f"x.{kind}"} for at, kind in enumerate(modules)],
+        "1_Pooling/config.json": pooling,
+        "config_sentence_transformers.json": {"prompts": {"query": prompt}, "default_prompt_name": prompt and "query"},
+    }
+    (folder / "1_Pooling").mkdir()
+    for name, contents in files.items():
+        (folder / name).write_text(json.dumps(contents))
+    return folder
 
 
 def write_criteo(path, count=600, seed=0, labelled=True):

@@ -14,7 +14,7 @@ from lightning_finetune.errors import ConfigError
 from lightning_finetune.export.exporter import export_model
 from lightning_finetune.introspect.signatures import argument_names, forward_parameters
 from lightning_finetune.model_folder import read_model_config
-from lightning_finetune.models.classifiers import HEAD_DROPOUT, mean_of_tokens, real_tokens
+from lightning_finetune.models.classifiers import HEAD_DROPOUT, Pooling, real_tokens
 from lightning_finetune.models.encoder import load_encoder
 from lightning_finetune.models.heads import start_head
 from lightning_finetune.old_runs import old_run
@@ -29,8 +29,11 @@ _MOST_SPARE_ROWS = 128
 class ArchiveClassifier(nn.Module):
     """The archive may give a vector per token or per row, alone or as the first of several outputs."""
 
-    def __init__(self, encoder: nn.Module, example: tuple[torch.Tensor, ...], classes: int, per_token: bool) -> None:
+    def __init__(
+        self, encoder: nn.Module, example: tuple[torch.Tensor, ...], classes: int, per_token: bool, pooling: Pooling
+    ) -> None:
         super().__init__()
+        self.pooling = pooling
         self.encoder = encoder
         self._input_order = _input_order(encoder)
         self._per_token = per_token
@@ -48,7 +51,7 @@ class ArchiveClassifier(nn.Module):
             output = output.get("last_hidden_state", next(iter(output.values())))
         first: torch.Tensor = output if isinstance(output, torch.Tensor) else output[0]
         if first.dim() == 3:
-            return real_tokens(first, attention_mask) if self._per_token else mean_of_tokens(first, attention_mask)
+            return real_tokens(first, attention_mask) if self._per_token else self.pooling(first, attention_mask)
         if self._per_token:
             raise TypeError("it gives one vector per row, and tagging needs one per token.")
         return first
@@ -82,7 +85,7 @@ def archive_classifier(
     """The model of `torchscript_reviews`. `name` is an archive, or the model folder of an earlier run."""
     if name is None:
         encoder, _ = load_encoder(default_encoder, data, revision)
-        model = _under_new_head(_archive_of(encoder, _example(data)), data)
+        model = _under_new_head(_archive_of(encoder, _example(data)), data, Pooling.of(encoder))
     else:
         model = _classifier_on(Path(name) / "model.pt" if Path(name).is_dir() else Path(name), data)
     if dropout is not None:
@@ -96,11 +99,11 @@ def _example(data: TextData) -> tuple[torch.Tensor, ...]:
     return data.inputs(by_length[[len(by_length) // 2, 0]])
 
 
-def _under_new_head(archive: nn.Module, data: TextData) -> nn.Module:
+def _under_new_head(archive: nn.Module, data: TextData, pooling: Pooling) -> nn.Module:
     if len(_input_order(archive)) < len(_INPUTS):
         data.drop_segments()
     kind = PairArchiveClassifier if data.row_encoder.with_segments else ArchiveClassifier
-    model = kind(archive, _example(data), len(data.labels), data.per_token)
+    model = kind(archive, _example(data), len(data.labels), data.per_token, pooling)
     start_head(model.head, data)
     return model
 
@@ -129,7 +132,7 @@ def _classifier_on(path: Path, data: TextData) -> nn.Module:
         _require_same_order(archive, inner, path)
         model = _our_own_again(inner, path.parent, data)
     else:
-        model = _checked(lambda: _under_new_head(archive, data), path)
+        model = _checked(lambda: _under_new_head(archive, data, Pooling()), path)
     _checked(lambda: _require_any_shape(model, data), path)
     return model
 

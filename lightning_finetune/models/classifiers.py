@@ -1,10 +1,12 @@
-"""An encoder under a head: a linear one on the mean of its token vectors, or the one that transformers gives it."""
+"""An encoder under a head: a linear one on its pooled token vectors, or the one that transformers gives it."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
+from lightning_finetune.data.text.recipes import POOLING_KEY
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.models.padding import padded_on_the_left, reads_last_column
 from lightning_finetune.tasks import Task
@@ -18,17 +20,47 @@ def mean_of_tokens(hidden: torch.Tensor, attention_mask: torch.Tensor) -> torch.
     return (hidden * mask).sum(dim=1) / mask.sum(dim=1).clamp(min=1)
 
 
+@dataclass(frozen=True)
+class Pooling:
+    """`modes` have their names in sentence-transformers. The first `skipped` tokens are a prompt that has no say."""
+
+    modes: tuple[str, ...] = ("mean",)
+    skipped: int = 0
+
+    @classmethod
+    def of(cls, encoder: Any) -> "Pooling":
+        stored = getattr(getattr(encoder, "config", None), POOLING_KEY, None)
+        return cls(tuple(stored["modes"]), stored["skipped"]) if stored else cls()
+
+    def __call__(self, hidden: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+        if self == Pooling():
+            return mean_of_tokens(hidden, attention_mask)
+        places = attention_mask.cumsum(1) * attention_mask
+        is_last = (places == attention_mask.sum(1, keepdim=True)).long() * attention_mask
+        mask = torch.maximum((places > self.skipped).long(), is_last)
+        modes = {
+            "cls": lambda: mean_of_tokens(hidden, (mask.cumsum(1) == 1).long() * mask),
+            "max": lambda: hidden.masked_fill(mask.unsqueeze(-1) == 0, torch.finfo(hidden.dtype).min).amax(1),
+            "mean": lambda: mean_of_tokens(hidden, mask),
+            "mean_sqrt_len_tokens": lambda: mean_of_tokens(hidden, mask) * mask.sum(1, keepdim=True).float().sqrt(),
+            "weightedmean": lambda: mean_of_tokens(hidden.float(), mask * places),
+            "lasttoken": lambda: mean_of_tokens(hidden, is_last),
+        }
+        return torch.cat([modes[mode]() for mode in self.modes], dim=1)
+
+
 def real_tokens(hidden: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
     """Zeros at the padding, so that the outputs there are the same however the encoder treats it."""
     return hidden * attention_mask.unsqueeze(-1).to(hidden.dtype)
 
 
 class TextClassifier(nn.Module):
-    """An encoder, and a linear head on the mean of its token vectors or, with `per_token`, on each of them."""
+    """An encoder, and a linear head on its pooled token vectors or, with `per_token`, on each of them."""
 
     def __init__(self, encoder: Any, vector_size: int, classes: int, dropout: float, per_token: bool = False) -> None:
         super().__init__()
         self.encoder = encoder
+        self.pooling = Pooling.of(encoder)
         self.dropout = nn.Dropout(dropout)
         self.head = nn.Linear(vector_size, classes)
         self.per_token = per_token
@@ -39,7 +71,7 @@ class TextClassifier(nn.Module):
         """What the head gets."""
         segments = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
         hidden = self.encoder(input_ids=input_ids, attention_mask=attention_mask, **segments).last_hidden_state
-        return real_tokens(hidden, attention_mask) if self.per_token else mean_of_tokens(hidden, attention_mask)
+        return real_tokens(hidden, attention_mask) if self.per_token else self.pooling(hidden, attention_mask)
 
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
         return self.head(self.dropout(self.vectors(input_ids, attention_mask)))

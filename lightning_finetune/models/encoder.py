@@ -7,6 +7,7 @@ import numpy as np
 
 from lightning_finetune import unpadding
 from lightning_finetune.data.text import TextData
+from lightning_finetune.data.text.recipes import adopt_pooling
 from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.extras import import_extra
 from lightning_finetune.models import encoder_trial, padding
@@ -16,6 +17,7 @@ from lightning_finetune.models.classifiers import (
     NativeClassifier,
     NativePairClassifier,
     PairClassifier,
+    Pooling,
     TextClassifier,
     auto_class,
 )
@@ -51,6 +53,7 @@ def pretrained_classifier(
     start, task = find_starting_point(name, revision), data.learning_task
     places = start.places_of(task, data.per_token)
     head = head or (start.head if places else "mean")
+    of_recipe = _follow_recipe(start, data, is_native=head == "native")
     if head == "native":
         model, has_weights = _native_classifier(start, data, dropout)
         places = places if has_weights else None
@@ -69,7 +72,7 @@ def pretrained_classifier(
     elif model.head.bias is not None:
         start_head(model.head, data)
     model.takes_no_padding = data.is_scored_unpadded
-    model.head_origin = HeadOrigin(is_kept, _remark(start, str(head), is_kept, places is not None))
+    model.head_origin = HeadOrigin(is_kept, _remark(start, str(head), is_kept, places is not None) + of_recipe)
     return model
 
 
@@ -77,7 +80,21 @@ def load_encoder(
     name: str | None, data: TextData, revision: str | None = None, dropout: float | None = None
 ) -> tuple[Any, int]:
     """The encoder in fp32, tried on the data's shortest and longest text, and the size of its token vectors."""
-    return _bare_encoder(find_starting_point(name, revision), data, dropout)
+    start = find_starting_point(name, revision)
+    _follow_recipe(start, data, is_native=False)
+    return _bare_encoder(start, data, dropout)
+
+
+def _follow_recipe(start: StartingPoint, data: TextData, *, is_native: bool) -> str:
+    """Returns what that adds to the remark on the head."""
+    if data.per_token or not (recipe := start.recipe()):
+        return ""
+    if is_native:
+        remark = "It pools as transformers does, whatever the checkpoint's modules.json says."
+    else:
+        remark = adopt_pooling(start.config, recipe, data.tokenizer.prompt)
+    prompt = data.tokenizer.prompt and f"Each text gets the prompt {data.tokenizer.prompt!r}."
+    return "".join(f" {each}" for each in (remark, prompt) if each)
 
 
 def _mean_classifier(
@@ -86,6 +103,7 @@ def _mean_classifier(
     encoder, vector_size = _bare_encoder(start, data, dropout)
     kind = PairClassifier if data.row_encoder.with_segments else TextClassifier
     dropout = HEAD_DROPOUT if dropout is None else dropout
+    vector_size *= 1 if data.per_token else len(Pooling.of(encoder).modes)
     return kind(_prepared(encoder, unpad, lora_rank), vector_size, len(data.labels), dropout, data.per_token)
 
 

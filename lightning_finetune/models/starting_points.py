@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from lightning_finetune.data.text.hub import from_config, load_pretrained
+from lightning_finetune.data.text.recipes import Recipe, read_recipe
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.model_folder import FILE_OF_FORMAT, is_model_folder
 from lightning_finetune.models.classifiers import NativeClassifier, TextClassifier, has_sequence_head, has_token_head
@@ -35,6 +36,10 @@ class StartingPoint(ABC):
     @abstractmethod
     def last_layer(self, loaded: nn.Linear) -> "Layer":
         """The head's weights, as they give a number in the file's own unit. `loaded` is the head that `load` gave."""
+
+    def recipe(self) -> Recipe | None:
+        """That of sentence-transformers. A model of ours has it in its config and its tokenizer already."""
+        return None
 
     def places_of(self, task: Task, per_token: bool) -> list[int] | None:
         """For each of the task's labels, its output in the head. None unless the head has just these labels."""
@@ -92,6 +97,9 @@ class _Pretrained(StartingPoint):
         options = {"dtype": torch.float32, "use_kernels": False, "output_loading_info": True}
         network, loading = load_pretrained(auto_class, self.name, self._revision, config=self.config, **options)
         return network, set(loading["missing_keys"])
+
+    def recipe(self) -> Recipe | None:
+        return read_recipe(self.name, self._revision)
 
     def serves(self, task: Task, per_token: bool) -> bool:
         if per_token or has_token_head(self.config):

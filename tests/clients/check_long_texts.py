@@ -15,15 +15,17 @@ from tests import tiny
 from tests.clients.check_clients import CLIENTS, ROOT, TOLERANCE, as_lines, java, run, token_ids
 from tests.finished_runs import write_rows
 
-# The model reads 300 tokens at once, and a longer text in windows of 256.
-LENGTHS = [3, 298, 299, 9, 508, 509, 3000, 120, 130]
+# The model reads 300 tokens at once, and a longer text in windows of 256. The marks and the prompt take 4.
+LENGTHS = [3, 296, 297, 9, 504, 505, 3000, 120, 130]
 
 
 @pytest.fixture(scope="module", params=["text", "pair"])
 def folder(request, tmp_path_factory):
     scratch = tmp_path_factory.mktemp(request.param)
     write_rows(scratch / "rows.csv", request.param, "classification")
-    settings = [f"data.path={scratch}/rows.csv", f"model.name={tiny.write_bert(scratch / 'bert', positions=300)}"]
+    pooling = {"pooling_mode": ["cls", "max", "weightedmean", "lasttoken"], "include_prompt": False}
+    bert = tiny.write_recipe(tiny.write_bert(scratch / "bert", positions=300), pooling, prompt="my dog ")
+    settings = [f"data.path={scratch}/rows.csv", f"model.name={bert}"]
     settings += ["optimizer.lr=0.003", "trainer.max_epochs=6", "baselines=false", "export.formats=[torchscript,onnx]"]
     run([sys.executable, ROOT / "train.py", "+experiment=bert_reviews", *settings, f"output_dir={scratch}/run"])
     return scratch / "run" / "model"

@@ -249,9 +249,16 @@ def test_a_console_that_lacks_the_letters_of_the_folder(command, light, monkeypa
 
 @pytest.mark.parametrize("own_tokenizer", [False, True])
 def test_a_revision_pins_the_hub_model_and_its_tokenizer(command, quick, bert, monkeypatch, own_tokenizer):
+    import huggingface_hub
     import transformers
 
     asked = set()
+
+    def lacks_the_file(name, file, revision):
+        asked.add((file, name, revision))
+        raise huggingface_hub.errors.EntryNotFoundError(file)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lacks_the_file)
 
     def from_the_hub(kind, stock, name, revision=None, **options):
         if name.startswith("publisher/"):

@@ -120,7 +120,7 @@ class TextData(FileData):
     def encode(self) -> None:
         kind, pattern = self._encoder_class, self._word_pattern()
         if self._tokenizer_places:
-            self.tokenizer = find_tokenizer(self._tokenizer_places, self._tokenizer_revision)
+            self.tokenizer = find_tokenizer(self._tokenizer_places, self._tokenizer_revision, for_words=self.per_token)
             some = capped(self.splits["train"], _TEXTS_TO_JUDGE_LANGUAGE)
             self._foreign = warn_of_foreign_texts(
                 self.tokenizer, self._tokenizer_places[0], [*map(self.describe, some)]
@@ -164,10 +164,13 @@ class TextData(FileData):
 
     def _choose_max_length(self, reads_on: bool) -> int:
         longest = self.tokenizer.longest
+        shortest = self._encoder_class.shortest_length(self.tokenizer)
         if self._max_length is None:
             most = _LONGEST_READ_AT_ONCE if reads_on and not self.tokenizer.assumed else _WINDOW_LENGTH
-            return self.tokenizer.trained_length or min(most, longest or _WINDOW_LENGTH)
-        shortest = self._encoder_class.shortest_length(self.tokenizer)
+            length = self.tokenizer.trained_length or min(most, longest or _WINDOW_LENGTH)
+            if shortest > min(length, _WINDOW_LENGTH):
+                raise ConfigError("The tokenizer's marks and prompt leave no room for a text. Set data.max_length.")
+            return length
         if self._max_length < shortest or (longest and self._max_length > longest):
             allowed = f"from {shortest} to {longest}" if longest else f"at least {shortest}"
             raise ConfigError(f"data.max_length is {self._max_length}, but for this model it must be {allowed}.")

@@ -54,6 +54,8 @@ class TextTokenizer:
     trained_length: int | None = None
     # True where the model came with no tokenizer, and this is the usual one.
     assumed: bool = False
+    # What it puts before each text, for an encoder of sentence-transformers that it was loaded from.
+    prompt: str = ""
 
     def __post_init__(self) -> None:
         self.backend.no_padding()

@@ -10,6 +10,7 @@ from pathlib import Path
 from lightning_finetune.data.text.encoder import TextTokenizer, load_backend
 from lightning_finetune.data.text.hashes import text_hashes
 from lightning_finetune.data.text.hub import load_pretrained, suggest_encoders, usable_positions
+from lightning_finetune.data.text.recipes import prepare_texts, read_recipe
 from lightning_finetune.errors import ConfigError, FineTuneWarning
 from lightning_finetune.extras import import_extra
 from lightning_finetune.model_folder import is_model_folder, read_model_config
@@ -29,7 +30,9 @@ _FEWEST_SIGNS_PER_TOKEN = {"\0": 2.9, "\u0590": 1.5, "\u1100": 0.8}
 _MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
-def find_tokenizer(places: Sequence[str], revision: str | None = None, *, via: Sequence[Path] = ()) -> TextTokenizer:
+def find_tokenizer(
+    places: Sequence[str], revision: str | None = None, *, for_words: bool = False, via: Sequence[Path] = ()
+) -> TextTokenizer:
     """The tokenizer of the first place that has one: a hub name, a folder, a tokenizer.json, or an archive's folder."""
     for index, place in enumerate(places):
         path = Path(place)
@@ -49,6 +52,10 @@ def find_tokenizer(places: Sequence[str], revision: str | None = None, *, via: S
             continue
         else:
             tokenizer = _from_pretrained(place, revision)
+            # A prompt serves the vector of a whole text, and only that of the tokenizer's own encoder.
+            if index == 0 and not for_words and (recipe := read_recipe(place, revision)):
+                prepare_texts(tokenizer.backend, recipe)
+                tokenizer.prompt = recipe.prompt
         if not old_run():
             tokenizer.pad_token_id = _id_to_pad_with(tokenizer)
         if index > 0:
