@@ -10,6 +10,7 @@ from lightning_finetune.run.settings import PATH_KEYS
 _COLUMN_KEYS = ("data.text_column", "data.label_column")
 _TEXT_KEYS = (*PATH_KEYS, *_COLUMN_KEYS, "output_dir", "model.name", "model.revision", "data.encoding")
 _FLAGS_WITH_VALUE = ("--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn", "--package", "-p")
+_QUOTES = "'\""
 _IN_A_HOME_FOLDER = re.compile(r"~[\w.-]*[/\\]")
 
 
@@ -47,16 +48,28 @@ def _quoted_where_needed(override: str, sweeping: bool) -> str:
         # The option of a config group must not be a number.
         return f"{key}=" + ",".join(f"'{each}'" if each.isdigit() else each for each in value.split(","))
     is_text = key_of(key) in _TEXT_KEYS or _IN_A_HOME_FOLDER.match(value)
-    if not is_text or value in ("", "null") or value[0] in "'\"" or "${" in value:
+    if not is_text or value in ("", "null") or value[0] in _QUOTES or "${" in value:
         return override
     if sweeping and re.fullmatch(r"(choice|sort|shuffle)\(.*\)", value):
         return override
+    if key_of(key) in PATH_KEYS:
+        # A sweep's commas are those outside of brackets.
+        choices = re.findall(r"\[.*?\](?=,|$)|[^,]+", value) if sweeping else [value]
+        return f"{key}=" + ",".join(map(_quote_paths, choices))
     if key_of(key) in _COLUMN_KEYS and re.fullmatch(r"\[[^\[\]]*\]", value) and not re.search("['\"]", value):
         return f"{key}=[{','.join(_quote(name.strip()) for name in value[1:-1].split(','))}]"
     if key_of(key) in _COLUMN_KEYS and value.startswith("[") and value.endswith("]"):
         return override
     # A name may hold spaces, brackets and letters of any script, or look like a number.
     return f"{key}=" + ",".join(map(_quote, value.split(",") if sweeping else [value]))
+
+
+def _quote_paths(value: str) -> str:
+    """A path, or a list of them. A path with a comma in it has its own quotes."""
+    if not (value.startswith("[") and value.endswith("]")) or os.path.exists(value):  # noqa: PTH110 - any length
+        return _quote(value)
+    items = re.findall(r"""\s*('.*?'|".*?"|[^,]+?)\s*(?:,|$)""", value[1:-1])
+    return f"[{','.join(each if each[0] == each[-1] in _QUOTES else _quote(each) for each in items)}]"
 
 
 def _quote(text: str) -> str:

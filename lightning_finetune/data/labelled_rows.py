@@ -1,5 +1,7 @@
 """The one way from a file's rows to labels, for every kind of input, in training and in evaluation."""
 
+import filecmp
+import os
 import sys
 from abc import ABC, abstractmethod
 from array import array
@@ -44,6 +46,32 @@ class FileToScore(NamedTuple):
     encoding: str | None
 
 
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
+
+
+def paths_by_part(paths_of_split: Mapping[str, Paths]) -> dict[str, str]:
+    """A split's first file is the part of its name, and further ones are "train 2" and so on. Equal ones count once."""
+    parts: dict[str, str] = {}
+    for split, given in paths_of_split.items():
+        paths: list[str] = []
+        for path in map(str, [given] if isinstance(given, str | os.PathLike) else given or ()):
+            if path and not any(_are_equal(path, other) for other in paths):
+                paths.append(path)
+                parts[split if len(paths) == 1 else f"{split} {len(paths)}"] = path
+    return parts
+
+
+def split_of(part: str) -> str:
+    return part.partition(" ")[0]
+
+
+def _are_equal(path: str, other: str) -> bool:
+    try:
+        return Path(path).samefile(other) or filecmp.cmp(path, other, shallow=False)
+    except OSError:  # Reading the file will name the cause.
+        return False
+
+
 @dataclass
 class LabelledRows(ABC):
     """The label cells of a file's usable rows, as they are written, and the rows that were left out.
@@ -58,6 +86,8 @@ class LabelledRows(ABC):
     # Set for a file that may be split by time.
     times: TimeColumns | None = field(default=None, kw_only=True)
     unused: UnusedColumns | None = field(default=None, kw_only=True)
+    # Where those two are another file's: for each column of that file, its place in this one, if it has one.
+    _places: list[int | None] | None = field(default=None, init=False)
 
     @abstractmethod
     def hashes(self) -> np.ndarray:
@@ -71,6 +101,18 @@ class LabelledRows(ABC):
     def parsed(self, encoder: Any) -> Sequence[Any]:
         """The rows as that encoder of their kind takes them."""
 
+    def go_on_from(self, first: "LabelledRows", table: Table, used: Sequence[int]) -> None:
+        """For a further training file, before `collect`: its times and its unused cells join those of the first."""
+        self.times, self.unused = first.times, first.unused
+        places = {name.casefold(): at for at, name in enumerate(table.columns)}
+        self._places = [places.get(name.casefold()) for name in first._columns]
+        if len(first._columns) == len(table.columns) and all(at is None for at in self._places):
+            self._places = None  # One of the two has no header.
+        elif self.unused:
+            self.unused.add_names(UnusedColumns(table, used).names)
+        if self.times:
+            self.times.files.append(str(table.path))
+
     def collect(
         self,
         table: Table,
@@ -80,6 +122,7 @@ class LabelledRows(ABC):
         style: LabelStyle,
     ) -> None:
         """`parse` takes a row's cells, and raises a ValueError if they are unusable. `keep` gets what it returns."""
+        self._columns: Sequence[str] = table.columns
         self._sample = self._sampled_cells(table.sample)
         verdicts = _Verdicts(self._screen(style))
         label_ids, lines = array("q"), array("q")
@@ -101,6 +144,8 @@ class LabelledRows(ABC):
                 self.dropped.append(DroppedRow(line, verdict))
                 continue
             keep(inputs)
+            if self._places:
+                values = ["" if at is None else values[at] for at in self._places]
             if self.times:
                 self.times.add(values)
             if self.unused:
@@ -167,7 +212,7 @@ class _Verdicts(dict[str, int | str]):
 
 @dataclass
 class Settled(Generic[AnyFile]):
-    """Files and their rows' labels, by split. The first file has settled the style."""
+    """Files and their rows' labels, by the parts of `paths_by_part`. The training files have settled the style."""
 
     files: Mapping[str, AnyFile]
     labels: dict[str, Labels]
@@ -190,7 +235,7 @@ def read_and_settle(
     style: LabelStyle,
     find: Callable[[LabelColumn], type[Task]] = find_task,
 ) -> Settled[AnyFile]:
-    """`style` has what the settings or an earlier training have settled. The first file settles the rest.
+    """`style` has what the settings or an earlier training have settled. The training files settle the rest.
 
     The task and the style decide which rows are usable, so finding them can take further reads.
     """
@@ -199,24 +244,33 @@ def read_and_settle(
     named, files = task, read(task, style)
     first, *others = files.values()
     if not (task := first.task):
-        marked = style.filled(unlabelled=unlabelled_marks(first.column(style)))
+        marked = style.filled(unlabelled=unlabelled_marks(_training_column(files, style)))
         counts = sum((file.column(marked, with_rejected=True).counts for file in files.values()), Counter[str]())
         task = find(first.column(marked)._replace(counts=counts))
         if task is not DEFAULT_TASK:
             named, files = task, read(task, style)
             first, *others = files.values()
+    if "train 2" in files:
+        # Which values are labels shows only in all rows, whereas each file may write them in its own way.
+        together = first.label_cells.style_of(task, _training_column(files, style))
+        style = style.filled(unlabelled=together.unlabelled, has_codes=together.has_codes)
     style = first.label_cells.style_of(task, first.column(style))
     # What is a label in the first file is one in the others, however rare it is there.
     for_reading = style.filled(names=first.cells.names) if others and not is_old_run else style
     if not all(file.has_the_rows_of(for_reading) for file in files.values()):
         files = read(named, for_reading)
     labels, names = dict[str, Labels](), style.names
-    for split, file in files.items():
+    for part, file in files.items():
         own = file.label_cells.style_of(task, file.column(replace(style, names=names))) if labels else style
-        labels[split] = file.labels(task, own)
-        if (found := task.names_of(labels[split].names)) is None:
+        labels[part] = file.labels(task, own)
+        if (found := task.names_of(labels[part].names)) is None:
             continue
-        if names and not found and not is_old_run:
+        if names and not found and split_of(part) != "train" and not is_old_run:
             raise DataError(f"{file.column(own)} gives no row a label, so there is nothing to score. Label its rows.")
         names = list(dict.fromkeys([*(names or ()), *found]))
     return Settled(files, labels, task, style)
+
+
+def _training_column(files: Mapping[str, LabelledRows], style: LabelStyle) -> LabelColumn:
+    first, *others = (file.column(style) for part, file in files.items() if split_of(part) == "train")
+    return first._replace(counts=sum((each.counts for each in others), first.counts))

@@ -16,7 +16,7 @@ from lightning_finetune.data.baselines import Baseline, Rows, constant_baseline
 from lightning_finetune.data.batches import EvaluationLoader, PassagePlan, Share, TrainingLoader, TrainingPlan
 from lightning_finetune.data.encoder import Encoder, RowLayout
 from lightning_finetune.data.holding_out import SPLITS, Duplicates, HoldingOut, rows_in_conflict
-from lightning_finetune.data.labelled_rows import Settled
+from lightning_finetune.data.labelled_rows import Paths, Settled, paths_by_part, split_of
 from lightning_finetune.data.splits import split_into_folds
 from lightning_finetune.data.strings import Labels
 from lightning_finetune.data.times import Times
@@ -56,7 +56,7 @@ class Target(NamedTuple):
 
 @dataclass
 class Source:
-    """The rows of one file. Rows are numbered through all sources, in the order in which `read` returns them."""
+    """The rows of one split. Rows are numbered through all sources, in the order in which `read` returns them."""
 
     name: str
     labels: Sequence[Any]
@@ -72,6 +72,24 @@ class Source:
     # The line of the file on which each row starts.
     lines: np.ndarray | None = None
     unused: UnusedColumns | None = None
+    # Where it is made of several files, each of them. Only these have `lines`.
+    parts: Sequence["Source"] = ()
+
+    @classmethod
+    def joined(cls, parts: Sequence["Source"]) -> "Source":
+        """The first of these has the times and the unused columns of all."""
+        first, *others = parts
+        if not others:
+            return first
+        return replace(
+            first,
+            name=f"{first.name} and {len(others)} more file{'s' * (len(others) > 1)}",
+            labels=Labels.joined([_as_labels(part.labels) for part in parts]),
+            dropped=[row for part in parts for row in part.dropped],
+            hashes=np.concatenate([np.asarray(part.hashes) for part in parts]),
+            lines=None,
+            parts=parts,
+        )
 
 
 class TaskData(LightningDataModule, ABC):
@@ -141,12 +159,20 @@ class TaskData(LightningDataModule, ABC):
         """The row as the run's CSV files show it, by the titles of their columns."""
         return {"row": self.describe(row)}
 
-    def place_of(self, row: int) -> tuple[str, int | None]:
-        """The row's file and, where it is known, the line on which it starts."""
-        for source in self.sources.values():
+    def source_files(self) -> list[Source]:
+        return [part for source in self.sources.values() for part in source.parts or [source]]
+
+    def source_of(self, row: int) -> tuple[Source, int]:
+        """The row's file, and its place among the usable rows there."""
+        for source in self.source_files():
             if row < len(source.labels):
                 break
             row -= len(source.labels)
+        return source, row
+
+    def place_of(self, row: int) -> tuple[str, int | None]:
+        """The row's file and, where it is known, the line on which it starts."""
+        source, row = self.source_of(row)
         return source.name, None if source.lines is None else int(source.lines[row])
 
     def raw_row(self, row: int) -> Any:
@@ -360,9 +386,9 @@ class FileData(TaskData):
     def __init__(
         self,
         *,
-        path: str | None = None,
-        validation_path: str | None = None,
-        test_path: str | None = None,
+        path: Paths = None,
+        validation_path: Paths = None,
+        test_path: Paths = None,
         label_column: Columns = None,
         time_column: str | int | None = None,
         unlabelled: Sequence[str | float] | None = None,
@@ -372,8 +398,7 @@ class FileData(TaskData):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        paths = zip(SPLITS, (path, validation_path, test_path), strict=True)
-        self._paths = {split: str(value) for split, value in paths if value}
+        self._paths = paths_by_part(dict(zip(SPLITS, (path, validation_path, test_path), strict=True)))
         if self._paths and not path:
             given = next(iter(self._paths))
             raise ConfigError(f"data.{given}_path is given, but no file to train on. Add data.path=FILE.")
@@ -387,19 +412,20 @@ class FileData(TaskData):
     def _sources_of(self, settled: Settled[Any]) -> dict[str, Source]:
         """With no keys yet. Takes over the task and the style that the files have settled."""
         self._task_class, self.label_config = settled.task, settled.config()
-        return {
-            split: Source(
-                self._paths.get(split, file.file),
-                settled.labels[split],
+        parts: dict[str, list[Source]] = {}
+        for part, file in settled.files.items():
+            source = Source(
+                self._paths.get(part, file.file),
+                settled.labels[part],
                 file.label_cells.name,
                 dropped=file.dropped,
                 hashes=file.hashes(),
-                times=file.times and file.times.chosen(),
+                times=file.times.chosen() if file.times and part == "train" else None,
                 lines=file.lines,
                 unused=file.unused,
             )
-            for split, file in settled.files.items()
-        }
+            parts.setdefault(split_of(part), []).append(source)
+        return {split: Source.joined(each) for split, each in parts.items()}
 
     def _times_wanted(self, *, by_default: bool) -> bool:
         """Whether `read` should look for the times of the training file."""

@@ -48,7 +48,7 @@ class TimeColumns:
 
     def __init__(self, table: Table, other_than: Collection[int], named: Sequence[int]) -> None:
         """`other_than` and `named` are places of columns. A named one is taken whatever its first rows hold."""
-        self._file, self._columns, self._is_named = table.path, table.columns, bool(named)
+        self.files, self._columns, self._is_named = [str(table.path)], table.columns, bool(named)
         rows = [row.values for row in table.sample if not row.problem]
         others = (at for at in range(len(table.columns)) if at not in other_than)
         found = (at for at in others if _holds_times(table.columns[at], [row[at] for row in rows]))
@@ -72,7 +72,7 @@ class TimeColumns:
         return Times(self._columns[at], self._only_reading(at, readings[at]))
 
     def _only_reading(self, at: int, readings: list[np.ndarray]) -> np.ndarray:
-        where, cells = f"The column {self._columns[at]!r} of {self._file}", self._cells[at]
+        where, cells = f"The column {self._columns[at]!r} of {' and '.join(self.files)}", self._cells[at]
         way_on = "Write the times as 2024-01-31 or 2024-01-31 18:30, set data.time_column, or set data.split=random."
         is_time = ~np.isnan(readings[0])
         if not _are_mostly(is_time):

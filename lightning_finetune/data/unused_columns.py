@@ -27,6 +27,11 @@ class UnusedColumns:
         self._places, self._seen, self._random = places[:_MOST_COLUMNS], 0, random.Random(0)
         self._sample: list[tuple[int, list[str]]] = []
 
+    def add_names(self, names: Sequence[str]) -> None:
+        """Those of a further file. They are named, but not sampled."""
+        known = {name.casefold() for name in self.names}
+        self.names += [name for name in names if name.casefold() not in known]
+
     def add(self, values: Sequence[str]) -> None:
         """Call this for each row that is kept."""
         row, self._seen = self._seen, self._seen + 1

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from lightning_finetune.reading.columns import as_list
 from lightning_finetune.report.figures import folds_lines, interval_lines, score_table
 from lightning_finetune.report.result import RunResult
 from lightning_finetune.tasks import Task
@@ -36,7 +37,7 @@ def model_card(result: RunResult, task: Task, *, takes_padding: bool, has_window
     metadata = {"library_name": "transformers", "pipeline_tag": pipeline.name, "tags": ["lightning-finetune"]}
     if not Path(model.get("name") or "").exists():
         metadata["base_model"] = base
-    source = _plain(Path(path).name) if path else "the Amazon fine-food reviews"
+    source = _listed([Path(str(each)).name for each in as_list(path)]) or "the Amazon fine-food reviews"
     revision = f" at revision {_plain(model['revision'])}" if model.get("revision") else ""
     adapters = f", with LoRA of rank {model['lora_rank']} merged into the weights" if model.get("lora_rank") else ""
     splits = ", ".join(f"{count:,} {split}" for split, count in facts["splits"].items())

@@ -256,7 +256,7 @@ def _write_report(result: RunResult, training: Training, base_model: str) -> Non
         training_targets=data.row_targets[data.splits["train"]],
     )
     title = f"{base_model}, fine-tuned on {Path(data.sources['train'].name).name}"
-    dropped = ((source.name, row.line, row.reason) for source in data.sources.values() for row in source.dropped)
+    dropped = ((source.name, row.line, row.reason) for source in data.source_files() for row in source.dropped)
     write_report(training.folder.report, title, result, task, tested, dropped, training.history.state_dict())
 
 

@@ -43,6 +43,7 @@ EXPERIMENTS = sorted(path.stem for path in (CONFIG_FOLDER / "experiment").glob("
 
 _COLUMN = Rule("a column's name or number", lambda value: type(value) in (str, int))
 _CLASS_PATH = Rule("a class of your own as MODULE.CLASS", lambda value: isinstance(value, str) and "." in value)
+_PATHS = Rule("a list of files such as [A,B]", lambda value: list_of(TEXT).holds(value) and value != [])
 _FRACTION = number("a number between 0 and 1", lambda value: 0 < value < 1)
 _SEED = Rule("a whole number from 0 to 4294967295", lambda value: type(value) is int and 0 <= value < 2**32)
 
@@ -143,7 +144,7 @@ RULES = rules_of(Settings, RegularizeEntry, UnfreezeEntry) | {
     "model.embedding_size": whole(1),
     "model.hidden_size": whole(1),
     "model.hidden_sizes": list_of(whole(1)),
-    **dict.fromkeys(PATH_KEYS, optional(TEXT)),
+    **dict.fromkeys(PATH_KEYS, optional(either(TEXT, _PATHS))),
     "data.sample": optional(one_of("movielens")),
     "data.task": optional(either(one_of(*tasks_by_name()), _CLASS_PATH)),
     "data.text_column": optional(either(_COLUMN, list_of(_COLUMN))),
@@ -233,8 +234,9 @@ def _problems_of_values(config: Mapping[str, Any], flat: dict[str, Any]) -> Iter
         elif rule := RULES.get(f"{section}.*.{rest[-1]}" if section in _NAMED_ENTRIES and len(rest) == 2 else key):
             if not rule.holds(value):
                 yield f"{key} is {value!r}, but it must be {rule.expected}."
-            elif key in PATH_KEYS and value and not Path(value).is_file():
-                yield _missing_file(key, Path(value))
+            elif key in PATH_KEYS and value:
+                paths = map(Path, [value] if isinstance(value, str) else value)
+                yield from (_missing_file(key, path) for path in paths if not path.is_file())
         elif section == "trainer":
             if rest[0] in _KEY_FOR_TRAINER_ARGUMENT:
                 yield unknown_key(f"trainer.{rest[0]}", RULES)
@@ -256,6 +258,8 @@ def is_built_in(section: ConfigSection) -> bool:
 def _missing_file(key: str, path: Path) -> str:
     if path.is_dir():
         return f"{key} is the folder {path}, but it must be a file."
+    if "," in str(path) and all(Path(each).exists() for each in str(path).split(",")):
+        return f"{key} is {path}, which is no file. Several files take brackets: '{key}=[{path}]'."
     names = [each.name for each in path.parent.iterdir()] if path.parent.is_dir() else []
     nearest = difflib.get_close_matches(path.name, names, n=1)
     advice = f"Did you mean {path.parent / nearest[0]}?" if nearest else f"A relative path starts at {Path.cwd()}."

@@ -89,7 +89,7 @@ def data_lines(data: TaskData) -> str:
         lines.append(f"  Truncated to {facts['max_length']} tokens: {facts['rows_truncated']:,}.")
     if facts.get("rows_in_windows"):
         lines.append(f"  Over {facts['max_length']} tokens, and so read in windows: {facts['rows_in_windows']:,}.")
-    for source in data.sources.values():
+    for source in data.source_files():
         reasons = Counter(row.reason for row in source.dropped)
         for reason, count in reasons.most_common(_MOST_REASONS):
             line = next(row.line for row in source.dropped if row.reason == reason)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from lightning_finetune.data.baselines import Baseline, Rows, linear_baseline
-from lightning_finetune.data.labelled_rows import read_and_settle
+from lightning_finetune.data.labelled_rows import read_and_settle, split_of
 from lightning_finetune.data.layouts import Layout
 from lightning_finetune.data.samples import sample_table
 from lightning_finetune.data.strings import Labels
@@ -77,7 +77,8 @@ class TableData(FileData):
 
     def read(self) -> dict[str, Source]:
         settled = read_and_settle(self._read_each_file, self._task_class, self._style, _find_task)
-        sources, labels = self._sources_of(settled), list(settled.labels.values())
+        sources = self._sources_of(settled)
+        labels = [Labels.of(source.labels) for source in sources.values()]
         if (keys := self._keys(Labels.joined(labels).ids, len(labels[0]))) is not None:
             for source, own in zip(sources.values(), np.split(keys, np.cumsum(list(map(len, labels)))), strict=False):
                 source.keys = own
@@ -98,14 +99,17 @@ class TableData(FileData):
         self._records = Records(self._sparse_columns, self._dense_columns)
         self._layout: Layout | None = None
         if not self._paths:
-            return {"train": self._read_table(sample_table(str(self._sample)), "train", task, style)}
+            return {"train": self._read_table(sample_table(str(self._sample)), "train", task, style, None)}
         files: dict[str, TableFile] = {}
-        for split, path in self._paths.items():
+        for part, path in self._paths.items():
+            first = files.get("train")
             with open_table(path, encoding=self._encoding) as table:
-                files[split] = self._read_table(table, split, files["train"].task if files else task, style)
+                files[part] = self._read_table(table, part, first.task if first else task, style, first)
         return files
 
-    def _read_table(self, table: Table, split: str, task: type[Task] | None, style: LabelStyle) -> TableFile:
+    def _read_table(
+        self, table: Table, part: str, task: type[Task] | None, style: LabelStyle, first: TableFile | None
+    ) -> TableFile:
         if self._is_criteo and len(table.columns) != 40:
             raise DataError(
                 f"{table.path} has {len(table.columns)} columns ({listing(table.columns)}), but a Criteo log has 40: "
@@ -120,10 +124,12 @@ class TableData(FileData):
         if self._positive_from is not None:
             labels = Threshold(labels.places, labels.names, self._positive_from)
         file = TableFile(str(table.path), labels, task, self._records)
-        if split == "train":
+        if first is None:
             file.unused = UnusedColumns(table, places)
+        elif split_of(part) == "train":
+            file.go_on_from(first, table, places)
         is_split = any(share for each, share in self._fractions.items() if each not in self._paths)
-        if split == "train" and self._times_wanted(by_default=is_split):
+        if first is None and self._times_wanted(by_default=is_split):
             named = locate(table, [str(name) for name in as_list(self._time_column)], "data.time_column")
             file.times = TimeColumns(table, labels.places, named)
         file.read(table, places[count:], self._max_rows, style)

@@ -1,7 +1,7 @@
 """The DataModule of texts: single ones, pairs, and tagged words."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 
 from lightning_finetune.data.baselines import Baseline, Rows, capped
 from lightning_finetune.data.batches import EvaluationLoader
-from lightning_finetune.data.labelled_rows import read_and_settle
+from lightning_finetune.data.labelled_rows import read_and_settle, split_of
 from lightning_finetune.data.samples import sample_columns
 from lightning_finetune.data.strings import Strings
 from lightning_finetune.data.task import FileData, Source
@@ -80,20 +80,22 @@ class TextData(FileData):
             warn_of_text_left_out(
                 first, f"To read it too: 'data.text_column=[{together}]'. To do without: name the text column."
             )
-        sources = {
-            split: _with_keys(each, settled.files[split].texts) for split, each in self._sources_of(settled).items()
-        }
+        sources = self._sources_of(settled)
+        for split, source in sources.items():
+            texts = (text for part, file in settled.files.items() if split_of(part) == split for text in file.texts)
+            sources[split] = _with_keys(source, texts)
         for file in others:
             first.texts.extend(file.texts)
         self.texts = first.texts
         return sources
 
     def _read_each_file(self, task: type[Task] | None, style: LabelStyle) -> dict[str, TextFile]:
-        reader = replace(self._reader, style=style)
         by_time = self._times_wanted(by_default=False)
-        first = replace(reader, by_time=by_time, time_column=self._time_column).read(self._paths["train"], task)
-        others = {split: path for split, path in self._paths.items() if split != "train"}
-        return {"train": first} | {split: reader.read(path, first.task, like=first) for split, path in others.items()}
+        reader = replace(self._reader, style=style, by_time=by_time, time_column=self._time_column)
+        files = {"train": (first := reader.read(self._paths["train"], task))}
+        for part, path in list(self._paths.items())[1:]:
+            files[part] = reader.read(path, first.task, like=first, adds_to_it=split_of(part) == "train")
+        return files
 
     def _read_sample(self) -> dict[str, Source]:
         for key, column in (("text_column", "review"), ("label_column", "score")):
@@ -233,5 +235,5 @@ class TextData(FileData):
         }
 
 
-def _with_keys(source: Source, texts: Sequence[str]) -> Source:
+def _with_keys(source: Source, texts: Iterable[str]) -> Source:
     return replace(source, keys=exact_text_hashes(texts) if old_run() else source.hashes)

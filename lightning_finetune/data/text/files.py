@@ -75,9 +75,13 @@ class TextReader:
         task: type[Task] | None,
         *,
         like: TextFile | None = None,
+        adds_to_it: bool = False,
         find: Callable[..., TextColumns] = find_text_columns,
     ) -> TextFile:
-        """A file that is `like` the training file is read by the columns that were settled for that."""
+        """A file that is `like` the training file is read by the columns that were settled for that.
+
+        One that `adds_to_it` is a further training file.
+        """
         if self.max_rows is not None and self.max_rows < 1:
             raise ConfigError(f"data.max_rows must be at least 1, not {self.max_rows}. Leave it out to read every row.")
         with open_table(path, encoding=self.encoding, search_keys_in=_RECORDS_SEARCHED_FIRST) as table:
@@ -87,9 +91,9 @@ class TextReader:
                 if not table.may_lack_columns:
                     raise
             else:
-                return self._collect(columns, like)
+                return self._collect(columns, like, adds_to_it)
         with open_table(path, encoding=self.encoding) as table:
-            return self._collect(self._columns_of(table, task, like, find), like)
+            return self._collect(self._columns_of(table, task, like, find), like, adds_to_it)
 
     def _columns_of(
         self, table: Table, task: type[Task] | None, like: TextFile | None, find: Callable[..., TextColumns]
@@ -119,7 +123,7 @@ class TextReader:
             layout.require_used(table, columns.labels.places, layout.labels, "data.label_column")
         return columns
 
-    def _collect(self, columns: TextColumns, like: TextFile | None) -> TextFile:
+    def _collect(self, columns: TextColumns, like: TextFile | None, adds_to_it: bool) -> TextFile:
         table, labels = columns.table, columns.labels
         encoder = _encoder_for(columns)
         if self.tag_names and encoder is not WordsEncoder:
@@ -137,15 +141,18 @@ class TextReader:
             )
         if not (like and like.text_columns == text_names):
             self._warn_of_doubtful_header(table, file)
+        used = [*columns.texts, *labels.places]
         if like is None:
-            file.unused = UnusedColumns(table, [*columns.texts, *labels.places])
-        if self.by_time:
-            named = find_columns(table, as_list(self.time_column), "data.time_column")
-            file.times = TimeColumns(table, [*columns.texts, *labels.places], named)
+            file.unused = UnusedColumns(table, used)
+            if self.by_time:
+                named = find_columns(table, as_list(self.time_column), "data.time_column")
+                file.times = TimeColumns(table, used, named)
+        elif adds_to_it:
+            file.go_on_from(like, table, used)
         file.collect(table, _parser(columns, encoder), file.texts.append, self.max_rows, self.style)
         self._require_rows(file)
         if not table.has_header and (file.task or DEFAULT_TASK).takes_any_label:
-            _check_header_among_rows(file, table, is_for_training=like is None)
+            _check_header_among_rows(file, table, is_for_training=like is None or adds_to_it)
         return file
 
     def _warn_of_doubtful_header(self, table: Table, file: TextFile) -> None:

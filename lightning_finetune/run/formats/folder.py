@@ -226,8 +226,5 @@ def _gap(served: Any, tested: Any, scale: tuple[float, float]) -> float:
 
 
 def _name_of(row: int, data: TaskData) -> str:
-    for source in data.sources.values():
-        if row < len(source.labels):
-            break
-        row -= len(source.labels)
+    source, row = data.source_of(row)
     return f"row {row + 1:,} of {source.name}" + (" (dropped rows not counted)" if source.dropped else "")
