@@ -5,3 +5,4 @@ head: null
 dropout: null
 unpad: true
 lora_rank: null
+forget_labels: false

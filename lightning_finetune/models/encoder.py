@@ -1,7 +1,7 @@
 """A pretrained Hugging Face encoder under a head: a new one, or the one that it has for these labels."""
 
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -22,20 +22,16 @@ from lightning_finetune.models.classifiers import (
     auto_class,
 )
 from lightning_finetune.models.heads import start_head
-from lightning_finetune.models.starting_points import StartingPoint, find_starting_point
+from lightning_finetune.models.own_archive import has_our_head, open_archive, our_own_again
+from lightning_finetune.models.starting_points import OnlyAnArchive, Places, StartingPoint, find_starting_point
 from lightning_finetune.old_runs import old_run
+from lightning_finetune.tasks import Task
+from lightning_finetune.torchscript.archive_modes import set_dropout
 from lightning_finetune.unpadding.hardware import forget_old_shapes
 from lightning_finetune.wording import listing
 
 # Of an encoder's tensors, and of their values. One layer of twelve is more.
 _MOST_LACKING = 0.05
-
-
-class HeadOrigin(NamedTuple):
-    """A model of `pretrained_classifier` has this as `head_origin`."""
-
-    is_kept: bool
-    remark: str
 
 
 def pretrained_classifier(
@@ -47,10 +43,15 @@ def pretrained_classifier(
     dropout: float | None = None,
     unpad: bool = True,
     lora_rank: int | None = None,
-) -> TextClassifier | NativeClassifier:
+    forget_labels: bool = False,
+) -> Any:
     """The model of `bert_reviews` and, with a rank, of `bert_reviews_lora`."""
     forget_old_shapes()
     start, task = find_starting_point(name, revision), data.learning_task
+    if isinstance(start, OnlyAnArchive):
+        return _as_an_archive(start, data, dropout, forget_labels, is_as_it_was=head != "native" and lora_rank is None)
+    if not forget_labels:
+        start.require_its_labels(data, data.per_token)
     places = start.places_of(task, data.per_token)
     head = head or (start.head if places else "mean")
     of_recipe = _follow_recipe(start, data, is_native=head == "native")
@@ -67,12 +68,22 @@ def pretrained_classifier(
     if isinstance(model, NativeClassifier):
         model.take_labels(task)
     if earlier and places:
-        factor, offset = task.output_scale
-        earlier.scaled(1 / factor, -offset / factor).write_to(model.head, places)
+        earlier.write_to(model.head, places, task)
     elif model.head.bias is not None:
         start_head(model.head, data)
     model.takes_no_padding = data.is_scored_unpadded
-    model.head_origin = HeadOrigin(is_kept, _remark(start, str(head), is_kept, places is not None) + of_recipe)
+    model.head_origin = start.origin(places if is_kept else None, _remark(start, str(head), places, task) + of_recipe)
+    return model
+
+
+def _as_an_archive(
+    start: OnlyAnArchive, data: TextData, dropout: float | None, forget_labels: bool, *, is_as_it_was: bool
+) -> Any:
+    if not (is_as_it_was and has_our_head(archive := open_archive(start.path, data))):
+        raise start.refusal()
+    model = our_own_again(archive, start, data, forget_labels)
+    if dropout is not None:
+        set_dropout(model, dropout)
     return model
 
 
@@ -151,14 +162,10 @@ def _prepared(encoder: Any, unpad: bool, lora_rank: int | None) -> Any:
     return encoder if lora_rank is None else with_adapters(encoder, lora_rank)
 
 
-def _remark(start: StartingPoint, head: str, is_kept: bool, has_these_labels: bool) -> str:
-    if is_kept:
-        return f"The {head} head of {start.name} has these labels, and is kept."
-    if has_these_labels:
+def _remark(start: StartingPoint, head: str, places: Places | None, task: Task) -> str:
+    if places and head != start.head:
         return f"The {head} head is new. {start.name} has a {start.head} one, which model.head={start.head} keeps."
-    if start.head and start.labels:
-        return f"The {head} head is new. That of {start.name} has another task or labels: {listing(start.labels)}."
-    return f"The {head} head is new."
+    return start.remark(f"{head} head", places, task)
 
 
 def _bare_encoder(start: StartingPoint, data: TextData, dropout: float | None) -> tuple[Any, int]:
@@ -189,6 +196,8 @@ def _try_on_data(encoder: Any, name: str, data: TextData, *, keep_pooler: bool) 
 
 def _load(start: StartingPoint, kind: str, dropout: float | None) -> tuple[Any, set[str]]:
     """Also returns the names of the weights that the start lacks."""
+    if isinstance(start, OnlyAnArchive):
+        raise start.refusal()
     name, config = start.name, start.config
     if getattr(config, "is_encoder_decoder", False):
         raise ConfigError(f"{name} is an encoder-decoder model. Set model.name to an encoder of the BERT family.")

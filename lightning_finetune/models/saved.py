@@ -31,6 +31,7 @@ from lightning_finetune.tasks import Task
 from lightning_finetune.torchscript.loading import load_torchscript
 
 BLUEPRINT_KEY = "lightning_finetune_blueprint"
+_KEY_IN_MODEL_FOLDER = "blueprint"
 _FORMAT_VERSION = 1
 # Checkpoints hold these names.
 _CLASS_OF_KIND: dict[str, Any] = {
@@ -109,6 +110,40 @@ def blueprint_of(model: Any, task: Task) -> dict[str, Any]:
     if kind == "deepfm":
         blueprint["has_two_classes"] = model.has_two_classes
     return blueprint
+
+
+def for_a_model_folder(blueprint: Blueprint) -> dict[str, str]:
+    """The key of config.json by which `open_export` works. It is one text, which no client takes for its own keys."""
+    if "encoder" not in blueprint:
+        return {}
+
+    def without_paths(values: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in values.items() if key != "_name_or_path"}
+
+    encoder = json.dumps(json.loads(blueprint["encoder"], object_hook=without_paths))
+    # The exported head has the calibration in it.
+    stored = {key: value for key, value in blueprint.items() if key != "calibration"} | {"encoder": encoder}
+    return {_KEY_IN_MODEL_FOLDER: json.dumps(stored)}
+
+
+def open_export(folder: Path) -> SavedModel | None:
+    """The model with the weights of model.pt. None with no blueprint, or where the export has not kept their names."""
+    config = read_model_config(folder)
+    if _KEY_IN_MODEL_FOLDER not in config:
+        return None
+    require_intact(folder, config, "model.pt")
+    archive = load_torchscript(folder / "model.pt", map_location="cpu")
+    weights = getattr(archive, "model", archive).state_dict()
+    try:
+        blueprint = json.loads(config[_KEY_IN_MODEL_FOLDER])
+        if blueprint["format_version"] > _FORMAT_VERSION:
+            return None
+        with torch.random.fork_rng(devices=[]):
+            model = _BUILDERS[blueprint["kind"].removesuffix("_pair")](blueprint, weights)
+        model.load_state_dict({key: weights[key] for key in model.state_dict()})
+    except (KeyError, TypeError, ValueError, RuntimeError):
+        return None
+    return SavedModel(model.eval(), blueprint)
 
 
 def read_checkpoint(

@@ -15,9 +15,9 @@ from lightning_finetune.data.encoder import Encoded
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import FineTuneWarning
 from lightning_finetune.models.frozen import frozen_encoder_baseline
+from lightning_finetune.models.starting_points import HeadOrigin
 from lightning_finetune.report.figures import baseline_title
 from lightning_finetune.run.task_module import TaskModule
-from lightning_finetune.tasks import Task
 from lightning_finetune.tasks.base import are_finite
 from lightning_finetune.tasks.scores import Scores
 from lightning_finetune.wording import figure
@@ -30,6 +30,8 @@ _RISE, _RISE_BY_OVERFITTING = 2, 10
 # Before this, a new model may still give every row the same answer.
 _STEPS_TO_TELL_ROWS_APART = 20
 _LINEAR_FOLDS = 3
+# So far below the others is the output for a label that the earlier model cannot give.
+_NEVER = 30
 # The second counts rows times labels.
 _MOST_ROWS_OUT_OF_FOLD, _MOST_ESTIMATES = 20_000, 5_000_000
 
@@ -53,11 +55,12 @@ def _untouched_baseline(model: nn.Module, data: TaskData, device: torch.device) 
     origin = getattr(model, "head_origin", None)
     if origin is None or not origin.is_kept:
         return None
-    return partial(_scored, copy.deepcopy(model).eval(), data, data.learning_task, device)
+    return partial(_scored, copy.deepcopy(model).eval(), origin, data, device)
 
 
-def _scored(model: nn.Module, data: TaskData, task: Task, device: torch.device) -> Baseline:
+def _scored(model: nn.Module, origin: HeadOrigin, data: TaskData, device: torch.device) -> Baseline:
     model.to(device)
+    task = data.learning_task
     factor, offset = task.output_scale
 
     def estimates(rows: np.ndarray) -> np.ndarray:
@@ -66,10 +69,13 @@ def _scored(model: nn.Module, data: TaskData, task: Task, device: torch.device) 
         for some in layout.batches(rows):
             with torch.no_grad():
                 outputs = model(*(tensor.to(device) for tensor in data.inputs(some)))
+                outputs[..., list(origin.new_labels)] = outputs.min().clamp(max=0) - _NEVER
             batches.append((some, outputs.cpu().double().numpy() * factor + offset))
         return task.estimates(layout.by_row(batches)[1])
 
-    if task.makes_choices() and data.has_rows_to_choose_on():
+    if origin.thresholds:
+        task = task.with_choices({"thresholds": list(origin.thresholds)})
+    elif task.makes_choices() and data.has_rows_to_choose_on():
         validation = np.sort(data.splits["validation"])
         task = task.with_choices(task.choices(data.row_targets[validation], estimates(validation)))
     return Baseline(task, estimates(data.splits["test"]))

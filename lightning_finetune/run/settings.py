@@ -141,6 +141,7 @@ RULES = rules_of(Settings, RegularizeEntry, UnfreezeEntry) | {
     "model.unpad": FLAG,
     "model.lora_rank": optional(whole(1)),
     "model.default_encoder": TEXT,
+    "model.forget_labels": FLAG,
     "model.embedding_size": whole(1),
     "model.hidden_size": whole(1),
     "model.hidden_sizes": list_of(whole(1)),

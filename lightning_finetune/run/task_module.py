@@ -44,7 +44,7 @@ class TaskModule(FineTuneModule):
         super().__init__(model, partial(weighted_loss, data.learning_task), **options)
         self._data = data
         self._seen: list[Batch] = []
-        self._blueprint = blueprint_of(model, data.learning_task)
+        self.blueprint = blueprint_of(model, data.learning_task)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TaskModule":
         """SWA copies the module. The copy shares the data, which is large and leads to the whole Trainer."""
@@ -63,7 +63,7 @@ class TaskModule(FineTuneModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint[BLUEPRINT_KEY] = self._blueprint
+        checkpoint[BLUEPRINT_KEY] = self.blueprint
         checkpoint[TRAINED_ROWS_KEY] = for_a_checkpoint(self._data.trained_before, self._data.trained_here)
 
     def configure_model(self) -> None:

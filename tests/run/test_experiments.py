@@ -90,6 +90,7 @@ def test_an_archive_goes_in_and_our_own_is_fine_tuned_again(text_run, command, b
         "+experiment=torchscript_reviews",
         "model.name=second/model",
         "data.path=three.csv",
+        "model.forget_labels=true",
         *SHORT,
         "baselines=false",
         into="third",

@@ -33,6 +33,7 @@ _PLACES = (*PATH_KEYS, "data.tokenizer", "data.encoding", "data.text_column", "d
 _NAMING_THE_TASK = ("data.task", "data.tag_names", "data.unlabelled", "data.blank_is_no")
 _OF_NO_CONSEQUENCE = (
     "model.head",  # The checkpoint's blueprint has the one that was trained.
+    "model.forget_labels",  # The fingerprint has the labels.
     "data.split",  # The fingerprint has the rows that it chose.
     "data.time_column",
     "trainer.enable_progress_bar",

@@ -25,6 +25,7 @@ from lightning_finetune.model_folder import (
     is_model_folder,
     read_model_config,
 )
+from lightning_finetune.models.saved import for_a_model_folder
 from lightning_finetune.own_files import remove
 from lightning_finetune.prediction.abstaining import stored_confidence
 from lightning_finetune.prediction.runtime import open_file
@@ -131,6 +132,7 @@ class ModelFiles:
             "label_column": data.sources["train"].label_column,
             **data.label_config,
             **self.stated,
+            **for_a_model_folder(self.module.blueprint),
             "class_weights": weights_in_training(data),
         }
         with console.warning_if_it_fails("The model folder lacks the run's constant baseline"):
