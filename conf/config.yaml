@@ -52,6 +52,8 @@ export:
 # The run makes its own folder, so Hydra writes nothing but the record of a sweep.
 hydra:
   output_subdir: null
+  job:
+    name: train
   run:
     dir: .
   sweep:

@@ -1,4 +1,4 @@
-"""How both commands speak: errors without a traceback, and warnings without a source line."""
+"""How the commands speak: errors without a traceback, and warnings without a source line."""
 
 import io
 import os
@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from importlib import metadata
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -31,6 +32,13 @@ def show(text: str) -> None:
     except OSError as error:
         abandon(sys.stdout)
         say(f"Warning: Cannot write to the standard output: {error.strerror}.\n{text}")
+
+
+def version_line() -> str:
+    try:
+        return f"lightning-finetune {metadata.version('lightning-finetune')}"
+    except metadata.PackageNotFoundError:
+        return "lightning-finetune, from a checkout that is not installed"
 
 
 def abandon(stream: TextIO) -> None:

@@ -10,6 +10,20 @@ from lightning_finetune.run.settings import PATH_KEYS
 _COLUMN_KEYS = ("data.text_column", "data.label_column")
 _TEXT_KEYS = (*PATH_KEYS, *_COLUMN_KEYS, "output_dir", "model.name", "model.revision", "data.encoding")
 _FLAGS_WITH_VALUE = ("--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn", "--package", "-p")
+_FLAGS_WITH_A_WORD = ("--cfg", "-c", "--info", "-i", "--experimental-rerun")
+_SWITCHES = (
+    "--help",
+    "-h",
+    "--hydra-help",
+    "--resolve",
+    "--run",
+    "-r",
+    "--multirun",
+    "-m",
+    "--shell-completion",
+    "-sc",
+)
+HYDRA_FLAGS = (*_FLAGS_WITH_VALUE, *_FLAGS_WITH_A_WORD, *_SWITCHES)
 _QUOTES = "'\""
 _IN_A_HOME_FOLDER = re.compile(r"~[\w.-]*[/\\]")
 
@@ -28,12 +42,23 @@ def with_home(value: Any) -> Any:
     return os.path.expanduser(value) if is_path else value  # noqa: PTH111 - Path would rewrite the rest
 
 
+def is_value_of_flag(before: str, argument: str) -> bool:
+    takes_a_word = before.startswith("-") and "=" not in before and before not in _SWITCHES
+    return before in _FLAGS_WITH_VALUE or (takes_a_word and "=" not in argument)
+
+
+def paths_override(paths: Sequence[str]) -> str:
+    """Whatever signs their names have, none is taken for a sweep or an interpolation."""
+    quoted = ",".join(_quote(path.replace("${", "\\${")) for path in paths)
+    return f"data.path=[{quoted}]" if len(paths) > 1 else f"data.path={quoted}"
+
+
 def for_hydra(arguments: Sequence[str]) -> list[str]:
     """Overrides first and flags last, since Hydra refuses a flag between two overrides."""
     sweeping = not {"-m", "--multirun", "hydra.mode=MULTIRUN"}.isdisjoint(arguments)
     overrides, flags = [], []
     for before, argument in zip(["", *arguments], arguments, strict=False):
-        if argument.startswith("-") or before in _FLAGS_WITH_VALUE or (before.startswith("-") and "=" not in argument):
+        if argument.startswith("-") or is_value_of_flag(before, argument):
             flags.append("=".join(with_home(argument.split("=", 1))))
         else:
             overrides.append(_quoted_where_needed(argument, sweeping))

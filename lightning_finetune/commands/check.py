@@ -46,6 +46,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog="The status is 0 for no finding, 1 for a finding, and 2 where the script failed or never trained.",
         allow_abbrev=False,
     )
+    parser.add_argument("--version", action="version", version=console.version_line())
     parser.add_argument(
         "--steps",
         metavar="N",

@@ -13,6 +13,7 @@ from lightning_finetune.run.machine.signals import handling_stop_signals
 
 def parser_for(command: str, description: str, *, file_help: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"lightning-finetune-{command}", description=description)
+    parser.add_argument("--version", action="version", version=console.version_line())
     parser.add_argument("model_folder", metavar="MODEL_FOLDER", help="the model/ folder of a run")
     parser.add_argument("file", metavar="FILE", help=file_help)
     parser.add_argument(

@@ -1,10 +1,18 @@
 """The one reader of signatures: what a model's `forward` takes, and who wrote it."""
 
 import inspect
+import sys
 from inspect import Parameter
 from typing import Any
 
 from torch import nn
+
+# Where annotations are lazy, they may name what only a type checker imports.
+_LENIENTLY: dict[str, Any] = {}
+if sys.version_info >= (3, 14):
+    from annotationlib import Format
+
+    _LENIENTLY["annotation_format"] = Format.FORWARDREF
 
 
 def forward_parameters(model: Any) -> list[Parameter]:
@@ -15,7 +23,7 @@ def forward_parameters(model: Any) -> list[Parameter]:
     if is_scripted(model) and hasattr(method, "schema"):
         return script_parameters(method)
     try:
-        return list(inspect.signature(forward).parameters.values())
+        return list(inspect.signature(forward, **_LENIENTLY).parameters.values())
     except (TypeError, ValueError):
         return [Parameter("args", Parameter.VAR_POSITIONAL), Parameter("kwargs", Parameter.VAR_KEYWORD)]
 

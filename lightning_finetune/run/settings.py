@@ -33,6 +33,7 @@ from lightning_finetune.errors import ConfigError
 from lightning_finetune.model_folder import FILE_OF_FORMAT
 from lightning_finetune.run.checkpoints import CheckpointSettings
 from lightning_finetune.run.credentials import Credentials
+from lightning_finetune.run.habits import our_setting
 from lightning_finetune.run.machine import MachineSettings
 from lightning_finetune.tasks.base import tasks_by_name
 
@@ -170,7 +171,7 @@ RULES = rules_of(Settings, RegularizeEntry, UnfreezeEntry) | {
     "data.tokenizer": either(optional(TEXT), list_of(optional(TEXT))),
 }
 _REQUIRED = [key for key in RULES if "*" not in key and not key.startswith(("model.", "data."))]
-_GROUPS = ("experiment", "model", "data", "strategy", "precision", "logger")
+GROUPS = ("experiment", "model", "data", "strategy", "precision", "logger")
 _SECTIONS = {key.partition(".")[0] for key in RULES if "." in key} | {"logger", "callbacks"}
 _NAMED_ENTRIES = {"regularize": ("pattern",), "unfreeze": ("pattern", "epoch")}
 _KEY_FOR_TRAINER_ARGUMENT = {
@@ -191,7 +192,9 @@ def unknown_key(key: str, known: Iterable[str]) -> str:
     section, _, argument = key.rpartition(".")
     if section == "trainer" and argument in _KEY_FOR_TRAINER_ARGUMENT:
         return f"{key} is set by the run. Use {_KEY_FOR_TRAINER_ARGUMENT[argument]}."
-    nearest = difflib.get_close_matches(key, [*known, *_GROUPS], n=1, cutoff=0.7)
+    if setting := our_setting(key):
+        return f"There is no key {key}. Did you mean {setting}?"
+    nearest = difflib.get_close_matches(key, [*known, *GROUPS], n=1, cutoff=0.7)
     nearest = nearest or [name for name in known if name.endswith(f".{argument}")]
     message = f"There is no key {key}." + (f" Did you mean {nearest[0]}?" if nearest else "")
     beside = [name.removeprefix(f"{section}.") for name in known if name.startswith(f"{section}.")]
@@ -203,10 +206,13 @@ def check_config(config: Mapping[str, Any], unknown_keys: Iterable[str] = ()) ->
     """Raise one ConfigError with every problem. `unknown_keys` are overrides that Hydra refused."""
     flat = flatten(config)
     if "model" not in config or "data" not in config:
-        problems = [f"Choose an experiment with +experiment=NAME. The choices are: {', '.join(EXPERIMENTS)}."]
+        problems = [
+            "Name your data, as in: lightning-finetune reviews.csv. Or choose an experiment with +experiment=NAME. "
+            f"The choices are: {', '.join(EXPERIMENTS)}."
+        ]
         problems += [unknown_key(key, RULES) for key in unknown_keys if key not in RULES]
     else:
-        problems = [unknown_key(key, flat) + _hint_of_plus(key) for key in unknown_keys]
+        problems = [unknown_key(key, flat) + ("" if our_setting(key) else _hint_of_plus(key)) for key in unknown_keys]
     problems += _problems_of_values(config, flat)
     problems += [
         f"{key} was removed with ~, but the run needs it."
@@ -246,7 +252,7 @@ def _problems_of_values(config: Mapping[str, Any], flat: dict[str, Any]) -> Iter
         elif section in _SECTIONS - {"logger", "callbacks"} and rest[0] != "_target_":
             yield unknown_key(key, flat)
         elif section not in _SECTIONS and difflib.get_close_matches(
-            section, [*_SECTIONS, *RULES, *_GROUPS], cutoff=0.75
+            section, [*_SECTIONS, *RULES, *GROUPS], cutoff=0.75
         ):
             # Other keys at the top are the user's own, for interpolation.
             yield unknown_key(key, flat)

@@ -368,6 +368,20 @@ def test_further_processes_neither_train_nor_save(code, words):
 
 
 @pytest.mark.slow
+def test_a_fork_server_does_not_run_the_script_unguarded():
+    """It is the default from Python 3.14 on."""
+    Path("model.pt").write_bytes(OLD)
+    Path("train.py").write_text(
+        "import multiprocessing, os\n"
+        "if __name__ != '__main__': os.remove('model.pt')\n"
+        "else: multiprocessing.get_context('forkserver').Pool(1).map(abs, [1])\n"
+    )
+    command = [sys.executable, "-m", "lightning_finetune.commands.check", "train.py"]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert "would delete" in ended.stdout and files() == {"model.pt": OLD}, ended.stderr
+
+
+@pytest.mark.slow
 def test_the_trial_of_the_export_callback_is_no_save():
     ended = in_a_process("""
         import lightning

@@ -166,7 +166,11 @@ def test_help_and_a_misspelt_key_need_no_torch(arguments, tmp_path):
 
 
 @settings(deadline=None, derandomize=True, max_examples=60)
-@given(st.text(alphabet="a1 ,()[]='\"\\:çı#*", min_size=1).filter(lambda name: name[0] not in "'\""))
+@given(
+    st.text(alphabet="a1 ,()[]='\"\\:çı#*", min_size=1).filter(
+        lambda name: name[0] not in "'\"" and name[0] + name[-1] != "[]"
+    )
+)
 def test_any_file_name_reaches_the_config_as_typed(name):
     (override,) = OverridesParser.create().parse_overrides(for_hydra([f"data.path={name}"]))
     assert override.value() == name

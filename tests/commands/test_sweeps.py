@@ -109,7 +109,7 @@ def test_optuna_and_its_jobs_agree_on_the_direction(command, quick, monkeypatch,
         return job(settings.seed, settings.seed / 10, "auc")
 
     pytest.importorskip("optuna").logging.disable_default_handler()  # It would keep this test's stream.
-    monkeypatch.setattr("lightning_finetune.commands.train._launch", scored_by_its_seed)
+    monkeypatch.setattr("lightning_finetune.commands.hydra_app._launch", scored_by_its_seed)
     trials = ["hydra.sweeper.n_trials=3", "hydra.sweeper.n_jobs=1", "seed=choice(1,3,2)"]
     sweep = command(*quick, *SHORT, *OPTUNA, "hydra.sweeper.sampler.seed=1", *more, *trials)
     assert ranking(sweep.output) == [3, 2, 1]
@@ -128,7 +128,7 @@ def search(command, quick, monkeypatch):
             rates.append(settings.optimizer.lr)
             return job(len(rates), rates[-1], "auc")
 
-        monkeypatch.setattr("lightning_finetune.commands.train._launch", note_the_rate)
+        monkeypatch.setattr("lightning_finetune.commands.hydra_app._launch", note_the_rate)
         trials = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "optimizer.lr=interval(0.1,0.2)"]
         return rates, command(*quick, *SHORT, *trials, *more, status=status).output
 
@@ -176,8 +176,8 @@ def refused_sweep(command, quick, monkeypatch):
             seen.update(settings=settings.config, variables=dict(os.environ))
             raise ConfigError(f"{settings.config.get('password')} opens nothing")
 
-        monkeypatch.setattr("lightning_finetune.commands.train._launch", refuse)
-        monkeypatch.setattr("lightning_finetune.commands.train.compare", lambda jobs: seen.update(jobs=jobs))
+        monkeypatch.setattr("lightning_finetune.commands.hydra_app._launch", refuse)
+        monkeypatch.setattr("lightning_finetune.commands.hydra_app.compare", lambda jobs: seen.update(jobs=jobs))
         with mock.patch.dict(os.environ):
             folder = command(*quick, *SHORT, "hydra.sweep.dir=run", *more, status=2).folder
         return seen, (folder / "multirun.yaml").read_text()

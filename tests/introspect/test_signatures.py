@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 from torch import Tensor, nn
@@ -32,3 +34,12 @@ def test_a_forward_that_does_not_tell_takes_anything():
     model = nn.Module()
     model.forward = torch.relu
     assert signatures.positional_range(model) == (0, float("inf")) and signatures.takes_any_keyword(model)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are lazy from Python 3.14 on")
+def test_an_annotation_may_name_what_is_not_imported():
+    class Typed(nn.Module):
+        def forward(self, x: OnlyForTypeCheckers, scale: float = 2.0):  # noqa: F821
+            return x * scale
+
+    assert signatures.required_names(Typed()) == ["x"]

@@ -95,6 +95,9 @@ class Processes:
 
         # The tracker of `multiprocessing` cleans up after killed workers, and would warn of that below the findings.
         filters = filter(None, [os.environ.get("PYTHONWARNINGS"), "ignore:resource_tracker"])
+        if "forkserver" in multiprocessing.get_all_start_methods():
+            # That server would import the script itself, with no guard.
+            multiprocessing.set_forkserver_preload([])
         threading.Thread(target=self._hear_workers, daemon=True).start()
         with (
             patch.dict(os.environ, PYTHONWARNINGS=",".join(filters)),
