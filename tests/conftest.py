@@ -151,6 +151,7 @@ def quick(bert, reviews):
         "+experiment=bert_reviews",
         f"model.name={bert}",
         f"data.path={reviews}",
+        "data.test_fraction=0.1",  # With no split of its own, so small a file would be cross-validated.
         "trainer.accelerator=cpu",
         "trainer.max_epochs=2",
         "optimizer.lr=3e-3",

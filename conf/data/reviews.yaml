@@ -11,8 +11,8 @@ unlabelled: null
 blank_is_no: null
 encoding: null
 max_rows: null
-validation_fraction: 0.1
-test_fraction: 0.1
+validation_fraction: null
+test_fraction: null
 split: null
 time_column: null
 split_seed: null

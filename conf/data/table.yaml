@@ -13,8 +13,8 @@ blank_is_no: null
 min_count: 2
 encoding: null
 max_rows: null
-validation_fraction: 0.1
-test_fraction: 0.1
+validation_fraction: null
+test_fraction: null
 split: null
 time_column: null
 split_seed: null

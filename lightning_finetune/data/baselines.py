@@ -77,7 +77,9 @@ def stored_constant(rows: Rows) -> dict[str, Any]:
 
 def restored_constant(stored: Mapping[str, Any], task: Task, targets: np.ndarray) -> Baseline:
     """The constant baseline of a finished run, for rows with these targets."""
-    return Baseline(task.with_choices(stored["choices"]), task.repeated(np.array(stored["estimate"]), targets))
+    return Baseline(
+        task.without_choices().with_choices(stored["choices"]), task.repeated(np.array(stored["estimate"]), targets)
+    )
 
 
 def _constant_estimates(rows: Rows, some: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_finetune.data.splits import latest_rows, split_rows
+from lightning_finetune.data.splits import latest_rows, split_into_folds, split_rows
 from lightning_finetune.data.times import Times
 from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
 
@@ -17,6 +17,11 @@ SPLITS = ("train", "validation", "test")
 Splits = dict[str, np.ndarray]
 # Of the rows that a split by time should leave for training.
 _LEAST_SHARE_FOR_TRAINING = 0.25
+FOLDS = 5
+# A file under this many rows, or under so many for each label, would have too few in a tenth to score a model on.
+_SMALL_FILE, _SMALL_PER_LABEL, _LARGEST_SMALL_FILE = 2000, 20, 5000
+# Each fold costs a training, so no more of them run than score this many rows, or so many for each label.
+_ENOUGH_SCORED, _ENOUGH_PER_LABEL, _MOST_NEEDED = 300, 5, 1000
 
 
 @dataclass
@@ -81,6 +86,19 @@ class HoldingOut:
     # By split, the rows that have left it.
     copies_left_out: Counter[str] = field(default_factory=Counter)
     trained_left_out: Counter[str] = field(default_factory=Counter)
+    _overlap: int = 0
+
+    def folds(self, labels: int) -> list[np.ndarray]:
+        """For a training file that is alone: the rows of each fold to score, or none where a plain split is better."""
+        if self.times or len(self.strata) >= np.clip(_SMALL_PER_LABEL * labels, _SMALL_FILE, _LARGEST_SMALL_FILE):
+            return []
+        keys = np.arange(len(self.strata)) if self.keys is None else self.keys
+        new = np.flatnonzero(~np.isin(keys, keys[self.trained_before]))
+        folds = [new[fold] for fold in split_into_folds(self.strata[new], FOLDS, seed=self.seed, groups=keys[new])]
+        if len(folds) < FOLDS:
+            return []
+        needed = np.clip(_ENOUGH_PER_LABEL * labels, _ENOUGH_SCORED, _MOST_NEEDED)
+        return folds[: np.searchsorted(np.cumsum(list(map(len, folds))), needed) + 1]
 
     def split(self, given: Splits, fractions: Mapping[str, float]) -> Splits:
         """`fractions` are those of the splits that are not given."""
@@ -160,7 +178,8 @@ class HoldingOut:
         if self.trained_before.any():
             return (
                 f"No row of {file} is left for {split}: the model that this run starts from has trained on them.\n"
-                "Give rows that it has never seen as data.test_path=FILE."
+                "Give rows that it has never seen as data.test_path=FILE, or start from the model that it was made "
+                "from. To train its own run for longer, use resume=true with a higher trainer.max_epochs."
             )
         return (
             f"{file} has too few distinct rows ({count} in all) to leave any for {split}.\n"

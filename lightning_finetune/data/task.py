@@ -1,5 +1,6 @@
 """The bases of a run's DataModules: they join the rows that a subclass reads with a task, and batch them."""
 
+import copy
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 
-from lightning_finetune.data.baselines import Baseline, Rows, constant_baseline
+from lightning_finetune.data.baselines import Baseline, Estimates, Rows, capped, constant_baseline
 from lightning_finetune.data.batches import EvaluationLoader, PassagePlan, Share, TrainingLoader, TrainingPlan
 from lightning_finetune.data.encoder import Encoder, RowLayout
 from lightning_finetune.data.holding_out import SPLITS, Duplicates, HoldingOut, rows_in_conflict
@@ -28,7 +29,8 @@ from lightning_finetune.old_runs import old_run
 from lightning_finetune.reading.cells import to_cell
 from lightning_finetune.reading.columns import Columns
 from lightning_finetune.tasks import Task
-from lightning_finetune.tasks.base import task_named
+from lightning_finetune.tasks.base import are_finite, task_named
+from lightning_finetune.tasks.calibration import NO_CALIBRATION, Calibration, Learned
 from lightning_finetune.tasks.detection import DEFAULT_TASK
 from lightning_finetune.tasks.labels import LabelColumn, LabelStyle
 from lightning_finetune.transfers import upload
@@ -36,6 +38,8 @@ from lightning_finetune.transfers import upload
 # On fewer validation rows the best score is mostly luck, and the last weights do better on new rows.
 _FEWEST_ROWS_TO_CHOOSE_ON = 30
 _FEWEST_PER_LABEL = 2
+_USUAL_FRACTION = 0.1
+_MOST_ROWS_TO_CALIBRATE_ON = 10_000
 
 
 class Target(NamedTuple):
@@ -52,6 +56,12 @@ class Target(NamedTuple):
             return outputs
         with torch.autocast(outputs.device.type, enabled=False):
             return self.pooling.to(outputs.dtype) @ outputs
+
+
+class Vectors(NamedTuple):
+    """In a batch, in place of the model's arguments: what its head gets."""
+
+    values: torch.Tensor
 
 
 @dataclass
@@ -98,14 +108,20 @@ class TaskData(LightningDataModule, ABC):
     can_cross_validate = False
     # In cross-validation, the rows that each fold holds out. Then all rows train, and the other splits are empty.
     folds: Sequence[np.ndarray] = ()
+    # Whether the run's settings leave room for folds. The run sets it before `load`.
+    folds_are_allowed = False
+    # The run sets it to False for a head that has no bias, where nothing could undo class weights.
+    outputs_take_offsets = True
+    # Where only the head trains: the frozen encoder's vector for each example, which stands in for its inputs.
+    cached_vectors: Estimates | None = None
 
     def __init__(
         self,
         *,
         task: str | None = None,
         batch_size: int = 32,
-        validation_fraction: float = 0.1,
-        test_fraction: float = 0.1,
+        validation_fraction: float | None = None,
+        test_fraction: float | None = None,
         split: str | None = None,
         split_seed: int | None = None,
         class_weights: str = "auto",
@@ -114,7 +130,9 @@ class TaskData(LightningDataModule, ABC):
         self.batch_size = batch_size
         # `read` may find it out. If it does not, the labels are classes.
         self._task_class: type[Task] | None = None if task is None else task_named(task)
-        self._fractions = {"validation": validation_fraction, "test": test_fraction}
+        fractions = {"validation": validation_fraction, "test": test_fraction}
+        self._fractions = {split: _USUAL_FRACTION if given is None else given for split, given in fractions.items()}
+        self._has_own_fractions = validation_fraction is not None or test_fraction is not None
         self.split_kind, self._split_seed = split, split_seed
         self._weighting = class_weights
 
@@ -172,7 +190,7 @@ class TaskData(LightningDataModule, ABC):
 
     def load(self, seed: int) -> None:
         """Read, split, check and encode."""
-        self._seed = seed
+        self._seed, self.is_old_run = seed, old_run()
         self.sources = self.read()
         labels = Labels.joined([_as_labels(source.labels) for source in self.sources.values()])
         first = self.sources["train"]
@@ -183,11 +201,21 @@ class TaskData(LightningDataModule, ABC):
         task.require_learnable(self.row_targets[: len(first.labels)], column)
         self._hold_out(task)
         self.learning_task = task.fitted(self.row_targets[self.splits["train"]])
+        self._all_training_rows = self.splits["train"]
         self.encode()
         if self.score_names is not TaskData.score_names:
             self.learning_task = replace(self.learning_task, score_names=self.score_names)
         self.score_names = tuple(self.learning_task.scores)
         self._check_duplicates(labels.ids)
+
+    def with_fold_held_out(self, fold: np.ndarray) -> "TaskData":
+        """The data of one fold's model, which validates on the fold. Its classes weigh as in the whole run."""
+        data = copy.copy(self)
+        data.splits, data.folds = (
+            {**self.splits, "train": np.setdiff1d(self.splits["train"], fold), "validation": fold},
+            (),
+        )
+        return data
 
     @property
     def trained_rows(self) -> TrainedRows:
@@ -204,6 +232,39 @@ class TaskData(LightningDataModule, ABC):
         count = sum(map(len, [self.splits["validation"], *self.folds]))
         return count >= max(_FEWEST_ROWS_TO_CHOOSE_ON, _FEWEST_PER_LABEL * len(self.labels))
 
+    def has_rows_to_calibrate_on(self) -> bool:
+        return len(self.rows_for_baselines().to_choose_on) >= _FEWEST_ROWS_TO_CHOOSE_ON
+
+    def label_weights(self) -> np.ndarray | None:
+        """How much the run favours each label. None where all count alike."""
+        task, rows = self.learning_task, self._all_training_rows
+        weights = task.weights_of_labels(self.row_targets, task.row_weights(self.row_targets, rows, self._weighting))
+        return np.array(weights) if weights and np.ptp(weights) else None
+
+    def calibration_from(self, unseen: Estimates | None) -> tuple[Task, Calibration, int]:
+        """From a model's outputs for rows that it has not trained on, if there are any.
+
+        Returns the task with the choices for that model, its calibration, and on how many rows that was fitted.
+        """
+        task = self.learning_task
+        if self.is_old_run:
+            return task, NO_CALIBRATION, 0
+        if unseen is None or len(unseen.rows) < _FEWEST_ROWS_TO_CHOOSE_ON or not are_finite(unseen.values):
+            unseen = Estimates(np.empty(0, dtype=np.int64), np.empty((0, len(self.labels))))
+        learned = Learned(self.row_targets[self.splits["train"]], self.label_weights(), self.outputs_take_offsets)
+        # Beside rows that an ancestor has learned, the new ones may well have other shares of the labels.
+        learned = learned._replace(fits_offsets=not self.holding_out.trained_before.any())
+        targets = self.row_targets[unseen.rows]
+        task, calibration = task.calibrated(targets, unseen.values, learned)
+        if len(targets) and self.has_rows_to_choose_on():
+            task = task.with_choices(task.choices(targets, task.estimates(calibration.applied(unseen.values))))
+        return task, calibration, 0 if calibration == NO_CALIBRATION else len(targets)
+
+    def as_baseline(self, scored: Estimates, unseen: Estimates) -> Baseline:
+        """Another model's outputs, treated as the run treats its own. `unseen` are those to calibrate on."""
+        task, calibration, _ = self.calibration_from(unseen)
+        return Baseline(task, task.estimates(calibration.applied(scored.values)))
+
     def steps_that_suffice(self) -> int:
         return self.learning_task.enough_steps
 
@@ -211,7 +272,7 @@ class TaskData(LightningDataModule, ABC):
         """Each baseline's name, and the call that fits it."""
         yield self.learning_task.constant_baseline, partial(constant_baseline, self.rows_for_baselines())
         for name, estimates in self.baselines().items():
-            yield name, partial(Baseline, self.learning_task, estimates)
+            yield name, partial(Baseline, self.learning_task.without_choices(), estimates)
         if linear := self.linear_baseline_maker():
             yield linear[0], partial(linear[1], self.rows_for_baselines())
 
@@ -220,7 +281,13 @@ class TaskData(LightningDataModule, ABC):
         return None
 
     def rows_for_baselines(self) -> Rows:
-        return Rows(self.learning_task, self.row_targets, self.splits, self.has_rows_to_choose_on(), self.folds)
+        return Rows(
+            self.learning_task.without_choices(),
+            self.row_targets,
+            self.splits,
+            self.has_rows_to_choose_on(),
+            self.folds,
+        )
 
     def summary(self) -> dict[str, Any]:
         """The value of "data" in result.json."""
@@ -254,7 +321,7 @@ class TaskData(LightningDataModule, ABC):
 
     def plan_training(self, accumulation: int, group_by_length: bool) -> TrainingPlan:
         rows, layout = self.splits["train"], self.row_layout
-        weights = self.learning_task.row_weights(self.row_targets, rows, self._weighting)
+        weights = self._loss_weights()
         settings = self.batch_size, accumulation, self._seed, self.lengths if group_by_length else None
         self.plan: TrainingPlan = (
             PassagePlan(layout.windows, rows, weights, *settings)
@@ -263,15 +330,29 @@ class TaskData(LightningDataModule, ABC):
         )
         return self.plan
 
+    def _loss_weights(self) -> np.ndarray:
+        weights = self.learning_task.row_weights(self.row_targets, self._all_training_rows, self._weighting)
+        return weights if self.outputs_take_offsets or self.label_weights() is None else np.ones(len(weights))
+
     def train_dataloader(self) -> TrainingLoader:
         assert self.trainer is not None
         return TrainingLoader(self.plan, self._batch, self.trainer)
 
     def val_dataloader(self) -> EvaluationLoader:
-        return self._evaluation_loader(self.splits["validation"])
+        return self._loader_of(self.splits["validation"])
 
     def test_dataloader(self) -> EvaluationLoader:
-        return self._evaluation_loader(self.scored_rows)
+        return self._loader_of(self.scored_rows)
+
+    def calibration_dataloader(self) -> EvaluationLoader | None:
+        rows = self.splits["validation"]
+        return self._loader_of(capped(rows, _MOST_ROWS_TO_CALIBRATE_ON)) if len(rows) else None
+
+    def _loader_of(self, rows: np.ndarray) -> EvaluationLoader:
+        if self.cached_vectors is None:
+            return self._evaluation_loader(rows)
+        assert self.trainer is not None
+        return EvaluationLoader(self.row_layout.examples_of(rows), self.batch_size, self._batch, self.trainer)
 
     def _evaluation_loader(self, rows: np.ndarray) -> EvaluationLoader:
         assert self.trainer is not None
@@ -283,13 +364,21 @@ class TaskData(LightningDataModule, ABC):
     def _batch(self, share: Share) -> tuple[Any, ...]:
         assert self.trainer is not None
         on_cpu = self.trainer.strategy.root_device.type == "cpu"
-        inputs = self.inputs(share.rows) if on_cpu else self._inputs_in_few_shapes(share.rows)
+        inputs: tuple[Any, ...]
+        if self.cached_vectors:
+            inputs = (Vectors(torch.from_numpy(self.cached_vectors.of(share.rows))),)
+        else:
+            inputs = self.inputs(share.rows) if on_cpu else self._inputs_in_few_shapes(share.rows)
         parts = self._loss_targets(share.rows, inputs), share.weights, share.rows, share.pooling
         return (*inputs, Target(*(torch.tensor(part) for part in parts if part is not None)))
 
-    def _loss_targets(self, examples: np.ndarray, inputs: Sequence[torch.Tensor]) -> np.ndarray:
+    def _loss_targets(self, examples: np.ndarray, inputs: Sequence[Any]) -> np.ndarray:
         targets = self.learning_task.loss_targets(self.row_targets[self.row_layout.rows_of(examples)])
         return self.row_layout.aligned(targets, examples, inputs)
+
+    def inputs_of_each(self, groups: Sequence[np.ndarray]) -> Iterator[tuple[torch.Tensor, ...]]:
+        """`inputs` for each group of examples. A kind whose inputs are slow to make may make them ahead."""
+        return map(self.inputs, groups)
 
     def _inputs_in_few_shapes(self, rows: np.ndarray) -> tuple[torch.Tensor, ...]:
         """`inputs` for an accelerator, which keeps a graph or buffers for each shape that it meets."""
@@ -325,9 +414,16 @@ class TaskData(LightningDataModule, ABC):
             times=first.times if any(fractions.values()) else None,
             keeps_files_whole=old_run(),
         )
-        self.splits = holding.split(given, fractions)
+        is_free = self.folds_are_allowed and len(given) == 1 and not self._has_own_fractions
+        if is_free and self.can_cross_validate and task.has_linear_heads():
+            self.folds = holding.folds(len(task.labels))
+        if self.folds:
+            self.splits = {split: given["train"][: None if split == "train" else 0] for split in SPLITS}
+        else:
+            self.splits = holding.split(given, fractions)
         with holding.named_as_the_cause():
-            task.check_splits({split: self.row_targets[self.splits[split]] for split in SPLITS})
+            parts = self.splits | ({"test": np.concatenate(self.folds)} if self.folds else {})
+            task.check_splits({split: self.row_targets[parts[split]] for split in SPLITS})
         self.trained_here = UNKNOWN_ROWS
         if hashes is not None:
             self.trained_here = TrainedRows.of(hashes[self.splits["train"]], repeat_by_chance=keys is None)

@@ -38,11 +38,11 @@ class ArchiveClassifier(nn.Module):
         self._input_order = _input_order(encoder)
         self._per_token = per_token
         with torch.no_grad():
-            width = self.eval().features(*example).size(-1)
+            width = self.eval().vectors(*example).size(-1)
         self.dropout = nn.Dropout(HEAD_DROPOUT)
         self.head = nn.Linear(width, classes)
 
-    def features(
+    def vectors(
         self, input_ids: torch.Tensor, attention_mask: torch.Tensor, token_type_ids: torch.Tensor | None = None
     ) -> torch.Tensor:
         inputs = (input_ids, attention_mask, torch.zeros_like(input_ids) if token_type_ids is None else token_type_ids)
@@ -57,14 +57,14 @@ class ArchiveClassifier(nn.Module):
         return first
 
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
-        return self.head(self.dropout(self.features(input_ids, attention_mask)))
+        return self.head(self.dropout(self.vectors(input_ids, attention_mask)))
 
 
 class PairArchiveClassifier(ArchiveClassifier):
     def forward(  # type: ignore[override]
         self, input_ids: torch.Tensor, attention_mask: torch.Tensor, token_type_ids: torch.Tensor
     ) -> torch.Tensor:
-        return self.head(self.dropout(self.features(input_ids, attention_mask, token_type_ids)))
+        return self.head(self.dropout(self.vectors(input_ids, attention_mask, token_type_ids)))
 
 
 class _TokenVectors(nn.Module):

@@ -116,6 +116,14 @@ class NativeClassifier(nn.Module):
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
         return self.logits(input_ids, attention_mask)
 
+    def vectors(
+        self, input_ids: torch.Tensor, attention_mask: torch.Tensor, token_type_ids: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """What the head gets. A decoder picks a row's token after its head, so the vectors take the logits' way."""
+        segments = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
+        with self.head.register_forward_hook(lambda head, inputs, outputs: inputs[0]):
+            return self.logits(input_ids, attention_mask, **segments)
+
     def start_neck(self) -> None:
         """Under a new head, have the layers before it pass the first token's vector on as it is.
 

@@ -15,6 +15,8 @@ from lightning_finetune.models.heads import start_head
 class LSTMClassifier(nn.Module):
     """Takes rows padded on the right. Packing keeps the padding out of both directions."""
 
+    ends_in_its_head = True
+
     def __init__(
         self, tokens: int, classes: int, embedding_size: int, hidden_size: int, dropout: float, per_token: bool = False
     ) -> None:

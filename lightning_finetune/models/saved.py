@@ -23,11 +23,12 @@ from lightning_finetune.models.classifiers import (
     auto_class,
 )
 from lightning_finetune.models.deepfm import DeepFM
-from lightning_finetune.models.heads import as_served, takes_no_padding
+from lightning_finetune.models.heads import as_served, calibrate_head, takes_no_padding
 from lightning_finetune.models.lstm import LSTMClassifier, PairLSTMClassifier
 from lightning_finetune.models.padding import seal
 from lightning_finetune.own_files import user_path
 from lightning_finetune.tasks import Task
+from lightning_finetune.tasks.calibration import NO_CALIBRATION, Calibration
 from lightning_finetune.torchscript.loading import load_torchscript
 
 BLUEPRINT_KEY = "lightning_finetune_blueprint"
@@ -53,10 +54,15 @@ Weights = Mapping[str, torch.Tensor]
 
 
 class SavedModel(NamedTuple):
-    """`model` is as it was trained, with any adapters merged. It is None for an archive and for a user's own class."""
+    """`model` has any adapters merged, and its calibration in its head if it has one.
+
+    It is None for an archive and for a user's own class.
+    """
 
     model: Any
     blueprint: Blueprint
+    # What is left to apply.
+    calibration: Calibration = NO_CALIBRATION
 
 
 def load_model(run_folder: str | os.PathLike[str]) -> nn.Module:
@@ -68,9 +74,9 @@ def load_model(run_folder: str | os.PathLike[str]) -> nn.Module:
     root = find_run(user_path(run_folder))
     if root is None:
         raise ConfigError(f"'{run_folder}' holds no checkpoints/best.ckpt. Name the output_dir of a run.")
-    model, blueprint = open_run(root)
+    model, blueprint, calibration = open_run(root)
     if model is not None:
-        return as_served(model, tuple(blueprint["output_scale"])).eval()
+        return as_served(model, tuple(blueprint["output_scale"]), calibration).eval()
     folder = root / "model"
     if not (folder / "model.pt").is_file():
         raise ConfigError(
@@ -112,9 +118,9 @@ def blueprint_of(model: Any, task: Task) -> dict[str, Any]:
 
 
 def read_checkpoint(
-    path: Path, needed_key: str = "state_dict", way_on: str = "Restore it from a copy."
+    path: Path, needed_key: str = "state_dict", way_on: str = "Restore it from a copy.", *, mapped: bool = True
 ) -> dict[str, Any]:
-    """Its tensors are mapped from the file, and cost no memory until they are used."""
+    """Tensors that are `mapped` from the file cost no memory until they are used. Windows cannot replace it then."""
     try:
         file = path.open("rb")
     except FileNotFoundError as error:
@@ -126,7 +132,7 @@ def read_checkpoint(
         with file, zipfile.ZipFile(file) as archive:
             if damaged := archive.testzip():
                 raise zipfile.BadZipFile(damaged)
-        contents: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        contents: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
         contents[needed_key]
     except Exception as error:  # A damaged file can fail in the zip reader, the unpickler or the lookup.
         raise ConfigError(f"{path} is damaged, or is no checkpoint of this command.\n{way_on}") from error
@@ -150,7 +156,12 @@ def open_run(root: Path) -> SavedModel:
     except (KeyError, RuntimeError) as error:
         raise ConfigError(f"The weights in {path} do not fit the run's model: {error}") from error
     model.takes_no_padding = blueprint.get("takes_no_padding", False)  # type: ignore[assignment]
-    return SavedModel(merge_adapters(model).eval(), blueprint)
+    calibration = calibrate_head(model, calibration_in(blueprint))
+    return SavedModel(merge_adapters(model).eval(), blueprint, calibration)
+
+
+def calibration_in(blueprint: Blueprint) -> Calibration:
+    return Calibration(**blueprint.get("calibration", {}))
 
 
 def weights_file(root: Path) -> Path | None:

@@ -119,7 +119,7 @@ class _Pretrained(StartingPoint):
 class _Run(StartingPoint):
     def __init__(self, name: str, root: Path) -> None:
         self.name = name
-        self._model, self._blueprint = open_run(root)
+        self._model, self._blueprint, _ = open_run(root)
         if not isinstance(self._model, TextClassifier | NativeClassifier):
             raise ConfigError(
                 f"The run in {root} has no encoder of transformers to start from.\n"

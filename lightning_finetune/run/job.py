@@ -1,5 +1,6 @@
 """One job from its settings to its files. Every process of the job runs this, and the first one writes."""
 
+import copy
 import inspect
 import logging
 import os
@@ -22,6 +23,7 @@ from lightning_finetune.data.baselines import Baseline, Estimates
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import ConfigError, ExportError
 from lightning_finetune.extras import import_extra
+from lightning_finetune.models.heads import linear_head
 from lightning_finetune.report.model_card import model_name
 from lightning_finetune.report.page import write_report
 from lightning_finetune.report.result import FORMAT_VERSION, Failed, RunResult, write_result
@@ -29,7 +31,8 @@ from lightning_finetune.report.sweep import JobSummary
 from lightning_finetune.run import summary
 from lightning_finetune.run.advice import Evidence, against_the_best_baseline, what_would_help
 from lightning_finetune.run.checkpoints.resume import Past, check_resumable, read_past, record_of, require_new_test_rows
-from lightning_finetune.run.checkpoints.saving import ending_on_signals
+from lightning_finetune.run.checkpoints.saving import amend_weights_file, ending_on_signals
+from lightning_finetune.run.folds import cross_validate
 from lightning_finetune.run.formats import FORMATS, with_sources
 from lightning_finetune.run.formats.folder import ModelFiles, earlier_exports
 from lightning_finetune.run.instantiate import factory, require_arguments
@@ -54,7 +57,8 @@ from lightning_finetune.run.quality import (
 )
 from lightning_finetune.run.row_files import write_row_files
 from lightning_finetune.run.settings import Settings
-from lightning_finetune.run.training import Training, assemble
+from lightning_finetune.run.starting import FROZEN, Start, prepare_start
+from lightning_finetune.run.training import Training, allows_folds, assemble
 from lightning_finetune.tasks.resampling import intervals
 from lightning_finetune.tasks.sections import Tested
 from lightning_finetune.unpadding.hardware import keep_freed_memory
@@ -87,6 +91,7 @@ def run(settings: Settings, hardware: Hardware) -> JobSummary | None:
             data, model = _load(settings, past)
             precision = choose_precision(settings.machine.precision, hardware, model)
             record = record_of(stored, hardware, precision, data.fingerprint())
+            record["cross_validates"] = bool(data.folds)
 
         folder = ranks.on_first(lambda: claim_folder(settings.output_dir, until_the_end))
         # Another run may have ended there while this one read its data.
@@ -111,14 +116,17 @@ def run(settings: Settings, hardware: Hardware) -> JobSummary | None:
             baselines = ranks.alone(lambda: baselines_of_the_untrained(model, data, device)) or []
         logged = logging_to(training.trainer.logger, settings.config, settings.credentials)
         with using_files(folder.root), ending_on_signals(folder), logged:
-            _fit_and_test(training, folder.last_checkpoint if resuming else None)
+            start = _start(settings, hardware, training)
+            if start.baseline and settings.baselines:
+                baselines.insert(0, (FROZEN, partial(start.baseline, data.rows_for_baselines())))
+            _fit_and_test(settings, hardware, training, start, folder.last_checkpoint if resuming else None)
             earlier = ranks.on_first(lambda: earlier_exports(folder))
             result_so_far = partial(summary.result_of, training, earlier, warned, stored)
             # The scores must outlast a crash or a kill in an export.
             ranks.on_first(lambda: _save(result_so_far().as_stored(), folder))
             for export in training.exports.values():
                 export.write(training.trainer, training.module)
-            ranks.alone(lambda: _finish(settings, training, result_so_far(), baselines, warned))
+            ranks.alone(lambda: _finish(settings, training, result_so_far(), start, baselines, warned))
         return summary.for_a_sweep(training, len(warned))
 
 
@@ -135,6 +143,8 @@ def _load(settings: Settings, past: Past) -> tuple[TaskData, nn.Module]:
     torch.manual_seed(settings.seed)
     model = ranks.on_all(lambda: _make_model(make_model, data))
     ranks.on_all(lambda: require_new_test_rows(data, model))
+    if (head := linear_head(model)) is not None and not data.is_old_run:
+        data.outputs_take_offsets = getattr(head, "bias", None) is not None
     if (origin := getattr(model, "head_origin", None)) and origin.remark:
         _tell(f"  {origin.remark}")
     return data, model
@@ -156,7 +166,7 @@ def _load_data(settings: Settings, past: Past) -> TaskData:
         raise ConfigError(
             f"data._target_ gives a {type(data).__name__}. It must derive from {TaskData.__module__}.TaskData."
         )
-    past.settle(data)
+    past.settle(data, allows_folds=allows_folds(settings))
     data.load(settings.seed)
     return data
 
@@ -169,15 +179,43 @@ def _with_the_models_revision(data: ConfigSection, model: ConfigSection) -> Conf
     return data
 
 
-def _fit_and_test(training: Training, checkpoint: Path | None) -> None:
-    trainer, data = training.trainer, training.data
+def _start(settings: Settings, hardware: Hardware, training: Training) -> Start:
+    model, data = training.module.model, training.data
+    # FSDP2 is for models that no device holds whole, and it cannot run a head without the rest.
+    is_sharded = hardware.strategy == "fsdp2"
+    device = torch.device("cpu") if is_sharded else training.trainer.strategy.root_device
+    may_cache = not (is_sharded or settings.unfreeze)
+    start = prepare_start(
+        model, data, device, training.precision, may_cache=may_cache, with_baseline=settings.baselines
+    )
+    start.apply(model, data)
+    if start.competes:
+        training.best.let_the_start_compete(training.trainer)
+    return start
+
+
+def _fit_and_test(
+    settings: Settings, hardware: Hardware, training: Training, start: Start, checkpoint: Path | None
+) -> None:
+    trainer, module, data, best = training.trainer, training.module, training.data, training.best
+    untrained = copy.deepcopy(module.model) if data.folds else None
     try:
-        trainer.fit(training.module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
+        trainer.fit(module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
     except MisconfigurationException as error:
         raise ConfigError(f"Lightning refuses the settings: {error}") from error
+    if untrained is not None:
+        module.of_folds, start_is_better, scores = cross_validate(settings, hardware, training, untrained, start)
+        training.history.validations = [{"step": trainer.global_step, **scores}]
+        if start_is_better:
+            best.go_back_to(untrained, module)
+    if best.step == 0:
+        _tell("Training has not beaten the weights that it started from, so those are kept.")
     # Scores of some test rows could not stand beside the baselines' scores of all.
     trainer.limit_test_batches = 1.0
-    trainer.test(training.module, datamodule=data, verbose=False)
+    trainer.test(module, datamodule=data, verbose=False)
+    ranks.alone(lambda: amend_weights_file(training.folder, module.calibration, untrained if best.step == 0 else None))
+    if data.folds:
+        best.scores = module.scores
 
 
 def _end_dry_run(data: TaskData, folder: OutputFolder) -> None:
@@ -194,7 +232,12 @@ def _save(stored: Mapping[str, Any], folder: OutputFolder) -> None:
 
 
 def _finish(
-    settings: Settings, training: Training, result: RunResult, more_baselines: list[Maker], warned: list[str]
+    settings: Settings,
+    training: Training,
+    result: RunResult,
+    start: Start,
+    more_baselines: list[Maker],
+    warned: list[str],
 ) -> None:
     """The model's own files come first, so that they outlast even a kill in what follows."""
     data, module, folder = training.data, training.module, training.folder
@@ -214,7 +257,7 @@ def _finish(
     with writing(folder.model):
         files.add_late(settings.formats, result)
         files.check(result.test)
-    result = _with_verdict(replace(result, export=files.entries), training, baselines)
+    result = _with_verdict(replace(result, export=files.entries), training, start, baselines)
     if logger := training.trainer.logger:
         log_final_scores(logger, result)
     with console.warning_if_it_fails(f"{folder.report} is not written"):
@@ -228,17 +271,18 @@ def _finish(
         )
 
 
-def _with_verdict(result: RunResult, training: Training, baselines: Mapping[str, Baseline]) -> RunResult:
+def _with_verdict(result: RunResult, training: Training, start: Start, baselines: Mapping[str, Baseline]) -> RunResult:
     """Also writes the files of rows. With no baselines, nothing is fitted."""
     data, module = training.data, training.module
     scored, unseen, has_diverged = Estimates(module.rows, module.estimates), module.held_out, False
     with console.warning_if_it_fails("The scores are not checked for signs of a poor model"):
-        has_diverged = warn_of_poor_model(data, module, training.history.losses)
+        has_diverged = warn_of_poor_model(data, module, training.history, kept_the_start=training.best.step == 0)
     with console.warning_if_it_fails("A file of rows is not written"):
-        unseen = out_of_fold(data, module, None, may_fit=bool(baselines))
+        unseen = out_of_fold(data, module, start.out_of_fold(), may_fit=bool(baselines))
         write_row_files(training.folder, data, scored, unseen)
     with console.warning_if_it_fails("The run has no verdict"):
-        evidence = Evidence(data, scored, unseen, baselines, dict(filter(None, [data.linear_baseline_maker()])))
+        refits = dict(filter(None, [data.linear_baseline_maker(), start.baseline and (FROZEN, start.baseline)]))
+        evidence = Evidence(data, scored, unseen, baselines, refits)
         verdict = against_the_best_baseline(evidence)
         advice = what_would_help(evidence, verdict, has_diverged=has_diverged)
         result = replace(result, verdict=verdict, advice=advice)

@@ -36,13 +36,18 @@ class OutputFolder:
         self.last_checkpoint: Final = root / "checkpoints" / "last.ckpt"
         self.best_checkpoint: Final = root / "checkpoints" / "best.ckpt"
 
+    @property
+    def folds(self) -> Path:
+        return self.root / "checkpoints" / "folds.ckpt"
+
     def places(self, formats: Iterable[str]) -> list[Path]:
         """Where a run with these formats writes. A file comes before those that vouch for it."""
         names = [FILE_OF_FORMAT[name] for name in formats]
         model = [file for name in [*names, *_BESIDE_THE_MODEL] for file in places_of(self.model / name)]
         model.append(self.root / own_files.TRAINED_ROWS_FILE)
         for_people = self.report, self.doubtful_labels, self.test_predictions
-        return [self.best_checkpoint, self.last_checkpoint, *for_people, *(model if names else ()), self.result]
+        checkpoints = self.folds, self.best_checkpoint, self.last_checkpoint
+        return [*checkpoints, *for_people, *(model if names else ()), self.result]
 
     def files_of_a_run(self) -> list[Path]:
         """What an earlier run left here. A dry run leaves result.json alone, and that is worth nothing."""

@@ -72,12 +72,12 @@ class History(Callback):
 class Progress(Callback):
     """One bar over all steps, and a line for each validation."""
 
-    def __init__(self, history: History, steps: int) -> None:
-        self._history, self._steps = history, steps
+    def __init__(self, history: History, steps: int, title: str = "Training") -> None:
+        self._history, self._steps, self._title = history, steps, title
         self._bar = tqdm(disable=True)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._bar = progress_bar("Training", "step", total=self._steps, initial=trainer.global_step)
+        self._bar = progress_bar(self._title, "step", total=self._steps, initial=trainer.global_step)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *batch: Any) -> None:
         if trainer.global_step > self._bar.n:

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 import numpy as np
@@ -14,8 +14,8 @@ from lightning_finetune.data.baselines import Baseline, Estimates, Rows, capped
 from lightning_finetune.data.encoder import Encoded
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import FineTuneWarning
-from lightning_finetune.models.frozen import frozen_encoder_baseline
 from lightning_finetune.report.figures import baseline_title
+from lightning_finetune.run.progress import History
 from lightning_finetune.run.task_module import TaskModule
 from lightning_finetune.tasks import Task
 from lightning_finetune.tasks.base import are_finite
@@ -37,7 +37,6 @@ _MOST_ROWS_OUT_OF_FOLD, _MOST_ESTIMATES = 20_000, 5_000_000
 def baselines_of_the_untrained(model: nn.Module, data: TaskData, device: torch.device) -> list[Maker]:
     """Call this before training, since they take the model as it is now."""
     preparations: dict[str, Callable[[], Callable[[], Baseline] | None]] = {
-        "frozen_encoder": lambda: frozen_encoder_baseline(model, data),
         "untouched_model": lambda: _untouched_baseline(model, data, device),
     }
     makers: list[Maker] = []
@@ -70,9 +69,9 @@ def _scored(model: nn.Module, data: TaskData, task: Task, device: torch.device) 
         return task.estimates(layout.by_row(batches)[1])
 
     if task.makes_choices() and data.has_rows_to_choose_on():
-        validation = np.sort(data.splits["validation"])
+        validation = np.sort(data.rows_for_baselines().to_choose_on)
         task = task.with_choices(task.choices(data.row_targets[validation], estimates(validation)))
-    return Baseline(task, estimates(data.splits["test"]))
+    return Baseline(task, estimates(data.scored_rows))
 
 
 def fitted_baselines(data: TaskData, more: Iterable[Maker]) -> dict[str, Baseline]:
@@ -111,16 +110,17 @@ def out_of_fold(data: TaskData, module: TaskModule, frozen: Estimates | None, *,
     return known
 
 
-def warn_of_poor_model(data: TaskData, module: TaskModule, losses: Sequence[float]) -> bool:
+def warn_of_poor_model(data: TaskData, module: TaskModule, history: History, *, kept_the_start: bool) -> bool:
     """Returns whether training diverged."""
-    divergence = _divergence(data, losses, module.rows, module.estimates)
+    divergence = _divergence(data, history, module, kept_the_start)
     for finding in filter(None, [divergence, data.learning_task.complaint(module.estimates)]):
         warnings.warn(f"{finding} {_LOWER_THE_RATE if divergence else _TRAIN_MORE}", FineTuneWarning, stacklevel=2)
     return divergence is not None
 
 
-def _divergence(data: TaskData, losses: Sequence[float], rows: np.ndarray, estimates: np.ndarray) -> str | None:
-    if not are_finite(estimates):
+def _divergence(data: TaskData, history: History, module: TaskModule, kept_the_start: bool) -> str | None:
+    losses, rows, estimates = history.losses, module.rows, module.estimates
+    if not (are_finite(estimates) and are_finite(module.own_estimates)):
         return "Training diverged: some of the model's outputs are NaN or infinite."
     task, targets = data.learning_task, data.row_targets[rows]
     loss_of = task.known_scores()["loss"].measure
@@ -129,6 +129,12 @@ def _divergence(data: TaskData, losses: Sequence[float], rows: np.ndarray, estim
     if not losses or guess is None or ours is None:
         return None
     start, mean = max(guess, losses[0]), float(np.mean(losses))
+    if kept_the_start and history.validations:  # Then the test rows say nothing of the training.
+        ours = history.validations[-1].get("loss", ours)
+        if ours is None or ours > _RISE * start:
+            return (
+                f"Training diverged: the loss began at {figure(losses[0])}, and ended at {figure(ours)} in validation."
+            )
     has_learned = ours < 0.9 * guess
     if not has_learned and not mean <= _RISE * start:
         return f"Training diverged: the loss began at {figure(losses[0])}, and averaged {figure(mean)}."

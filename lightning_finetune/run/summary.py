@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lightning_finetune.data.holding_out import FOLDS
 from lightning_finetune.data.task import TaskData
 from lightning_finetune.markup import thinned
 from lightning_finetune.model_folder import FILE_OF_FORMAT
@@ -35,11 +36,11 @@ def result_of(
         baselines={},
         warnings=list(warnings),
         validation=best.scores,
-        scoring=Scoring("held_out", len(training.module.rows), folds=0, folds_run=0, calibrated_on=0),
+        scoring=_scoring(training),
         training=TrainingFacts(
             steps=len(history.losses),
             best_step=best.step,
-            weights="best" if best.chooses and best.step else "last",
+            weights="start" if best.step == 0 else "best" if best.chooses and best.step else "last",
             stopped_early=training.stopper.has_stopped,
             skipped_steps=training.collector.skipped_steps,
             repaired=list(training.cloner.repaired),
@@ -49,6 +50,13 @@ def result_of(
         export={**earlier_exports, **{name: export.entry() for name, export in training.exports.items()}},
         config=config,
     )
+
+
+def _scoring(training: Training) -> Scoring:
+    module, folds_run = training.module, len(training.data.folds)
+    if folds_run:
+        return Scoring("cross_validation", len(module.rows), FOLDS, folds_run, module.calibrated_on)
+    return Scoring("held_out", len(module.rows), 0, 0, module.calibrated_on)
 
 
 def for_a_sweep(training: Training, warnings: int) -> JobSummary:
@@ -61,7 +69,7 @@ def for_a_sweep(training: Training, warnings: int) -> JobSummary:
         higher_is_better=score.higher_is_better,
         validation=training.best.scores,
         test=training.module.scores,
-        split=hashlib.sha256(ascii(source).encode() + data.splits["validation"].tobytes()).hexdigest(),
+        split=hashlib.sha256(ascii(source).encode() + data.rows_for_baselines().to_choose_on.tobytes()).hexdigest(),
         losses=thinned(history.losses),
         curve=[(each["step"], each[name]) for each in history.validations if each[name] is not None],
         steps=len(history.losses),
@@ -74,6 +82,10 @@ def for_a_sweep(training: Training, warnings: int) -> JobSummary:
 def data_lines(data: TaskData) -> str:
     facts = data.summary()
     splits = ", ".join(f"{count:,} {split}" for split, count in facts["splits"].items())
+    if data.folds:
+        splits = (
+            f"all train, and cross-validation scores {len(data.scored_rows):,} in {len(data.folds)} of {FOLDS} folds"
+        )
     columns = [f"{kind} {facts[f'{kind}_column']!r}" for kind in ("text", "label") if f"{kind}_column" in facts]
     lines = [
         f"Read {facts['rows_read']:,} rows of {data.sources['train'].name}: {splits}.",
@@ -83,7 +95,7 @@ def data_lines(data: TaskData) -> str:
     if facts["unused_columns"]:
         lines.append(f"  Not used: {listing(facts['unused_columns'], _MOST_COLUMNS)}.")
     lines += [f"  {remark}" for remark in data.holding_out.remarks()]
-    if not data.has_rows_to_choose_on():
+    if not (data.folds or data.has_rows_to_choose_on()):
         lines.append("  With so few validation rows, the last weights are kept.")
     if facts.get("rows_truncated"):
         lines.append(f"  Truncated to {facts['max_length']} tokens: {facts['rows_truncated']:,}.")

@@ -13,13 +13,14 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from lightning_finetune.data.baselines import Estimates
 from lightning_finetune.data.encoder import Batch
-from lightning_finetune.data.task import Target, TaskData
+from lightning_finetune.data.task import Target, TaskData, Vectors
 from lightning_finetune.models.lineage import TRAINED_ROWS_KEY, for_a_checkpoint
 from lightning_finetune.models.saved import BLUEPRINT_KEY, blueprint_of
 from lightning_finetune.module.finetune_module import FineTuneModule
 from lightning_finetune.run.machine import ranks
 from lightning_finetune.tasks import Task
 from lightning_finetune.tasks.base import are_finite
+from lightning_finetune.tasks.calibration import NO_CALIBRATION
 from lightning_finetune.tasks.scores import Scores
 from lightning_finetune.transfers import on_host
 
@@ -39,12 +40,20 @@ class TaskModule(FineTuneModule):
     scores: Scores
     # After the test: the estimates for the rows that a model was not trained on, in validation, test or folds.
     held_out: Estimates
+    # The model's own for `rows`, before and after calibration. In cross-validation `estimates` are those of the folds.
+    outputs: np.ndarray
+    own_estimates: np.ndarray
+    # In cross-validation, the outputs of the folds' models. The run sets it before the test.
+    of_folds: Estimates | None = None
+    calibration, calibrated_on = NO_CALIBRATION, 0
 
     def __init__(self, model: nn.Module, data: TaskData, **options: Any) -> None:
         super().__init__(model, partial(weighted_loss, data.learning_task), **options)
         self._data = data
         self._seen: list[Batch] = []
         self._blueprint = blueprint_of(model, data.learning_task)
+        # Until the test has fitted the rest, class weights are undone.
+        self._blueprint["calibration"] = data.calibration_from(None)[1]._asdict()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TaskModule":
         """SWA copies the module. The copy shares the data, which is large and leads to the whole Trainer."""
@@ -76,6 +85,15 @@ class TaskModule(FineTuneModule):
         for unit in dict.fromkeys([*layers, self.model]):
             fully_shard(unit, mesh=strategy.device_mesh["data_parallel"])
 
+    def output_and_target(self, batch: Any) -> tuple[Any, Any]:
+        return (
+            (self._outputs(batch[0]), batch[-1]) if isinstance(batch[0], Vectors) else super().output_and_target(batch)
+        )
+
+    def _outputs(self, *inputs: Any) -> torch.Tensor:
+        model: Any = self.model
+        return model.head(inputs[0].values) if isinstance(inputs[0], Vectors) else model(*inputs)
+
     def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
         super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
         # Lightning would hold the gradients through the next forward pass, where memory peaks.
@@ -84,7 +102,7 @@ class TaskModule(FineTuneModule):
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:  # type: ignore[override]
         *inputs, target = batch
         factor, offset = self.task.output_scale
-        outputs = self.model(*inputs).cpu().double() * factor + offset
+        outputs = self._outputs(*inputs).cpu().double() * factor + offset
         real = on_host(target.weights) > 0
         self._seen.append((on_host(target.rows)[real].numpy(), outputs[real].numpy()))
 
@@ -94,22 +112,37 @@ class TaskModule(FineTuneModule):
             self.validation_step(batch, batch_idx)
 
     def on_validation_epoch_end(self) -> None:
-        targets = self._gather()
+        self.rows, self.outputs = self._gather()
+        targets, self.estimates = self._data.row_targets[self.rows], self.task.estimates(self.outputs)
         can_choose = self._data.has_rows_to_choose_on() and are_finite(self.estimates)
         self.choices = self.task.choices(targets, self.estimates) if can_choose else {}
         self._score("val", self.task.with_choices(self.choices), targets)
 
-    def on_test_epoch_end(self) -> None:
-        self._score("test", self.task, self._gather())
-        self.held_out = Estimates(self.rows, self.estimates)
+    def on_test_start(self) -> None:
+        """Calibrate. That follows from the final weights alone, so a resumed run needs no state for it."""
+        data, self._unseen = self._data, self.of_folds
+        if loader := data.calibration_dataloader():
+            for index, batch in enumerate(loader):
+                self.test_step(data.transfer_batch_to_device(batch, self.trainer.strategy.root_device, 0), index)
+            self._unseen = self._gather()
+        data.learning_task, self.calibration, self.calibrated_on = data.calibration_from(self._unseen)
 
-    def _gather(self) -> np.ndarray:
-        """Returns the targets of the rows."""
+    def on_test_epoch_end(self) -> None:
+        self.rows, self.outputs = self._gather()
+        self.own_estimates = self._calibrated(self.outputs)
+        unseen = [Estimates(self._unseen.rows, self._calibrated(self._unseen.values))] if self._unseen else []
+        self.held_out = Estimates.joined([*unseen, Estimates(self.rows, self.own_estimates)])
+        self.estimates = self.held_out.of(self.rows)
+        self._score("test", self.task, self._data.row_targets[self.rows])
+
+    def _calibrated(self, outputs: np.ndarray) -> np.ndarray:
+        return self.task.estimates(self.calibration.applied(outputs))
+
+    def _gather(self) -> Estimates:
+        """The outputs."""
         batches = [batch for seen in ranks.gather(self._seen) for batch in seen]
         self._seen = []
-        self.rows, outputs = self._data.row_layout.by_row(batches)
-        self.estimates = self.task.estimates(outputs)
-        return self._data.row_targets[self.rows]
+        return Estimates(*self._data.row_layout.by_row(batches))
 
     def _score(self, stage: str, task: Task, targets: np.ndarray) -> None:
         self.scores = task.score(targets, self.estimates)

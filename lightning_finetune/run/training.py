@@ -1,7 +1,7 @@
 """Puts a run's module, callbacks and Trainer together from its settings."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -45,6 +45,15 @@ from lightning_finetune.unpadding.installation import compiled_for_training
 # With no length given, a small file is gone through several times, since a few steps teach a model nothing.
 _MOST_EPOCHS = 10
 _HEAD = "head.*"
+# With these, a run is a short trial or relies on validation rows. So it has no folds, unless it began without them.
+_NOT_FOR_FOLDS = (
+    "max_steps",
+    "max_time",
+    "val_check_interval",
+    "check_val_every_n_epoch",
+    "limit_train_batches",
+    "limit_val_batches",
+)
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,8 @@ class Training:
     data: TaskData
     folder: OutputFolder
     precision: str
+    # As planned.
+    epochs: int
     history: History
     best: BestWeights
     stopper: StopEarly
@@ -97,6 +108,7 @@ def assemble(
     # Earlier results go only when the weights are about to change, so a run that fails to start costs nothing.
     clear = partial(folder.clear, keep_checkpoints=settings.resume)
     callbacks.append(LambdaCallback(on_train_start=lambda *_: ranks.on_first(clear)))
+    callbacks.append(LambdaCallback(on_train_start=best.keep_the_start))
     callbacks += [LastCheckpoint(folder, settings.checkpoint, record), *exports.values()]
 
     options = {
@@ -117,11 +129,62 @@ def assemble(
     except (MisconfigurationException, TypeError, ValueError) as error:
         raise ConfigError(f"Lightning's Trainer refuses the trainer.* settings: {error}") from error
     module = TaskModule(model, data, **_optimization(settings.optimizer, steps))
-    return Training(trainer, module, data, folder, precision, history, best, stopper, collector, cloner, exports)
+    epochs = math.ceil(steps / math.ceil(batches / options["accumulate_grad_batches"]))
+    return Training(
+        trainer, module, data, folder, precision, epochs, history, best, stopper, collector, cloner, exports
+    )
+
+
+def assemble_fold(
+    settings: Settings,
+    hardware: Hardware,
+    whole: Training,
+    data: TaskData,
+    model: nn.Module,
+    observer: Callback,
+    title: str,
+) -> tuple[Trainer, TaskModule]:
+    """It trains for as many epochs as the whole run, validates before and after, and writes nothing.
+
+    The user's own callbacks are left out, since they would write their files, or stop the run, once more.
+    """
+    accumulation = settings.trainer["accumulate_grad_batches"]
+    plan = data.plan_training(accumulation, group_by_length=not is_unpadded(model))
+    steps, collector = whole.epochs * math.ceil(len(plan) / accumulation), GradientCollector()
+    history = History(plan, collector)
+    callbacks = [
+        SeedEachBatch(settings.seed),
+        CloneInferenceTensors(),
+        collector,
+        *_recipe(settings),
+        history,
+        observer,
+    ]
+    if settings.trainer.get("enable_progress_bar", True) and ranks.is_first():
+        callbacks.append(Progress(history, steps, title))
+    options = {
+        **{key: value for key, value in settings.trainer.items() if key not in _NOT_FOR_FOLDS},
+        **_placement(hardware),
+        **dict.fromkeys(["enable_model_summary", "enable_progress_bar", "enable_checkpointing", "logger"], False),
+        "max_epochs": whole.epochs,
+        "check_val_every_n_epoch": whole.epochs,
+        "num_sanity_val_steps": -1,
+        "precision": whole.precision,
+        "callbacks": callbacks,
+        "default_root_dir": whole.folder.root,
+        "use_distributed_sampler": False,
+    }
+    return Trainer(**options), TaskModule(model, data, **_optimization(settings.optimizer, steps))
+
+
+def allows_folds(settings: Settings) -> bool:
+    is_limited = any(settings.trainer.get(key) not in (None, -1) for key in _NOT_FOR_FOLDS)
+    is_monitored = any(isinstance(each, Mapping) and each.get("monitor") for each in settings.callbacks.values())
+    return not (is_limited or is_monitored) and settings.stopping.patience is None
 
 
 def _validation_chooses(options: ConfigSection, data: TaskData) -> bool:
-    return data.has_rows_to_choose_on() and options.get("limit_val_batches") != 0
+    return data.has_rows_to_choose_on() and not data.folds and options.get("limit_val_batches") != 0
 
 
 def _count_validations(options: ConfigSection, batches: int, steps: int) -> int:
@@ -180,18 +243,22 @@ def _optimization(settings: OptimizerSettings, steps: int) -> dict[str, Any]:
     }
 
 
-def _chosen_callbacks(settings: Settings, folder: OutputFolder, validated: Sequence[str]) -> list[Callback]:
+def _recipe(settings: Settings) -> list[Callback]:
     callbacks: list[Callback] = []
     if epochs := {entry.pattern: entry.epoch for entry in settings.unfreeze.values()}:
         callbacks.append(Unfreeze(epochs))
     if entries := settings.regularize.values():
         callbacks.append(Regularize({entry.pattern: Penalty(l1=entry.l1, l2=entry.l2) for entry in entries}))
+    return callbacks
+
+
+def _chosen_callbacks(settings: Settings, folder: OutputFolder, validated: Sequence[str]) -> list[Callback]:
     named = {name: build(f"callbacks.{name}", section) for name, section in settings.callbacks.items()}
     require_monitors(named, validated)
     for name, callback in named.items():
         if isinstance(callback, ModelCheckpoint):
             _keep_apart(name, callback, folder.last_checkpoint.parent.resolve())
-    return [*callbacks, *named.values()]
+    return [*_recipe(settings), *named.values()]
 
 
 def _keep_apart(name: str, callback: ModelCheckpoint, ours: Path) -> None:

@@ -11,7 +11,9 @@ import numpy as np
 
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.reading.cells import is_missing
+from lightning_finetune.tasks.calibration import NO_CALIBRATION, Calibration, Learned
 from lightning_finetune.tasks.labels import LabelColumn, LabelStyle
+from lightning_finetune.tasks.linear_heads import Fitting, LinearHead
 from lightning_finetune.tasks.scores import Score, Scores
 from lightning_finetune.tasks.sections import Pipeline, Sections, Tested
 
@@ -160,6 +162,19 @@ class Task(ABC):
         """The estimates of single rows, as Predictor gives them."""
         return np.array(list(estimates)).reshape(-1, len(self.labels))
 
+    def calibrated(
+        self: AnyTask, targets: np.ndarray, outputs: np.ndarray, learned: Learned
+    ) -> tuple[AnyTask, Calibration]:
+        """What turns a model's outputs into those of true rates, and the task that answers from the latter.
+
+        The rows are some that the model has not trained on. There may be none.
+        """
+        return self, NO_CALIBRATION
+
+    def without_choices(self: AnyTask) -> AnyTask:
+        """The task for the estimates of another model."""
+        return self
+
     def choices(self, targets: np.ndarray, estimates: np.ndarray) -> dict[str, Any]:
         """New values for the fields that the validation rows decide."""
         return {}
@@ -237,6 +252,24 @@ class Task(ABC):
     def repeated(self, estimate: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """One unit's estimate, for rows shaped like `targets`."""
         return estimate[None].repeat(len(targets), 0)
+
+    def linear_head(self, vectors: np.ndarray, targets: np.ndarray, how: Fitting) -> LinearHead:
+        """The best last layer for the vectors of a frozen encoder."""
+        raise NotImplementedError
+
+    @classmethod
+    def has_linear_heads(cls) -> bool:
+        """A subclass that reads its outputs in another way has none, unless it brings its own."""
+        owner = next(each for each in cls.__mro__ if "linear_head" in vars(each))
+        return owner is not Task and cls.estimates is owner.estimates  # type: ignore[attr-defined]
+
+    def softening(self, targets: np.ndarray, head: LinearHead, vectors: np.ndarray) -> float:
+        """A factor that leaves the answers of a head as they are, and lets the encoder learn from these rows."""
+        return 1.0
+
+    def levels(self, outputs: np.ndarray) -> np.ndarray:
+        """For each row, what could be taken from all of its outputs with no change to their meaning."""
+        return np.zeros(len(outputs))
 
     def linear_models(self, features: Any, targets: np.ndarray, settings: Sequence[Any]) -> Iterator[Estimator]:
         """A baseline fitted with each of the settings, which are arguments of a logistic regression."""

@@ -7,13 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lightning_finetune.errors import ConfigError
 from lightning_finetune.reading.cells import is_missing, is_number, normalize_label
 from lightning_finetune.tasks import classes
 from lightning_finetune.tasks.base import Estimator, Objection, Prediction, Task
+from lightning_finetune.tasks.calibration import NO_CALIBRATION, Calibration, Learned, class_loss, fit_calibration
 from lightning_finetune.tasks.class_sections import confused_pairs, confusion_matrix, threshold_tables
 from lightning_finetune.tasks.labels import LabelColumn, LabelStyle, has_codes, in_order, one_spelling, unlabelled_marks
 from lightning_finetune.tasks.linear import classifiers
-from lightning_finetune.tasks.scores import Score, Tally, log_loss, softmax
+from lightning_finetune.tasks.linear_heads import Fitting, LinearHead, fit_head
+from lightning_finetune.tasks.scores import SMALLEST_PROBABILITY, Score, Tally, log_loss, softmax
 from lightning_finetune.tasks.sections import (
     Pipeline,
     Sections,
@@ -29,6 +32,9 @@ from lightning_finetune.wording import figure, listing
 if TYPE_CHECKING:
     from torch import Tensor
 
+# The logit that a starting head would give a vector that lies along its weights.
+_LARGEST_REACH = 20
+
 
 @dataclass(frozen=True)
 class Classification(Task):
@@ -43,7 +49,10 @@ class Classification(Task):
     name = "classification"
     meaning = "each value is a class of its own"
     takes_any_label = True
-    pipeline = Pipeline("single_label_classification", 'scores[0]["label"]')
+    pipeline = Pipeline(
+        "single_label_classification",
+        'max(scores, key=lambda each: each["score"] / model.model.config.thresholds[each["label"]])["label"]',
+    )
 
     @classmethod
     def screen(cls, sample: Sequence[str]) -> Objection:
@@ -115,7 +124,7 @@ class Classification(Task):
     def weights_of_labels(self, targets: np.ndarray, row_weights: np.ndarray) -> list[float]:
         weights = np.ones(len(self.labels))  # A class with no row counts as 1.
         weights[targets] = row_weights
-        return weights.round(4).tolist()
+        return weights.tolist()
 
     def row_losses(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
         from torch.nn.functional import cross_entropy
@@ -128,6 +137,25 @@ class Classification(Task):
 
     def estimates(self, outputs: np.ndarray) -> np.ndarray:
         return softmax(outputs)
+
+    def calibrated(
+        self, targets: np.ndarray, outputs: np.ndarray, learned: Learned
+    ) -> tuple["Classification", Calibration]:
+        if type(self).estimates is not Classification.estimates:
+            return self, NO_CALIBRATION
+        calibration = fit_calibration(class_loss, outputs, targets, self._usual(learned.training_targets), learned)
+        if learned.weights is None:
+            return self.without_choices(), calibration
+        # With these, each row gets the answer that the weighted loss has taught.
+        favour = calibration.offsets or -np.log(learned.weights)
+        return replace(self, thresholds=softmax(np.array(favour)).clip(SMALLEST_PROBABILITY).tolist()), calibration
+
+    def _usual(self, training_targets: np.ndarray) -> np.ndarray:
+        logits = np.log(self.counts(training_targets) + 0.5)
+        return logits - logits.mean()
+
+    def without_choices(self) -> "Classification":
+        return replace(self, thresholds=None)
 
     def decisions(self, estimates: np.ndarray) -> np.ndarray:
         return (estimates / self.thresholds if self.thresholds else estimates).argmax(-1)
@@ -172,8 +200,34 @@ class Classification(Task):
     def constant_estimates(self, training_targets: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return np.tile(self.counts(training_targets) / len(training_targets), (len(targets), 1))
 
+    def linear_head(self, vectors: np.ndarray, targets: np.ndarray, how: Fitting) -> LinearHead:
+        return fit_head(class_loss, vectors, targets, self._usual(targets), how)
+
+    def softening(self, targets: np.ndarray, head: LinearHead, vectors: np.ndarray) -> float:
+        # A head fits a few rows so well that the encoder would get next to no gradient from them.
+        outputs, most = head.outputs(vectors), np.log(len(self.labels))
+        lead = outputs[np.arange(len(targets)), targets].mean() - outputs.mean()
+        # Where all vectors point one way it has huge weights, and the encoder's first step would overturn its answers.
+        reach = np.sqrt((head.weight**2).sum(1).mean() * (vectors**2).sum(1).mean())
+        return float(1 / max(1, lead / most, reach / _LARGEST_REACH))
+
+    def levels(self, outputs: np.ndarray) -> np.ndarray:
+        return np.asarray(np.logaddexp.reduce(outputs, axis=1))
+
     def linear_models(self, features: Any, targets: np.ndarray, settings: Sequence[Any]) -> Iterator[Estimator]:
         return classifiers(features, targets, len(self.labels), settings)
+
+    def pipeline_config(self) -> dict[str, Any]:
+        return {"thresholds": dict(zip(self.labels, self.thresholds or [1.0] * len(self.labels), strict=True))}
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> "Classification":
+        task = super().from_config(config)
+        if (given := task.thresholds) is not None and not (
+            np.shape(given) == (len(task.labels),) and all(type(each) in (int, float) and each > 0 for each in given)
+        ):
+            raise ConfigError("thresholds in the model folder's config.json must have a number above 0 for each class.")
+        return task
 
     def facts(self, targets: np.ndarray) -> dict[str, Any]:
         return {"classes": dict(zip(self.labels, self.counts(targets).tolist(), strict=True))}

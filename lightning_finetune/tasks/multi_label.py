@@ -15,6 +15,7 @@ from lightning_finetune.reading import lists
 from lightning_finetune.reading.cells import is_missing, is_number, normalize_label
 from lightning_finetune.tasks import classes
 from lightning_finetune.tasks.base import Estimator, Objection, Prediction, Task
+from lightning_finetune.tasks.calibration import NO_CALIBRATION, Calibration, Learned, fit_calibration, label_loss
 from lightning_finetune.tasks.labels import (
     NO,
     YES,
@@ -28,6 +29,7 @@ from lightning_finetune.tasks.labels import (
     unlabelled_marks,
 )
 from lightning_finetune.tasks.linear import classifiers_per_label
+from lightning_finetune.tasks.linear_heads import Fitting, LinearHead, fit_head
 from lightning_finetune.tasks.scores import SMALLEST_PROBABILITY, Score, Tally
 from lightning_finetune.tasks.sections import (
     Pipeline,
@@ -174,6 +176,14 @@ class MultiLabel(Task):
     def estimates(self, outputs: np.ndarray) -> np.ndarray:
         return 0.5 + 0.5 * np.tanh(outputs / 2)  # The sigmoid, in a form that cannot overflow.
 
+    def calibrated(
+        self, targets: np.ndarray, outputs: np.ndarray, learned: Learned
+    ) -> tuple["MultiLabel", Calibration]:
+        if type(self).estimates is not MultiLabel.estimates:
+            return self, NO_CALIBRATION
+        usual = self.first_outputs(learned.training_targets)
+        return self, fit_calibration(label_loss, outputs, targets.astype(float), usual, learned)
+
     def choices(self, targets: np.ndarray, estimates: np.ndarray) -> dict[str, Any]:
         tallies = [_tally(targets, estimates >= threshold) for threshold in _THRESHOLDS]
         for_all = np.argmax([tally.micro_f1() or 0 for tally in tallies])
@@ -216,6 +226,9 @@ class MultiLabel(Task):
 
     def constant_estimates(self, training_targets: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return np.tile(self.counts(training_targets) / (training_targets != UNJUDGED).sum(0).clip(1), (len(targets), 1))
+
+    def linear_head(self, vectors: np.ndarray, targets: np.ndarray, how: Fitting) -> LinearHead:
+        return fit_head(label_loss, vectors, targets.astype(float), self.first_outputs(targets), how)
 
     def linear_models(self, features: Any, targets: np.ndarray, settings: Sequence[Any]) -> Iterator[Estimator]:
         return classifiers_per_label(features, targets, settings)

@@ -15,6 +15,7 @@ from lightning_finetune.reading.cells import decimal_marks, number_readings, uni
 from lightning_finetune.tasks.base import Estimator, Objection, Prediction, Task, objection_to_missing
 from lightning_finetune.tasks.labels import LabelColumn, LabelStyle, unlabelled_marks
 from lightning_finetune.tasks.linear import strengths
+from lightning_finetune.tasks.linear_heads import Fitting, LinearHead, fit_head, squared_loss
 from lightning_finetune.tasks.scores import Score
 from lightning_finetune.tasks.sections import Pipeline, Sections, Tested, mistakes, note
 from lightning_finetune.wording import figure, listing
@@ -162,6 +163,10 @@ class Regression(Task):
 
     def constant_estimates(self, training_targets: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return np.full(len(targets), self.mean)
+
+    def linear_head(self, vectors: np.ndarray, targets: np.ndarray, how: Fitting) -> LinearHead:
+        scores = self.loss_targets(targets).reshape(len(targets), -1)
+        return fit_head(squared_loss, vectors, scores, scores.mean(0, dtype=float), how)
 
     def linear_models(self, features: Any, targets: np.ndarray, settings: Sequence[Any]) -> Iterator[Estimator]:
         from sklearn.linear_model import Ridge

@@ -16,6 +16,7 @@ from lightning_finetune.reading.cells import is_number, tidy
 from lightning_finetune.reading.spans import OUTSIDE, Span, bio_tags, has_outside, scheme_of, spans_of
 from lightning_finetune.tasks import classes
 from lightning_finetune.tasks.base import Estimator, Objection, Prediction, Task, ragged
+from lightning_finetune.tasks.calibration import NO_CALIBRATION, Calibration, Learned, class_loss, fit_calibration
 from lightning_finetune.tasks.labels import LabelColumn, LabelStyle, in_order, one_spelling
 from lightning_finetune.tasks.linear import classifiers, strengths
 from lightning_finetune.tasks.scores import Score, Tally, log_loss, softmax
@@ -230,6 +231,14 @@ class Tagging(Task):
 
     def estimates(self, outputs: np.ndarray) -> np.ndarray:
         return ragged([softmax(words) for words in outputs])
+
+    def calibrated(self, targets: np.ndarray, outputs: np.ndarray, learned: Learned) -> tuple["Tagging", Calibration]:
+        """Only a factor. Offsets would change the likeliest tag, which is all that transformers' pipeline gives."""
+        if len(targets) == 0 or type(self).estimates is not Tagging.estimates:
+            return self, NO_CALIBRATION
+        return self, fit_calibration(
+            class_loss, np.concatenate(list(outputs)), np.concatenate(list(targets)), None, learned
+        )
 
     def stacked(self, estimates: Sequence[Any]) -> np.ndarray:
         return ragged(estimates)

@@ -70,6 +70,7 @@ def folder(request, tmp_path_factory):
     scratch = tmp_path_factory.mktemp(request.param)
     bert, reviews = tiny.write_bert(scratch / "bert"), tiny.write_reviews(scratch / "reviews.csv")
     settings = [setting.format(bert=bert) for setting in EXPERIMENTS[request.param]]
+    settings.append("data.test_fraction=0.1")
     settings += [f"data.path={reviews}", "data.max_length=24", "optimizer.lr=0.003", f"output_dir={scratch / 'run'}"]
     run([sys.executable, ROOT / "train.py", f"+experiment={request.param}", "trainer.max_epochs=3", *settings])
     return scratch / "run" / "model"

@@ -29,7 +29,7 @@ def folder(request, tmp_path_factory):
     scratch = tmp_path_factory.mktemp(request.param)
     inputs, task = ("text", "multi_label") if request.param == "multi_label" else (request.param, "classification")
     write_rows(scratch / "rows.csv", inputs, task)
-    settings = [f"data.path={scratch}/rows.csv"]
+    settings = [f"data.path={scratch}/rows.csv", "data.test_fraction=0.1"]
     settings += [f"model.name={tiny.write_bert(scratch / 'bert')}", "data.max_length=24", "optimizer.lr=0.003"]
     settings += ["trainer.max_epochs=6", "baselines=false", "export.formats=[onnx_int8]", f"output_dir={scratch}/run"]
     run([sys.executable, ROOT / "train.py", "+experiment=bert_reviews", *settings])

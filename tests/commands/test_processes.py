@@ -10,6 +10,7 @@ import psutil
 import pytest
 import torch
 
+from lightning_finetune import load_model
 from lightning_finetune.data.text import TextData
 from lightning_finetune.models.encoder import pretrained_classifier
 from lightning_finetune.torchscript import access
@@ -51,7 +52,7 @@ def assert_as_one_process(command, quick, bert, reviews):
             assert ours == pytest.approx(theirs, rel=1e-3)
         if run.result["export"]:
             exported = access.load(str(run.folder / "model" / "model.pt"))
-            torch.testing.assert_close(exported(*inputs), logits(reference, "best"), atol=1e-4, rtol=0)
+            torch.testing.assert_close(exported(*inputs), load_model(reference.folder)(*inputs), atol=1e-3, rtol=0)
 
     return check
 

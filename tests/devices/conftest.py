@@ -36,7 +36,7 @@ def bert(tmp_path_factory):
 def run(device, placement, bert, tmp_path, monkeypatch):
     """Runs an experiment on the device, or on the CPU if the precision is None, and returns its result."""
     reviews = str(tiny.write_reviews(tmp_path / "reviews.csv", count=304))
-    text = {"data.path": reviews, "data.tokenizer": str(bert)}
+    text = {"data.path": reviews, "data.tokenizer": str(bert), "data.test_fraction": 0.1}
     table = {"data.path": str(tiny.write_criteo(tmp_path / "clicks.txt"))}
     inputs = {
         "bert_reviews": {**text, "model.name": str(bert)},

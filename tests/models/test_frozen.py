@@ -1,4 +1,4 @@
-"""The frozen encoder as a baseline, and a tokenizer that does not fit the texts."""
+"""The frozen encoder as the start and as a baseline, and a tokenizer that does not fit the texts."""
 
 import random
 import warnings
@@ -7,15 +7,17 @@ import numpy as np
 import pytest
 import tokenizers
 import torch
-from sklearn.linear_model import LogisticRegression
-from transformers import AutoModel, AutoTokenizer
 
 from lightning_finetune import FineTuneWarning
+from lightning_finetune.data.baselines import Estimates
 from lightning_finetune.data.text import TextData
 from lightning_finetune.data.text.encoder import TextTokenizer
 from lightning_finetune.data.text.tokenizers import warn_of_foreign_texts
+from lightning_finetune.models import frozen
 from lightning_finetune.models.encoder import pretrained_classifier
-from lightning_finetune.models.frozen import frozen_encoder_baseline
+from lightning_finetune.run.starting import prepare_start
+from lightning_finetune.tasks.linear_heads import LinearHead
+from lightning_finetune.tasks.scores import softmax
 from tests import tiny
 
 ENGLISH = "the parcel arrived early and everything inside works exactly as described"
@@ -23,28 +25,60 @@ TURKISH = "kargo erken geldi ve kutudan her sey anlatildigi gibi sorunsuz calisi
 RUSSIAN = "посылка пришла раньше срока и всё внутри работает точно по описанию"
 
 
-def loaded(path, bert):
+def loaded(path, bert, **options):
     data = TextData(path=str(path), tokenizer=str(bert), validation_fraction=0, test_fraction=0.4)
     data.load(seed=0)
-    return data, pretrained_classifier(data, name=str(bert))
+    return data, pretrained_classifier(data, name=str(bert), **options)
 
 
-def test_the_frozen_baseline_is_a_logistic_regression_on_the_encoder_before_training(bert, tmp_path):
-    data, model = loaded(tiny.write_reviews(tmp_path / "rows.csv", count=80), bert)
-    fit = frozen_encoder_baseline(model, data)
+def started(data, model):
+    start = prepare_start(model, data, torch.device("cpu"), "32-true", may_cache=True, with_baseline=True)
+    start.apply(model, data)
+    return start
+
+
+@pytest.mark.parametrize("head", ["mean", "native"])
+def test_the_model_starts_as_the_frozen_baseline(bert, tmp_path, head):
+    data, model = loaded(tiny.write_reviews(tmp_path / "rows.csv", count=200), bert, head=head)
+    baseline = started(data, model).baseline(data.rows_for_baselines())
     with torch.no_grad():
-        for weight in model.parameters():
-            weight.zero_()
-        stock, tokenizer = AutoModel.from_pretrained(bert), AutoTokenizer.from_pretrained(bert)
-        vectors = np.stack([stock(**tokenizer(text, return_tensors="pt"))[0][0].mean(0) for text in data.texts])
-    train, test = data.splits["train"], data.splits["test"]
-    expected = LogisticRegression().fit(vectors[train], data.label_ids[train]).predict_proba(vectors[test])
-    np.testing.assert_allclose(fit().estimates, expected, atol=1e-3)
+        logits = model(*data.inputs(data.scored_rows)).double().numpy()
+    # The model has the class weights in it, and the baseline a threshold in their place.
+    np.testing.assert_allclose(softmax(logits - np.log(data.label_weights())), baseline.estimates, atol=1e-3)
+    assert baseline.task.decisions(baseline.estimates).tolist() == logits.argmax(1).tolist()
 
 
-def test_many_rows_get_no_frozen_baseline(bert, tmp_path):
-    data, model = loaded(tiny.write_reviews(tmp_path / "rows.csv", count=3400), bert)
-    assert frozen_encoder_baseline(model, data) is None
+def test_out_of_fold_estimates_have_not_seen_their_row(bert, tmp_path):
+    rng = random.Random(0)
+    rows = [(text, rng.choice("ab")) for text, _ in tiny.review_rows(60)]
+    data, model = loaded(tiny.write_csv(tmp_path / "rows.csv", rows), bert)
+    vectors = Estimates(np.arange(60), np.eye(60) * 100)
+    rows, estimates = frozen.FrozenHeads(model, data, vectors).out_of_fold()
+    assert rows.tolist() == data.splits["train"].tolist() and abs(estimates - 0.5).max() < 0.25
+
+
+def test_a_large_file_gives_a_sample_for_the_start_and_no_baseline(bert, tmp_path, monkeypatch):
+    data, model = loaded(tiny.write_reviews(tmp_path / "rows.csv", count=400), bert)
+    work = sum(weight.numel() for weight in model.parameters()) * data.lengths.sum()
+    monkeypatch.setattr(frozen, "_MOST_WORK", work / 2)
+    rows = frozen.rows_to_freeze(model, data, at_any_cost=False)
+    assert 60 < len(rows) < 100 and set(rows) < set(data.splits["train"])
+    start = started(data, model)
+    assert start.competes and start.baseline is None and start.out_of_fold() is None
+
+
+def test_new_labels_join_a_kept_head_at_their_own_probability(bert, tmp_path):
+    rows = [(text, "abc"[at % 3]) for at, (text, _) in enumerate(tiny.review_rows(300))]
+    data, model = loaded(tiny.write_csv(tmp_path / "rows.csv", rows), bert)
+    rng, train = np.random.default_rng(0), data.splits["train"]
+    vectors = 3 * np.eye(16)[data.label_ids] + rng.normal(size=(300, 16))
+    heads = frozen.FrozenHeads(model, data, Estimates(np.arange(300), vectors))
+    fitted = heads.head(train)
+    # The same known classes, with something added to all of a row's logits.
+    kept = LinearHead((fitted.weight + rng.normal(size=16)) * [[1], [1], [0]], fitted.bias + 7)
+    joined = heads.beside(kept, [2], train)
+    assert np.array_equal(joined.weight[:2], kept.weight[:2])
+    assert abs(softmax(joined.outputs(vectors)) - softmax(fitted.outputs(vectors))).mean() < 0.02
 
 
 @pytest.mark.parametrize(

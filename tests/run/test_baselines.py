@@ -39,7 +39,7 @@ def test_the_result_is_there_before_the_baselines_and_one_that_fails_is_a_warnin
 def test_a_users_own_code_that_fails_after_training_is_a_warning(command, quick, monkeypatch):
     monkeypatch.setattr(TextData, "baselines", fail)
     monkeypatch.setattr("lightning_finetune.run.job.write_report", fail)
-    monkeypatch.setattr("lightning_finetune.run.quality.frozen_encoder_baseline", fail)
+    monkeypatch.setattr("lightning_finetune.run.starting.FrozenHeads.baseline", fail)
     run = command(*quick, "trainer.max_steps=1")
     assert "majority" in run.result["baselines"] and "Report  " not in run.output
     assert run.output.count("5.6 GB") == 3

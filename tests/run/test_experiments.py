@@ -49,12 +49,15 @@ def test_lora_trains_adapters_alone_and_exports_them_merged(text_run, bert):
 
 @pytest.mark.slow
 def test_the_lstm_archive_is_right_at_every_batch_size_and_length(text_run):
+    from lightning_finetune.models.heads import calibrate_head
     from lightning_finetune.models.lstm import LSTMClassifier
+    from lightning_finetune.models.saved import BLUEPRINT_KEY, calibration_in
 
     run = text_run("lstm_reviews", "model.hidden_size=8", "model.embedding_size=8")
     weights = {name.removeprefix("model."): weight for name, weight in run.weights("best").items()}
     model = LSTMClassifier(len(weights["embedding.weight"]), 2, 8, 8, dropout=0.0)
     model.load_state_dict(weights)
+    calibrate_head(model, calibration_in(run.checkpoint("best")[BLUEPRINT_KEY]))
     exported = access.load(str(run.folder / "model" / "model.pt"))
     torch.manual_seed(0)
     for rows, width in [(1, 1), (1, 300), (2, 5), (9, 40), (64, 3)]:

@@ -15,6 +15,7 @@ from lightning_finetune.callbacks import export as export_callback
 from lightning_finetune.data.text import TextData
 from lightning_finetune.models.encoder import pretrained_classifier
 from lightning_finetune.run.output import claim_folder
+from lightning_finetune.run.starting import prepare_start
 from tests import tiny
 from tests.run.runs import TRAIN, Run, names_in
 
@@ -59,12 +60,14 @@ def test_a_healthy_run_is_quiet_and_its_files_alone_give_its_scores(quick, tmp_p
 
 
 def test_the_run_trains_as_a_hand_written_loop_on_the_stock_model(command, bare, bert, reviews):
-    run = command(*bare, "model.dropout=0", "regularize.head.l2=0.05", "seed=3")
+    run = command(*bare, "model.dropout=0", "regularize.head.l2=0.05", "seed=3", "precision=32")
 
     data = TextData(path=str(reviews), tokenizer=str(bert))
     data.load(seed=3)
     torch.manual_seed(3)
-    model = pretrained_classifier(data, name=str(bert), dropout=0, unpad=False).train()
+    model = pretrained_classifier(data, name=str(bert), dropout=0, unpad=False)
+    prepare_start(model, data, torch.device("cpu"), "32-true", may_cache=False, with_baseline=False).apply(model, data)
+    model.train()
     groups = [
         {
             "params": [weight],
@@ -104,7 +107,8 @@ def test_the_weights_that_validated_best_are_scored(command, bare):
 
     result = run.result
     assert result["training"]["best_step"] == run.checkpoint("best")["global_step"] < result["training"]["steps"]
-    assert result["test"] == pytest.approx(result["validation"], abs=1e-6)
+    # Only the test's loss is calibrated.
+    assert result["test"] | {"loss": 0} == pytest.approx(result["validation"] | {"loss": 0}, abs=1e-6)
 
 
 @pytest.mark.parametrize("validation", ["data.validation_path=swapped.csv", "data.validation_fraction=0"])
@@ -138,14 +142,17 @@ def test_the_trainers_limits_shorten_the_schedule_but_not_the_test(command, ligh
     assert limited.result["training"]["steps"] == 6 and set(limited.checkpoint()["lr_schedulers"][0]["_last_lr"]) == {0}
 
 
-def test_a_model_that_diverged_is_not_exported(command, quick):
-    run = command(*quick, "optimizer.lr=1e9", "trainer.max_epochs=1", "export.formats=[torchscript]", status=1)
-    assert "Lower optimizer.lr" in run.output and not (run.folder / "model").exists()
+@pytest.mark.parametrize(("fraction", "advice"), [(0.05, "Lower optimizer.lr"), (0.1, "lower the learning rate")])
+def test_a_model_that_diverged_is_not_exported(command, bare, fraction, advice):
+    """With enough validation rows, the best weights are those of the start, which are finite."""
+    more = "trainer.max_epochs=1", "export.formats=[torchscript]", f"data.validation_fraction={fraction}"
+    run = command(*bare, "optimizer.lr=1e9", *more, status=1)
+    assert advice in run.output and not (run.folder / "model").exists()
 
 
-def test_a_poor_model_and_truncation_are_warned_of(command, quick):
-    run = command(*quick, "trainer.max_steps=4", "data.max_length=5", "data.class_weights=none")
-    for expected in ("predicts only one class", "are truncated to 5 tokens"):
+def test_a_poor_model_and_truncation_are_warned_of(command, light):
+    run = command(*light, "baselines=true", "trainer.max_steps=4", "data.max_length=3", "data.class_weights=none")
+    for expected in ("predicts only one class", "are truncated to 3 tokens"):
         assert expected in run.output and any(expected in warning for warning in run.result["warnings"])
     assert "The model loses to the TF-IDF baseline" in run.output and run.result["verdict"]["outcome"] == "loses"
 
@@ -232,7 +239,7 @@ def test_a_sweep_gives_each_job_its_folder(command, light):
 
 
 def test_bf16_changes_only_the_rounding(command, bare):
-    arguments = [*bare, "model.dropout=0", "trainer.max_epochs=3", "optimizer.lr=8e-3"]
+    arguments = [*bare, "model.dropout=0", "trainer.max_epochs=3"]
     exact, rounded = (command(*arguments, f"precision={name}", into=name) for name in ("32", "bf16"))
     first_losses = [run.checkpoint()["callbacks"]["History"]["losses"][:4] for run in (exact, rounded)]
     assert first_losses[0] != first_losses[1] and first_losses[0] == pytest.approx(first_losses[1], abs=0.02)

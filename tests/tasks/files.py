@@ -74,4 +74,10 @@ WRITERS = {
     "scored_pairs": write_scored_pairs,
     "tags": write_conll,
 }
-SETTINGS = ["data.max_length=24", "optimizer.lr=1e-2", "trainer.max_epochs=6", "model.dropout=0"]
+SETTINGS = [
+    "data.max_length=24",
+    "optimizer.lr=1e-2",
+    "trainer.max_epochs=6",
+    "model.dropout=0",
+    "data.test_fraction=0.1",
+]

@@ -64,6 +64,8 @@ class TextData(FileData):
         places = [tokenizer] if isinstance(tokenizer, str) else tokenizer or []
         self._tokenizer_places = [place for place in places if place]
         self._tokenizer_revision = tokenizer_revision
+        # Otherwise the vocabulary is that of the training rows.
+        self.can_cross_validate = bool(self._tokenizer_places)
         # The sample's faults are not the user's to mend.
         self.warns_of_conflicts = bool(self._paths)
 

@@ -31,6 +31,8 @@ _DECISIVE_SECTIONS = ("seed", "model", "data", "optimizer", "regularize", "unfre
 _PLACES = (*PATH_KEYS, "data.tokenizer", "data.encoding", "data.text_column", "data.label_column")
 # And for these, so a run that found its task may go on with it named.
 _NAMING_THE_TASK = ("data.task", "data.tag_names", "data.unlabelled", "data.blank_is_no")
+# And for these, which were 0.1 where they are now null.
+_FRACTIONS = ("data.validation_fraction", "data.test_fraction")
 _OF_NO_CONSEQUENCE = (
     "model.head",  # The checkpoint's blueprint has the one that was trained.
     "data.split",  # The fingerprint has the rows that it chose.
@@ -59,15 +61,18 @@ class Past(NamedTuple):
     head: str | None = None
     # Only of an old run: the task that it found, whatever would be found today.
     old_task: str | None = None
+    # None for a run that begins.
+    cross_validates: bool | None = None
 
     def data_arguments(self, data: ConfigSection) -> ConfigSection:
         if self.old_task and is_built_in(data) and not data.get("task"):
             return {**data, "task": self.old_task}
         return data
 
-    def settle(self, data: TaskData) -> None:
+    def settle(self, data: TaskData, *, allows_folds: bool) -> None:
         """Before the data is loaded. A DataModule of the user's own has no keys for these."""
         data.trained_before = self.trained_before
+        data.folds_are_allowed = allows_folds if self.cross_validates is None else self.cross_validates
         if self.old_task:
             data.split_kind = data.split_kind or "random"
 
@@ -95,6 +100,7 @@ def read_past(resumed: OutputFolder | None, model: ConfigSection) -> Past:
         root=resumed.root,
         head="native" if str(blueprint["kind"]).startswith("native") else "mean",
         old_task=blueprint["task"] if contents[RECORD_KEY]["format_version"] == _VERSION_OF_OLD_RUNS else None,
+        cross_validates=contents[RECORD_KEY].get("cross_validates", False),
     )
 
 
@@ -166,6 +172,7 @@ def check_resumable(folder: OutputFolder, record: dict[str, Any]) -> None:
         for key in before | now
         if before.get(key) != now.get(key)
         and key not in _NAMING_THE_TASK
+        and not (key in _FRACTIONS and None in (before.get(key), now.get(key)))
         and not (is_hidden(now.get(key)) or is_hidden(before.get(key)))  # A key or a token may be renewed.
     }
     decisive = [change for key, change in changes.items() if key not in _HARMLESS]

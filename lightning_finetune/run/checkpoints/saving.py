@@ -1,5 +1,6 @@
 """The run's checkpoints: the last state, to resume from, and the weights that validated best."""
 
+import math
 import shutil
 import signal
 import sys
@@ -14,11 +15,12 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
+from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 
 from lightning_finetune import console
 from lightning_finetune.errors import ConfigError, FineTuneError, FineTuneWarning, GradientError
-from lightning_finetune.models.saved import read_checkpoint
+from lightning_finetune.models.saved import BLUEPRINT_KEY, calibration_in, read_checkpoint, weights_file
 from lightning_finetune.own_files import atomic_path, is_checkpoint
 from lightning_finetune.run.checkpoints import CheckpointSettings
 from lightning_finetune.run.checkpoints.resume import RECORD_KEY, START_ANEW, migrate
@@ -27,6 +29,7 @@ from lightning_finetune.run.machine.signals import handling_stop_signals
 from lightning_finetune.run.output import OutputFolder, writing
 from lightning_finetune.run.task_module import TaskModule
 from lightning_finetune.tasks import Task
+from lightning_finetune.tasks.calibration import Calibration
 from lightning_finetune.tasks.scores import Scores
 
 # Ctrl-C reaches a worker twice: from the terminal and from its launcher.
@@ -44,6 +47,20 @@ class AtomicCheckpointIO(TorchCheckpointIO):
             except RuntimeError as error:
                 # When a write fails, torch fails again as it closes the archive, which hides the cause.
                 raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+
+def amend_weights_file(folder: OutputFolder, calibration: Calibration, model: nn.Module | None) -> None:
+    """Add what is decided after training: the calibration, and the weights of `model` if those are to be served."""
+    if (path := weights_file(folder.root)) is None:
+        return
+    checkpoint = read_checkpoint(path, "state_dict", START_ANEW, mapped=False)
+    stored = checkpoint.get(BLUEPRINT_KEY, {})
+    if model is None and calibration_in(stored) == calibration:
+        return
+    checkpoint[BLUEPRINT_KEY] = {**stored, "calibration": calibration._asdict()}
+    if model is not None:
+        checkpoint["state_dict"] = model.state_dict(prefix="model.")
+    AtomicCheckpointIO().save_checkpoint(checkpoint, path)
 
 
 def ending_on_signals(folder: OutputFolder) -> AbstractContextManager[None]:
@@ -146,7 +163,7 @@ class BestWeights(Callback):
         self.step: int | None = None
         self.scores: dict[str, float | None] = {}
         self._choices: dict[str, Any] = {}
-        self._restored = False
+        self._restored = self._start_competes = False
 
     def state_dict(self) -> dict[str, Any]:
         return {"step": self.step, "scores": self.scores, "chooses": self.chooses, "choices": self._choices}
@@ -187,8 +204,28 @@ class BestWeights(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert isinstance(pl_module, TaskModule)
         if not trainer.sanity_checking and self._improves(pl_module.task, pl_module.scores):
-            self.step, self.scores, self._choices = trainer.global_step, pl_module.scores, pl_module.choices
-            trainer.save_checkpoint(self._path, weights_only=True)
+            self._keep(trainer, pl_module)
+
+    def let_the_start_compete(self, trainer: Trainer) -> None:
+        """Have the sanity check validate the starting weights, which then are the best so far, as step 0."""
+        if self.chooses:
+            trainer.num_sanity_val_steps, self._start_competes = math.inf, True
+
+    def keep_the_start(self, trainer: Trainer, pl_module: TaskModule) -> None:
+        """For when training starts, once the files of an earlier run are gone."""
+        if self._start_competes and trainer.ckpt_path is None:
+            self._keep(trainer, pl_module)
+
+    def go_back_to(self, start: nn.Module, pl_module: TaskModule) -> None:
+        """After training, where folds have shown that it does not gain."""
+        self.step = 0
+        set_model_state_dict(
+            pl_module, start.state_dict(prefix="model."), options=StateDictOptions(full_state_dict=True)
+        )
+
+    def _keep(self, trainer: Trainer, pl_module: TaskModule) -> None:
+        self.step, self.scores, self._choices = trainer.global_step, pl_module.scores, pl_module.choices
+        trainer.save_checkpoint(self._path, weights_only=True)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self.chooses and self.step != trainer.global_step:

@@ -146,7 +146,9 @@ def _confidences(data: TaskData, rows: np.ndarray, estimates: np.ndarray) -> np.
 
 
 def weights_in_training(data: TaskData) -> list[float] | None:
-    return data.learning_task.weights_of_labels(data.row_targets, data.plan.row_weights)
+    """What is left of the class weights in the file's probabilities. Programs for earlier releases divide by it."""
+    weights = data.learning_task.weights_of_labels(data.row_targets, data.plan.row_weights)
+    return weights and [round(weight, 4) if data.is_old_run else 1.0 for weight in weights]
 
 
 def _versions(folder: Path) -> dict[Path, tuple[int, int]]:
@@ -180,7 +182,7 @@ def check_served(folder: Path, format_name: str, data: TaskData, module: TaskMod
     answers, milliseconds = _timed(ask, range(len(rows)))
     if FORMATS[format_name].equals_the_model:
         on_cpu = module.trainer.strategy.root_device.type == "cpu"
-        for row, tested, (estimate, understood) in zip(rows, module.estimates[places], answers, strict=True):
+        for row, tested, (estimate, understood) in zip(rows, module.own_estimates[places], answers, strict=True):
             gap = _gap(estimate, tested, task.output_scale)
             if gap > (_TOLERANCE_ON_CPU if on_cpu else _TOLERANCE_ELSEWHERE):
                 raise fault(row, f"differs from the trained model by {gap:.1e}")

@@ -35,11 +35,16 @@ def export_int8(folder: OutputFolder, data: TaskData, module: TaskModule, result
         except ConfigError as error:
             raise ExportError(f"ONNX Runtime cannot load the int8 form of {source}: {error.__cause__}") from error
         judged = _judge(forward, open_file(source), data)
-        estimates = _estimates(forward, data, module.rows, "Scoring the int8 file")
+        outputs = _outputs(forward, data, module.rows, "Scoring the int8 file")
+    estimates = task.estimates(outputs)
     same = [
         task.agree(ours, theirs, data.row_layout.understood(row))
-        for ours, theirs, row in zip(estimates, module.estimates, module.rows.tolist(), strict=True)
+        for ours, theirs, row in zip(estimates, module.own_estimates, module.rows.tolist(), strict=True)
     ]
+    if module.of_folds:
+        # The file has trained on every row. So the folds' outputs are scored, each moved as rounding moves that row's.
+        moved = outputs - module.calibration.applied(module.outputs)
+        estimates = task.estimates(module.calibration.applied(module.of_folds.values) + moved)
     scores = task.score(data.row_targets[module.rows], estimates)
     return Judged(route, judged, agreement=float(np.mean(same)), test=scores)
 
@@ -58,7 +63,8 @@ def _judge(int8: Forward, fp32: Forward, data: TaskData) -> dict[str, Any]:
     rows = np.sort(np.random.default_rng(0).permutation(data.splits[split])[:most])
     task, targets = data.learning_task, data.row_targets[rows]
     ours, theirs = (
-        _estimates(each, data, rows, f"Judging {title}") for each, title in ((int8, "int8"), (fp32, "fp32"))
+        task.estimates(_outputs(each, data, rows, f"Judging {title}"))
+        for each, title in ((int8, "int8"), (fp32, "fp32"))
     )
     name, score = next(iter(task.scores.items()))
     new, old = (task.score(targets, each)[name] for each in (ours, theirs))
@@ -73,11 +79,11 @@ def _judge(int8: Forward, fp32: Forward, data: TaskData) -> dict[str, Any]:
     return {"split": split, "rows": len(rows), "int8": new, "fp32": old}
 
 
-def _estimates(forward: Forward, data: TaskData, rows: np.ndarray, title: str) -> np.ndarray:
+def _outputs(forward: Forward, data: TaskData, rows: np.ndarray, title: str) -> np.ndarray:
     examples = data.row_layout.examples_of(rows)
     batches = []
     with progress_bar(title, "row", total=len(examples), leave=False) as bar:
         for one in examples.reshape(-1, 1):
             batches.append((one, forward(*(tensor.numpy() for tensor in data.inputs(one))).astype(np.float64)))
             bar.update()
-    return data.learning_task.estimates(data.row_layout.by_row(batches)[1])
+    return data.row_layout.by_row(batches)[1]

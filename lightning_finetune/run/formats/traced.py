@@ -15,8 +15,10 @@ from lightning_finetune.export.model.copying import copy_model
 from lightning_finetune.export.routes.to_onnx import require_onnx_size
 from lightning_finetune.introspect.signatures import is_scripted, positional_names
 from lightning_finetune.models.adapters import has_adapters, merge_adapters
-from lightning_finetune.models.heads import as_served
+from lightning_finetune.models.heads import as_served, calibrate_head, linear_head
 from lightning_finetune.report.result import Failed, Verified
+from lightning_finetune.run.task_module import TaskModule
+from lightning_finetune.tasks.calibration import NO_CALIBRATION
 
 
 class RunExport(Export):
@@ -24,6 +26,7 @@ class RunExport(Export):
 
     error: ExportError | None = None
     output_scale = (1.0, 0.0)
+    calibration = NO_CALIBRATION
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """The example is known, so the trial needs no step. It comes before earlier results are cleared."""
@@ -34,8 +37,9 @@ class RunExport(Export):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """The job calls `write` later, when the scores are safe."""
 
-    def write(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def write(self, trainer: Trainer, pl_module: TaskModule) -> None:
         """Every process must call it."""
+        self.calibration = pl_module.calibration
         try:
             super().on_fit_end(trainer, pl_module)
         except ExportError as error:
@@ -49,10 +53,17 @@ class RunExport(Export):
     def _prepared(self, model: nn.Module) -> nn.Module:
         if has_adapters(model):
             model = merge_adapters(copy_model(model))
-        return as_served(model, self.output_scale)
+        elif self.calibration != NO_CALIBRATION and linear_head(model) is not None:
+            # Only the head changes, and it gets new tensors.
+            model = copy_model(model, lambda part: part is not model and not _is_inference(part))
+        return as_served(model, self.output_scale, calibrate_head(model, self.calibration))
 
     def _why_stopped(self) -> str:
         return "The run stopped before its first step. To train all the same, leave this format out of export.formats."
+
+
+def _is_inference(part: Any) -> bool:
+    return isinstance(part, torch.Tensor) and part.is_inference()
 
 
 def require_pt2(model: nn.Module, data: TaskData) -> None:

@@ -103,7 +103,7 @@ def test_changes_are_named(command, light, reviews):
 
 @pytest.mark.parametrize(("old_task", "split"), [("classification", "random"), (None, None)])
 def test_only_an_old_run_is_kept_from_a_split_by_time(old_task, split):
-    Past(NO_ROWS, old_task=old_task).settle(data := TableData(path="orders.csv"))
+    Past(NO_ROWS, old_task=old_task).settle(data := TableData(path="orders.csv"), allows_folds=True)
     assert data.split_kind == split
 
 

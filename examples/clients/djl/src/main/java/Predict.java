@@ -11,6 +11,7 @@ import ai.djl.translate.NoopTranslator;
 import ai.djl.translate.TranslateException;
 import ai.djl.util.StringPair;
 import com.google.gson.Gson;
+import com.google.gson.JsonArray;
 import com.google.gson.JsonObject;
 import java.io.PrintStream;
 import java.nio.charset.StandardCharsets;
@@ -162,8 +163,13 @@ public class Predict {
 
     private Answer ofProbabilities(double[] probabilities) {
         if (!task.equals("multi_label")) {
+            // Thresholds, where a model has them, favour its rare classes.
+            double[] multiples = IntStream.range(0, probabilities.length)
+                    .mapToDouble(at -> probabilities[at]
+                            / (config.get("thresholds") instanceof JsonArray given ? given.get(at).getAsDouble() : 1))
+                    .toArray();
             int best = IntStream.range(0, probabilities.length)
-                    .reduce((one, other) -> probabilities[other] > probabilities[one] ? other : one)
+                    .reduce((one, other) -> multiples[other] > multiples[one] ? other : one)
                     .orElseThrow();
             return new Answer(labels.get(best), probabilities[best]);
         }
