@@ -1,7 +1,6 @@
 """Watching the torch functions that a step calls, without changing what they compute."""
 
 import copy
-import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -59,24 +58,6 @@ class WholeCall:
     def __reduce__(self) -> tuple[Any, ...]:
         """Nor is a pickle, which loads where this package is not installed."""
         return partial, (self.call,)
-
-
-class PassingHook:
-    """A module's hook that compiled and traced code passes over, and that a pickle of the module does without."""
-
-    def __init__(self, hook: Callable[..., None]) -> None:
-        self._hook = hook
-
-    def __call__(self, *args: Any) -> None:
-        if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
-            self._hook(*args)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "PassingHook":
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """As a function that does nothing, and that loads where this package is not installed."""
-        return partial, (logging.root.log, logging.NOTSET)
 
 
 class Watcher(TorchFunctionMode):

@@ -10,9 +10,9 @@ from tests.projects import loops, text_loops
 from tests.training import assert_same, no_warning
 
 CHECK_OF_FAULT = {
-    text_loops.transformers_classifier: "?",
-    text_loops.transformers_lora: "?",
-    text_loops.transformers_translator: "?",
+    text_loops.transformers_classifier: "padding-unmasked",
+    text_loops.transformers_lora: "shifted-twice",
+    text_loops.transformers_translator: "padding-in-loss",
     text_loops.trl_sft: "no-gradient",
     text_loops.trl_dpo: "no-gradient",
     text_loops.trl_grpo: "not-in-optimizer",
@@ -24,8 +24,8 @@ CHECK_OF_FAULT = {
     loops.stable_baselines3_sac: "no-gradient",
     loops.skorch_classifier: "softmax-twice",
     loops.skorch_regressor: "broadcast-loss",
-    loops.ignite_trainer: "?",
-    loops.fastai_learner: "?",
+    loops.ignite_trainer: "rows-mix",
+    loops.fastai_learner: "relu-on-logits",
     loops.diffusers_denoiser: "never-zeroed",
     loops.timm_distillation: "softmax-twice",
 }

@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_finetune.audit.checks.check import Check, are_plain
-from lightning_finetune.autograd.watching import PassingHook, is_compiled
+from lightning_finetune.autograd.passing_hooks import passing_hook
+from lightning_finetune.autograd.watching import is_compiled
 from lightning_finetune.introspect.batches import TARGET_KEY, primary_output, without_loss
 from lightning_finetune.introspect.signatures import argument_names, is_from_transformers
 from lightning_finetune.introspect.sites import Site
@@ -29,7 +30,9 @@ class _TargetCheck(Check):
         with ExitStack() as hooks:
             for model in [] if self.has_reported else _language_models(self.model):
                 if _has_decoder(model) == self.is_for_decoders:
-                    hooks.enter_context(model.register_forward_hook(PassingHook(self._after_forward), with_kwargs=True))
+                    hooks.enter_context(
+                        passing_hook(model.register_forward_hook, self._after_forward, with_kwargs=True)
+                    )
             yield
 
     def _after_forward(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
