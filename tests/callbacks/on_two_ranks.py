@@ -5,7 +5,6 @@ import os
 import sys
 import time
 import traceback
-import warnings
 from collections import OrderedDict
 from contextlib import nullcontext
 from datetime import timedelta
@@ -25,7 +24,6 @@ from lightning_finetune import (
     CloneInferenceTensors,
     Export,
     FineTuneModule,
-    FineTuneWarning,
     GradientCollector,
     GradientError,
     Penalty,
@@ -228,12 +226,9 @@ def drifting_replicas():
     def add_own_noise(trainer, module, *args):
         module.net.head.bias.data += 0.01 * RANK
 
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        noise = LambdaCallback(on_train_batch_end=add_own_noise)
+    noise = LambdaCallback(on_train_batch_end=add_own_noise)
+    with pytest.raises(GradientError, match=r"copies of 'net.head.bias' have drifted apart"):
         fit_halves(OwnModule(network()), examples(), GradientCollector(), noise)
-    said = [str(each.message) for each in caught if each.category is FineTuneWarning]
-    assert ["copies of 'net.head.bias' have drifted apart" in message for message in said] == ([] if RANK else [True])
 
 
 def own_loss_weighs_each_label_alike():
