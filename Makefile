@@ -74,7 +74,7 @@ $(BIN)/uv: | $(BIN)/python
 
 .venv/installed-all: pyproject.toml constraints.txt | $(BIN)/uv
 	$(INSTALL) --compile-bytecode --constraint constraints.txt \
-		--editable ".[text,tabular,files,onnx,lora,tensorboard,wandb,mlflow,sweeps,samples,dev]"
+		--editable ".[text,images,heic,tabular,files,onnx,lora,tensorboard,wandb,mlflow,sweeps,samples,dev]"
 	touch $@ .venv/installed-train
 
 .venv-projects/installed: tests/projects/requirements.txt pyproject.toml constraints.txt | $(BIN)/uv

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from lightning_finetune.callbacks.regularize import Regularize
     from lightning_finetune.callbacks.unfreeze import Unfreeze
     from lightning_finetune.export.exporter import export_model
+    from lightning_finetune.models.preprocessing import Preprocess
     from lightning_finetune.models.saved import load_model
     from lightning_finetune.module.finetune_module import FineTuneModule
     from lightning_finetune.prediction.predictor import Predictor
@@ -33,6 +34,7 @@ _HOME_OF_NAME = {
     "GradientCollector": "callbacks.gradient_collector",
     "Penalty": "autograd.penalty",
     "Predictor": "prediction.predictor",
+    "Preprocess": "models.preprocessing",
     "Regularize": "callbacks.regularize",
     "Unfreeze": "callbacks.unfreeze",
     "clone_inference_tensors": "autograd.inference_tensors",
@@ -58,6 +60,7 @@ __all__ = [
     "GradientError",
     "Penalty",
     "Predictor",
+    "Preprocess",
     "Regularize",
     "Unfreeze",
     "clone_inference_tensors",

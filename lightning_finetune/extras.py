@@ -6,7 +6,7 @@ from types import ModuleType
 
 from lightning_finetune.errors import ConfigError
 
-_PACKAGE_OF_MODULE = {"sklearn": "scikit-learn"}
+_PACKAGE_OF_MODULE = {"sklearn": "scikit-learn", "PIL": "pillow", "pillow_heif": "pillow-heif"}
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

@@ -2,7 +2,7 @@
 
 import html
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,22 @@ _MOST_MARKED = 15
 
 class Markup(str):
     """HTML that is safe as it is."""
+
+
+class Illustrated(str):
+    """A text that a page shows under a small picture. `picture` makes its data URL, which few of them need."""
+
+    picture: Callable[[], str | None]
+
+    def __new__(cls, text: str, picture: Callable[[], str | None] = lambda: None) -> "Illustrated":
+        illustrated = super().__new__(cls, text)
+        illustrated.picture = picture
+        return illustrated
+
+
+def picture_of(text: str) -> Markup:
+    url = isinstance(text, Illustrated) and text.picture()
+    return Markup(f'<img alt="" src="{html.escape(url)}">' if url else "")
 
 
 def tag(name: str, *children: object, **attributes: object) -> Markup:

@@ -4,12 +4,14 @@ import json
 import random
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from lightning_finetune.run.formats import huggingface, pipeline_worker
 from tests import tiny
+from tests.data.image.pictures import picture, write_vit
 from tests.run.hooks import DISTURB
 from tests.run.runs import Run
 from tests.tasks.files import mixed, tagged_sentences
@@ -35,6 +37,12 @@ def _table(first, second, rng):
     return {"kind": f"k{first}{second}", "weight": round(rng.random(), 6)}
 
 
+def _image(folder, first, second, rng):
+    seed = rng.getrandbits(48)
+    picture(seed, first, second, (rng.randint(30, 60), 48)).save(folder / f"{seed}.png")
+    return {"image": str(folder / f"{seed}.png")}
+
+
 _INPUTS_OF_BITS = {"text": _text, "pair": _pair, "table": _table}
 
 
@@ -46,7 +54,8 @@ def write_rows(path, inputs, task, count=160, seed=0):
         tiny.write_csv(path, [map(json.dumps, each) for each in sentences], ("tokens", "tags"))
         return [" ".join(words) for words, _ in sentences], [tags for _, tags in sentences]
     bits = [(int(at % 5 > 0), at % 2) for at in range(count)]
-    rows, labels = ([make(*each, rng) for each in bits] for make in (_INPUTS_OF_BITS[inputs], _LABEL_OF_BITS[task]))
+    make_inputs = partial(_image, Path(path).absolute().parent) if inputs == "image" else _INPUTS_OF_BITS[inputs]
+    rows, labels = ([make(*each, rng) for each in bits] for make in (make_inputs, _LABEL_OF_BITS[task]))
     tiny.write_csv(path, [(*row.values(), label) for row, label in zip(rows, labels, strict=True)], (*rows[0], "label"))
     return [row["text"] for row in rows] if inputs == "text" else rows, labels
 
@@ -56,6 +65,8 @@ def experiment_for(inputs, bert):
     if inputs == "table":
         columns = "data.sparse_columns=[kind]", "data.dense_columns=[weight]"
         return ["+experiment=deepfm_criteo", *columns, "export.formats=[torchscript]"]
+    if inputs == "image":
+        return ["+experiment=images", f"model.name={write_vit(bert.with_name('vit'))}", "export.formats=[torchscript]"]
     settings = f"model.name={bert}", "data.max_length=24", "model.dropout=0"
     return ["+experiment=bert_reviews", *settings, "model.head=native", "export.formats=[huggingface]"]
 

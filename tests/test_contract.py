@@ -62,10 +62,11 @@ def test_from_the_file_to_the_served_answer(finished, serve, command, monkeypatc
         a_stopped_run_resumes_to_the_same_model(run, model, command, monkeypatch, task)
 
 
+@pytest.mark.parametrize("inputs", ["table", "image"])
 @pytest.mark.parametrize("task", [name for name in TASKS if name not in TASKS_OF_INPUTS["table"]])
-def test_a_kind_with_no_encoder_for_the_task_says_so(command, bert, task):
+def test_a_kind_with_no_encoder_for_the_task_says_so(command, bert, inputs, task):
     write_rows("rows.csv", "table", "classification")
-    settings = *experiment_for("table", bert), "data.path=rows.csv", f"data.task={task}"
+    settings = *experiment_for(inputs, bert), "data.path=rows.csv", f"data.task={task}"
     assert f"data.task={task} is for texts" in command(*settings, status=2).output
 
 
@@ -79,7 +80,7 @@ def the_task_is_found_and_learned(run, inputs, task):
     result, config = run.result, read_model_config(run.folder / "model")
     assert (result["data"]["task"], config["task"], config["inputs"]) == (task, task, inputs)
     assert result["data"]["rows_dropped"] == result["data"].get("rows_truncated", 0) == 0
-    linear = {"table": TASKS[task].linear_baseline, "words": "word_features"}.get(inputs, "tfidf")
+    linear = {"table": TASKS[task].linear_baseline, "words": "word_features", "image": "pixels"}.get(inputs, "tfidf")
     frozen = [] if inputs == "table" else ["frozen_encoder"]
     assert list(result["baselines"]) == [TASKS[task].constant_baseline, linear, *frozen]
     score = "pearson" if "pearson" in result["test"] else next(iter(result["test"]))

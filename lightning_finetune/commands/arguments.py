@@ -8,7 +8,15 @@ from typing import Any
 from lightning_finetune.run.settings import PATH_KEYS
 
 _COLUMN_KEYS = ("data.text_column", "data.label_column")
-_TEXT_KEYS = (*PATH_KEYS, *_COLUMN_KEYS, "output_dir", "model.name", "model.revision", "data.encoding")
+_TEXT_KEYS = (
+    *PATH_KEYS,
+    *_COLUMN_KEYS,
+    "data.image_column",
+    "output_dir",
+    "model.name",
+    "model.revision",
+    "data.encoding",
+)
 _FLAGS_WITH_VALUE = ("--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn", "--package", "-p")
 _IN_A_HOME_FOLDER = re.compile(r"~[\w.-]*[/\\]")
 

@@ -1,7 +1,9 @@
 """What a kind of input must do with a row, in training and in prediction alike. Nothing here needs torch."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,6 +15,7 @@ from lightning_finetune.data.windows import Windows
 from lightning_finetune.errors import DataError
 from lightning_finetune.model_folder import write_model_config
 from lightning_finetune.reading.columns import Columns
+from lightning_finetune.reading.opening import open_table
 from lightning_finetune.reading.rows import Table
 from lightning_finetune.tasks import Task
 
@@ -89,6 +92,10 @@ class Encoder(ABC):
     @abstractmethod
     def _write_files(self, folder: Path, task: Task) -> dict[str, Any]:
         """Returns the encoder's keys of config.json."""
+
+    def open_rows(self, path: str | os.PathLike[str], encoding: str | None) -> AbstractContextManager[Table]:
+        """The rows of a path that is to be answered."""
+        return open_table(path, encoding=encoding)
 
     @abstractmethod
     def locate(self, table: Table, text_column: Columns) -> tuple[Table, list[int]]:

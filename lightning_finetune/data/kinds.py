@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from lightning_finetune.data.encoder import Encoder
+from lightning_finetune.data.image.encoder import ImageEncoder
+from lightning_finetune.data.image.files import read_images_to_score
 from lightning_finetune.data.labelled_rows import FileToScore, LabelledRows
 from lightning_finetune.data.table.encoder import FEATURES_FILE, TableEncoder
 from lightning_finetune.data.table.files import read_table_to_score
@@ -28,6 +30,7 @@ KINDS = (
         "text", (TextEncoder, PairEncoder, WordsEncoder), ("tokenizer.json", "serving.properties"), read_texts_to_score
     ),
     Kind("table", (TableEncoder,), (FEATURES_FILE,), read_table_to_score),
+    Kind("image", (ImageEncoder,), (), read_images_to_score),
 )
 # By the value of "inputs" in config.json.
 KIND_AND_ENCODER = {encoder.name: (kind, encoder) for kind in KINDS for encoder in kind.encoders}

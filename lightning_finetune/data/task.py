@@ -99,6 +99,8 @@ class TaskData(LightningDataModule, ABC):
     warns_of_conflicts = True
     # Whoever has a row's hash can test guesses of the row. So only such hashes go into the folder that is passed on.
     rows_are_hard_to_guess = False
+    # Whether a model needs as long for each row as for a long text.
+    rows_are_costly = False
     # What the model has trained on before this run. The run sets it before `load`.
     trained_before = NO_ROWS
     row_layout = RowLayout()

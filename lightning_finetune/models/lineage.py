@@ -18,7 +18,9 @@ TRAINED_ROWS_KEY = "lightning_finetune_trained_rows"
 # In the config of a folder for transformers. That folder is made to be published, so it holds no hashes.
 FINE_TUNED_KEY = "fine_tuned_with"
 _TAG_OF_OUR_CARDS = re.compile(rb"^(tags:.*|- )lightning-finetune", re.MULTILINE)
-_CLASS_OF_OUR_ARCHIVES = re.compile(rb"class ((Text|Pair|Native|NativePair|(Pair)?(LSTM|Archive))Classifier|InUnit)\(")
+_CLASS_OF_OUR_ARCHIVES = re.compile(
+    rb"class ((Text|Image|Pair|Native|NativePair|(Pair)?(LSTM|Archive))Classifier|InUnit)\("
+)
 
 
 def for_a_checkpoint(before: TrainedRows, here: TrainedRows) -> dict[str, Any]:

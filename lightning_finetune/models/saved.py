@@ -24,8 +24,10 @@ from lightning_finetune.models.classifiers import (
 )
 from lightning_finetune.models.deepfm import DeepFM
 from lightning_finetune.models.heads import as_served, calibrate_head, takes_no_padding
+from lightning_finetune.models.image_classifier import ImageClassifier
 from lightning_finetune.models.lstm import LSTMClassifier, PairLSTMClassifier
 from lightning_finetune.models.padding import seal
+from lightning_finetune.models.preprocessing import Preprocess
 from lightning_finetune.own_files import user_path
 from lightning_finetune.tasks import Task
 from lightning_finetune.tasks.calibration import NO_CALIBRATION, Calibration
@@ -42,6 +44,7 @@ _CLASS_OF_KIND: dict[str, Any] = {
     "lstm": LSTMClassifier,
     "lstm_pair": PairLSTMClassifier,
     "deepfm": DeepFM,
+    "image": ImageClassifier,
 }
 _KIND_IN_FIRST_RELEASE = {
     "lightning_finetune.models.encoder.pretrained_classifier": "mean",
@@ -107,11 +110,13 @@ def blueprint_of(model: Any, task: Task) -> dict[str, Any]:
         "output_scale": list(map(float, task.output_scale)),
         "dropout": next((part.p for part in reversed(list(model.modules())) if isinstance(part, nn.Dropout)), 0.0),
     }
-    if kind and isinstance(model, TextClassifier | NativeClassifier):
+    if kind and isinstance(model, TextClassifier | NativeClassifier | ImageClassifier):
         config = getattr(getattr(model, "network", model.encoder), "config", None)
         # A user may have put any module under our head.
         is_stock = type(config).__module__.startswith("transformers.models.")
         blueprint |= {"encoder": config.to_json_string(use_diff=False)} if config and is_stock else {"kind": None}
+    if kind == "image":
+        blueprint["preprocess"] = model.preprocess.arguments()
     if kind == "deepfm":
         blueprint["has_two_classes"] = model.has_two_classes
     return blueprint
@@ -237,9 +242,16 @@ def _deepfm(blueprint: Blueprint, weights: Weights) -> nn.Module:
     return DeepFM(*sizes, blueprint["dropout"], None if blueprint["has_two_classes"] else outputs)
 
 
+def _image(blueprint: Blueprint, weights: Weights) -> nn.Module:
+    labels, width = weights["head.weight"].shape
+    encoder = from_config("AutoModel", _config(blueprint))
+    return ImageClassifier(Preprocess(**blueprint["preprocess"]), encoder, width, labels, blueprint["dropout"])
+
+
 _BUILDERS: dict[str, Callable[[Blueprint, Weights], nn.Module]] = {
     "mean": _mean,
     "native": _native,
     "lstm": _lstm,
     "deepfm": _deepfm,
+    "image": _image,
 }

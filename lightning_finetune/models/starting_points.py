@@ -13,6 +13,7 @@ from lightning_finetune.data.text.recipes import Recipe, read_recipe
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.model_folder import FILE_OF_FORMAT, is_model_folder
 from lightning_finetune.models.classifiers import NativeClassifier, TextClassifier, has_sequence_head, has_token_head
+from lightning_finetune.models.image_classifier import ImageClassifier
 from lightning_finetune.models.saved import find_run, open_run
 from lightning_finetune.reading.cells import normalize_label
 from lightning_finetune.tasks import Task
@@ -24,6 +25,8 @@ class StartingPoint(ABC):
     # "mean" or "native", and the labels of its outputs.
     head: str | None
     labels: list[str]
+    # Only a run on pictures has it.
+    preprocess: Any = None
 
     @abstractmethod
     def load(self, auto_class: str) -> tuple[Any, set[str]]:
@@ -120,19 +123,20 @@ class _Run(StartingPoint):
     def __init__(self, name: str, root: Path) -> None:
         self.name = name
         self._model, self._blueprint, _ = open_run(root)
-        if not isinstance(self._model, TextClassifier | NativeClassifier):
+        if not isinstance(self._model, TextClassifier | NativeClassifier | ImageClassifier):
             raise ConfigError(
                 f"The run in {root} has no encoder of transformers to start from.\n"
                 "For its model/model.pt, use +experiment=torchscript_reviews."
             )
         self.head = "native" if isinstance(self._model, NativeClassifier) else "mean"
+        self.preprocess = getattr(self._model, "preprocess", None)
         self.config, self.labels = self._model.encoder.config, self._blueprint["labels"]
 
     def load(self, auto_class: str) -> tuple[Any, set[str]]:
         network = from_config(auto_class, self.config)
         if self.head == "native" and network is not network.base_model:
             return network, set(network.load_state_dict(self._model.network.state_dict(), strict=False).missing_keys)
-        prefix = "" if network is network.base_model else f"{network.base_model_prefix}."
+        prefix = "" if auto_class == "AutoModel" else f"{network.base_model_prefix}."
         weights = self._model.encoder.state_dict(prefix=prefix)
         return network, set(network.load_state_dict(weights, strict=False).missing_keys)
 

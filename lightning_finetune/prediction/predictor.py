@@ -17,7 +17,6 @@ from lightning_finetune.prediction.abstaining import least_confidence
 from lightning_finetune.prediction.served import ROWS_PER_WINDOW, Cuts, ServedModel
 from lightning_finetune.prediction.spreadsheet import answer_cells, apart_from, csv_writer
 from lightning_finetune.reading.columns import Columns
-from lightning_finetune.reading.opening import open_table
 from lightning_finetune.reading.rows import Row, Table
 from lightning_finetune.tasks.base import Prediction
 
@@ -42,7 +41,7 @@ class Predictor:
     def predict(self, rows: Iterable[Any]) -> list[Prediction]:
         """An answer for each row: a text, a tuple of texts, a list of words, or a mapping from column to value.
 
-        The rows of a table, such as a DataFrame, are read as those of a file are.
+        A picture is a path or a Pillow image. A table, such as a DataFrame, is read as a file is.
         """
         return [self._answer(*each) for each in self._estimates(rows)]
 
@@ -84,7 +83,7 @@ class Predictor:
         """
         added = ["prediction", "confidence", *(self._task.probability_columns() if probabilities else ())]
         count, unanswered, unsure, first_reason, cuts = 0, 0, 0, "", Cuts()
-        with open_table(path, encoding=encoding) as opened:
+        with self._encoder.open_rows(path, encoding) as opened:
             table, places = self._encoder.locate(opened, text_column)
             # A bar would be torn apart by rows that go to the same terminal.
             hidden = not progress or (output is None and sys.stdout.isatty())

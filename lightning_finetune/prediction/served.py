@@ -37,7 +37,7 @@ class ServedModel:
         if self.config["inputs"] not in KIND_AND_ENCODER:
             raise ConfigError(
                 f"{folder} holds a model whose inputs only its own DataModule can make. Load its model.pt in your own "
-                "code. Prediction serves models of texts and of tables."
+                "code. Prediction serves models of texts, of tables and of pictures."
             )
         self.task = _task_of(folder, self.config)
         self.format = _choose_format(folder, self.config, format_name)

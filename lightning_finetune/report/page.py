@@ -129,7 +129,8 @@ def write_page(path: Path, title: str, sections: Mapping[str, Sequence[Markup]])
     """One file, with no script and nothing to fetch. A section with no parts is left out."""
     head = Markup(
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
-        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
+        '<meta http-equiv="Content-Security-Policy" '
+        """content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">"""
     )
     style = Markup((files(__package__) / "page.css").read_text(encoding="utf-8"))
     body = (tag("section", tag("h2", heading), *parts) for heading, parts in sections.items() if parts)

@@ -139,6 +139,8 @@ RULES = rules_of(Settings, RegularizeEntry, UnfreezeEntry) | {
     "model.dropout": optional(RATE),
     "model.unpad": FLAG,
     "model.lora_rank": optional(whole(1)),
+    "model.frozen": FLAG,
+    "model.image_size": optional(whole(1)),
     "model.default_encoder": TEXT,
     "model.embedding_size": whole(1),
     "model.hidden_size": whole(1),
@@ -147,6 +149,8 @@ RULES = rules_of(Settings, RegularizeEntry, UnfreezeEntry) | {
     "data.sample": optional(one_of("movielens")),
     "data.task": optional(either(one_of(*tasks_by_name()), _CLASS_PATH)),
     "data.text_column": optional(either(_COLUMN, list_of(_COLUMN))),
+    "data.image_column": optional(_COLUMN),
+    "data.augment": list_of(one_of("crop", "flip")),
     "data.label_column": optional(either(_COLUMN, list_of(_COLUMN))),
     "data.tag_names": optional(list_of(TEXT)),
     "data.unlabelled": optional(list_of(Rule("a label", lambda value: type(value) in (str, int, float)))),
@@ -233,7 +237,11 @@ def _problems_of_values(config: Mapping[str, Any], flat: dict[str, Any]) -> Iter
         elif rule := RULES.get(f"{section}.*.{rest[-1]}" if section in _NAMED_ENTRIES and len(rest) == 2 else key):
             if not rule.holds(value):
                 yield f"{key} is {value!r}, but it must be {rule.expected}."
-            elif key in PATH_KEYS and value and not Path(value).is_file():
+            elif (
+                key in PATH_KEYS
+                and value
+                and not (Path(value).exists() if "data.image_column" in flat else Path(value).is_file())
+            ):
                 yield _missing_file(key, Path(value))
         elif section == "trainer":
             if rest[0] in _KEY_FOR_TRAINER_ARGUMENT:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_finetune.markup import Markup, curve, table, tag
+from lightning_finetune.markup import Markup, curve, picture_of, table, tag
 from lightning_finetune.tasks.scores import Tally, share
 from lightning_finetune.wording import figure
 
@@ -47,7 +47,8 @@ class Tested:
 
     def shown(self, at: int) -> Markup:
         text = self.describe(at)
-        return tag("span", text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…", dir="auto", class_="row")
+        short = text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…"
+        return tag("span", picture_of(text), short, dir="auto", class_="row")
 
 
 class Pipeline(NamedTuple):

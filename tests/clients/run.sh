@@ -2,7 +2,7 @@
 # Builds the C++ and Java clients of examples/clients and checks them against Python. Arguments go to pytest.
 # What is missing is installed from conda-forge and Maven Central into .cache/clients, with no need for root.
 #
-#   PYTHON        a Python that has this package, its text and onnx extras and pytest (default: .venv/bin/python)
+#   PYTHON        a Python that has this package, its text, images and onnx extras and pytest (default: .venv/bin/python)
 #   MODEL_FOLDER  a model/ folder to check (default: small ones, trained on the spot)
 #   LIBTORCH      a libtorch to build against (default: conda-forge's 2.7.1)
 set -euo pipefail
@@ -81,6 +81,7 @@ logged cpp cmake --build "$build"
 maven=(mvn --batch-mode -Dmaven.repo.local="$cache/maven" compile)
 logged onnxruntime "${maven[@]}" --file "$root/examples/clients/onnxruntime"
 logged djl "${maven[@]}" --file "$root/examples/clients/djl" -Dplatform=$djl_platform
+logged photos "${maven[@]}" --file "$root/examples/clients/photos" -Dplatform=$djl_platform
 logged javacpp "${maven[@]}" --file "$root/examples/clients/javacpp" -Dplatform=$javacpp_platform
 
 # The files' names keep a plain `pytest` from collecting them.

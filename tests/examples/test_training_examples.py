@@ -26,6 +26,7 @@ EXPECTED = {
     "watch_a_loop": [r"Stopped: 'encoder.weight' and 1 more", r"torch.no_grad\(\) \(watch_a_loop.py:\d+\)"],
     "add_a_callback": [r"Last gradient norm: 0\.\d*[1-9]"],
     "unfreeze_image_model": [r"Accuracy on the new task: (0\.9|1\.0)", "unchanged: True"],
+    "own_image_model": [r"uint8 \[batch, height, width, 3\]", "large photo: True"],
     "hand_written_loop": [r"Accuracy: (0\.9|1\.0)"],
 }
 

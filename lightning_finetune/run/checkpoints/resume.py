@@ -28,7 +28,7 @@ _GO_ON_WITHOUT_IT = "Restore it from a copy, or delete it to go on from the weig
 
 _DECISIVE_SECTIONS = ("seed", "model", "data", "optimizer", "regularize", "unfreeze", "callbacks", "trainer")
 # The fingerprint stands for these, so a file may move.
-_PLACES = (*PATH_KEYS, "data.tokenizer", "data.encoding", "data.text_column", "data.label_column")
+_PLACES = (*PATH_KEYS, "data.tokenizer", "data.encoding", "data.text_column", "data.image_column", "data.label_column")
 # And for these, so a run that found its task may go on with it named.
 _NAMING_THE_TASK = ("data.task", "data.tag_names", "data.unlabelled", "data.blank_is_no")
 # And for these, which were 0.1 where they are now null.

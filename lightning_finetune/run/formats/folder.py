@@ -193,7 +193,7 @@ def check_served(folder: Path, format_name: str, data: TaskData, module: TaskMod
 
 def _places_to_check(data: TaskData, rows: np.ndarray) -> np.ndarray:
     """Evenly from the shortest row to the longest, and no more than a core answers in a few seconds."""
-    order, count = np.arange(len(rows)), _MOST_ROWS
+    order, count = np.arange(len(rows)), _FEWEST_ROWS if data.rows_are_costly else _MOST_ROWS
     if data.lengths is not None:
         examples = data.row_layout.examples_of(rows)
         tokens = np.bincount(data.row_layout.rows_of(examples), data.lengths[examples])[rows]

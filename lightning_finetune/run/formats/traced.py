@@ -83,7 +83,7 @@ def require_onnx(model: nn.Module, data: TaskData) -> None:
 def export_to(path: Path, model: nn.Module, data: TaskData) -> RunExport:
     """Traced on two middling rows, and checked on real ones too: the shortest, the longest, and a mix."""
     example, *checks = (_by_name(model, each) for each in (_inputs_at(data, 0.4, 0.2), *check_inputs(data)))
-    export = RunExport(path, example, check_inputs=checks)
+    export = RunExport(path, example, check_inputs=checks, dynamic_axes=getattr(model, "dynamic_axes", None))
     export.output_scale = data.learning_task.output_scale
     return export
 
