@@ -67,6 +67,7 @@ _NOTHING_TO_ACT_ON = (
     r".*isinstance\(treespec, LeafSpec\)",
     r"Found \d+ module\(s\) in eval mode",
     r"GPU available but not used",
+    r"Image size \(\d+ pixels\) exceeds|(Possibly c|C)orrupt EXIF",  # We have a limit of our own, and need one tag.
     r"RNN module weights are not part of single contiguous chunk",  # Under fsdp2 they must not be.
 )
 

@@ -249,7 +249,8 @@ class Classification(Task):
         def cells(at: int) -> list[Any]:
             return [tested.shown(at), labels[targets[at]], labels[answered[at]], figure(confidences[at])]
 
-        worst = mistakes(["row", "label", "predicted", "confidence"], order[(answered != targets)[order]], cells)
+        header, wrong = ["row", "label", "predicted", "confidence"], order[(answered != targets)[order]]
+        worst = mistakes(header, wrong, cells, least_sure_first=order[::-1].tolist())
         has_two_sides = self.is_binary and np.ptp(targets)
         return {
             "Classes, the worst first": per_label("class", labels, self.tally(targets, estimates), counts),

@@ -15,7 +15,7 @@ from lightning_finetune.wording import figure
 # The parts of each, by its heading.
 Sections = dict[str, list[Markup]]
 
-_MOST_MISTAKES = 20
+_MOST_MISTAKES, _MOST_CLOSE_CALLS = 20, 5
 _MOST_LABELS = 10
 _SHARES_TO_ABSTAIN_ON = (0, 0.05, 0.1, 0.2, 0.3, 0.5)
 _LONGEST_TEXT = 500
@@ -100,10 +100,16 @@ def counts_by_split(unit: str, tested: Tested, count: Callable[[np.ndarray], np.
 
 
 def mistakes(
-    header: Sequence[str], worst_first: np.ndarray, cells_of: Callable[[int], list[Any]], text_columns: int = 3
+    header: Sequence[str],
+    worst_first: np.ndarray,
+    cells_of: Callable[[int], list[Any]],
+    text_columns: int = 3,
+    least_sure_first: Sequence[int] = (),
 ) -> list[Markup]:
     if len(worst_first) == 0:
-        return [tag("p", "The model made no mistake on the test rows.")]
+        closest = list(map(cells_of, least_sure_first[:_MOST_CLOSE_CALLS]))
+        shown = [table(header, closest, text_columns=text_columns), note("It was least sure of these.")]
+        return [tag("p", "The model made no mistake on the test rows."), *(shown if closest else ())]
     rows = [cells_of(at) for at in worst_first[:_MOST_MISTAKES].tolist()]
     remark = f"{len(rows)} of {len(worst_first):,}. Where the model seems right, the label may be wrong."
     return [table(header, rows, text_columns=text_columns), note(remark)]

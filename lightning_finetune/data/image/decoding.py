@@ -4,7 +4,6 @@ import base64
 import io
 import os
 import re
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -110,7 +109,10 @@ def _as_rgb(image: Any) -> Any:
     library = pillow()
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion makes all above 255 white.
         values = np.nan_to_num(np.asarray(image))
-        values = values // 256 if image.mode != "F" else values * 255 if values.max() <= 1 else values
+        if image.mode.startswith("I;16") or values.max() > 255:
+            values = values // 256
+        elif image.mode == "F" and values.max() <= 1:
+            values = values * 255
         image = library.fromarray(values.clip(0, 255).round().astype(np.uint8))
     if image.has_transparency_data:  # What is stored under a clear pixel is arbitrary.
         image = library.alpha_composite(library.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -145,7 +147,6 @@ def thumbnail(place: str) -> str | None:
 def workers() -> Iterator[ThreadPoolExecutor]:
     """Threads, since Pillow decodes and resizes outside of Python's lock. None is left for a later fork to inherit."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    warnings.filterwarnings("ignore", module=r"PIL\.")  # Of broken tags, and of sizes that have our own limit.
     pool = ThreadPoolExecutor(min(cores, _MOST_WORKERS), "decoding")
     try:
         yield pool

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -143,19 +143,27 @@ class ImageEncoder(Encoder):
             rows = ""  # It is refused, as a single text is.
         if isinstance(rows, str | Mapping) or frames.column_names(rows):
             return super().parse_rows(rows)
-        return list(in_workers(self._parse_one, list(enumerate(rows))))
+        # Only files go to the workers: a Pillow image must not be loaded by two threads.
+        taken = [_in_row(index, self._taken, row) for index, row in enumerate(rows)]
+        return list(in_workers(lambda each: _in_row(each[0], self._parsed, each[1]), list(enumerate(taken))))
 
-    def _parse_one(self, numbered: tuple[int, Any]) -> Picture:
-        index, row = numbered
-        try:
-            if isinstance(row, np.ndarray) and row.dtype == np.uint8 and row.ndim == 3 and row.shape[2] == 3:
-                row = pillow().fromarray(row)
-            if not isinstance(row, pillow().Image):
-                return self.parse(self.cells(row if isinstance(row, np.ndarray) else frames.plain(row)))
-            image = from_memory(row)
-        except ValueError as reason:
-            raise DataError(f"Row {index} cannot be answered: {reason}.") from None
+    def _taken(self, row: Any) -> Picture | list[str]:
+        if isinstance(row, np.ndarray) and row.dtype == np.uint8 and row.ndim == 3 and row.shape[2] == 3:
+            row = pillow().fromarray(row)
+        if not isinstance(row, pillow().Image):
+            return self.cells(row if isinstance(row, np.ndarray) else frames.plain(row))
+        image = from_memory(row)
         return Picture(image, *image.size)
+
+    def _parsed(self, taken: Picture | list[str]) -> Picture:
+        return taken if isinstance(taken, Picture) else self.parse(taken)
 
     def encode(self, rows: Sequence[Picture]) -> PictureRows:
         return PictureRows(rows)
+
+
+def _in_row(index: int, action: Callable[[Any], Any], row: Any) -> Any:
+    try:
+        return action(row)
+    except ValueError as reason:
+        raise DataError(f"Row {index} cannot be answered: {reason}.") from None

@@ -1,5 +1,6 @@
 """A table's column of paths, and the folder from which they start."""
 
+import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
@@ -24,7 +25,11 @@ class PathColumn(NamedTuple):
 
     def place(self, values: Sequence[str]) -> str:
         cell = values[self.at].strip()
-        return "" if is_missing(cell) else (self.start / (cell.replace("\\", "/") + self.suffix)).as_posix()
+        name = cell.replace("\\", "/") + self.suffix
+        # macOS stores an accent apart from its letter, and other systems take that for another name.
+        spellings = [] if name.isascii() else [name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))]
+        name = next((each for each in spellings if is_file(self.start / each)), name)
+        return "" if is_missing(cell) else (self.start / name).as_posix()
 
 
 def find_path_column(table: Table, named: Columns, option: str) -> PathColumn:

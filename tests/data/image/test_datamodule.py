@@ -108,6 +108,13 @@ def test_a_table_finds_its_pictures(table, cell, options):
     assert data.sources["train"].dropped == [(22, "'set/pictures/20.png' does not exist")]
 
 
+def test_a_name_is_found_however_its_accent_is_stored():
+    for at in range(12):
+        picture(at).save(f"caf\N{LATIN SMALL LETTER E WITH ACUTE} {at}.png")
+    rows = [(f"cafe\N{COMBINING ACUTE ACCENT} {at}.png", "ab"[at % 2]) for at in range(12)]
+    assert len(loaded(tiny.write_csv("labels.csv", rows, ("file", "label"))).row_targets) == 12
+
+
 def test_what_cannot_be_read_names_the_cause(monkeypatch):
     root = write_folders("photos")
     for name in ("train", "test"):
