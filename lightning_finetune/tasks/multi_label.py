@@ -268,7 +268,9 @@ class MultiLabel(Task):
                 *per_label("label", self.labels, self.tally(tested.targets, tested.estimates), columns),
                 note(remark),
             ],
-            "Most confident mistakes": mistakes(["row", "labels", "predicted"], order[is_wrong[order]], cells),
+            "Most confident mistakes": mistakes(
+                ["row", "labels", "predicted"], order[is_wrong[order]], cells, least_sure_first=order.tolist()
+            ),
             "Abstaining": abstaining(
                 "share all right", self.confidences(tested.estimates, tested.understood), ~is_wrong
             ),
