@@ -49,16 +49,22 @@ class FileToScore(NamedTuple):
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 
 
-def paths_by_part(paths_of_split: Mapping[str, Paths]) -> dict[str, str]:
-    """A split's first file is the part of its name, and further ones are "train 2" and so on. Equal ones count once."""
-    parts: dict[str, str] = {}
-    for split, given in paths_of_split.items():
-        paths: list[str] = []
-        for path in map(str, [given] if isinstance(given, str | os.PathLike) else given or ()):
-            if path and not any(_are_equal(path, other) for other in paths):
-                paths.append(path)
-                parts[split if len(paths) == 1 else f"{split} {len(paths)}"] = path
-    return parts
+def by_part(files_of_split: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
+    """A split's first file is the part of its name, and further ones are "train 2" and so on."""
+    return {
+        split if number == 1 else f"{split} {number}": file
+        for split, files in files_of_split.items()
+        for number, file in enumerate(files, 1)
+    }
+
+
+def distinct_paths(given: Paths) -> list[str]:
+    """Files with the same contents count once."""
+    paths: list[str] = []
+    for path in map(str, [given] if isinstance(given, str | os.PathLike) else given or ()):
+        if path and not any(_are_equal(path, other) for other in paths):
+            paths.append(path)
+    return paths
 
 
 def split_of(part: str) -> str:
@@ -212,7 +218,7 @@ class _Verdicts(dict[str, int | str]):
 
 @dataclass
 class Settled(Generic[AnyFile]):
-    """Files and their rows' labels, by the parts of `paths_by_part`. The training files have settled the style."""
+    """Files and their rows' labels, by the parts of `by_part`. The training files have settled the style."""
 
     files: Mapping[str, AnyFile]
     labels: dict[str, Labels]

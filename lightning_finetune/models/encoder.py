@@ -68,7 +68,7 @@ def pretrained_classifier(
     if isinstance(model, NativeClassifier):
         model.take_labels(task)
     if earlier and places:
-        earlier.write_to(model.head, places, task)
+        earlier.for_task(task, places).write_to(model.head)
     elif model.head.bias is not None:
         start_head(model.head, data)
     model.takes_no_padding = data.is_scored_unpadded

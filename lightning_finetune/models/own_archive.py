@@ -55,7 +55,7 @@ def our_own_again(archive: Any, start: OnlyAnArchive, data: TextData, forget_lab
         start.require_its_labels(data, data.per_token)
     head = nn.Linear(model.head.weight.size(1), len(task.labels), bias=getattr(model.head, "bias", None) is not None)
     if places := start.places_of(task, data.per_token):
-        start.last_layer(model.head).write_to(head, places, task)
+        start.last_layer(model.head).for_task(task, places).write_to(head)
     elif head.bias is not None:
         start_head(head, data)
     model.head.weight = head.weight

@@ -17,6 +17,7 @@ from lightning_finetune.data.text.recipes import Recipe, read_recipe
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.model_folder import FILE_OF_FORMAT, is_model_folder, read_model_config
 from lightning_finetune.models.classifiers import NativeClassifier, TextClassifier, has_sequence_head, has_token_head
+from lightning_finetune.models.image_classifier import ImageClassifier
 from lightning_finetune.models.lineage import FINE_TUNED_KEY
 from lightning_finetune.models.saved import SavedModel, find_run, open_export, open_run
 from lightning_finetune.old_runs import old_run
@@ -50,6 +51,8 @@ class StartingPoint(ABC):
     # Whether a run of ours trained it, and the config.json of its model folder if that is at hand.
     is_ours = True
     stored: Mapping[str, Any] = {}
+    # Only a run on pictures has it.
+    preprocess: Any = None
 
     @abstractmethod
     def load(self, auto_class: str) -> tuple[Any, set[str]]:
@@ -119,15 +122,22 @@ class Layer(NamedTuple):
         bias = None if self.bias is None else (self.bias.detach().double() * factor + offset).float()
         return Layer(self.weight.detach() * factor, bias)
 
-    def write_to(self, head: nn.Linear, places: Places, task: Task) -> None:
+    def write_to(self, head: nn.Linear) -> None:
+        with torch.no_grad():
+            head.weight.copy_(self.weight)
+            if self.bias is not None:
+                head.bias.copy_(self.bias)
+
+    def for_task(self, task: Task, places: Places) -> "Layer":
         """In the unit that the task trains in. A new label starts at the mean of the others, so it displaces none."""
+
+        def rearranged(rows: torch.Tensor) -> torch.Tensor:
+            usual = rows[[place for place in places if place is not None]].mean(0)
+            return torch.stack([usual if place is None else rows[place] for place in places])
+
         factor, offset = task.output_scale
-        kept = [place for place in places if place is not None]
-        for theirs, ours in zip(self.scaled(1 / factor, -offset / factor), (head.weight, head.bias), strict=True):
-            if theirs is not None:
-                usual = theirs[kept].mean(0)
-                with torch.no_grad():
-                    ours.copy_(torch.stack([usual if place is None else theirs[place] for place in places]))
+        weight, bias = self.scaled(1 / factor, -offset / factor)
+        return Layer(rearranged(weight), None if bias is None else rearranged(bias))
 
 
 def find_starting_point(name: str | None, revision: str | None) -> StartingPoint:
@@ -193,19 +203,20 @@ class _Run(StartingPoint):
     def __init__(self, name: str, saved: SavedModel) -> None:
         self.name = name
         self._model, self._blueprint = saved.model, saved.blueprint
-        if not isinstance(self._model, TextClassifier | NativeClassifier):
+        if not isinstance(self._model, TextClassifier | NativeClassifier | ImageClassifier):
             raise ConfigError(
                 f"The run in {name} has no encoder of transformers to start from.\n"
                 "For its model/model.pt, use +experiment=torchscript_reviews."
             )
         self.head = "native" if isinstance(self._model, NativeClassifier) else "mean"
+        self.preprocess = getattr(self._model, "preprocess", None)
         self.config, self.labels = self._model.encoder.config, self._blueprint["labels"]
 
     def load(self, auto_class: str) -> tuple[Any, set[str]]:
         network = from_config(auto_class, self.config)
         if self.head == "native" and network is not network.base_model:
             return network, set(network.load_state_dict(self._model.network.state_dict(), strict=False).missing_keys)
-        prefix = "" if network is network.base_model else f"{network.base_model_prefix}."
+        prefix = "" if auto_class == "AutoModel" else f"{network.base_model_prefix}."
         weights = self._model.encoder.state_dict(prefix=prefix)
         return network, set(network.load_state_dict(weights, strict=False).missing_keys)
 

@@ -141,6 +141,8 @@ RULES = rules_of(Settings, RegularizeEntry, UnfreezeEntry) | {
     "model.dropout": optional(RATE),
     "model.unpad": FLAG,
     "model.lora_rank": optional(whole(1)),
+    "model.frozen": FLAG,
+    "model.image_size": optional(whole(1)),
     "model.default_encoder": TEXT,
     "model.forget_labels": FLAG,
     "model.embedding_size": whole(1),
@@ -150,6 +152,8 @@ RULES = rules_of(Settings, RegularizeEntry, UnfreezeEntry) | {
     "data.sample": optional(one_of("movielens")),
     "data.task": optional(either(one_of(*tasks_by_name()), _CLASS_PATH)),
     "data.text_column": optional(either(_COLUMN, list_of(_COLUMN))),
+    "data.image_column": optional(_COLUMN),
+    "data.augment": list_of(one_of("crop", "flip")),
     "data.label_column": optional(either(_COLUMN, list_of(_COLUMN))),
     "data.tag_names": optional(list_of(TEXT)),
     "data.unlabelled": optional(list_of(Rule("a label", lambda value: type(value) in (str, int, float)))),
@@ -160,8 +164,8 @@ RULES = rules_of(Settings, RegularizeEntry, UnfreezeEntry) | {
     "data.min_count": whole(1),
     "data.encoding": optional(TEXT),
     "data.max_rows": optional(whole(1)),
-    "data.validation_fraction": RATE,
-    "data.test_fraction": _FRACTION,
+    "data.validation_fraction": optional(RATE),
+    "data.test_fraction": optional(_FRACTION),
     "data.split": optional(one_of("random", "time")),
     "data.time_column": optional(_COLUMN),
     "data.split_seed": optional(_SEED),
@@ -242,8 +246,9 @@ def _problems_of_values(config: Mapping[str, Any], flat: dict[str, Any]) -> Iter
             if not rule.holds(value):
                 yield f"{key} is {value!r}, but it must be {rule.expected}."
             elif key in PATH_KEYS and value:
+                is_usable = Path.exists if "data.image_column" in flat else Path.is_file
                 paths = map(Path, [value] if isinstance(value, str) else value)
-                yield from (_missing_file(key, path) for path in paths if not path.is_file())
+                yield from (_missing_file(key, path) for path in paths if not is_usable(path))
         elif section == "trainer":
             if rest[0] in _KEY_FOR_TRAINER_ARGUMENT:
                 yield unknown_key(f"trainer.{rest[0]}", RULES)

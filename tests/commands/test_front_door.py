@@ -1,8 +1,10 @@
 """What a new user types first."""
 
 import re
+import shutil
 import subprocess
 import sys
+import zipfile
 from importlib.metadata import version
 from pathlib import Path
 
@@ -62,6 +64,21 @@ def test_files_alone_are_enough(command, bert):
 )
 def test_what_is_spelled_out(typed, expected):
     assert {key: parsed(*typed).get(key) for key in expected} == expected
+
+
+def test_pictures_get_their_experiment():
+    Path("photos/cats").mkdir(parents=True)
+    Path("photos/cats/0.jpg").touch()
+    shutil.make_archive("photos", "zip", "photos")
+    rows = tiny.review_rows(20)
+    tiny.write_csv("paths.csv", [(f"{at}.png", label) for at, (_, label) in enumerate(rows)], ("file", "label"))
+    for name, place in (("notes.csv", "photos/cats/0.jpg"), ("avatars.csv", "avatars/0.jpg")):
+        tiny.write_csv(name, [(*row, place) for row in rows], ("text", "label", "picture"))
+    with zipfile.ZipFile("texts.zip", "w") as archive:
+        archive.write("avatars.csv")
+    assert {parsed(path)["experiment"] for path in ("photos", "photos.zip", "paths.csv", "notes.csv")} == {"images"}
+    assert {parsed(path)["experiment"] for path in ("avatars.csv", "texts.zip")} == {"bert_reviews"}
+    assert parsed("notes.csv", "data.text_column=text")["experiment"] == "bert_reviews"
 
 
 @pytest.mark.parametrize(
