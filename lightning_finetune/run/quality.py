@@ -18,6 +18,7 @@ from lightning_finetune.models.starting_points import HeadOrigin
 from lightning_finetune.report.figures import baseline_title
 from lightning_finetune.run.progress import History
 from lightning_finetune.run.task_module import TaskModule
+from lightning_finetune.tasks import Task
 from lightning_finetune.tasks.base import are_finite
 from lightning_finetune.tasks.scores import Scores
 from lightning_finetune.wording import figure
@@ -54,12 +55,11 @@ def _untouched_baseline(model: nn.Module, data: TaskData, device: torch.device) 
     origin = getattr(model, "head_origin", None)
     if origin is None or not origin.is_kept:
         return None
-    return partial(_scored, copy.deepcopy(model).eval(), origin, data, device)
+    return partial(_scored, copy.deepcopy(model).eval(), origin, data, data.learning_task, device)
 
 
-def _scored(model: nn.Module, origin: HeadOrigin, data: TaskData, device: torch.device) -> Baseline:
+def _scored(model: nn.Module, origin: HeadOrigin, data: TaskData, task: Task, device: torch.device) -> Baseline:
     model.to(device)
-    task = data.learning_task
     factor, offset = task.output_scale
 
     def estimates(rows: np.ndarray) -> np.ndarray:

@@ -108,8 +108,8 @@ def test_an_archive_gains_a_class_month_after_month(command, quick):
     assert "no LoRA" in command(*settings, f"model.name={folder}", "model.lora_rank=1", status=2).output
     run = command(*settings, f"model.name={folder}", "export.formats=[torchscript]")
     assert run.result["baselines"]["untouched_model"]["accuracy"] == 0
-    texts = [text for text, _ in tiny.review_rows(8)]
-    before, after = (Predictor(each).probabilities(texts) for each in (folder, run.folder / "model"))
-    np.testing.assert_allclose(after[:, 1:] / after[:, 1:].sum(1, keepdims=True), before, atol=1e-4)
+    model, data = started(folder, [old, "new.csv"])
+    inputs = data.inputs(np.arange(4))
+    torch.testing.assert_close(model(*inputs)[:, 1:], torch.jit.load(folder / "model.pt")(*inputs))
     assert "blueprint" not in json.loads((run.folder / "model/config.json").read_text())
     assert started(run.folder, [old, "new.csv"])[0].head_origin[::2] == (True, ())

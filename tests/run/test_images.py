@@ -113,3 +113,15 @@ def test_two_processes_give_the_weights_of_one(command, tuning, monkeypatch, str
     one, two = command(*arguments, into="one"), command(*arguments, f"strategy={strategy}", "trainer.devices=2")
     torch.testing.assert_close(two.weights(), one.weights(), rtol=0, atol=1e-4)
     assert two.result["test"] == pytest.approx(one.result["test"], abs=1e-3)
+
+
+def test_a_copied_model_goes_on_with_a_second_folder_and_a_new_class(command, finished):
+    shutil.copytree(finished("image", "classification").folder / "model", "deployed")
+    for root, names in (("may", ("bad", "good")), ("june", ("bad", "new"))):
+        write_folders(root, 6, seed=len(root))
+        for name, other in zip(("bottom", "top"), names, strict=True):
+            Path(root, name).rename(Path(root, other))
+    settings = "model.name=deployed", "dry_run=true"
+    assert "would never give these: 'good'" in command("june", *settings, status=2).output
+    run = command("may", "june", *settings)
+    assert run.result["data"]["classes"] == {"bad": 12, "good": 6, "new": 6} and "It gains 'new'" in run.output
