@@ -8,11 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from lightning_finetune.commands.arguments import HYDRA_FLAGS, is_value_of_flag, key_of, paths_override, with_home
-from lightning_finetune.data.image.places import is_file, pictures_in
-from lightning_finetune.data.image.tables import find_path_column
-from lightning_finetune.data.text.columns import other_text_columns
+from lightning_finetune.data.kinds import kind_of
 from lightning_finetune.errors import ConfigError, FineTuneError
-from lightning_finetune.reading.opening import open_table
 from lightning_finetune.run.habits import our_setting
 from lightning_finetune.run.settings import EXPERIMENTS, GROUPS, RULES, unknown_key
 
@@ -23,7 +20,7 @@ _EXPERIMENT_OF_KEY = {
     "data.sparse_columns": _FOR_TABLES,
     "data.dense_columns": _FOR_TABLES,
 }
-_RECORDS_TO_LOOK_AT = 1000
+_EXPERIMENT_OF_KIND = {"text": _FOR_TEXTS, "image": _FOR_PICTURES}
 _FLAGS_FOR_A_WHOLE_CONFIG = {"--config-name", "-cn", "--config-path", "-cp"}
 _FLAGS_FOR_OWN_FILES = {*_FLAGS_FOR_A_WHOLE_CONFIG, "--config-dir", "-cd"}
 
@@ -68,21 +65,8 @@ def _first_path(value: str) -> str:
 def _experiment_for(path: str) -> str:
     with suppress(FineTuneError, OSError), warnings.catch_warnings():  # The run will say it.
         warnings.simplefilter("ignore")
-        if (
-            Path(path).is_dir()
-            or pictures_in(Path(path)) is not None
-            or (Path(path).is_file() and _lists_pictures(path))
-        ):
-            return _FOR_PICTURES
+        return _EXPERIMENT_OF_KIND[kind_of(Path(path)).name]
     return _FOR_TEXTS
-
-
-def _lists_pictures(path: str) -> bool:
-    """Beside texts, only pictures that are there count: a review may well come with the address of an avatar."""
-    with open_table(path, search_keys_in=_RECORDS_TO_LOOK_AT) as table:
-        column = find_path_column(table, None, "")
-        places = [column.place(row.values) for row in table.sample if not row.problem]
-        return any(is_file(Path(place)) for place in places) or not other_text_columns(table, [column.at])
 
 
 def _refuse_habits(arguments: Sequence[str]) -> None:

@@ -7,15 +7,16 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from lightning_finetune.data.image.places import is_file, is_picture_name
+from lightning_finetune.data.image.places import is_file, is_picture_name, pictures_in
 from lightning_finetune.errors import DataError
 from lightning_finetune.reading.cells import is_missing
 from lightning_finetune.reading.columns import Columns, as_list, find_columns, profile
+from lightning_finetune.reading.opening import open_table
 from lightning_finetune.reading.rows import Table
 from lightning_finetune.wording import listing
 
 _SUFFIXES_OF_IDS = ("", ".jpg", ".jpeg", ".png", ".JPG", ".webp", ".tif", ".bmp")
-_CELLS_TRIED = 20
+_CELLS_TRIED, _RECORDS_SEARCHED = 20, 1000
 
 
 class PathColumn(NamedTuple):
@@ -44,6 +45,21 @@ def find_path_column(table: Table, named: Columns, option: str) -> PathColumn:
             f"Name the one with the paths, or with the names without a suffix: {option}NAME."
         )
     return _with_its_start(table, places[0])
+
+
+def holds_pictures(path: Path) -> bool:
+    """Beside texts, only pictures that are there count: a review may well come with the address of an avatar."""
+    if path.is_dir() or pictures_in(path) is not None:
+        return True
+    if not is_file(path):
+        return False
+    with open_table(path, search_keys_in=_RECORDS_SEARCHED) as table:
+        columns = profile(table, ())
+        if not (paths := [_with_its_start(table, each.at) for each in columns if _are_pictures(each.filled)]):
+            return False
+        places = (each.place(row.values) for each in paths for row in table.sample if not row.problem)
+        has_texts = any(each.is_wordy and not (each.has_classes or _are_pictures(each.filled)) for each in columns)
+        return not has_texts or any(is_file(Path(place)) for place in places)
 
 
 def _are_pictures(cells: Sequence[str]) -> bool:

@@ -136,7 +136,8 @@ WORKERS = {
 @pytest.mark.parametrize("name", WORKERS)
 def test_workers(name):
     make, start, check = WORKERS[name]
-    assert found(nn.Linear(4, 3), DataLoader(make(), 4, num_workers=2, worker_init_fn=start)) == check
+    loader = DataLoader(make(), 4, num_workers=2, worker_init_fn=start, multiprocessing_context="fork")
+    assert found(nn.Linear(4, 3), loader) == check
 
 
 @pytest.mark.parametrize(
