@@ -1,7 +1,8 @@
 """Remembering which rows a loop has seen, without waiting for the device."""
 
+import re
 from collections import Counter
-from functools import cache
+from functools import cache, reduce
 from itertools import islice
 from typing import Any
 
@@ -14,6 +15,8 @@ from lightning_finetune.introspect.nested import map_batch
 _VALUES_PER_ROW = 4096  # of a longer row, as many are sampled
 _MOST_BATCHES = 50_000
 _MOST_ROWS = 2**20
+_MOST_INPUTS = 4
+_DERIVED = re.compile("mask|label|position_ids|token_type_ids")
 
 
 class RowLog:
@@ -34,14 +37,15 @@ class RowLog:
 
     def add(self, batch: Any, step: int | None = None) -> None:
         """A batch that goes through the model twice in one `step` counts once."""
-        if self.is_full or (rows := main_input(batch)) is None:
+        if self.is_full or not (inputs := inputs_in(batch)):
             return
+        rows = reduce(lambda sums, more: 3 * sums + more, map(_fingerprints, inputs))
         start, end = self._rows, self._rows + len(rows)
         if self._numbers is None or end > len(self._numbers):
             with torch.inference_mode(False):
                 room = torch.empty(2 * end, dtype=torch.int64, device=rows.device)
                 self._numbers = room if self._numbers is None else torch.cat([self._numbers.to(room), room])
-        self._numbers[start:end] = _fingerprints(rows)
+        self._numbers[start:end] = rows
         self._unread.append((len(rows), step))
         self._batches, self._rows = self._batches + 1, end
 
@@ -81,16 +85,20 @@ def tensors_by_path(batch: Any) -> dict[str, Tensor]:
     return {path: tensor for path, tensor in found.items() if are_plain(tensor) and tensor.dim()}
 
 
-def main_input(batch: Any) -> Tensor | None:
-    """One tensor stands for the row, since training and evaluation may differ in what else they pass."""
+def inputs_in(batch: Any) -> list[Tensor]:
+    """The tensors that make up its rows, those with the most axes first. Training and evaluation may differ in the others."""
     tensors = tensors_by_path(batch)
     if len({len(tensor) for tensor in tensors.values()}) != 1:
-        return None  # a graph, for one, has no rows
-    by_name = {path.rstrip("']").rpartition("'")[2]: tensor for path, tensor in tensors.items()}
-    ids, mask = by_name.get("input_ids"), by_name.get("attention_mask")
-    if ids is None:
-        return max(tensors.values(), key=Tensor.numel)
-    return ids * mask.to(ids) if mask is not None and mask.shape == ids.shape else ids
+        return []  # a graph, for one, has no rows
+    inputs = []
+    for path, tensor in tensors.items():
+        mask = tensors.get(path.replace("input_ids", "attention_mask"))
+        if mask is not None and mask is not tensor and (mask.shape, mask.device) == (tensor.shape, tensor.device):
+            inputs.append(tensor * mask.to(tensor))
+        elif not _DERIVED.search(path):
+            inputs.append(tensor)
+    inputs.sort(key=Tensor.dim, reverse=True)
+    return [tensor for tensor in inputs if tensor.device == inputs[0].device][:_MOST_INPUTS]
 
 
 def _fingerprints(rows: Tensor) -> Tensor:

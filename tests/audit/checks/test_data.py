@@ -197,3 +197,12 @@ def test_labels_that_never_come_back_after_another_are_not_watched_for_long(labe
 
     assert not found(model, [(torch.randn(8, 4), step) for step in range(60)], loss)
     assert watched[0] and not any(watched[40:])
+
+
+def test_rows_that_share_only_a_part():
+    users, items = torch.randn(96, 6), torch.randn(128, 6)
+    pairs = list(zip(torch.cat([users, users[:32]]).split(16), items.split(16), strict=True))
+    both, each = nn.Bilinear(6, 6, 1), nn.Linear(6, 6)
+    for model, loss in ((both, lambda *pair: both(*pair).mean()), (each, lambda *pair: torch.dist(*map(each, pair)))):
+        mixed = [(shuffled(torch.cat([user[:8], -user[8:]])), item) for user, item in pairs[6:]]
+        assert not found(model, pairs[:6], loss, epochs=2, validation=mixed)

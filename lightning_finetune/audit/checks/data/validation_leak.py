@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_finetune.audit.checks.check import Check
-from lightning_finetune.audit.checks.row_log import RowLog, chance_of_a_repeat, counts_of, has_second_pass, main_input
+from lightning_finetune.audit.checks.row_log import RowLog, chance_of_a_repeat, counts_of, has_second_pass, inputs_in
 
 _NEARLY_ALL = 0.9
 _LEAST_ROWS = 4
@@ -29,7 +29,7 @@ class ValidationLeak(Check):
         super().__init__(*args)
         self._trained, self._first, self._second = RowLog(), RowLog(), RowLog()
         self._batches_before = self._validations = self._updates = 0
-        self._is_validating = self._is_settled = self._are_measured = False
+        self._is_validating = self._is_settled = self._are_measured = self._has_backward = False
 
     def before_batch(self, batch: Any, stage: str) -> None:
         if self._is_settled:
@@ -39,7 +39,7 @@ class ValidationLeak(Check):
                 self._judge(is_over=False)
             self._is_validating = False
             if not (self._trained or self._updates):
-                self._are_measured = _are_measured(main_input(batch))
+                self._are_measured = any(map(_are_measured, inputs_in(batch)))
             self._trained.add(batch, self._updates)
         elif stage == "validation" and self._trained:
             self._validations += not self._is_validating
@@ -47,6 +47,12 @@ class ValidationLeak(Check):
             self._batches_before = self._batches_before or len(self._trained)
             if self._validations <= 2:
                 (self._first if self._validations == 1 else self._second).add(batch)
+
+    def before_backward(self, loss: Tensor) -> None:
+        # A model that is called several times for a loss gets parts of rows, such as passages that queries share.
+        if not self._has_backward and len(self._trained) > 1:
+            self._settle()
+        self._has_backward = True
 
     def after_update(self, optimizer: Optimizer) -> None:
         self._updates += 1
@@ -98,9 +104,9 @@ class ValidationLeak(Check):
         self._trained = self._first = self._second = RowLog()
 
 
-def _are_measured(rows: Tensor | None) -> bool:
+def _are_measured(rows: Tensor) -> bool:
     """Whether several columns hold numbers so fine that two equal rows are copies, as after oversampling."""
-    if rows is None or not rows.is_floating_point() or len(rows) < 2 * _LEAST_ROWS:
+    if not rows.is_floating_point() or len(rows) < 2 * _LEAST_ROWS:
         return False
     columns = rows.detach()[:64].reshape(min(len(rows), 64), -1)[:, :1024].float().sort(0).values
     changes = (columns[1:] != columns[:-1]).float().mean(0)
