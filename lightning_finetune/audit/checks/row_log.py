@@ -86,7 +86,7 @@ def tensors_by_path(batch: Any) -> dict[str, Tensor]:
 
 
 def inputs_in(batch: Any) -> list[Tensor]:
-    """The tensors that make up its rows, those with the most axes first. Training and evaluation may differ in the others."""
+    """The tensors that make up its rows. Training and evaluation may differ in the others."""
     tensors = tensors_by_path(batch)
     if len({len(tensor) for tensor in tensors.values()}) != 1:
         return []  # a graph, for one, has no rows

@@ -17,6 +17,7 @@ def kl(first, second, **options):
 FAULTY_DIVERGENCES = {
     "logits": lambda out, other: kl(out, other.softmax(1)),
     "as a module": lambda out, other: nn.KLDivLoss(reduction="sum")((out / 2).softmax(1), other.softmax(1)),
+    "logits on both sides": lambda out, other: kl(out, other).nan_to_num(),
     "swapped": lambda out, other: kl(other.softmax(1), out.log_softmax(1)),
     "logarithms as the target": lambda out, other: kl(out.log_softmax(1), other.log_softmax(1)).nan_to_num(),
     "probabilities as a log_target": lambda out, other: kl(out.log_softmax(1), other.softmax(1), log_target=True),
@@ -33,6 +34,7 @@ FAULTY_RELUS = {
     "binary": lambda out, y: binary_cross_entropy_with_logits(out.relu()[:, 0], y / 2),
     "before a sigmoid": lambda out, y: binary_cross_entropy(out.relu().sigmoid()[:, 0], y / 2),
     "before log_softmax": lambda out, y: nll_loss(functional.relu(out, inplace=True).log_softmax(1), y),
+    "with a temperature": lambda out, y: cross_entropy(out.relu() / 2, y),
     "before dropout": lambda out, y: cross_entropy(functional.dropout(functional.relu6(out)).view(-1, 3), y),
 }
 SOUND_RELUS = {

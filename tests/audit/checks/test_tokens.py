@@ -70,6 +70,19 @@ def test_the_mask_of_a_layer_of_torch(batch_first):
         assert not said(unpadded)
 
 
+def test_a_token_that_the_model_puts_in_front():
+    model = nn.Sequential(nn.Embedding(40, 8), nn.TransformerEncoderLayer(8, 2, 8, batch_first=True))
+
+    def said(mask):
+        def loss(ids):
+            states = model[1](functional.pad(model[0](ids), (0, 0, 1, 0)), src_key_padding_mask=mask)
+            return cross_entropy(states[:, 0], CLASSES)
+
+        return found(model, [(padded(),)], loss)
+
+    assert [said(None), said(functional.pad(~REAL, (1, 0)))] == ["padding-unmasked", ""]
+
+
 def test_a_decoder_beside_an_encoder_with_other_padding():
     model = stock("t5", "Seq2SeqLM", d_kv=4, d_ff=8, num_decoder_layers=1, decoder_start_token_id=0)
     source, target = padded(), padded(0, REAL.flip(0))

@@ -22,7 +22,11 @@ class KlDivInput(LossCheck):
         first, second = call.argument(0, "input"), call.argument(1, "target")
         if call.name != "kl_div" or not are_plain(first, second, result) or not result.requires_grad:
             return
-        if problem := _problem(_some_rows(first), _some_rows(second), bool(call.kwargs.get("log_target"))):
+        first, second, has_log_target = _some_rows(first), _some_rows(second), bool(call.kwargs.get("log_target"))
+        problem = _problem(first, second, has_log_target)
+        if not (problem or has_log_target or result.dim()) and second.min() < -_SLACK:
+            problem = "got negative values as its target.\nPass it a log_softmax first, and then a softmax."
+        if problem:
             site = call.site()
             self.suspect(result, f"`kl_div`{site.at} {problem}", site)
 

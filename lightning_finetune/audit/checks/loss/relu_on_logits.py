@@ -38,7 +38,12 @@ class ReluOnLogits(LossCheck):
                 "negative gets no gradient, and may never be predicted.\nRemove the ReLU after the last layer.",
                 site,
             )
-        elif call.name.rstrip("_") in _RELUS or call.name in _PASSING_ON:
+        elif call.name.rstrip("_") in _RELUS or call.name in _PASSING_ON or _is_a_temperature(call):
             sites[result] = site
         else:
             sites.pop(result, None)  # it has been changed in place
+
+
+def _is_a_temperature(call: Call) -> bool:
+    factor = call.argument(1, "other")
+    return call.name in ("mul", "div") and isinstance(factor, int | float) and factor > 0

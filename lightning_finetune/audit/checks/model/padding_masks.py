@@ -39,7 +39,12 @@ class _Followed:
         if call.name not in _SIGHTS or not are_plain(*inputs) or (call.name == "softmax" and not self.has_scores):
             return None
         keys = call.argument(0, "input") if call.name == "softmax" else call.argument(1, "key")
-        return _SIGHTS[call.name](call, result, *self.padding.shape) if self.flow.holds(keys) else None
+        for added in (0, 1) if self.flow.holds(keys) else ():  # a model may put a token for the class in front
+            rows, positions = self.padding.shape
+            if (sees := _SIGHTS[call.name](call, result, rows, positions + added)) is not None:
+                self.padding = torch.nn.functional.pad(self.padding, (added, 0))
+                return sees
+        return None
 
 
 class _FirstAttention(Check):
