@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 
-from lightning_finetune import Predictor, load_model, load_torchscript
+from lightning_finetune import ConfigError, Predictor, load_model, load_torchscript
 from lightning_finetune.model_folder import FILE_OF_FORMAT
 from lightning_finetune.unpadding import is_unpadded
 from tests.releases import jobs
@@ -92,6 +92,16 @@ def test_a_blueprint_builds_the_model_that_was_exported(job):
     exported = torch.jit.load(f"{job}/finished/model/model.pt")
     inputs = [tensor[:1] for tensor in BATCH.values()]
     torch.testing.assert_close(load_model(f"{job}/finished")(*inputs), exported(*inputs))
+
+
+@pytest.mark.parametrize("release", ["c256e4d"])
+def test_an_old_folder_can_abstain_once_its_run_is_resumed(command):
+    with pytest.raises(ConfigError, match="resume=true"):
+        Predictor("table/finished/model", abstain=0.5)
+    command(*jobs.JOBS["table"], "resume=true", "baselines=false", "export.formats=[torchscript]", into="table/stopped")
+    Predictor("table/stopped/model", abstain=0.5).predict_file(jobs.ROWS_OF_MODEL_FOLDER["table"], "now.csv")
+    with Path("now.csv").open(encoding="utf-8-sig") as file:
+        assert {bool(row["prediction"]) for row in csv.DictReader(file)} == {True, False}
 
 
 def test_a_pickled_unpadded_model_still_skips_padding():

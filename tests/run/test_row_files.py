@@ -2,7 +2,9 @@ import csv
 import json
 from pathlib import Path
 
+from lightning_finetune.data.text import TextData
 from tests import tiny
+from tests.reading.files import as_workbook
 from tests.run.runs import read_rows
 
 OTHER = {"good": "bad", "bad": "good"}
@@ -39,3 +41,12 @@ def test_wrong_labels_come_first_with_their_lines_and_the_files_are_the_runs_own
     assert read_rows(again.folder / "test_predictions.csv") != tested
     (mine := run.folder / "doubtful_labels.csv").write_text("file,line,text,label,suggested,confidence,my verdict\n")
     assert "never replaced" in command(*job, "overwrite=true", status=2).output and "my verdict" in mine.read_text()
+
+
+def test_the_line_of_a_sheet_is_the_number_of_its_row(tmp_path):
+    rows = tiny.review_rows(300)
+    sheet = [["Reviews of May"], [], ["text", "label"], *rows[:20], [], ["no label"], *rows[20:]]
+    (path := tmp_path / "rows.xlsx").write_bytes(as_workbook(May=sheet))
+    data = TextData(path=path)
+    data.load(seed=0)
+    assert [sheet[data.place_of(row)[1] - 1][0] for row in range(300)] == [text for text, _ in rows]
