@@ -192,7 +192,7 @@ def penalty_on_embedding(arguments):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--steps", type=int, default=5, help="timed steps")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps")
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--length", type=int, default=91, help="tokens per row; the fine-food reviews average 91")
     parser.add_argument("--rows", type=int, default=1_000_000, help="rows of the embedding")
