@@ -35,9 +35,9 @@ class Project:
         return self.build_and_fit(list(callbacks))
 
 
-def waves(count=3, length=72):
+def waves(count=3, length=72, seed=0):
     """A table of noisy sine waves, with a row for each series and time."""
-    noise = np.random.default_rng(0).normal(0, 0.1, (count, length))
+    noise = np.random.default_rng(seed).normal(0, 0.1, (count, length))
     values = 3 + np.sin(np.arange(length) / 3 + np.arange(count)[:, None]) + noise
     series, times = np.indices(values.shape)
     return pd.DataFrame({"unique_id": series.ravel().astype(str), "ds": times.ravel(), "y": values.ravel()})
@@ -46,7 +46,10 @@ def waves(count=3, length=72):
 def from_darts(name, callbacks, **settings):
     import darts.models
 
-    series = [darts.TimeSeries.from_values(rows.y.to_numpy(np.float32)) for _, rows in waves().groupby("unique_id")]
+    series, held_out = (
+        [darts.TimeSeries.from_values(rows.y.to_numpy(np.float32)) for _, rows in table.groupby("unique_id")]
+        for table in (waves(), waves(seed=1))
+    )
     lengths = {"input_chunk_length": PAST, "output_chunk_length": HORIZON}
     if name == "RNNModel":
         lengths = {"input_chunk_length": PAST, "training_length": PAST + HORIZON}
@@ -54,7 +57,7 @@ def from_darts(name, callbacks, **settings):
     model = getattr(darts.models, name)(
         **lengths, **settings, n_epochs=2, batch_size=16, random_state=0, pl_trainer_kwargs=options
     )
-    return model.fit(series, val_series=series).model
+    return model.fit(series, val_series=held_out).model
 
 
 def from_neuralforecast(name, callbacks, **settings):
@@ -91,7 +94,8 @@ def from_pytorch_forecasting(name, callbacks, *, with_covariates=True, **setting
     )
     model = getattr(pytorch_forecasting, name).from_dataset(windows, **settings)
     trainer = Trainer(max_epochs=2, limit_train_batches=7, limit_val_batches=2, callbacks=callbacks, **QUIET)
-    trainer.fit(model, windows.to_dataloader(batch_size=16), windows.to_dataloader(train=False, batch_size=16))
+    held_out = pytorch_forecasting.TimeSeriesDataSet.from_dataset(windows, waves(seed=1))
+    trainer.fit(model, windows.to_dataloader(batch_size=16), held_out.to_dataloader(train=False, batch_size=16))
     return model
 
 
