@@ -41,6 +41,7 @@ FAULTY = {
 }
 SCRAMBLED = {
     "into a layer": lambda self, x: self.lstm(x.view(x.shape[1], len(x), -1))[0][-1],
+    "for its last state": lambda self, x: self.lstm(x.view(x.shape[1], len(x), -1))[1][0][0],
     "out of a layer": lambda self, x: self.lstm(x.transpose(0, 1))[0].reshape(len(x), -1, WIDTH)[:, -1],
     "of two directions": lambda self, x: self.both(x)[1].view(len(x), -1),
 }

@@ -101,7 +101,7 @@ class RowsMix(Check):
                 reading.is_padded |= [(tokens.is_time_first, 1) for tokens in padded_tokens_of(call)] == [place]
                 suspect = suspect or _suspect(call, first, output, reading, place.axis)
             if suspect and output.grad_fn:
-                reading.suspects.append(suspect._replace(node=output.grad_fn))
+                reading.suspects += [suspect._replace(node=each.grad_fn) for each in tensors_in(result) if each.grad_fn]
             elif suspect and suspect.is_scrambled:
                 reading.in_data[output] = suspect
         if call.name.endswith(("_loss", "cross_entropy", "_with_logits")) and are_plain(first) and first.requires_grad:
