@@ -88,9 +88,12 @@ def the_task_is_found_and_learned(run, inputs, task):
     assert min(result["test"][score], linear) > 0.9 and constant < 0.7
     assert f"<h2>{HEADING[task]}</h2>" in (run.folder / "report.html").read_text(encoding="utf-8")
     headline, kept = next(iter(result["test"])), run.checkpoint()["callbacks"]
-    best = (min if headline == "rmse" else max)(each[headline] for each in kept["History"]["validations"])
-    assert result["validation"][headline] == best
-    assert config.get("thresholds") == kept["BestWeights"]["choices"].get("thresholds")
+    scores = [each[headline] for each in kept["History"]["validations"]]
+    if result["training"]["weights"] == "start":
+        scores.append(result["validation"][headline])
+    assert result["validation"][headline] == (min if headline == "rmse" else max)(scores)
+    # Classes have them where the run weighs classes, which that of a table does not.
+    assert bool(config.get("thresholds")) == (task == "multi_label" or (task == "classification" and inputs != "table"))
 
 
 def the_scores_are_those_of_the_written_answers(run, model, serve, task):

@@ -114,7 +114,7 @@ class FrozenHeads:
     def __init__(self, model: nn.Module, data: TaskData, vectors: Estimates) -> None:
         self._data, self._task, self._vectors = data, data.learning_task, vectors
         self._rows = _sample(np.intersect1d(data.splits["train"], vectors.rows), data, _most_rows(model, data))
-        self._softens = data.has_rows_to_calibrate_on() and not trains_only_its_head(model)
+        self._encoder_trains = not trains_only_its_head(model)
         self._fits: dict[tuple[bytes, float], LinearHead] = {}
 
     @property
@@ -130,15 +130,24 @@ class FrozenHeads:
         return self._fit(np.intersect1d(self._rows, training_rows), strength).calibrated(scale)
 
     def starting_head(self, training_rows: np.ndarray) -> LinearHead:
-        """The same with the run's class weights in it, and made less sure if calibration can make up for that."""
-        head, rows = (
-            self.head(training_rows).calibrated(as_trained(self._data)),
-            np.intersect1d(self._rows, training_rows),
-        )
-        if not self._softens:
+        """The head of the baseline, unless its weights are too large to train under.
+
+        They are where all vectors point nearly one way. Then the encoder's first step would overturn every answer.
+        """
+        head, vectors = self._weighted_head(training_rows), self._vectors.of(self._rows)
+        reach = float(np.sqrt((head.weight**2).sum(1).mean() * (vectors**2).sum(1).mean()))
+        if not self._encoder_trains or reach <= self._task.largest_reach:
             return head
-        softening = self._task.softening(self._data.row_targets[rows], head, self._vectors.of(rows))
-        return head.calibrated(Calibration(softening))
+        return self._task.shrunk(head, self._task.largest_reach / reach, head.outputs(vectors.mean(0)))
+
+    def _weighted_head(self, training_rows: np.ndarray) -> LinearHead:
+        """With the run's class weights in it, and made less sure if calibration can make up for that."""
+        head = self.head(training_rows).calibrated(as_trained(self._data))
+        if not (self._encoder_trains and self._data.has_rows_to_calibrate_on()):
+            return head
+        rows = np.intersect1d(self._rows, training_rows)
+        outputs = head.outputs(self._vectors.of(rows))
+        return head.calibrated(Calibration(self._task.softening(self._data.row_targets[rows], outputs)))
 
     def beside(self, kept: LinearHead, new_labels: Sequence[int], training_rows: np.ndarray) -> LinearHead:
         """`kept` with the rows of a fitted head for the labels that it does not know."""
@@ -159,12 +168,12 @@ class FrozenHeads:
         return Estimates(rows, self._task.estimates(outputs))
 
     def baseline(self, rows: Rows) -> Baseline:
-        """The starting weights, scored as the run would score them."""
+        """Calibrated and scored as the run's own model is."""
         train = rows.splits["train"]
         if rows.folds:
-            unseen = scored = self._held_out(rows.folds, lambda rest: self.starting_head(np.intersect1d(rest, train)))
+            unseen = scored = self._held_out(rows.folds, lambda rest: self._weighted_head(np.intersect1d(rest, train)))
         else:
-            head = self.starting_head(train)
+            head = self._weighted_head(train)
             unseen, scored = (self._outputs(head, np.sort(rows.splits[split])) for split in ("validation", "test"))
         return self._data.as_baseline(scored, unseen)
 

@@ -59,6 +59,8 @@ class Task(ABC):
     pipeline: ClassVar[Pipeline | None] = None
     # With no length given, a run goes through its rows until it has taken this many steps.
     enough_steps: ClassVar[int] = 100
+    # The most that a starting head may add to an output, for a vector that lies along its weights.
+    largest_reach: ClassVar[float] = 10
     # The names of the baseline that gives every row the same answer, and of the linear one.
     constant_baseline: ClassVar[str] = "majority"
     linear_baseline: ClassVar[str] = "logistic_regression"
@@ -263,9 +265,13 @@ class Task(ABC):
         owner = next(each for each in cls.__mro__ if "linear_head" in vars(each))
         return owner is not Task and cls.estimates is owner.estimates  # type: ignore[attr-defined]
 
-    def softening(self, targets: np.ndarray, head: LinearHead, vectors: np.ndarray) -> float:
-        """A factor that leaves the answers of a head as they are, and lets the encoder learn from these rows."""
+    def softening(self, targets: np.ndarray, outputs: np.ndarray) -> float:
+        """The factor for a head with these outputs for its training rows, so that the encoder can learn from them."""
         return 1.0
+
+    def shrunk(self, head: LinearHead, factor: float, usual: np.ndarray) -> LinearHead:
+        """The head with smaller weights, and answers that change least. `usual` are its outputs for the mean vector."""
+        return head.calibrated(Calibration(factor, ((1 - factor) * usual).tolist()))
 
     def levels(self, outputs: np.ndarray) -> np.ndarray:
         """For each row, what could be taken from all of its outputs with no change to their meaning."""

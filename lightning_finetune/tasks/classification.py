@@ -32,9 +32,6 @@ from lightning_finetune.wording import figure, listing
 if TYPE_CHECKING:
     from torch import Tensor
 
-# The logit that a starting head would give a vector that lies along its weights.
-_LARGEST_REACH = 20
-
 
 @dataclass(frozen=True)
 class Classification(Task):
@@ -203,13 +200,13 @@ class Classification(Task):
     def linear_head(self, vectors: np.ndarray, targets: np.ndarray, how: Fitting) -> LinearHead:
         return fit_head(class_loss, vectors, targets, self._usual(targets), how)
 
-    def softening(self, targets: np.ndarray, head: LinearHead, vectors: np.ndarray) -> float:
-        # A head fits a few rows so well that the encoder would get next to no gradient from them.
-        outputs, most = head.outputs(vectors), np.log(len(self.labels))
-        lead = outputs[np.arange(len(targets)), targets].mean() - outputs.mean()
-        # Where all vectors point one way it has huge weights, and the encoder's first step would overturn its answers.
-        reach = np.sqrt((head.weight**2).sum(1).mean() * (vectors**2).sum(1).mean())
-        return float(1 / max(1, lead / most, reach / _LARGEST_REACH))
+    def softening(self, targets: np.ndarray, outputs: np.ndarray) -> float:
+        """A head fits a few rows so well that the encoder would get next to no gradient from them."""
+        lead, most = outputs[np.arange(len(targets)), targets].mean() - outputs.mean(), np.log(len(self.labels))
+        return float(most / max(lead, most))
+
+    def shrunk(self, head: LinearHead, factor: float, usual: np.ndarray) -> LinearHead:
+        return head.calibrated(Calibration(factor))
 
     def levels(self, outputs: np.ndarray) -> np.ndarray:
         return np.asarray(np.logaddexp.reduce(outputs, axis=1))

@@ -46,6 +46,7 @@ class Regression(Task):
     meaning = "the model predicts a number"
     has_confidence = False
     enough_steps = 400
+    largest_reach = 4
     constant_baseline = "mean"
     linear_baseline = "linear_regression"
     pipeline = Pipeline(

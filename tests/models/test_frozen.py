@@ -16,6 +16,7 @@ from lightning_finetune.data.text.tokenizers import warn_of_foreign_texts
 from lightning_finetune.models import frozen
 from lightning_finetune.models.encoder import pretrained_classifier
 from lightning_finetune.run.starting import prepare_start
+from lightning_finetune.tasks import Task
 from lightning_finetune.tasks.linear_heads import LinearHead
 from lightning_finetune.tasks.scores import softmax
 from tests import tiny
@@ -38,7 +39,8 @@ def started(data, model):
 
 
 @pytest.mark.parametrize("head", ["mean", "native"])
-def test_the_model_starts_as_the_frozen_baseline(bert, tmp_path, head):
+def test_the_model_starts_as_the_frozen_baseline(bert, tmp_path, head, monkeypatch):
+    monkeypatch.setattr(Task, "largest_reach", np.inf)
     data, model = loaded(tiny.write_reviews(tmp_path / "rows.csv", count=200), bert, head=head)
     baseline = started(data, model).baseline(data.rows_for_baselines())
     with torch.no_grad():
@@ -46,6 +48,21 @@ def test_the_model_starts_as_the_frozen_baseline(bert, tmp_path, head):
     # The model has the class weights in it, and the baseline a threshold in their place.
     np.testing.assert_allclose(softmax(logits - np.log(data.label_weights())), baseline.estimates, atol=1e-3)
     assert baseline.task.decisions(baseline.estimates).tolist() == logits.argmax(1).tolist()
+
+
+def test_vectors_that_all_point_one_way_get_a_small_head_with_the_same_answers(bert, tmp_path):
+    data, model = loaded(tiny.write_reviews(tmp_path / "rows.csv", count=200), bert)
+    vectors = 1 + 1e-3 * (np.eye(16)[data.label_ids] + np.random.default_rng(0).normal(size=(200, 16)) / 2)
+    heads = frozen.FrozenHeads(model, data, Estimates(np.arange(200), vectors))
+    head, baseline = heads.starting_head(data.splits["train"]), heads.baseline(data.rows_for_baselines())
+    assert (
+        abs(head.weight).max() < 3
+        and baseline.task.score(data.label_ids[data.scored_rows], baseline.estimates)["accuracy"] > 0.8
+    )
+    assert (
+        head.outputs(vectors[data.scored_rows]).argmax(1).tolist()
+        == baseline.task.decisions(baseline.estimates).tolist()
+    )
 
 
 def test_out_of_fold_estimates_have_not_seen_their_row(bert, tmp_path):

@@ -17,7 +17,8 @@ from tests.finished_runs import write_rows
 from tests.run.runs import TRAIN
 
 RELEASE = Path(__file__).parents[1] / "releases" / "004faee"
-UNMOVED = ("trainer.max_steps=1", "optimizer.lr=1e-30", "precision=32")
+# With so few validation rows, calibration leaves the outputs as they are too.
+UNMOVED = ("trainer.max_steps=1", "optimizer.lr=1e-30", "precision=32", "data.validation_fraction=0.05")
 TEXTS = [text for text, _ in tiny.review_rows(8, seed=3)]
 
 

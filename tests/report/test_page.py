@@ -24,11 +24,11 @@ class Page(HTMLParser):
         self.texts.append(data)
 
 
-def test_the_report_shows_the_run_and_keeps_text_as_text(command, quick):
+def test_the_report_shows_the_run_and_keeps_text_as_text(command, light):
     markup, label = "<script>alert(1)</script><img src=x>", '<b onclick="x">bad'
     rows = [(f"{text} {markup}", label if kind == "bad" else kind) for text, kind in tiny.review_rows(300)]
     path = tiny.write_csv("<i>.csv", [*rows[:4], ("", "good"), *rows[4:]])
-    run = command(*quick, f"data.path={path}", "trainer.max_steps=4", "data.class_weights=none")
+    run = command(*light, "baselines=true", f"data.path={path}", "trainer.max_steps=4", "data.class_weights=none")
     page = Page((run.folder / "report.html").read_text(encoding="utf-8"))
 
     assert not {"script", "img", "b", "i", "link"} & set(page.tags) and not {"src", "href", "onclick"} & page.attributes

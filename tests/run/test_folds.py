@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_finetune import Predictor, load_model
+from lightning_finetune import DataError, Predictor, load_model
+from lightning_finetune.data.baselines import Estimates
 from lightning_finetune.data.text import TextData
 from lightning_finetune.models.encoder import pretrained_classifier
 from lightning_finetune.run import folds
 from lightning_finetune.run.task_module import TaskModule
+from lightning_finetune.tasks import Task
 from tests import tiny
 from tests.finished_runs import write_rows
 from tests.run.runs import assert_same_bits
@@ -58,9 +60,28 @@ def test_no_more_folds_run_than_the_score_needs(tmp_path, count, options, folds_
     assert len(loaded(tmp_path, tiny.review_rows(count), **options).folds) == folds_run
 
 
+def test_the_thresholds_of_several_labels_are_chosen_on_calibrated_estimates(tmp_path):
+    data = loaded(
+        tmp_path,
+        [
+            (text, '["a"]' if kind == "bad" else '["b"]' * (at % 2) or "[]")
+            for at, (text, kind) in enumerate(tiny.review_rows(200))
+        ],
+    )
+    rows, targets = data.scored_rows, data.row_targets[data.scored_rows]
+    outputs = 5 * (targets + np.random.default_rng(0).normal(size=targets.shape))
+    task, calibration, count = data.calibration_from(Estimates(rows, outputs))
+    assert count == 200 and calibration.factor < 0.4
+    assert (
+        task.thresholds
+        == task.choices(targets, task.estimates(calibration.applied(outputs)))["thresholds"]
+        != [0.5] * 2
+    )
+
+
 def test_a_file_that_an_ancestor_has_wholly_learned_asks_for_new_rows(tmp_path):
     rows = tiny.review_rows(100)
-    with pytest.raises(Exception, match=r"has trained on them[\s\S]*data.test_path"):
+    with pytest.raises(DataError, match=r"has trained on them[\s\S]*data.test_path"):
         loaded(tmp_path, rows, loaded(tmp_path, rows).trained_rows)
 
 
@@ -112,7 +133,8 @@ def test_every_row_trains_none_is_scored_by_a_model_that_saw_it_and_a_stop_in_a_
 
 
 @pytest.mark.parametrize("split", [[], ["data.validation_fraction=0.4"]], ids=["folds", "held_out"])
-def test_training_that_does_not_gain_leaves_the_frozen_baseline(command, few, bert, split):
+def test_training_that_does_not_gain_leaves_the_frozen_baseline(command, few, bert, split, monkeypatch):
+    monkeypatch.setattr(Task, "largest_reach", np.inf)
     arguments = [*few, *split, *WRECK, "baselines=true", f"data.path={tiny.write_reviews('rows.csv', count=200)}"]
     run = command(*arguments)
     result = run.result

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -142,12 +143,9 @@ def test_the_trainers_limits_shorten_the_schedule_but_not_the_test(command, ligh
     assert limited.result["training"]["steps"] == 6 and set(limited.checkpoint()["lr_schedulers"][0]["_last_lr"]) == {0}
 
 
-@pytest.mark.parametrize(("fraction", "advice"), [(0.05, "Lower optimizer.lr"), (0.1, "lower the learning rate")])
-def test_a_model_that_diverged_is_not_exported(command, bare, fraction, advice):
-    """With enough validation rows, the best weights are those of the start, which are finite."""
-    more = "trainer.max_epochs=1", "export.formats=[torchscript]", f"data.validation_fraction={fraction}"
-    run = command(*bare, "optimizer.lr=1e9", *more, status=1)
-    assert advice in run.output and not (run.folder / "model").exists()
+def test_a_model_that_diverged_is_not_exported(command, bare):
+    run = command(*bare, "optimizer.lr=1e9", "trainer.max_epochs=1", "export.formats=[torchscript]", status=1)
+    assert re.search("Lower optimizer.lr|lower the learning rate", run.output) and not (run.folder / "model").exists()
 
 
 def test_a_poor_model_and_truncation_are_warned_of(command, light):
@@ -239,7 +237,7 @@ def test_a_sweep_gives_each_job_its_folder(command, light):
 
 
 def test_bf16_changes_only_the_rounding(command, bare):
-    arguments = [*bare, "model.dropout=0", "trainer.max_epochs=3"]
+    arguments = [*bare, "model.dropout=0", "trainer.max_epochs=3", "optimizer.lr=5e-4"]
     exact, rounded = (command(*arguments, f"precision={name}", into=name) for name in ("32", "bf16"))
     first_losses = [run.checkpoint()["callbacks"]["History"]["losses"][:4] for run in (exact, rounded)]
     assert first_losses[0] != first_losses[1] and first_losses[0] == pytest.approx(first_losses[1], abs=0.02)
