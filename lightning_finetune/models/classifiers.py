@@ -12,6 +12,8 @@ from lightning_finetune.models.padding import padded_on_the_left, reads_last_col
 from lightning_finetune.tasks import Task
 
 HEAD_DROPOUT = 0.1
+# About that of a plain mean of token vectors, so that one learning rate suits the head on both.
+_VECTOR_LENGTH = 5
 
 
 def mean_of_tokens(hidden: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
@@ -26,14 +28,23 @@ class Pooling:
 
     modes: tuple[str, ...] = ("mean",)
     skipped: int = 0
+    # Whether all vectors get one length, for an encoder that was trained on their directions alone.
+    normalizes: bool = False
 
     @classmethod
     def of(cls, encoder: Any) -> "Pooling":
         stored = getattr(getattr(encoder, "config", None), POOLING_KEY, None)
-        return cls(tuple(stored["modes"]), stored["skipped"]) if stored else cls()
+        return cls(tuple(stored["modes"]), stored["skipped"], stored.get("normalizes", False)) if stored else cls()
 
     def __call__(self, hidden: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
-        if self == Pooling():
+        vectors = self._pooled(hidden, attention_mask)
+        if not self.normalizes:
+            return vectors
+        vectors = vectors.float()
+        return vectors * (_VECTOR_LENGTH / (vectors.square().sum(1, keepdim=True) + 1e-12).sqrt())
+
+    def _pooled(self, hidden: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+        if self.modes == ("mean",) and not self.skipped:
             return mean_of_tokens(hidden, attention_mask)
         places = attention_mask.cumsum(1) * attention_mask
         is_last = (places == attention_mask.sum(1, keepdim=True)).long() * attention_mask

@@ -44,6 +44,12 @@ def test_the_served_file_and_a_later_run_keep_the_pooling_and_the_prompt(command
         np.testing.assert_allclose(later(*inputs).softmax(1), expected, atol=1e-5)
 
 
+def test_an_encoder_that_normalizes_gives_vectors_of_one_length(checkpoint, bert, reviews):
+    (data, model), (_, plain) = built(checkpoint({}), reviews), built(bert, reviews)
+    inputs = data.inputs(np.arange(4))
+    torch.testing.assert_close(model.vectors(*inputs), 5 * torch.nn.functional.normalize(plain.vectors(*inputs)))
+
+
 def test_each_window_and_the_folder_for_transformers_have_the_prompt(checkpoint, reviews, tmp_path):
     from lightning_finetune.run.formats.huggingface import _save_tokenizer
 

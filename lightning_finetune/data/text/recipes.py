@@ -109,8 +109,9 @@ def adopt_pooling(config: Any, recipe: Recipe, prompt_of_tokenizer: str) -> str:
         stock = load_pretrained("AutoTokenizer", recipe.name, recipe.revision)
         ids = stock(recipe.prompt)["input_ids"]
         skipped = len(ids) - (ids[-1] in stock.all_special_ids)
+    normalizes = recipe.modules[2:3] == ["Normalize"]
+    setattr(config, POOLING_KEY, {"modes": recipe.pooling, "skipped": skipped, "normalizes": normalizes})
     if recipe.pooling != ["mean"] or skipped:
-        setattr(config, POOLING_KEY, {"modes": recipe.pooling, "skipped": skipped})
         remarks.append(f"It reads the encoder's own pooling: {listing(recipe.pooling)}.")
     if others := [kind for kind in recipe.modules[2:] if kind not in _OF_NO_CONSEQUENCE]:
         remarks.append(f"It takes the place of the modules {listing(others)}.")
