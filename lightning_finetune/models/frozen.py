@@ -30,6 +30,8 @@ _ROWS_OF_A_SAMPLE, _SHARE_OF_WORK_FOR_A_SAMPLE = 3000, 0.4
 # For one fit of a head: rows, rows times outputs, and that times the width of a vector.
 _MOST_ROWS, _MOST_OUTPUTS, _MOST_PRODUCTS = 10_000, 2e6, 4e8
 _MOST_ROWS_WITH_NO_START = 2000
+# Of the vectors around their mean, as a share of their length.
+_LEAST_SPREAD = 0.03
 _STRENGTHS = (0.1, 1, 10, 100)
 _ROWS_TO_CHOOSE_ON = 300
 # Of two heads that are about as good, the one with the stronger penalty is the better start.
@@ -120,6 +122,12 @@ class FrozenHeads:
     @property
     def has_rows(self) -> bool:
         return len(self._rows) > 1
+
+    @property
+    def can_be_trained_on(self) -> bool:
+        """Where rows differ by next to nothing, as under a random encoder, a new head learns faster than a fitted one."""
+        vectors = self._vectors.of(self._rows)
+        return not self._encoder_trains or bool(vectors.var(0).sum() > _LEAST_SPREAD**2 * (vectors**2).sum(1).mean())
 
     def has_vectors_for(self, rows: np.ndarray) -> bool:
         return bool(np.isin(rows, self._vectors.rows).all())

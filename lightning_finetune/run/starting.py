@@ -40,7 +40,7 @@ class Start:
     @property
     def competes(self) -> bool:
         """Whether the starting weights are a model that could be served."""
-        return bool(self.heads or self.kept)
+        return bool(self.kept or (self.heads and self.heads.can_be_trained_on))
 
     def apply(self, model: Any, data: TaskData) -> None:
         """Set the head from the training rows of `data`. Every process must call it."""
@@ -57,7 +57,11 @@ class Start:
         if self.kept is None:
             assert self.heads is not None
             return self.heads.starting_head(train)
-        head = self.heads.beside(self.kept, self.new_labels, train) if self.heads and self.new_labels else self.kept
+        head = (
+            self.heads.beside(self.kept, self.new_labels, train)
+            if self.heads and self.new_labels and self.heads.can_be_trained_on
+            else self.kept
+        )
         return head.calibrated(frozen.as_trained(data))
 
     def out_of_fold(self) -> Estimates | None:

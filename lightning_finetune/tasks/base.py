@@ -261,9 +261,11 @@ class Task(ABC):
 
     @classmethod
     def has_linear_heads(cls) -> bool:
-        """A subclass that reads its outputs in another way has none, unless it brings its own."""
+        """A subclass with another loss, or other estimates, has none unless it brings its own."""
         owner = next(each for each in cls.__mro__ if "linear_head" in vars(each))
-        return owner is not Task and cls.estimates is owner.estimates  # type: ignore[attr-defined]
+        return owner is not Task and all(
+            getattr(cls, name) is getattr(owner, name) for name in ("row_losses", "estimates")
+        )
 
     def softening(self, targets: np.ndarray, outputs: np.ndarray) -> float:
         """The factor for a head with these outputs for its training rows, so that the encoder can learn from them."""

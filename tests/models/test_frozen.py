@@ -41,6 +41,7 @@ def started(data, model):
 @pytest.mark.parametrize("head", ["mean", "native"])
 def test_the_model_starts_as_the_frozen_baseline(bert, tmp_path, head, monkeypatch):
     monkeypatch.setattr(Task, "largest_reach", np.inf)
+    monkeypatch.setattr(frozen, "_LEAST_SPREAD", 0)
     data, model = loaded(tiny.write_reviews(tmp_path / "rows.csv", count=200), bert, head=head)
     baseline = started(data, model).baseline(data.rows_for_baselines())
     with torch.no_grad():
