@@ -125,7 +125,7 @@ class FrozenHeads:
 
     @property
     def can_be_trained_on(self) -> bool:
-        """Where rows differ by next to nothing, as under a random encoder, a new head learns faster than a fitted one."""
+        """Where the vectors hardly differ, as those of a random encoder, a new head learns faster than a fitted one."""
         vectors = self._vectors.of(self._rows)
         return not self._encoder_trains or bool(vectors.var(0).sum() > _LEAST_SPREAD**2 * (vectors**2).sum(1).mean())
 

@@ -279,7 +279,7 @@ def _with_verdict(result: RunResult, training: Training, start: Start, baselines
     with console.warning_if_it_fails("The scores are not checked for signs of a poor model"):
         has_diverged = warn_of_poor_model(data, module, training.history, kept_the_start=training.best.step == 0)
     with console.warning_if_it_fails("A file of rows is not written"):
-        unseen = out_of_fold(data, module, start.out_of_fold(), may_fit=bool(baselines))
+        unseen = out_of_fold(data, module, start, baselines)
         write_row_files(training.folder, data, scored, unseen)
     with console.warning_if_it_fails("The run has no verdict"):
         refits = dict(filter(None, [data.linear_baseline_maker(), start.baseline and (FROZEN, start.baseline)]))

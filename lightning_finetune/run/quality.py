@@ -16,6 +16,7 @@ from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import FineTuneWarning
 from lightning_finetune.report.figures import baseline_title
 from lightning_finetune.run.progress import History
+from lightning_finetune.run.starting import FROZEN, Start
 from lightning_finetune.run.task_module import TaskModule
 from lightning_finetune.tasks import Task
 from lightning_finetune.tasks.base import are_finite
@@ -95,13 +96,21 @@ def baseline_scores(data: TaskData, baselines: Mapping[str, Baseline]) -> dict[s
     return {name: each.task.score(targets, each.estimates) for name, each in baselines.items()}
 
 
-def out_of_fold(data: TaskData, module: TaskModule, frozen: Estimates | None, *, may_fit: bool) -> Estimates:
+def out_of_fold(data: TaskData, module: TaskModule, start: Start, baselines: Mapping[str, Baseline]) -> Estimates:
     """For as many rows as it is cheap, the estimate of the best model at hand that has not trained on the row.
 
-    `frozen` are those of the frozen encoder. With `may_fit`, the linear baseline is cross-validated where they lack.
+    For training rows that is the frozen encoder or the linear baseline. With no baselines, the latter is not fitted.
     """
+    linear, name = data.linear_baseline_maker(), data.score_names[0]
+    scores = {each: values[name] for each, values in baseline_scores(data, baselines).items()}
+    is_behind = (
+        linear
+        and scores.keys() >= {linear[0], FROZEN}
+        and data.learning_task.scores[name].is_better(scores[linear[0]], scores[FROZEN])
+    )
+    frozen = None if is_behind else start.out_of_fold()
     known, train = Estimates.joined([module.held_out, *([frozen] if frozen else [])]), data.splits["train"]
-    if not may_fit or np.isin(train, known.rows).all() or not (linear := data.linear_baseline_maker()):
+    if not (baselines and linear) or np.isin(train, known.rows).all():
         return known
     some = capped(train, max(1, min(_MOST_ROWS_OUT_OF_FOLD, _MOST_ESTIMATES // len(data.labels))))
     rows = Rows(data.learning_task, data.row_targets, {"train": some}, False, data.folds_of(some, _LINEAR_FOLDS))

@@ -55,6 +55,7 @@ def test_vectors_that_all_point_one_way_get_a_small_head_with_the_same_answers(b
     data, model = loaded(tiny.write_reviews(tmp_path / "rows.csv", count=200), bert)
     vectors = 1 + 1e-3 * (np.eye(16)[data.label_ids] + np.random.default_rng(0).normal(size=(200, 16)) / 2)
     heads = frozen.FrozenHeads(model, data, Estimates(np.arange(200), vectors))
+    assert not heads.can_be_trained_on
     head, baseline = heads.starting_head(data.splits["train"]), heads.baseline(data.rows_for_baselines())
     assert (
         abs(head.weight).max() < 3
