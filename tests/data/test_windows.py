@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from lightning_finetune import Predictor, load_model
 from lightning_finetune.data.batches import PassagePlan, TrainingPlan
 from lightning_finetune.data.task import Target
 from lightning_finetune.data.text import TextData
-from lightning_finetune.data.text.encoder import PairEncoder, TextTokenizer, in_chunks
+from lightning_finetune.data.text.encoder import PairEncoder, TextEncoder, TextTokenizer, in_chunks
 from lightning_finetune.data.windows import Windows
 from lightning_finetune.errors import FineTuneWarning
 from lightning_finetune.old_runs import loading
@@ -153,6 +154,14 @@ def test_a_run_learns_from_the_ends_of_long_texts_and_serves_them_as_it_trained(
             weighted_loss(data.learning_task, model(*data.inputs(share.rows)), target),
             torch.nn.functional.cross_entropy(outputs, wrong[rows]),
         )
+
+
+def test_a_file_that_is_served_without_its_windows_is_removed(command, bare, tmp_path, monkeypatch):
+    """Of 300 test rows, only one is long."""
+    path, stock = tiny.write_csv(tmp_path / "test.csv", tiny.review_rows(299, seed=7) + long_rows(1)), TextEncoder.open
+    monkeypatch.setattr(TextEncoder, "open", lambda *arguments: replace(stock(*arguments), window_length=None))
+    run = command(*bare, f"data.test_path={path}", "trainer.max_steps=2", "export.formats=[torchscript]", status=1)
+    assert "given row 300 of" in run.output and not (run.folder / "model" / "model.pt").exists()
 
 
 def test_a_text_is_whole_up_to_the_models_limit_and_an_old_run_still_cuts(tmp_path):
