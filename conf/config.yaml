@@ -16,6 +16,7 @@ overwrite: false
 resume: false
 dry_run: false
 baselines: true
+# It should pay with CUDA graphs, which have not run on a real GPU.
 compile: false
 
 trainer:

@@ -1,4 +1,7 @@
-"""Sends a stock attention module to a kernel for packed batches. Those of accelerators are here too."""
+"""Sends a stock attention module to a kernel for packed batches. Those of accelerators are here too.
+
+Only attention needs to know where a row ends. All other layers run transformers' own code on the flat row.
+"""
 
 import functools
 from collections.abc import Callable

@@ -29,6 +29,8 @@ _ELEMENTS_AT_A_TIME = 2**20
 
 
 class Cost(NamedTuple):
+    """Of one call. It is counted and not timed, so that a slow machine tries the same inputs."""
+
     operations: float
     largest_tensor: float
 

@@ -32,7 +32,7 @@ class Quotes(enum.Enum):
     """What a quote at the start of a field means in a file."""
 
     ENCLOSE = enum.auto()
-    ARE_TEXT = enum.auto()
+    ARE_TEXT = enum.auto()  # As in Amazon's TSV files, where they are often unbalanced.
     UNPROVEN = enum.auto()  # They enclose a field, unless the lines make better rows as they stand.
 
 
