@@ -146,7 +146,7 @@ def _divergence(data: TaskData, history: History, module: TaskModule, kept_the_s
     start, mean = max(guess, losses[0]), float(np.mean(losses))
     if kept_the_start and history.validations:  # Then the test rows say nothing of the training.
         ours = history.validations[-1].get("loss", ours)
-        if ours is None or ours > _RISE * start:
+        if ours is None or ours > (_RISE_BY_OVERFITTING if losses[-1] < losses[0] else _RISE) * start:
             return (
                 f"Training diverged: the loss began at {figure(losses[0])}, and ended at {figure(ours)} in validation."
             )

@@ -69,9 +69,14 @@ def test_the_lstm_archive_is_right_at_every_batch_size_and_length(text_run):
 
 @pytest.mark.slow
 def test_an_archive_goes_in_and_our_own_is_fine_tuned_again(text_run, command, bert):
-    first = text_run("torchscript_reviews", f"model.default_encoder={bert}")
+    first = text_run("torchscript_reviews", f"model.default_encoder={bert}", "data.validation_fraction=0.05")
+    # With so few validation rows, no calibration moves the head.
     second = text_run(
-        "torchscript_reviews", f"model.name={first.folder / 'model' / 'model.pt'}", "baselines=false", into="second"
+        "torchscript_reviews",
+        f"model.name={first.folder / 'model' / 'model.pt'}",
+        "baselines=false",
+        "data.validation_fraction=0.05",
+        into="second",
     )
     before, after = first.weights("best"), second.weights()
     assert before.keys() == after.keys()
