@@ -28,6 +28,12 @@ class Share:
     # Where some are windows of one text: the matrix that gives each of those the mean of their outputs.
     pooling: np.ndarray | None = None
 
+    def filled_up(self, multiple: int) -> "Share":
+        """With weightless copies of a row, so that the number of rows is one of few."""
+        count, more = len(self.rows), -len(self.rows) % multiple
+        pooling = None if self.pooling is None else np.pad(self.pooling, (0, more))
+        return Share(self.rows[np.arange(count + more).clip(max=count - 1)], np.pad(self.weights, (0, more)), pooling)
+
 
 def share_of(rows: np.ndarray, weights: np.ndarray, rank: int, world_size: int) -> Share:
     """A process with no row gets a weightless one, since all must take part in every collective call."""

@@ -364,6 +364,10 @@ class TaskData(LightningDataModule, ABC):
 
     def train_dataloader(self) -> TrainingLoader:
         assert self.trainer is not None
+        if isinstance(self.plan, PassagePlan) and self.trainer.strategy.root_device.type != "cpu":
+            # An accelerator keeps a graph for each shape, and long texts leave a batch with fewer rows.
+            quarter = max(1, self.batch_size // self.trainer.world_size // 4)
+            return TrainingLoader(self.plan, lambda share: self._batch(share.filled_up(quarter)), self.trainer)
         return TrainingLoader(self.plan, self._batch, self.trainer)
 
     def val_dataloader(self) -> EvaluationLoader:

@@ -9,6 +9,7 @@ from lightning.pytorch import Trainer
 from benchmarks.plain_settings import settings_of
 from lightning_finetune.commands.launch import launch
 from tests import tiny
+from tests.data.image import pictures
 
 
 @pytest.fixture
@@ -58,6 +59,12 @@ def run(device, placement, bert, tmp_path, monkeypatch):
                 options |= place | {"precision": None, "plugins": options["plugins"] + place["plugins"]}
             _stock(trainer, **options | {"callbacks": [*options["callbacks"], *callbacks]})
 
+        if experiment == "images":
+            folders = {"data.path": tmp_path / "photos", "model.name": tmp_path / "vit"}
+            if not folders["data.path"].exists():
+                pictures.write_folders(folders["data.path"], count=50)
+                pictures.write_vit(folders["model.name"])
+            inputs[experiment] = {key: str(folder) for key, folder in folders.items()} | {"model.frozen": False}
         settings |= inputs[experiment] | {"output_dir": str(tmp_path / into), **dict(overrides)}
         with monkeypatch.context() as patch:
             patch.setattr(Trainer, "__init__", placed)

@@ -93,7 +93,8 @@ def test_the_default_run_has_at_most_twelve_shapes(run, default_job):
             self.watch.stop()
 
     run("bert_reviews", "32-true", default_job | {"model.dropout": 0.0}, callbacks=[Shapes()])
-    assert len(shapes) == 113 and len({(step[0], step[-1]) for step in shapes}) <= 12
+    assert len(shapes) == 119
+    assert len({(step[0], step[-1]) for step in shapes}) <= 12
 
 
 @pytest.mark.parametrize("experiment", ["bert_reviews", "deepfm_criteo"])
