@@ -189,6 +189,7 @@ class Watch(Session):
         self._depth += 1
         if self._depth > 1:
             return
+        self._has_seen_forward |= module.training or torch.is_grad_enabled()
         # What runs without gradients between a forward and a backward pass is a part of the batch.
         is_within_batch = self._calls and not self._has_backward and (self._is_on or module.training)
         if torch.is_grad_enabled():
@@ -210,7 +211,6 @@ class Watch(Session):
         if self._calls % _CALLS_TO_KEEP == 0 or self._is_on != self._is_due:
             self._switch(on=self._is_due)
         self._calls += 1
-        self._has_seen_forward = True
         self._evaluations = 0
 
     def _begin_evaluation(self, module: nn.Module) -> None:

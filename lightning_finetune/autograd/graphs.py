@@ -48,7 +48,11 @@ def leaves(
 
 def nodes_behind(tensor: Tensor) -> set[Node]:
     nodes: set[Node] = set()
-    for _ in leaves(graph_ends([tensor]), nodes):
+    ends = graph_ends([tensor])
+    # A subclass of Tensor makes each result a view, whose own node counts too. An outdated view has none.
+    with suppress(RuntimeError):
+        ends.append(tensor.grad_fn or tensor)
+    for _ in leaves(ends, nodes):
         pass
     return nodes
 

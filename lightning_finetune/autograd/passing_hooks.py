@@ -27,7 +27,8 @@ def passing_hook(register: Callable[..., RemovableHandle], hook: Callable[..., N
     torch has no public way to that, so the module's tables of hooks leave it out when they are asked for their content.
     """
     handle = register(_Hook(hook), **options)
-    tables = [table for ref in (handle.hooks_dict_ref, *handle.extra_dict_ref) if handle.id in (table := ref())]
+    tables: list[Any] = [ref() for ref in (handle.hooks_dict_ref, *handle.extra_dict_ref)]
+    tables = [table for table in tables if handle.id in table]
     _PASSING.add(handle.id)
     for table in tables:
         _hide_in(table)

@@ -309,6 +309,14 @@ def test_objectives_that_are_picked_by_chance():
         steps(model, lambda model, batch: tasks[torch.randint(3, ())](model, batch), BATCHES * 5)
 
 
+def test_a_loss_on_a_subclass_of_tensor_is_checked():
+    class Tagged(torch.Tensor):
+        pass
+
+    with pytest.raises(GradientError, match="softmax-twice"), watch(model := network()):
+        steps(model, lambda model, batch: cross_entropy(model(batch[0]).softmax(1).as_subclass(Tagged), batch[1]))
+
+
 def test_an_optimizer_that_holds_a_replaced_layer():
     model = network()
     optimizer = MOMENTUM(model.head.parameters())

@@ -106,9 +106,12 @@ class TokenLossCheck(LossCheck):
         """`labels` are laid out like the tokens, and `counts` is true for those that the loss does not ignore."""
         raise NotImplementedError
 
+    def labels_of(self, call: Call) -> Tensor | None:
+        return class_labels(call)
+
     def after_call(self, call: Call, result: Any) -> None:
         self._looked_up = (*self._looked_up, *tokens_of(call))[-LOOKUPS_TO_KEEP:]
-        labels = class_labels(call)
+        labels = self.labels_of(call)
         if labels is None or self.has_reported or not result.requires_grad:
             return
         for tokens in self._looked_up:

@@ -114,11 +114,12 @@ class Processes:
         with suppress(AttributeError, ValueError):
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         workers = set(multiprocessing.active_children()) - self._earlier
-        for process in (*workers, *self._programs):
-            process.kill()
+        for worker in workers:
+            worker.kill()
         for worker in workers:
             worker.join()
         for program in self._programs:
+            program.kill()
             program.wait()
 
     def _hear_workers(self) -> None:

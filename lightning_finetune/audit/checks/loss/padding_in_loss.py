@@ -4,6 +4,7 @@ from functools import partial
 
 from torch import Tensor
 
+from lightning_finetune.audit.checks.check import are_plain
 from lightning_finetune.audit.checks.tokens import TokenLossCheck, Tokens, ignored_label
 from lightning_finetune.autograd.watching import Call
 from lightning_finetune.introspect.sites import Site
@@ -16,6 +17,16 @@ class PaddingInLoss(TokenLossCheck):
     is_proof = False
 
     _found: tuple[str, Site] | None = None
+
+    def labels_of(self, call: Call) -> Tensor | None:
+        """A loss may also pick each label's logarithm by hand, as the label smoothing of transformers does."""
+        scores, index = call.argument(0, "input"), call.argument(2, "index")
+        if call.name != "gather" or not are_plain(scores, index) or index.shape[-1:] != (1,):
+            return super().labels_of(call)
+        node = scores.grad_fn
+        if node is not None and node.name().startswith("NegBackward"):
+            node = node.next_functions[0][0]
+        return index if node is not None and node.name().startswith("LogSoftmaxBackward") else None
 
     def judge(self, call: Call, loss: Tensor, tokens: Tokens, labels: Tensor, counts: Tensor) -> None:
         if tokens.padding is None:

@@ -3,11 +3,12 @@
 from typing import Any
 
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_finetune.audit.checks.check import LossCheck
 from lightning_finetune.autograd.watching import Call
+from lightning_finetune.introspect.sites import Site
 
+_SITE = "site of a ReLU"  # in the metadata of the nodes that pass its result on
 _RELUS = frozenset({"relu", "relu6"})
 _LOSSES = frozenset({"cross_entropy", "nll_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits"})
 # Pooling is not among them: SqueezeNet is pretrained with a ReLU before its last pooling.
@@ -21,14 +22,11 @@ class ReluOnLogits(LossCheck):
     name = "relu-on-logits"
     is_proof = False
 
-    _sites: WeakIdKeyDictionary | None = None
-
     def after_call(self, call: Call, result: Any) -> None:
         given = call.argument(0, "input")
-        if self.has_reported or not (isinstance(given, Tensor) and isinstance(result, Tensor) and result.requires_grad):
+        if self.has_reported or not (isinstance(given, Tensor) and isinstance(result, Tensor) and result.grad_fn):
             return
-        sites = self._sites = self._sites or WeakIdKeyDictionary()
-        site = call.site() if call.name.rstrip("_") in _RELUS else sites.get(given)
+        site = call.site() if call.name.rstrip("_") in _RELUS else _relu_behind(given)
         if site is None:
             return
         if call.name in _LOSSES:
@@ -39,9 +37,15 @@ class ReluOnLogits(LossCheck):
                 site,
             )
         elif call.name.rstrip("_") in _RELUS or call.name in _PASSING_ON or _is_a_temperature(call):
-            sites[result] = site
-        else:
-            sites.pop(result, None)  # it has been changed in place
+            result.grad_fn.metadata[_SITE] = site  # type: ignore[index]
+
+
+def _relu_behind(tensor: Tensor) -> Site | None:
+    """A cast to a subclass of Tensor, as in fastai's losses, is a node that no watcher sees."""
+    node: Any = tensor.grad_fn
+    while node is not None and _SITE not in node.metadata and node.name().startswith("AliasBackward"):
+        node = node.next_functions[0][0]
+    return None if node is None else node.metadata.get(_SITE)
 
 
 def _is_a_temperature(call: Call) -> bool:
