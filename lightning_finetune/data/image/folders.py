@@ -73,5 +73,5 @@ def split_folders(whole: Folder) -> dict[str, Folder]:
 
 
 def _split_of(name: str) -> str | None:
-    splits = {_SPLIT_OF_WORD.get(word) for word in re.split("[^a-z]+", name.lower().replace("set", " "))} - {None}
+    splits = {_SPLIT_OF_WORD.get(word) for word in re.split("[^a-z]+|set|data|image|img", name.lower())} - {None}
     return splits.pop() if len(splits) == 1 else None

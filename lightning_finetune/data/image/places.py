@@ -18,8 +18,10 @@ _PICTURE = re.compile(
     r"(?i)\.(jpe?g|jpe|jfif|mpo|png|webp|bmp|tiff?|gif|avif|hei[cf]|hif|p[bgp]m|jp2|jxl|svg|psd|dng|cr[23]|nef|arw|dcm)$"
 )
 _LEFT_BY_COMPUTERS = re.compile(
-    r"(?i)\..*|__MACOSX|@eaDir|\$RECYCLE\.BIN|System Volume Information|__pycache__|Icon\r?|readme|licen[cs]e|copying"
+    r"(?i)\..*|__MACOSX|@eaDir|\$RECYCLE\.BIN|#recycle|System Volume Information|lost\+found|__pycache__"
 )
+# A folder of such a name is a class.
+_OTHER_FILES = re.compile(r"(?i)Icon\r?|readme|licen[cs]e|copying")
 _UTF8_NAME, _ENCRYPTED = 0x800, 0x1
 _WITHIN_A_DOCUMENT = {"[Content_Types].xml", "mimetype"}
 _zip_lock = threading.Lock()
@@ -70,7 +72,8 @@ def is_file(path: Path) -> bool:
 def _may_be_picture(name: str) -> bool:
     """Downloads often have no suffix."""
     path = PurePosixPath(name)
-    return (is_picture_name(name) or not path.suffix) and not any(map(_LEFT_BY_COMPUTERS.fullmatch, path.parts))
+    is_junk = _OTHER_FILES.fullmatch(path.name) or any(map(_LEFT_BY_COMPUTERS.fullmatch, path.parts))
+    return (is_picture_name(name) or not path.suffix) and not is_junk
 
 
 def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
@@ -128,6 +131,9 @@ def _name_of(member: zipfile.ZipInfo) -> str:
 
 
 def _unpacked(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
+    # zipfile would unpack all that such a member holds, whatever size it states.
+    if member.compress_type in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
+        raise DataError(f"{archive.filename} is packed with bzip2 or LZMA. Unpack it, and name the folder.")
     try:
         with archive.open(member) as stream:
             return stream.read(member.file_size)

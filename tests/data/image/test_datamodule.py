@@ -60,7 +60,9 @@ def test_a_zip_of_windows_or_macos_keeps_its_names():
     assert loaded("photos.zip").labels == ["bottom", "café"]
 
 
-@pytest.mark.parametrize("names", [("train", "car"), ("NA", "null"), ("-1", "1.10"), ("a, b", "a")])
+@pytest.mark.parametrize(
+    "names", [("train", "car"), ("NA", "null"), ("-1", "1.10"), ("a, b", "a"), ("icon", "License")]
+)
 def test_any_folder_is_a_class(names):
     root = write_folders("photos")
     for old, new in zip(("top", "bottom"), names, strict=True):
@@ -78,6 +80,13 @@ def test_folders_of_splits_are_kept_and_a_resized_copy_is_not_trained_on():
     assert data.summary()["splits"] == {"train": 11, "validation": 12, "test": 13} and "'to_predict'" in data.said
     assert all("/valid/" in data.describe(row) for row in data.splits["validation"])
     assert len(loaded("photos", test_path=str(write_folders("other", 7, 9))).splits["test"]) == 14
+
+
+def test_folders_of_splits_whose_words_are_joined():
+    for seed, name in enumerate(("TrainData", "valset", "TestImages")):
+        write_folders(f"photos/{name}", 6, seed)
+    data = loaded("photos")
+    assert data.labels == ["bottom", "top"] and set(data.summary()["splits"].values()) == {12}
 
 
 def test_copies_stay_on_one_side_of_a_random_split():
@@ -122,6 +131,8 @@ def test_what_cannot_be_read_names_the_cause(monkeypatch):
     Path("empty").mkdir()
     with zipfile.ZipFile("bomb.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("a/1.bmp", bytes(2_000_000))
+    with zipfile.ZipFile("bzip2.zip", "w", zipfile.ZIP_BZIP2) as archive:
+        archive.write(root / "top/0.jpg", "a/1.jpg")
     monkeypatch.setattr(places.limits, "EXPANSION_ALLOWANCE_BYTES", 0)
     tiny.write_csv("either.csv", [(f"{at}.jpg", at % 2) for at in range(9)], ("file", "label"))
     shutil.copy("either.csv", "photos")
@@ -130,6 +141,7 @@ def test_what_cannot_be_read_names_the_cause(monkeypatch):
         "flat": "hold no folders of classes",
         "empty": "holds no pictures",
         "bomb.zip": "more than the limit",
+        "bzip2.zip": "packed with bzip2",
         "either.csv": "'0.jpg' does not exist",
         "photos/either.csv": "fit several files",
         tiny.write_reviews("reviews.csv"): "no column with paths",
