@@ -430,3 +430,12 @@ def test_a_trainer_is_ended_at_the_checkpoint_of_a_short_epoch(code):
     ended = in_a_process(code)
     assert ended.returncode == 0 and "ended before it could save" in ended.stdout, ended.stdout + ended.stderr
     assert ended.stdout.endswith("No finding in 2 steps.\n") and files() == before
+
+
+@pytest.mark.parametrize(("project", "file"), [(".cache/ci", "scores.json"), (".", ".cache/best.pt")])
+def test_work_in_a_cache_folder_is_kept(run, monkeypatch, project, file):
+    Path(project, file).parent.mkdir(parents=True)
+    monkeypatch.chdir(project)
+    Path(file).write_bytes(OLD)
+    assert run(f"train(2); torch.save(model.state_dict(), {file!r}); train()")[0] == 0
+    assert Path(file).read_bytes() == OLD

@@ -41,6 +41,7 @@ class FileGuard:
     def __init__(self, scratch: Path, end: Callable[[str], NoReturn]) -> None:
         self._scratch, self._end = scratch, end
         self._made = {scratch}
+        self._project = Path.cwd().resolve()
         self._copies: dict[Path, Path] = {}
         self._folders_since_step: list[Path] = []
         self._has_trained = False
@@ -133,7 +134,7 @@ class FileGuard:
 
     def _before_save(self, path: Path, *, is_weights: bool) -> None:
         is_passing = self._scratch in path.parents or any(part.startswith(STAGING_PREFIX) for part in path.parts)
-        if is_weights and self._has_trained and not is_passing and _CACHES.isdisjoint(path.parts):
+        if is_weights and self._has_trained and not is_passing and not self._is_in_a_cache(path):
             # A folder that was made for this checkpoint would pass for one.
             for folder in set(self._folders_since_step).intersection(path.parents):
                 shutil.rmtree(folder, ignore_errors=True)
@@ -145,11 +146,17 @@ class FileGuard:
 
     def _would_be_lost(self, path: Path) -> bool:
         """Whether it is, or holds, a file with content that is not the script's own."""
-        if path.is_symlink() or not self._made.isdisjoint([path, *path.parents]) or not _CACHES.isdisjoint(path.parts):
+        if path.is_symlink() or not self._made.isdisjoint([path, *path.parents]):
+            return False
+        if self._is_in_a_cache(path) and path.suffix not in _WEIGHTS:  # some scripts keep their checkpoints there
             return False
         if path.is_dir():
             return any(map(self._would_be_lost, path.iterdir()))
         return path.is_file() and path.stat().st_size > 0
+
+    def _is_in_a_cache(self, path: Path) -> bool:
+        """A project may lie in one itself, as some runners of CI have it."""
+        return any(each.name in _CACHES and not self._project.is_relative_to(each) for each in (path, *path.parents))
 
     def _path(self, file: Any, *, follow: bool = True) -> Path | None:
         """None for what needs no guard: a descriptor, a buffer, or a file of our own thread."""
