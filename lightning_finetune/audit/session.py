@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_finetune.audit.checks import ALL, NAMES
@@ -110,6 +111,13 @@ class Session:
         self._in_backward = False
         self.cuts.after_backward(borrowed)
         self.tell("after_backward")
+
+    @contextmanager
+    def while_scaled(self, scaler: GradScaler) -> Iterator[None]:
+        with ExitStack() as stack:
+            for check in self._checks:
+                stack.enter_context(check.while_scaled(scaler))
+            yield
 
     def after_update(self, optimizer: Optimizer) -> None:
         self.cuts.after_update()

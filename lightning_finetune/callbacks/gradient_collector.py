@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_finetune.audit.checks.updates.non_finite import NonFinite
@@ -132,6 +133,8 @@ class GradientCollector(InterceptingCallback):
             raw_steps = RawSteps(trainer, self._warn_of_unchecked, before, session.after_update)
             intercept(strategy, "training_step", raw_steps.training_step)
         self._intercept(trainer.precision_plugin, "backward", partial(self._reach_unused, trainer))
+        if (scaler := active_scaler(trainer)) and pl_module.automatic_optimization:
+            intercept(trainer.precision_plugin, "post_backward", partial(self._while_scaled, scaler))
         self._intercept(trainer.precision_plugin, "clip_gradients", partial(clip_gradients, trainer))
         FrozenStatistics(trainer).protect(self._intercept)
 
@@ -216,6 +219,10 @@ class GradientCollector(InterceptingCallback):
     def _reach_unused(self, trainer: Trainer, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         self._unused.backward(trainer, partial(backward, *args, **kwargs))
         self._session.after_backward(self._unused.borrowed)
+
+    def _while_scaled(self, scaler: GradScaler, hooks: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._session.while_scaled(scaler):
+            return hooks(*args, **kwargs)
 
     def _optimizer_step(self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         result = step(optimizer, *args, **kwargs)

@@ -191,7 +191,7 @@ def bert(tmp_path):
 
     config = BertConfig(vocab_size=9, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8)
     parts = {"encoder": BertModel(config), "head": nn.Linear(8, 2)}
-    return Through(lambda self, ids: self.head(self.encoder(ids, ids > 0).last_hidden_state.mean(1)), **parts)
+    return Through(lambda self, ids: self.head(self.encoder(ids, ids > 0).last_hidden_state[:, 0]), **parts)
 
 
 def lora(tmp_path):

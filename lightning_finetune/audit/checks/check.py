@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from torch import Tensor
+from torch.amp import GradScaler
 from torch.autograd.graph import Node
 from torch.optim import Optimizer
 
@@ -60,6 +61,10 @@ class Check:
     def before_backward(self, loss: Tensor) -> None: ...
 
     def after_backward(self) -> None: ...
+
+    def while_scaled(self, scaler: GradScaler) -> AbstractContextManager[Any]:
+        """Around Lightning's `on_after_backward` under a loss scaler, which lies outside of any watched batch."""
+        return nullcontext()
 
     def before_update(self, optimizer: Optimizer) -> None: ...
 

@@ -36,12 +36,19 @@ FAULTY_RELUS = {
     "before log_softmax": lambda out, y: nll_loss(functional.relu(out, inplace=True).log_softmax(1), y),
     "with a temperature": lambda out, y: cross_entropy(out.relu() / 2, y),
     "before dropout": lambda out, y: cross_entropy(functional.dropout(functional.relu6(out)).view(-1, 3), y),
+    "a clamp": lambda out, y: cross_entropy(out.clamp(min=0), y),
+    "by hand, gathered": lambda out, y: -out.relu().log_softmax(1).gather(1, y[:, None]).mean(),
+    "by hand, indexed": lambda out, y: -out.relu().log_softmax(1)[range(len(y)), y].mean(),
+    "by hand, one-hot": lambda out, y: -(functional.one_hot(y, 3) * out.relu().log_softmax(1)).sum(),
 }
 SOUND_RELUS = {
     "autoencoder": lambda out, y: functional.mse_loss(out.relu(), torch.rand_like(out)),
     "pooled": lambda out, y: cross_entropy(out[..., None].relu().mean(2), y),
     "residual": lambda out, y: cross_entropy(out.relu() + out, y),
     "as a gate": lambda out, y: cross_entropy(out.relu().softmax(1) * out, y),
+    "guarded probabilities": lambda out, y: binary_cross_entropy(out.sigmoid().clamp(min=0)[:, 0], y / 2),
+    "a stable loss": lambda out, y: (out.clamp(min=0) - out * y[:, None] + (-out.abs()).exp().log1p()).mean(),
+    "distilled features": lambda out, y: -(torch.randn_like(out).softmax(1) * out.relu().log_softmax(1)).sum(),
 }
 
 

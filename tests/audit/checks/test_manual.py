@@ -1,5 +1,6 @@
 """The faulty and the sound example of each section of docs/checks.md, in each of the three ways to check."""
 
+import gc
 from functools import partial
 from types import SimpleNamespace
 
@@ -14,6 +15,13 @@ from tests.forks import assert_ranks_pass
 
 IN_ONE_PROCESS = [name for name in SECTIONS if name != "drifted-replicas"]
 pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture(autouse=True)
+def late_imports_out_of_sight():
+    """The checks search all objects, and the examples import parts of transformers and of torch as they go."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -31,10 +31,15 @@ def attend(self, x):
     return self.attention(x, x, x)[0]
 
 
+def fused(x):
+    return functional.scaled_dot_product_attention(x, x, x)
+
+
 # From [rows, positions, WIDTH] to [rows, WIDTH].
 FAULTY = {
     "lstm": lambda self, x: self.lstm(x)[0][:, -1],
     "attention": lambda self, x: attend(self, x)[:, 0],
+    "fused attention": lambda self, x: fused(self.body(x).transpose(0, 1))[0],
     "turned for a layer that is batch_first": lambda self, x: self.gru(x.transpose(0, 1))[0][-1],
     "pooling by a softmax over the rows": lambda self, x: (self.score(x).softmax(0) * x)[:, 0],
     "softmax with no dim": lambda self, x: functional.softmax(self.body(x), dim=None, _stacklevel=9)[:, 0],
@@ -48,6 +53,7 @@ SCRAMBLED = {
 SOUND = {
     "batch_first": lambda self, x: self.gru(x)[0].mean(1),
     "turned": lambda self, x: attend(self, x.permute(1, 0, 2)).mean(0),
+    "fused attention": lambda self, x: fused(self.body(x).unflatten(2, (2, 3)).transpose(1, 2))[:, :, 0].flatten(1),
     "two directions": lambda self, x: self.both(x)[1].transpose(0, 1).reshape(len(x), -1),
     "pooling": lambda self, x: (self.score(x).softmax(1) * x).sum(1),
     "batch norm": lambda self, x: self.norm(self.body(x).mT).mean(2),
@@ -100,6 +106,11 @@ def test_one_sequence_is_a_fault_only_if_a_loader_has_batched_its_rows():
     model, (batch,) = model_of(lambda self, x: self.lstm(x[:, None])[0][:, 0]), batches_of(7)
     assert not found(model, [batch])
     assert found(model, DataLoader(list(zip(*batch, strict=True)), 7)) == "rows-mix"
+
+
+def test_heads_that_attend_over_the_nodes_of_one_graph():
+    model = model_of(lambda self, x: fused(self.body(x).view(-1, 2, 3).transpose(0, 1)).transpose(0, 1).flatten(1))
+    assert not found(model, batches_of(7))
 
 
 def test_padding_shows_where_the_rows_of_a_tagger_are():

@@ -4,14 +4,15 @@ from functools import partial
 
 import pytest
 import torch
+from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.optim import lr_scheduler
 
-from lightning_finetune import FineTuneWarning, GradientCollector
+from lightning_finetune import FineTuneWarning, GradientCollector, GradientError
 from tests.audit.checks.loops import found, found_in, labelled, train
-from tests.training import Own, examples, fit, network, no_warning
+from tests.training import Manual, Own, examples, fit, network, no_warning
 
 CLIPS = {
     "by value": lambda weights, scaler: clip_grad_value_(weights, 1.0),
@@ -39,6 +40,20 @@ def test_clipping_with_a_scaler(name, unscales, fused):
             scaler.update()
 
     assert found_in(model, loop) == ("" if unscales or "scaled" in name else "clip-before-unscale")
+
+
+@pytest.mark.parametrize("kind", [Own, Manual])
+def test_clipping_in_the_hooks_of_lightning(kind):
+    def clip_in(hook):
+        module = kind(network())
+        setattr(module, hook, lambda *_: clip_grad_norm_(module.parameters(), 1.0))
+        scaler = torch.amp.GradScaler("cpu", init_scale=256.0)
+        fit(module, examples(2), GradientCollector(), plugins=MixedPrecision("16-mixed", "cpu", scaler), max_epochs=1)
+
+    with pytest.raises(GradientError, match=r"(?s)256 times.*on_before_optimizer_step.*clip-before-unscale"):
+        clip_in("on_after_backward")
+    with no_warning():
+        clip_in("on_before_optimizer_step")
 
 
 ACCURACIES = [count / 873 for count in (500, 610, 600, 700, 720)]

@@ -70,6 +70,24 @@ def test_the_mask_of_a_layer_of_torch(batch_first):
         assert not said(unpadded)
 
 
+@pytest.mark.parametrize(
+    ("pool", "check"),
+    [
+        (lambda states: states.mean(1), "padding-unmasked"),
+        (lambda states: (states * REAL[..., None]).mean(1) / REAL.float().mean(1, keepdim=True), ""),
+        (lambda states: states.mean(2)[:, :2], ""),
+        (lambda states: (states.mean(1), states[:, 0])[1], ""),  # only logged
+    ],
+)
+def test_a_mean_after_masked_attention(pool, check):
+    model = nn.Sequential(nn.Embedding(40, 8), nn.TransformerEncoderLayer(8, 2, 8, batch_first=True))
+
+    def loss(ids):
+        return cross_entropy(pool(model[1](model[0](ids), src_key_padding_mask=~REAL)), CLASSES)
+
+    assert found(model, [(padded(),)], loss) == check
+
+
 def test_a_token_that_the_model_puts_in_front():
     model = nn.Sequential(nn.Embedding(40, 8), nn.TransformerEncoderLayer(8, 2, 8, batch_first=True))
 

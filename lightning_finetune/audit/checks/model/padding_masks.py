@@ -1,4 +1,4 @@
-"""Attention that sees the padding, because it has no mask or an inverted one."""
+"""Attention that sees the padding, because it has no mask or an inverted one, and a mean that forgets the mask."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_finetune.audit.checks.check import Check, are_plain
+from lightning_finetune.audit.checks.check import LossCheck, are_plain
 from lightning_finetune.audit.checks.tokens import LOOKUPS_TO_KEEP, padded_tokens_of
 from lightning_finetune.audit.data_flow import DataFlow
 from lightning_finetune.autograd.watching import Call
 from lightning_finetune.introspect.nested import tensors_in
-from lightning_finetune.introspect.sites import Site
+from lightning_finetune.introspect.sites import Site, frames, project_lines
 
 _HIDING_SCORE = -99.0
 _NO_WEIGHT = 1e-30
@@ -46,14 +46,27 @@ class _Followed:
                 return sees
         return None
 
+    def is_averaged_in(self, call: Call, result: Any) -> bool:
+        """Whether it takes a mean over the positions, of states that are not 0 at the padding."""
+        self.flow.follow("", tensors_in((call.args, call.kwargs)), tensors_in(result))
+        states, axis = call.argument(0, "input"), call.argument(1, "dim")
+        if call.name != "mean" or not isinstance(axis, int) or not are_plain(states) or states.dim() != 3:
+            return False
+        padding = self.padding if axis % 3 == 1 else self.padding.T
+        has_one_such_axis = states.shape.count(self.padding.shape[1]) == 1
+        if axis % 3 == 2 or states.shape[:2] != padding.shape or not has_one_such_axis:
+            return False
+        return self.flow.holds(states) and bool(states.detach()[padding.to(states.device)].any())
 
-class _FirstAttention(Check):
+
+class _FirstAttention(LossCheck):
     """Looks at the first attention over each batch of padded tokens. Later ones may rightly be masked by other tokens.
 
     It reads what the attention is given, not what the model is, so a model that makes its own mask is no exception.
     """
 
     _followed: tuple[_Followed, ...] = ()
+    _attended: tuple[_Followed, ...] = ()
 
     def judge(self, sees: Tensor, padding: Tensor, site: Site) -> None:
         """`sees` is `[rows, queries, keys]`, and `padding` is `[rows, keys]`."""
@@ -71,14 +84,31 @@ class _FirstAttention(Check):
         for followed in self._followed:
             if (sees := followed.sight_in(call, result)) is not None:
                 self._followed = tuple(other for other in self._followed if other is not followed)
+                self._attended = (*self._attended, followed)[-LOOKUPS_TO_KEEP:]
                 self.judge(sees.to(followed.padding.device), followed.padding, call.site())
 
     def after_batch(self) -> None:
-        self._followed = ()
+        super().after_batch()
+        self._followed = self._attended = ()
 
 
 class PaddingUnmasked(_FirstAttention):
     name = "padding-unmasked"
+    is_proof = False
+
+    def after_call(self, call: Call, result: Any) -> None:
+        """A library's own mean, as in the side loss of a router, is not for the user to mend."""
+        super().after_call(call, result)
+        averaged = [each for each in self._attended if not self.has_reported and each.is_averaged_in(call, result)]
+        is_own = averaged and any(line.is_editable for line in project_lines(frames())[:1])
+        if is_own and not _has_learned_its_padding(self.model):
+            site = call.site()
+            self.suspect(
+                result,
+                f"{site.part} takes a mean over the padding too{site.at}, so a row's answer depends on how far it is "
+                "padded.\nUse (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).",
+                site,
+            )
 
     def judge(self, sees: Tensor, padding: Tensor, site: Site) -> None:
         # A causal model needs no mask for padding at the end, which no real token sees.

@@ -154,6 +154,12 @@ def _suspect(call: Call, given: Tensor, output: Tensor, reading: _Reading, axis:
         if width > 1 and not pairs_rows:  # else it ranks the rows, or they are each other's negatives
             fix = "Pass the axis of the classes or positions, such as dim=-1."
             return found(f"takes a {call.name} of {shape} over the batch (dim={axis})", fix)
+    is_attention = call.name == "scaled_dot_product_attention" and given.shape == call.argument(1, "key").shape
+    if is_attention and axis == given.dim() - 2 and not (holds_more or reading.axis):
+        # Its other axes may all be heads, as over the nodes of one graph.
+        sequences = reading.other_length if reading.other_length in shape[:axis] else 1
+        fix = "Pass it [rows, heads, positions, features]: it attends along the last axis but one."
+        return found(f"takes the {reading.rows} rows for the positions of a sequence", fix, sequences=sequences)
     if _time_axis(call) == axis:
         sequences = shape[1 - axis] if given.dim() == 3 else 1
         if holds_more and sequences == reading.rows:
