@@ -16,7 +16,8 @@ from lightning_finetune.data.image.places import read_bytes
 from lightning_finetune.errors import DataError
 from lightning_finetune.extras import import_extra
 
-Item, Made = TypeVar("Item"), TypeVar("Made")
+Item = TypeVar("Item")
+Made = TypeVar("Made")
 
 MAX_PIXELS, MAX_SIDE = 120_000_000, 30_000
 # Pillow knows more, and runs another program for some of them.
