@@ -12,6 +12,7 @@ import numpy as np
 from lightning_finetune.data.splits import latest_rows, split_into_folds, split_rows
 from lightning_finetune.data.times import Times
 from lightning_finetune.errors import ConfigError, DataError, FineTuneWarning
+from lightning_finetune.markup import Illustrated
 
 SPLITS = ("train", "validation", "test")
 Splits = dict[str, np.ndarray]
@@ -40,11 +41,16 @@ class Duplicates:
         parts = list(splits.values())
         return sum(int(self.of(parts[:at], rows).sum()) for at, rows in enumerate(parts))
 
+    def _short(self, row: int) -> str:
+        """The start of a text, and the end of a picture's path."""
+        text = self.describe(row)
+        return text[-60:] if isinstance(text, Illustrated) else text[:60]
+
     def warn_of_conflicts(self, rows: np.ndarray) -> None:
         if len(rows):
             warnings.warn(
                 f"{len(rows):,} of {len(self.keys):,} rows are equal to another row that has a different label, such "
-                f"as {self.describe(rows[0])[:60]!r}. No model can get them all right. If they are many, the label "
+                f"as {self._short(rows[0])!r}. No model can get them all right. If they are many, the label "
                 "may depend on a column that is not read, or each row may hold one of several labels.",
                 FineTuneWarning,
                 stacklevel=2,
@@ -55,7 +61,7 @@ class Duplicates:
         if len(counts) < len(rows) / 2:
             warnings.warn(
                 f"The {len(rows):,} test rows hold only {len(counts):,} distinct ones, so the scores rest on few "
-                f"examples: {self.describe(rows[first[counts.argmax()]])[:60]!r} is there {counts.max():,} times. "
+                f"examples: {self._short(rows[first[counts.argmax()]])!r} is there {counts.max():,} times. "
                 "Remove the copies from the file.",
                 FineTuneWarning,
                 stacklevel=2,
