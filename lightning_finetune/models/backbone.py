@@ -109,7 +109,9 @@ def _at_size(preprocess: Preprocess, size: int | None) -> Preprocess:
     if size is None:
         return preprocess
     factor = size / min(preprocess.crop)
-    sizes = {key: [round(each * factor) for each in getattr(preprocess, key)] for key in ("crop", "resize")}
+    sizes: dict[str, Any] = {
+        key: [round(each * factor) for each in getattr(preprocess, key)] for key in ("crop", "resize")
+    }
     return Preprocess(**preprocess.arguments() | sizes)
 
 

@@ -49,8 +49,6 @@ class Preprocess(nn.Module):
         self.squash, self.resample, self.bgr = squash, resample, bgr
         self.mean, self.std = list(map(float, mean)), list(map(float, std))
 
-    @torch.jit.unused  # type: ignore[prop-decorator]
-    @property
     def framing(self) -> Framing:
         return Framing(self.crop, self.resize, self.squash, self.resample)
 

@@ -66,7 +66,7 @@ class ImageData(FileData):
 
     def frame_for(self, preprocess: Any) -> None:
         """Have the workers resize to the size that this `Preprocess` would."""
-        self._rows.framing = preprocess.framing
+        self._rows.framing = preprocess.framing()
 
     def read(self) -> dict[str, Source]:
         settled = read_and_settle(partial(self._read_each, self._places()), self._task_class, self._style)
