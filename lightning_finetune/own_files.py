@@ -23,7 +23,7 @@ DOUBTFUL_LABELS_FILE, TEST_PREDICTIONS_FILE = "doubtful_labels.csv", "test_predi
 _STAMP = b"Written by lightning-finetune"
 _PAGE_START = re.compile(rb"<!doctype html>\s*<html lang=\"en\"><head>.*?content=\"default-src 'none'; style-src 'unsa")
 _ANSWERS_START = re.compile(rb'[^\n]*,prediction,confidence(,words)?(\r?\n|,"?probability_)')
-_ROWS_START = re.compile(rb"(\xef\xbb\xbf)?file,line,[^\n]*,label,(suggested|prediction),confidence\r?\n")
+_ROWS_START = re.compile(rb'(\xef\xbb\xbf)?file,line,([^\n"]|"[^"]*")*,label,(suggested|prediction),confidence\r?\n')
 _KEYS_OF_CHECKPOINTS = b"lightning_finetune_blueprint|data_fingerprint"
 # Exports from before the stamp are known by the module that a trace is wrapped in, or by a model of the package.
 _OWN_CODE = r"/code/__torch__/(exported|lightning_finetune)[/.]"

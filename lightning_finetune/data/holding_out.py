@@ -23,6 +23,7 @@ FOLDS = 5
 _SMALL_FILE, _SMALL_PER_LABEL, _LARGEST_SMALL_FILE = 2000, 20, 5000
 # Each fold costs a training, so no more of them run than score this many rows, or so many for each label.
 _ENOUGH_SCORED, _ENOUGH_PER_LABEL, _MOST_NEEDED = 300, 5, 1000
+_FEW_COPIES = 5
 
 
 @dataclass
@@ -89,6 +90,8 @@ class HoldingOut:
     times: Times | None
     # An old run keeps the split that it began with, and its files whole.
     keeps_files_whole: bool
+    # How many rows the runs behind the starting model have held out.
+    held_out_before: int = 0
     # By split, the rows that have left it.
     copies_left_out: Counter[str] = field(default_factory=Counter)
     trained_left_out: Counter[str] = field(default_factory=Counter)
@@ -100,6 +103,9 @@ class HoldingOut:
             return []
         keys = np.arange(len(self.strata)) if self.keys is None else self.keys
         new = np.flatnonzero(~np.isin(keys, keys[self.trained_before]))
+        # A score would mean little if one text made up much of its rows, so that one only trains.
+        _, group, sizes = np.unique(keys[new], return_inverse=True, return_counts=True)
+        new = new[sizes[group] <= max(_FEW_COPIES, len(new) / FOLDS / 4)]
         folds = [new[fold] for fold in split_into_folds(self.strata[new], FOLDS, seed=self.seed, groups=keys[new])]
         if len(folds) < FOLDS:
             return []
@@ -147,16 +153,19 @@ class HoldingOut:
         return dict(reversed(kept.items()))
 
     def _at_random(self, pool: np.ndarray, fractions: Mapping[str, float]) -> Splits:
-        shares = {"train": 1 - sum(fractions.values()), **fractions}
         groups, is_trained = None if self.keys is None else self.keys[pool], self.trained_before[pool]
+        # After a run that learned all of its rows, the full shares could take every new row. Half of those must train.
+        unseen = int((~is_trained).sum())
+        most = (unseen + min(unseen, self.held_out_before)) / 2 / len(pool)
         # The plain split comes first: on the file of the earlier run it is that run's, so the scores compare.
-        for pinned in (None, is_trained):
+        for pinned, factor in ((None, 1), (is_trained, min(1, most / (sum(fractions.values()) or 1)))):
+            shares = [fraction * factor for fraction in fractions.values()]
             parts = split_rows(
-                self.strata[pool], [*shares.values()], seed=self.seed, groups=groups, for_training=pinned
+                self.strata[pool], [1 - sum(shares), *shares], seed=self.seed, groups=groups, for_training=pinned
             )
             if not is_trained[np.concatenate(parts[1:])].any():
                 break
-        return {split: pool[part] for split, part in zip(shares, parts, strict=True)}
+        return {split: pool[part] for split, part in zip(("train", *fractions), parts, strict=True)}
 
     def _by_time(self, pool: np.ndarray, fractions: Mapping[str, float], times: Times) -> Splits:
         parts = {"train": pool}

@@ -445,6 +445,7 @@ class TaskData(LightningDataModule, ABC):
             trained_before=np.zeros(ends[-1], dtype=bool) if hashes is None else self.trained_before.holds(hashes),
             times=first.times if any(fractions.values()) else None,
             keeps_files_whole=old_run(),
+            held_out_before=self.trained_before.held_out,
         )
         is_free = self.folds_are_allowed and len(given) == 1 and not self._has_own_fractions
         if is_free and self.can_cross_validate and task.has_linear_heads():
@@ -458,7 +459,10 @@ class TaskData(LightningDataModule, ABC):
             task.check_splits({split: self.row_targets[parts[split]] for split in SPLITS})
         self.trained_here = UNKNOWN_ROWS
         if hashes is not None:
-            self.trained_here = TrainedRows.of(hashes[self.splits["train"]], repeat_by_chance=keys is None)
+            trained = TrainedRows.of(hashes[self.splits["train"]], repeat_by_chance=keys is None)
+            # A file with rows that were trained on is taken to have those that were held out too.
+            elsewhere = 0 if holding.trained_before.any() else holding.held_out_before
+            self.trained_here = replace(trained, held_out=elsewhere + len(given["train"]) - len(self.splits["train"]))
         self._facts_of_splits = holding.facts()
 
     def _of_all_rows(self, name: str) -> np.ndarray | None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import zipfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +27,8 @@ class TrainedRows:
     is_complete: bool = True
     # The share of new rows that equal one of these by chance, as in a table of few values.
     chance: float = 0.0
+    # How many rows of their training files the runs have held out. In a file that has grown, those are not new.
+    held_out: int = 0
 
     @classmethod
     def of(cls, hashes: np.ndarray, *, repeat_by_chance: bool) -> "TrainedRows":
@@ -34,7 +36,8 @@ class TrainedRows:
         return cls(distinct, chance=float(counts[counts > 1].sum() / len(hashes)) if repeat_by_chance else 0.0)
 
     def joined(self, later: "TrainedRows") -> "TrainedRows":
-        return TrainedRows(np.union1d(self.hashes, later.hashes), self.is_complete and later.is_complete, later.chance)
+        is_complete = self.is_complete and later.is_complete
+        return replace(later, hashes=np.union1d(self.hashes, later.hashes), is_complete=is_complete)
 
     def holds(self, hashes: np.ndarray) -> np.ndarray:
         return np.isin(hashes, self.hashes)
@@ -52,6 +55,7 @@ class TrainedRows:
                 format_version=_FORMAT_VERSION,
                 is_complete=self.is_complete,
                 chance=self.chance,
+                held_out=self.held_out,
                 hashes=self.hashes,
             )
 
@@ -67,7 +71,8 @@ class TrainedRows:
             with np.load(path, allow_pickle=False) as stored:
                 if stored["format_version"] > _FORMAT_VERSION:
                     raise ConfigError(f"{path} was written by a newer lightning-finetune. Upgrade the package.")
-                return cls(stored["hashes"], bool(stored["is_complete"]), float(stored["chance"]))
+                held_out = int(stored.get("held_out", 0))
+                return cls(stored["hashes"], bool(stored["is_complete"]), float(stored["chance"]), held_out)
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
             raise ConfigError(f"{path} is damaged.\n{COPY_AGAIN}") from error
 

@@ -26,7 +26,11 @@ _CLASS_OF_OUR_ARCHIVES = re.compile(
 def for_a_checkpoint(before: TrainedRows, here: TrainedRows) -> dict[str, Any]:
     """The two stay apart, since a resumed run must split as it did, whatever has become of the model it began from."""
     return {
-        name: {"hashes": torch.from_numpy(rows.hashes.view(np.int64)), "is_complete": rows.is_complete}
+        name: {
+            "hashes": torch.from_numpy(rows.hashes.view(np.int64)),
+            "is_complete": rows.is_complete,
+            "held_out": rows.held_out,
+        }
         for name, rows in (("before", before), ("here", here))
     }
 
@@ -35,7 +39,8 @@ def in_checkpoint(checkpoint: Mapping[str, Any], name: str) -> TrainedRows:
     if TRAINED_ROWS_KEY not in checkpoint:
         return UNKNOWN_ROWS
     stored = checkpoint[TRAINED_ROWS_KEY][name]
-    return TrainedRows(stored["hashes"].numpy().view(np.uint64).copy(), stored["is_complete"])
+    hashes = stored["hashes"].numpy().view(np.uint64).copy()
+    return TrainedRows(hashes, stored["is_complete"], held_out=stored.get("held_out", 0))
 
 
 def rows_behind(path: Path) -> TrainedRows:

@@ -127,7 +127,7 @@ def _choose_format(folder: Path, config: Mapping[str, Any], wanted: str | None) 
         advice = f"To add it, repeat the run's command with: 'export.formats=[{wanted}]' resume=true"
         if wanted == "huggingface":
             advice = (
-                "It needs the native head. Start a new run with: model.name=RUN 'export.formats=[huggingface]'\n"
+                "It needs the native head. Start a new run on the same data with: 'export.formats=[huggingface]'\n"
                 "A run that has the native head already can add the format with resume=true."
             )
         raise ConfigError(

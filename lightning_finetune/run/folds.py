@@ -41,7 +41,7 @@ def cross_validate(
     """Every process must call it. A finished fold is stored, and one that was cut off begins again."""
     data, path = training.data, training.folder.folds
     # Resuming has checked the other settings. This key also shows that the file is ours.
-    made_for = {"data_fingerprint": data.fingerprint(), "epochs": training.epochs}
+    made_for = {"data_fingerprint": data.fingerprint(), "length": [training.epochs, training.trainer.global_step]}
     done = ranks.on_first(lambda: _stored(path, made_for))
     for fold in data.folds[len(done) :]:
         title = f"Fold {len(done) + 1} of {len(data.folds)}"
@@ -51,6 +51,8 @@ def cross_validate(
         noting = LambdaCallback(on_validation_end=lambda _, own, to=outputs: to.append(own.outputs))
         trainer, module = assemble_fold(settings, hardware, training, part, model, noting, title)
         trainer.fit(module, datamodule=part)
+        if len(outputs) == 1:  # The whole run was stopped early, and so was this one.
+            trainer.validate(module, datamodule=part, verbose=False)
         done.append([torch.from_numpy(each) for each in (outputs[0], outputs[-1])])
         ranks.alone(lambda: AtomicCheckpointIO().save_checkpoint({**made_for, "outputs": done}, path))
     before, after = (

@@ -90,8 +90,7 @@ def assemble(
     if len(data.splits["validation"]) == 0:
         options["limit_val_batches"] = 0
 
-    # The split has kept copies of rows apart, and knows them better than their encoding shows.
-    collector, cloner = GradientCollector(skip=["validation-leak"]), CloneInferenceTensors()
+    collector, cloner = _collector(), CloneInferenceTensors()
     history = History(plan, collector)
     best = BestWeights(folder, chooses=_validation_chooses(options, data))
     exports = exports_of(settings.formats, model, data, folder)
@@ -144,13 +143,14 @@ def assemble_fold(
     observer: Callback,
     title: str,
 ) -> tuple[Trainer, TaskModule]:
-    """It trains for as many epochs as the whole run, validates before and after, and writes nothing.
+    """It trains as far as the whole run has, validates before and after its epochs, and writes nothing.
 
     The user's own callbacks are left out, since they would write their files, or stop the run, once more.
     """
     accumulation = settings.trainer["accumulate_grad_batches"]
     plan = data.plan_training(accumulation, group_by_length=not is_unpadded(model))
-    steps, collector = whole.epochs * math.ceil(len(plan) / accumulation), GradientCollector()
+    steps, planned = (whole.epochs * math.ceil(len(each) / accumulation) for each in (plan, whole.data.plan))
+    collector, taken = _collector(), math.ceil(steps * whole.trainer.global_step / planned)
     history = History(plan, collector)
     callbacks = [
         SeedEachBatch(settings.seed),
@@ -167,6 +167,7 @@ def assemble_fold(
         **_placement(hardware),
         **dict.fromkeys(["enable_model_summary", "enable_progress_bar", "enable_checkpointing", "logger"], False),
         "max_epochs": whole.epochs,
+        "max_steps": taken if taken < steps else -1,
         "check_val_every_n_epoch": whole.epochs,
         "num_sanity_val_steps": -1,
         "precision": whole.precision,
@@ -175,6 +176,11 @@ def assemble_fold(
         "use_distributed_sampler": False,
     }
     return Trainer(**options), TaskModule(model, data, **_optimization(settings.optimizer, steps))
+
+
+def _collector() -> GradientCollector:
+    """The split has kept copies of rows apart, and knows them better than their encoding shows."""
+    return GradientCollector(skip=["validation-leak"])
 
 
 def allows_folds(settings: Settings) -> bool:

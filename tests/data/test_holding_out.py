@@ -14,7 +14,8 @@ from lightning_finetune.data.table.encoder import TableEncoder
 from lightning_finetune.data.task import Source, TaskData
 from lightning_finetune.data.text import TextData
 from lightning_finetune.data.text.hashes import exact_text_hashes
-from lightning_finetune.data.trained_rows import NO_ROWS
+from lightning_finetune.data.trained_rows import NO_ROWS, TrainedRows
+from lightning_finetune.models.lineage import TRAINED_ROWS_KEY, for_a_checkpoint, in_checkpoint
 from tests import tiny
 
 REVIEWS = tiny.review_rows(600)
@@ -95,6 +96,16 @@ def test_no_ancestors_row_is_scored(load):
     assert not rows_of(third, "validation", "test") & (rows_of(first, "train") | rows_of(second, "train"))
     assert third.summary()["splits"] == pytest.approx({"train": 480, "validation": 60, "test": 60}, abs=2)
     assert third.summary()["rows_trained_before"] == 480
+
+
+def test_after_a_run_that_learned_every_row_half_of_the_new_ones_train(load, tmp_path):
+    first = load(REVIEWS[:300], validation=REVIEWS[500:550], test=REVIEWS[550:])
+    second = load([*REVIEWS[:300], *((text, "new") for text, _ in REVIEWS[300:360])], after=first)
+    assert second.summary()["splits"] == {"train": 330, "validation": 15, "test": 15}
+    second.trained_rows.save(tmp_path)
+    stored = for_a_checkpoint(second.trained_before, second.trained_here)
+    assert TrainedRows.of_model_folder(tmp_path).held_out == 30
+    assert in_checkpoint({TRAINED_ROWS_KEY: stored}, "here").held_out == 30
 
 
 def test_given_files_lose_the_ancestors_rows(load):

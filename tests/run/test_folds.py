@@ -6,6 +6,7 @@ import signal
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch import Callback
 
 from lightning_finetune import DataError, Predictor, load_model
 from lightning_finetune.data.baselines import Estimates
@@ -58,6 +59,11 @@ def test_folds_keep_copies_together_and_leave_out_what_an_ancestor_has_learned(t
 )
 def test_no_more_folds_run_than_the_score_needs(tmp_path, count, options, folds_run):
     assert len(loaded(tmp_path, tiny.review_rows(count), **options).folds) == folds_run
+
+
+def test_a_text_with_very_many_copies_only_trains(tmp_path):
+    data = loaded(tmp_path, [*tiny.review_rows(600), *[("thanks", "bad")] * 300])
+    assert len(data.splits["train"]) == 900 and len(data.scored_rows) >= 300 and data.scored_rows.max() < 600
 
 
 def test_the_thresholds_of_several_labels_are_chosen_on_calibrated_estimates(tmp_path):
@@ -172,6 +178,25 @@ def test_two_processes_cross_validate_as_one(command, few, strategy):
     one = command(*few, "model.dropout=0", into="one").result
     two = command(*few, "model.dropout=0", "trainer.devices=2", f"strategy={strategy}").result
     assert two["test"] == pytest.approx(one["test"], abs=1e-3) and two["scoring"] == one["scoring"]
+
+
+class StopAfterTwoSteps(Callback):
+    def on_train_batch_end(self, trainer, *_):
+        trainer.should_stop = trainer.global_step >= 2
+
+
+def test_the_folds_stop_where_a_callback_has_stopped_the_run(command, few, monkeypatch):
+    trainers, assemble = [], folds.assemble_fold
+
+    def noted(*arguments):
+        trainer, module = assemble(*arguments)
+        trainers.append(trainer)
+        return trainer, module
+
+    monkeypatch.setattr(folds, "assemble_fold", noted)
+    run = command(*few, "trainer.max_epochs=6", f"+callbacks.stop._target_={__name__}.StopAfterTwoSteps")
+    assert run.result["training"]["steps"] == 2 and [each.global_step for each in trainers] == [2] * 5
+    assert all(each.validate_loop.batch_progress.total.completed for each in trainers)
 
 
 def frozen_classifier(data, **settings):

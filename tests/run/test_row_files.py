@@ -3,6 +3,8 @@ import json
 from pathlib import Path
 
 from lightning_finetune.data.text import TextData
+from lightning_finetune.own_files import is_ours
+from lightning_finetune.prediction.spreadsheet import csv_writer
 from tests import tiny
 from tests.reading.files import as_workbook
 from tests.run.runs import read_rows
@@ -41,6 +43,12 @@ def test_wrong_labels_come_first_with_their_lines_and_the_files_are_the_runs_own
     assert read_rows(again.folder / "test_predictions.csv") != tested
     (mine := run.folder / "doubtful_labels.csv").write_text("file,line,text,label,suggested,confidence,my verdict\n")
     assert "never replaced" in command(*job, "overwrite=true", status=2).output and "my verdict" in mine.read_text()
+
+
+def test_a_file_of_rows_is_known_as_ours_with_a_line_break_in_a_title(tmp_path):
+    with csv_writer(path := tmp_path / "doubtful_labels.csv") as write:
+        write(["file", "line", 'Your\n"review"', "label", "suggested", "confidence"])
+    assert is_ours(path)
 
 
 def test_the_line_of_a_sheet_is_the_number_of_its_row(tmp_path):
