@@ -34,7 +34,7 @@ def write_reviews(path, count=203, seed=0):
     return write_csv(path, review_rows(count, seed))
 
 
-def write_bert(folder, positions=64):
+def write_bert(folder, positions=64, layers=2):
     """A BERT with random weights and its tokenizer, as save_pretrained leaves them."""
     import transformers
 
@@ -43,7 +43,7 @@ def write_bert(folder, positions=64):
     config = transformers.BertConfig(
         vocab_size=len(words),
         hidden_size=16,
-        num_hidden_layers=2,
+        num_hidden_layers=layers,
         num_attention_heads=2,
         intermediate_size=32,
         max_position_embeddings=positions,

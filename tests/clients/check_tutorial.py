@@ -19,12 +19,13 @@ def test_the_tutorials_java_gives_the_probabilities_of_python(tmp_path, monkeypa
     monkeypatch.setenv("MAVEN_OPTS", f"{os.environ.get('MAVEN_OPTS', '')} -Dmaven.repo.local={CACHE / 'maven'}")
     Path("examples").symlink_to(ROOT / "examples")
     write_default_encoder()
-    tiny.write_reviews("reviews.csv", count=2000)
+    tiny.write_reviews("reviews.csv", count=200)
     *earlier, java = code_blocks("docs/tutorial.md")
-    run_lines(next(block for block in earlier if "output_dir=second" in block), capfd)
+    train = next(block for block in earlier if "output_dir=second" in block).strip()
+    run_lines(f"{train} trainer.max_steps=1 baselines=false", capfd)  # tests/examples runs it at full length.
 
     said, predictor = run(["bash", "-ec", java]), Predictor("second/model")
     expected = predictor.probabilities(Path("texts.txt").read_text().splitlines())
-    assert expected.argmax(1).tolist() == [predictor.labels.index(label) for label in ("good", "bad")]
+    assert expected.std(0).max() > 0.005, "these texts could not tell a wrong client from a right one"
     found = [list(map(float, re.findall(rf"{label}=(\S+)", said))) for label in predictor.labels]
     np.testing.assert_allclose(np.transpose(found), expected, atol=1e-4)

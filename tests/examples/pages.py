@@ -24,7 +24,7 @@ def code_blocks(page):
 
 def write_default_encoder():
     """transformers takes a folder of the model's name before it asks the hub."""
-    return tiny.write_bert(Path(yaml.safe_load((ROOT / "conf/model/bert.yaml").read_text())["name"]))
+    return tiny.write_bert(Path(yaml.safe_load((ROOT / "conf/model/bert.yaml").read_text())["name"]), layers=1)
 
 
 def run_lines(block, capfd):
