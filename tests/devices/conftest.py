@@ -1,10 +1,12 @@
 """These tests need neither Hydra nor a network, which a GPU machine may lack."""
 
 import json
+from functools import partialmethod
 
 import pytest
 import torch
 from lightning.pytorch import Trainer
+from torch.amp import GradScaler
 
 from benchmarks.plain_settings import settings_of
 from lightning_finetune.commands.launch import launch
@@ -36,6 +38,8 @@ def bert(tmp_path_factory):
 @pytest.fixture
 def run(device, placement, bert, tmp_path, monkeypatch):
     """Runs an experiment on the device, or on the CPU if the precision is None, and returns its result."""
+    # The fitted head of a tiny random encoder is steep. At the usual scale, fp16 would leave out the first steps.
+    monkeypatch.setattr(GradScaler, "__init__", partialmethod(GradScaler.__init__, init_scale=64.0))
     reviews = str(tiny.write_reviews(tmp_path / "reviews.csv", count=304))
     text = {"data.path": reviews, "data.tokenizer": str(bert), "data.test_fraction": 0.1}
     table = {"data.path": str(tiny.write_criteo(tmp_path / "clicks.txt"))}

@@ -78,7 +78,8 @@ def test_watch_adds_no_transfer_to_later_steps(device):
     assert counts[0].reads and (counts[-1] - counts[50])[:2] == (0, 0)
 
 
-def test_the_default_run_has_at_most_twelve_shapes(run, default_job):
+@pytest.mark.parametrize(("max_length", "steps", "most"), [(256, 113, 12), (None, 119, 16)])
+def test_the_default_run_has_few_shapes(run, default_job, max_length, steps, most):
     shapes = []
 
     class Shapes(Callback):
@@ -92,9 +93,9 @@ def test_the_default_run_has_at_most_twelve_shapes(run, default_job):
             shapes[-1].append(self.forward.call_args.args[0].shape)
             self.watch.stop()
 
-    run("bert_reviews", "32-true", default_job | {"model.dropout": 0.0}, callbacks=[Shapes()])
-    assert len(shapes) == 119
-    assert len({(step[0], step[-1]) for step in shapes}) <= 12
+    job = default_job | {"model.dropout": 0.0, "data.max_length": max_length, "baselines": False}
+    run("bert_reviews", "32-true", job, callbacks=[Shapes()])
+    assert len(shapes) == steps and len({(step[0], step[-1]) for step in shapes}) <= most
 
 
 @pytest.mark.parametrize("experiment", ["bert_reviews", "deepfm_criteo"])

@@ -107,7 +107,15 @@ def _flash(
     return out.transpose(0, 1), *(q.new_empty(0) for _ in range(4))
 
 
+def _convolution(pixels, weight, bias, stride, padding, dilation, transposed, output_padding, groups):
+    """That of a vision transformer, which cuts a picture into patches."""
+    assert list(stride) == list(weight.shape[2:]) and not any(padding) and not transposed and groups == 1
+    patches = pixels.unflatten(3, (-1, stride[1])).unflatten(2, (-1, stride[0])).permute(0, 2, 4, 1, 3, 5)
+    return torch.nn.functional.linear(patches.flatten(3), weight.flatten(1), bias).permute(0, 3, 1, 2)
+
+
 _aten = torch.library.Library("aten", "IMPL")
+_aten.impl("convolution", _convolution, "AutogradPrivateUse1")
 _aten.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
 _aten.impl("_flash_attention_forward", _flash, "AutogradPrivateUse1")
 
