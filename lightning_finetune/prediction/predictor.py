@@ -127,7 +127,8 @@ class Predictor:
 
     def _answer(self, estimate: Any, row: Any) -> Prediction:
         answer = self._task.answer(estimate, row)
-        is_unsure = answer.confidence is not None and answer.confidence < self._least_confidence
+        least = self._least_confidence
+        is_unsure = least and self._task.sureness(self._task.stacked([estimate]), lambda _: row)[0] < least
         return answer._replace(label=None) if is_unsure else answer
 
 

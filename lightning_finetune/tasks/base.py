@@ -196,6 +196,10 @@ class Task(ABC):
         """That of each answer, or NaN. `understood` takes a row's place among the estimates."""
         return np.array([self.answer(each, understood(at)).confidence for at, each in enumerate(estimates)], float)
 
+    def sureness(self, estimates: np.ndarray, understood: Callable[[int], Any]) -> np.ndarray:
+        """From 0 to 1. The rows with the least are the first to get no answer."""
+        return self.confidences(estimates, understood)
+
     def agree(self, estimate: Any, other: Any, row: Any) -> bool:
         """Whether two estimates for a row come to the same answer."""
         return bool(self.answer(estimate, row).label == self.answer(other, row).label)

@@ -1,7 +1,7 @@
 """One class for each row."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -161,6 +161,16 @@ class Classification(Task):
         chosen = int(self.decisions(estimate))
         return Prediction(self.labels[chosen], float(estimate[chosen]))
 
+    def sureness(self, estimates: np.ndarray, understood: Callable[[int], Any]) -> np.ndarray:
+        """The answer's probability beside a typical other class, which for two classes is the confidence.
+
+        A row between two classes has a low confidence too, but only one that fits none has a small lead over all.
+        """
+        logs = np.log(np.maximum(estimates, SMALLEST_PROBABILITY, dtype=np.float64))
+        chosen = logs[np.arange(len(logs)), self.decisions(estimates)]
+        others = (logs.sum(1) - chosen) / max(1, logs.shape[1] - 1)
+        return np.asarray(1 / (1 + np.exp(others - chosen)))
+
     def doubts(self, targets: np.ndarray, estimates: np.ndarray) -> np.ndarray:
         is_contradicted = (self.decisions(estimates) != targets) & (estimates.argmax(1) != targets)
         return (1 - estimates[np.arange(len(targets)), targets].astype(np.float64)) * is_contradicted
@@ -254,7 +264,7 @@ class Classification(Task):
             "Most confused pairs": confused_pairs(labels, tested, answered),
             "Confusion matrix": confusion_matrix(labels, targets, answered),
             "Mistakes that are furthest off" if self.scale else "Most confident mistakes": worst,
-            "Abstaining": abstaining("accuracy", confidences, answered == targets),
+            "Abstaining": abstaining("accuracy", self.sureness(estimates, tested.understood), answered == targets),
             "Probabilities": diagram,
             "Choosing a threshold": threshold_tables(labels, tested, _auc(targets, estimates)) if has_two_sides else [],
         }

@@ -34,6 +34,13 @@ def test_rows_that_are_as_sure_as_most_are_answered_despite_rounding():
         assert 0.6 < least_confidence(model_of([usual] * 100), 0.05) < usual - 1e-5 * (1 - usual)
 
 
+def test_a_row_that_fits_no_class_is_less_sure_than_one_between_two():
+    fits_none, between_two = [0.6, *[0.05] * 8], [0.5, 0.493, *[0.001] * 7]
+    sureness = Classification(list("abcdefghi")).sureness(np.array([fits_none, between_two]), str)
+    assert sureness[0] == pytest.approx(0.6 / 0.65) and sureness[0] < sureness[1]
+    assert Classification(["a", "b"]).sureness(np.array([[0.3, 0.7], [1, 0]]), str) == pytest.approx([0.7, 1])
+
+
 def test_the_stored_table_stays_small():
     assert len(json.dumps(model_of(np.linspace(0, 1, 100_000)).config)) < 4000
 

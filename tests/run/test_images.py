@@ -84,7 +84,7 @@ def test_a_backbone_trains_and_the_next_run_goes_on_from_it(command, tuning, on_
         for key, value in after.items()
     )
     later = command(*on_pictures, f"model.name={run.folder}", "export.formats=[]", into="later")
-    assert "The head is kept" in later.output and later.result["data"]["rows_trained_before"] == 38
+    assert "has these labels, and is kept" in later.output and later.result["data"]["rows_trained_before"] == 38
     torch.testing.assert_close(load_model(later.folder).encoder.timm_model.state_dict(), after, rtol=0, atol=0)
 
 

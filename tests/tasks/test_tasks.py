@@ -94,7 +94,9 @@ def test_unjudged_cells_have_no_part_in_loss_scores_thresholds_or_baselines():
     (model,) = task.linear_models(np.zeros((400, 1)), targets, [{"C": 1e4}])
     assert model(np.zeros((1, 1)))[0] == pytest.approx(shares, abs=1e-3)
     pages = [Rows(targets, each, str, str) for each in (estimates, other)]
-    assert task.sections(pages[0]) == task.sections(pages[1])
+    # Abstaining goes by all of a row's labels, as it does in prediction.
+    ours, theirs = ({**task.sections(page), "Abstaining": None} for page in pages)
+    assert ours == theirs
 
     losses = task.row_losses(torch.tensor(other_logits).float(), torch.tensor(task.loss_targets(targets)))
     cells = -np.log(np.where(truth, estimates, 1 - estimates))

@@ -138,13 +138,13 @@ class ModelFiles:
         with console.warning_if_it_fails("The model folder lacks the run's constant baseline"):
             facts["constant_baseline"] = stored_constant(data.rows_for_baselines())
         with console.warning_if_it_fails("The model folder cannot abstain"):
-            facts |= stored_confidence(_confidences(data, *self.module.held_out))
+            facts |= stored_confidence(_sureness(data, *self.module.held_out))
         return {key: value for key, value in facts.items() if value is not None}
 
 
-def _confidences(data: TaskData, rows: np.ndarray, estimates: np.ndarray) -> np.ndarray:
+def _sureness(data: TaskData, rows: np.ndarray, estimates: np.ndarray) -> np.ndarray:
     some = capped(np.arange(len(rows)))
-    return data.learning_task.confidences(estimates[some], lambda at: data.row_layout.understood(int(rows[some[at]])))
+    return data.learning_task.sureness(estimates[some], lambda at: data.row_layout.understood(int(rows[some[at]])))
 
 
 def weights_in_training(data: TaskData) -> list[float] | None:

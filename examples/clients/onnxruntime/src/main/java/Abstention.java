@@ -5,6 +5,8 @@ import java.util.TreeMap;
 
 /** Tells the rows that are less sure than all but a share of the held-out rows, as Predictor(abstain=share) does. */
 final class Abstention {
+    private static final double SMALLEST = 1e-15;
+
     private final JsonObject config;
     private final double leastConfidence;
 
@@ -21,7 +23,7 @@ final class Abstention {
         return leastConfidence > 0 && confidence(probabilities) < leastConfidence;
     }
 
-    /** The probability of the answer or, with several labels, of its least sure yes or no. */
+    /** The answer's probability beside a typical other class or, with several labels, its least sure yes or no. */
     private double confidence(double[] probabilities) {
         if (!config.get("task").getAsString().equals("multi_label")) {
             int best = 0;
@@ -30,7 +32,11 @@ final class Abstention {
                     best = at;
                 }
             }
-            return probabilities[best];
+            double lead = 0;
+            for (double probability : probabilities) {
+                lead += Math.log(Math.max(probabilities[best], SMALLEST) / Math.max(probability, SMALLEST));
+            }
+            return 1 / (1 + Math.exp(-lead / Math.max(1, probabilities.length - 1)));
         }
         double least = 1;
         for (int at = 0; at < probabilities.length; at++) {
