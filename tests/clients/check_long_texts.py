@@ -54,8 +54,9 @@ def test_each_client_reads_a_long_text_to_its_end(folder, tmp_path):
     np.testing.assert_allclose(given, expected, atol=TOLERANCE)
 
     answers = list(map(json.loads, java("djl", "Predict", folder, tmp_path / "texts.txt").splitlines()))
-    assert [each["prediction"] for each in answers] == [model.labels[at] for at in expected.argmax(1)]
-    np.testing.assert_allclose([each["confidence"] for each in answers], expected.max(1), atol=TOLERANCE)
+    labels, confidences = zip(*model.predict(rows), strict=True)
+    assert tuple(each["prediction"] for each in answers) == labels
+    np.testing.assert_allclose([each["confidence"] for each in answers], confidences, atol=TOLERANCE)
 
     if config["inputs"] == "text":
         output = run([os.environ["CPP_CLIENT"], folder / "model.pt", config["pad_token_id"]], token_ids(folder, lines))
