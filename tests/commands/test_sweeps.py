@@ -47,7 +47,8 @@ def test_a_sweep_over_seeds_can_keep_one_split(command, quick):
     sweep = command(*quick, *SHORT, "seed=0,1", "data.split_seed=1")
     runs = [Run(sweep.folder / job) for job in "01"]
     prints = [run.checkpoint()["lightning_finetune"]["data_fingerprint"] for run in runs]
-    assert prints[0] == prints[1] and runs[0].result["test"] != runs[1].result["test"]
+    heads = [run.weights()["model.head.weight"].tolist() for run in runs]
+    assert prints[0] == prints[1] and heads[0] != heads[1]
     assert runs[1].result["test"] == Run(sweep.folder.parent / "apart" / "1").result["test"]
     scores = [run.result["test"]["macro_f1"] for run in runs]
     assert f"{statistics.mean(scores):.3f} +/- {statistics.stdev(scores):.3f}" in sweep.output

@@ -144,14 +144,14 @@ def test_a_damaged_best_checkpoint_is_named_before_training(command, light):
 
 @pytest.mark.slow
 def test_a_run_goes_on_without_earlier_best_weights_and_says_so(command, bare):
-    # At this rate every validation ties, so the first stays the best.
+    # At this rate every validation ties, so the start stays the best.
     arguments = [*bare, "optimizer.lr=1e-30", "resume=true"]
     folder = command(*arguments, "export.formats=[torchscript]").folder
     (folder / "checkpoints" / "best.ckpt").unlink()
     assert "best.ckpt is missing" in command(*arguments, status=2).output
     (folder / "model").rename("kept")
     ended = command(*arguments)
-    assert "the weights of step 8, the best so far, are lost" in ended.output
+    assert "the weights of step 0, the best so far, are lost" in ended.output
     assert (ended.result["training"]["weights"], ended.result["validation"]) == ("last", {})
     longer = command(*arguments, "trainer.max_epochs=4")
     assert longer.result["training"]["best_step"] == longer.checkpoint("best")["global_step"] == 24
