@@ -35,6 +35,6 @@ def test_a_healthy_model_ends_with_the_same_weights_and_no_warning(name):
 @pytest.mark.parametrize(("fault", "words"), [(detached, "`detach`"), (under_no_grad, "torch.no_grad()")])
 def test_a_planted_cut_is_named(name, fault, words):
     project = PROJECTS[name]
-    with pytest.raises(GradientError, match=rf"{re.escape(words)} \(test_callbacks.py:\d+\)") as error:
+    with pytest.raises(GradientError, match=rf"{re.escape(words)} \(faults.py:\d+\)") as error:
         project.fit([Plant(project.part, fault), GradientCollector(), CloneInferenceTensors()])
     assert "trainable but got no gradient" in str(error.value)

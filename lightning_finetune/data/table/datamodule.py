@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from lightning_finetune.data.baselines import Baseline, Rows, linear_baseline
-from lightning_finetune.data.labelled_rows import read_and_settle, split_of
+from lightning_finetune.data.labelled_rows import Paths, read_and_settle, split_of
 from lightning_finetune.data.layouts import Layout
 from lightning_finetune.data.samples import sample_table
 from lightning_finetune.data.strings import Labels
@@ -28,7 +28,7 @@ from lightning_finetune.data.times import TimeColumns
 from lightning_finetune.data.unused_columns import UnusedColumns
 from lightning_finetune.errors import ConfigError, DataError
 from lightning_finetune.old_runs import old_run
-from lightning_finetune.reading.columns import as_list
+from lightning_finetune.reading.columns import Columns, as_list
 from lightning_finetune.reading.opening import open_table
 from lightning_finetune.reading.rows import Table
 from lightning_finetune.tasks import Task
@@ -49,6 +49,12 @@ class TableData(FileData):
     def __init__(
         self,
         *,
+        path: Paths = None,
+        validation_path: Paths = None,
+        test_path: Paths = None,
+        label_column: Columns = None,
+        encoding: str | None = None,
+        max_rows: int | None = None,
         sample: str | None = None,
         sparse_columns: Sequence[str | int] | None = None,
         dense_columns: Sequence[str | int] | None = None,
@@ -56,7 +62,8 @@ class TableData(FileData):
         min_count: int = 2,
         **options: Any,
     ) -> None:
-        super().__init__(**options)
+        options |= {"path": path, "validation_path": validation_path, "test_path": test_path}
+        super().__init__(label_column=label_column, encoding=encoding, max_rows=max_rows, **options)
         if not self._paths and sample is None:
             raise ConfigError(
                 f"This experiment needs your file: data.path=FILE.\nUnless it is a Criteo log, add {_NAME_THE_COLUMNS}."

@@ -11,7 +11,7 @@ import torch
 
 from lightning_finetune.data.baselines import Baseline, Rows, capped
 from lightning_finetune.data.batches import EvaluationLoader
-from lightning_finetune.data.labelled_rows import read_and_settle, split_of
+from lightning_finetune.data.labelled_rows import Paths, read_and_settle, split_of
 from lightning_finetune.data.samples import sample_columns
 from lightning_finetune.data.strings import Strings
 from lightning_finetune.data.task import FileData, Source
@@ -51,6 +51,12 @@ class TextData(FileData):
     def __init__(
         self,
         *,
+        path: Paths = None,
+        validation_path: Paths = None,
+        test_path: Paths = None,
+        label_column: Columns = None,
+        encoding: str | None = None,
+        max_rows: int | None = None,
         text_column: Columns = None,
         tag_names: Sequence[str] | None = None,
         max_length: int | None = None,
@@ -58,7 +64,8 @@ class TextData(FileData):
         tokenizer_revision: str | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(**options)
+        options |= {"path": path, "validation_path": validation_path, "test_path": test_path}
+        super().__init__(label_column=label_column, encoding=encoding, max_rows=max_rows, **options)
         self._reader = TextReader(text_column, self._label_column, self._encoding, self._max_rows, tag_names)
         self._max_length = max_length
         places = [tokenizer] if isinstance(tokenizer, str) else tokenizer or []
