@@ -29,6 +29,7 @@ _ID_WORDS = {"id", "index", "idx", "unnamed"}
 _ENTITY_WORDS = {"ner", "entity", "entities", "label", "labels", "slots", "bio", "iob", "upos"}
 _OUTRIGHT_LABEL_WORDS = {"label", "labels", "class", "target", "y", "sentiment"}
 _PHRASE_TAGS = {"B-NP", "B-VP"}
+_MOST_ITEMS_OF_A_RECORD = 4
 
 
 def find_labels(table: Table, inputs: list[int], task: type[Task] | None) -> list[int]:
@@ -172,7 +173,9 @@ def _has_an_item_per_word(cells: list[str], rows: list[list[str]], at: int) -> b
     for other, texts in enumerate(zip(*rows, strict=True)):
         plain = [0 if lists.is_enclosed(text) else len(text.split()) for text in texts]
         agreeing = [size for size, words in zip(sizes, plain, strict=False) if size == words > 1]
-        if other != at and len(agreeing) > 0.8 * len(cells):
+        # A few numbers, such as two counts of votes, agree by chance with a column of names or dates.
+        is_telling = len(set(agreeing)) > 1 or max(agreeing, default=0) > _MOST_ITEMS_OF_A_RECORD
+        if other != at and len(agreeing) > 0.8 * len(cells) and is_telling:
             return True
     return False
 

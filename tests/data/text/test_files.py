@@ -343,6 +343,14 @@ def test_a_tag_for_each_word_of_a_plain_text():
     assert load(written("rows.jsonl", map(json.dumps, records))).learning_task.name == "tagging"
 
 
+def test_two_counts_of_votes_are_no_tags_for_names_of_two_words():
+    records = [
+        {"name": f"Reviewer {at}", "helpful": [at % 3, 4], "reviewText": text, "overall": 1 + at % 5}
+        for at, text in enumerate(TEXTS)
+    ]
+    assert load(written("rows.jsonl", map(json.dumps, records))).labels == list("12345")
+
+
 def test_a_query_of_one_recurring_word_is_half_of_a_pair(bert):
     rows = [(["tea", "jam", "salt"][at % 3], text, at % 2) for at, text in enumerate(TEXTS)]
     data = load(tiny.write_csv("rows.csv", rows, header=("query", "document", "label")), tokenizer=str(bert))
