@@ -9,6 +9,7 @@ import traceback
 from pathlib import Path
 
 from lightning_finetune import console
+from lightning_finetune.commands.importing import importing_for_good
 from lightning_finetune.errors import FineTuneError
 from lightning_finetune.own_files import write_text
 
@@ -33,7 +34,8 @@ def main() -> int:
     threading.Thread(target=_end_with_the_launcher, args=[pipe], daemon=True).start()
     console.print_any_letter()
     # Imported late, so that a launcher killed during these seconds is noticed too.
-    from lightning_finetune.commands.launch import Ending, run_here
+    with importing_for_good("lightning_finetune.commands.launch"):
+        from lightning_finetune.commands.launch import Ending, run_here
     from lightning_finetune.run.machine.devices import Hardware
     from lightning_finetune.run.settings import Settings
 

@@ -17,6 +17,7 @@ from yaml import YAMLError
 
 from lightning_finetune import console
 from lightning_finetune.commands.arguments import key_of, with_home
+from lightning_finetune.commands.importing import importing_for_good
 from lightning_finetune.commands.sweep import PAGE, Sweep, compare, value_for_sweeper
 from lightning_finetune.errors import ConfigError, FineTuneError
 from lightning_finetune.own_files import require_replaceable
@@ -160,7 +161,8 @@ def _tell_other_tasks(config: DictConfig, error: ConfigError) -> None:
 
 
 def _launch(settings: Settings) -> "Ending":
-    from lightning_finetune.commands.launch import launch
+    with importing_for_good("lightning_finetune.commands.launch"):
+        from lightning_finetune.commands.launch import launch
 
     return launch(settings)
 

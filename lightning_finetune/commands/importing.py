@@ -1,0 +1,23 @@
+"""Imports the libraries of a run in less time."""
+
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def importing_for_good(module: str) -> Iterator[None]:
+    """Around the first import of `module`, hide what it makes from the garbage collector.
+
+    That would walk the libraries' half a million objects again and again: as they load, in the run, and at the exit.
+    """
+    if module in sys.modules or not gc.isenabled():  # In a sweep, the last job's model must not be kept for good.
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
