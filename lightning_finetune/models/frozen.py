@@ -27,6 +27,8 @@ _MOST_WORK, _MOST_WORK_WITH_FOLDS = 4e12, 4e13
 _USUAL_TOKENS = 256
 # Of a large file, so many rows give the head its start, for this share of the work.
 _ROWS_OF_A_SAMPLE, _SHARE_OF_WORK_FOR_A_SAMPLE = 3000, 0.4
+# With few labels, training soon makes up for a smaller one.
+_ROWS_FOR_EACH_LABEL, _FEWEST_ROWS_OF_A_SAMPLE = 150, 300
 # For one fit of a head: rows, rows times outputs, and that times the width of a vector.
 _MOST_ROWS, _MOST_OUTPUTS, _MOST_PRODUCTS = 10_000, 2e6, 4e8
 _MOST_ROWS_WITH_NO_START = 2000
@@ -70,7 +72,10 @@ def rows_to_freeze(model: nn.Module, data: TaskData, *, at_any_cost: bool) -> np
     if len(train) <= most_rows and work(every) <= (_MOST_WORK_WITH_FOLDS if data.folds else _MOST_WORK):
         return every
     affordable = len(train) * _SHARE_OF_WORK_FOR_A_SAMPLE * _MOST_WORK / work(train)
-    return _sample(train, data, min(most_rows, _ROWS_OF_A_SAMPLE, affordable) if can_start(model, data) else 0)
+    count = min(most_rows, _ROWS_OF_A_SAMPLE, affordable) if can_start(model, data) else 0
+    if count < len(train):
+        count = min(count, max(_FEWEST_ROWS_OF_A_SAMPLE, _ROWS_FOR_EACH_LABEL * len(data.labels)))
+    return _sample(train, data, count)
 
 
 def _most_rows(model: Any, data: TaskData) -> int:

@@ -86,6 +86,20 @@ def test_a_large_file_gives_a_sample_for_the_start_and_no_baseline(bert, tmp_pat
     assert start.competes and start.baseline is None and start.out_of_fold() is None
 
 
+@pytest.mark.parametrize(
+    ("labels", "most_rows", "expected"), [(2, 200, 40), (8, 200, 160), (12, 200, 200), (2, 300, 240)]
+)
+def test_a_sample_follows_the_number_of_labels_but_few_rows_all_count(
+    bert, tmp_path, monkeypatch, labels, most_rows, expected
+):
+    rows = [(text, f"kind {at % labels}") for at, (text, _) in enumerate(tiny.review_rows(400))]
+    data, model = loaded(tiny.write_csv(tmp_path / "rows.csv", rows), bert)
+    limits = {"_MOST_WORK": 1, "_SHARE_OF_WORK_FOR_A_SAMPLE": 1e30, "_ROWS_OF_A_SAMPLE": most_rows}
+    for name, value in {**limits, "_ROWS_FOR_EACH_LABEL": 20, "_FEWEST_ROWS_OF_A_SAMPLE": 30}.items():
+        monkeypatch.setattr(frozen, name, value)
+    assert len(frozen.rows_to_freeze(model, data, at_any_cost=False)) == pytest.approx(expected, abs=3)
+
+
 def test_new_labels_join_a_kept_head_at_their_own_probability(bert, tmp_path):
     rows = [(text, "abc"[at % 3]) for at, (text, _) in enumerate(tiny.review_rows(300))]
     data, model = loaded(tiny.write_csv(tmp_path / "rows.csv", rows), bert)
