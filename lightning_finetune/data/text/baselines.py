@@ -29,10 +29,12 @@ def tfidf_baseline(rows: Rows, texts: Sequence[str], is_pair: bool) -> Baseline:
     most = min(MOST_ROWS, math.ceil(_MOST_CHARACTERS / mean_length))
     train = capped(rows.splits["train"], most)
     fitted = vectorizer.fit_transform(text for side in sides(train) for text in side)
+    order = train.argsort()
 
     def features(some: np.ndarray) -> Any:
-        if np.array_equal(some, train):  # Splitting the texts into words again would take as long as the fits.
-            matrices = [fitted[start : start + len(train)] for start in range(0, fitted.shape[0], len(train))]
+        if np.isin(some, train).all():  # Splitting the texts into words again would take as long as the fits.
+            places = order[np.searchsorted(train, some, sorter=order)]
+            matrices = [fitted[start + places] for start in range(0, fitted.shape[0], len(train))]
         else:
             matrices = [vectorizer.transform(side) for side in sides(some)]
         if not is_pair:
