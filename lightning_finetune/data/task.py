@@ -376,9 +376,13 @@ class TaskData(LightningDataModule, ABC):
     def test_dataloader(self) -> EvaluationLoader:
         return self._loader_of(self.scored_rows)
 
-    def calibration_dataloader(self) -> EvaluationLoader | None:
+    def rows_to_calibrate_on(self) -> np.ndarray:
         rows = self.splits["validation"]
-        return self._loader_of(capped(rows, _MOST_ROWS_TO_CALIBRATE_ON)) if len(rows) else None
+        return np.sort(capped(rows, _MOST_ROWS_TO_CALIBRATE_ON)) if len(rows) else rows
+
+    def calibration_dataloader(self) -> EvaluationLoader | None:
+        rows = self.rows_to_calibrate_on()
+        return self._loader_of(rows) if len(rows) else None
 
     def _loader_of(self, rows: np.ndarray) -> EvaluationLoader:
         if self.cached_vectors is None:

@@ -30,6 +30,7 @@ from lightning_finetune.report.result import FORMAT_VERSION, Failed, RunResult, 
 from lightning_finetune.report.sweep import JobSummary
 from lightning_finetune.run import summary
 from lightning_finetune.run.advice import Evidence, against_the_best_baseline, what_would_help
+from lightning_finetune.run.answers import Answers, checksum_of
 from lightning_finetune.run.checkpoints.resume import Past, check_resumable, read_past, record_of, require_new_test_rows
 from lightning_finetune.run.checkpoints.saving import amend_weights_file, ending_on_signals
 from lightning_finetune.run.folds import cross_validate
@@ -192,6 +193,8 @@ def _start(settings: Settings, hardware: Hardware, training: Training) -> Start:
     start.apply(model, data)
     if start.competes:
         training.best.let_the_start_compete(training.trainer)
+        if start.validation_vectors and (checksum := checksum_of(model)) is not None:
+            training.module.vectors_of_the_start = Answers(checksum, start.validation_vectors)
     return start
 
 

@@ -36,6 +36,8 @@ class Start:
     kept: LinearHead | None = None
     # The places of the labels that it does not know.
     new_labels: tuple[int, ...] = ()
+    # By example, where the pass has covered the validation rows.
+    validation_vectors: Estimates | None = None
 
     @property
     def competes(self) -> bool:
@@ -81,10 +83,13 @@ def prepare_start(
     caches = may_cache and can_start and frozen.trains_only_its_head(model)
     rows = frozen.rows_to_freeze(model, data, at_any_cost=caches)
     has_all = with_baseline and bool(np.isin(np.concatenate(list(data.splits.values())), rows).all())
-    if len(rows) == 0 or not (has_all or caches or (can_start and (kept is None or start.new_labels))):
+    fits_the_start = can_start and (kept is None or bool(start.new_labels))
+    if len(rows) == 0 or not (has_all or caches or fits_the_start):
         return start
-    # The training rows have batches of their own, so that no baseline changes how they are rounded.
-    parts = [np.intersect1d(rows, part) for split, part in data.splits.items() if split == "train" or has_all or caches]
+    validates = fits_the_start and data.has_rows_to_choose_on() and bool(np.isin(data.splits["validation"], rows).all())
+    is_needed = {"train": True, "validation": validates, "test": False}
+    # Each split has batches of its own, so that no baseline changes how the others are rounded.
+    parts = [np.intersect1d(rows, part) for split, part in data.splits.items() if is_needed[split] or has_all or caches]
     # Scores from cached vectors must be those of the exported file. And fp16 could overflow, with no scaler to notice.
     exact = rows if precision != "bf16-mixed" or data.is_old_run else data.scored_rows if caches else rows[:0]
     passes = [(np.setdiff1d(part, exact), True) for part in parts] + [
@@ -96,8 +101,11 @@ def prepare_start(
         return replace(start, baseline=partial(frozen.plain_baseline, vectors=vectors))
     if not np.isfinite(vectors.values).all():  # Training will name the cause.
         return start
+    by_example = Estimates.joined([Estimates(*batch) for batch in batches])
     if caches:
-        data.cached_vectors = Estimates.joined([Estimates(*batch) for batch in batches])
+        data.cached_vectors = by_example
+    elif validates and len(examples := np.sort(data.row_layout.examples_of(data.splits["validation"]))):
+        start = replace(start, validation_vectors=Estimates(examples, by_example.of(examples)))
     if not (heads := FrozenHeads(model, data, vectors)).has_rows:
         return start
     return replace(start, heads=heads, baseline=heads.baseline if has_all else None)

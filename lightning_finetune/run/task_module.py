@@ -17,6 +17,7 @@ from lightning_finetune.data.task import Target, TaskData, Vectors
 from lightning_finetune.models.lineage import TRAINED_ROWS_KEY, for_a_checkpoint
 from lightning_finetune.models.saved import BLUEPRINT_KEY, blueprint_of
 from lightning_finetune.module.finetune_module import FineTuneModule
+from lightning_finetune.run.answers import Answers, checksum_of
 from lightning_finetune.run.machine import ranks
 from lightning_finetune.tasks import Task
 from lightning_finetune.tasks.base import are_finite
@@ -46,6 +47,11 @@ class TaskModule(FineTuneModule):
     # In cross-validation, the outputs of the folds' models. The run sets it before the test.
     of_folds: Estimates | None = None
     calibration, calibrated_on = NO_CALIBRATION, 0
+    # For the rows to calibrate on, from the last validation. When training has ended, from that of the best weights.
+    validated: Answers | None = None
+    # The frozen pass's vectors for the validation examples, with the weights that training starts from.
+    vectors_of_the_start: Answers | None = None
+    _checksum: int | None = None
 
     def __init__(self, model: nn.Module, data: TaskData, **options: Any) -> None:
         super().__init__(model, partial(weighted_loss, data.learning_task), **options)
@@ -99,7 +105,17 @@ class TaskModule(FineTuneModule):
         # Lightning would hold the gradients through the next forward pass, where memory peaks.
         optimizer.zero_grad()
 
+    def on_validation_epoch_start(self) -> None:
+        # From cached vectors, a second answer costs nothing.
+        self._checksum = None if self._data.cached_vectors else checksum_of(self.model)
+
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:  # type: ignore[override]
+        *inputs, target = batch
+        if (known := self.vectors_of_the_start) and known.checksum == self._checksum:
+            inputs = [Vectors(torch.from_numpy(known.outputs.of(on_host(target.rows).numpy())).to(self.device))]
+        self._answer(*inputs, target)
+
+    def _answer(self, *batch: Any) -> None:
         *inputs, target = batch
         factor, offset = self.task.output_scale
         outputs = self._outputs(*inputs).cpu().double() * factor + offset
@@ -109,7 +125,7 @@ class TaskModule(FineTuneModule):
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:  # type: ignore[override]
         # The test scores are those of the exported file, which is fp32.
         with torch.autocast(self.device.type, enabled=False):
-            self.validation_step(batch, batch_idx)
+            self._answer(*batch)
 
     def on_validation_epoch_end(self) -> None:
         self.rows, self.outputs = self._gather()
@@ -117,11 +133,17 @@ class TaskModule(FineTuneModule):
         can_choose = self._data.has_rows_to_choose_on() and are_finite(self.estimates)
         self.choices = self.task.choices(targets, self.estimates) if can_choose else {}
         self._score("val", self.task.with_choices(self.choices), targets)
+        self.validated, wanted = None, self._data.rows_to_calibrate_on()
+        if self._checksum is not None and np.isin(wanted, self.rows).all():
+            outputs = Estimates(self.rows, self.outputs).of(wanted)
+            self.validated = Answers.if_few(self._checksum, Estimates(wanted, outputs))
 
     def on_test_start(self) -> None:
-        """Calibrate. That follows from the final weights alone, so a resumed run needs no state for it."""
+        """Calibrate, on what validation has seen of these weights if that is at hand."""
         data, self._unseen = self._data, self.of_folds
-        if loader := data.calibration_dataloader():
+        if self.validated and ranks.gather(self.validated.checksum == checksum_of(self.model))[0]:
+            self._unseen = self.validated.outputs
+        elif loader := data.calibration_dataloader():
             for index, batch in enumerate(loader):
                 self.test_step(data.transfer_batch_to_device(batch, self.trainer.strategy.root_device, 0), index)
             self._unseen = self._gather()

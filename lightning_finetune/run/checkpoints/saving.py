@@ -22,6 +22,7 @@ from lightning_finetune import console
 from lightning_finetune.errors import ConfigError, FineTuneError, FineTuneWarning, GradientError
 from lightning_finetune.models.saved import BLUEPRINT_KEY, calibration_in, read_checkpoint, weights_file
 from lightning_finetune.own_files import atomic_path, is_checkpoint
+from lightning_finetune.run.answers import Answers
 from lightning_finetune.run.checkpoints import CheckpointSettings
 from lightning_finetune.run.checkpoints.resume import RECORD_KEY, START_ANEW, migrate
 from lightning_finetune.run.machine import ranks
@@ -163,14 +164,18 @@ class BestWeights(Callback):
         self.step: int | None = None
         self.scores: dict[str, float | None] = {}
         self._choices: dict[str, Any] = {}
+        self._validated: Answers | None = None
         self._restored = self._start_competes = False
 
     def state_dict(self) -> dict[str, Any]:
-        return {"step": self.step, "scores": self.scores, "chooses": self.chooses, "choices": self._choices}
+        state = {"step": self.step, "scores": self.scores, "chooses": self.chooses, "choices": self._choices}
+        # Another processor would round them otherwise, and a file that resume=true adds must equal the others.
+        return state | {"validated": self._validated and self._validated.as_stored()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.step, self.scores = state_dict["step"], state_dict["scores"]
         self.chooses, self._choices = state_dict["chooses"], state_dict["choices"]
+        self._validated = Answers.from_stored(stored) if (stored := state_dict.get("validated")) else None
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """Go on without best weights that are gone. Lightning calls this before `load_state_dict`."""
@@ -225,6 +230,7 @@ class BestWeights(Callback):
 
     def _keep(self, trainer: Trainer, pl_module: TaskModule) -> None:
         self.step, self.scores, self._choices = trainer.global_step, pl_module.scores, pl_module.choices
+        self._validated = pl_module.validated
         trainer.save_checkpoint(self._path, weights_only=True)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -260,6 +266,7 @@ class BestWeights(Callback):
             )
         assert isinstance(pl_module, TaskModule)
         pl_module.adopt(self._choices)
+        pl_module.validated = self._validated
         if self._restored or self.step is None:
             return
         self._restored = True
