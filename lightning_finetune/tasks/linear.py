@@ -11,6 +11,7 @@ import numpy as np
 
 from lightning_finetune.errors import FineTuneError
 from lightning_finetune.tasks.base import Estimator
+from lightning_finetune.tasks.linear_heads import thread_pools
 from lightning_finetune.tasks.scores import softmax
 
 # For all fits of one baseline. A unit takes a CPU core about a nanosecond.
@@ -82,11 +83,9 @@ def _logistic_regression(features: Any, label_ids: np.ndarray, classes: int, opt
     from sklearn.dummy import DummyClassifier
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression
-    from threadpoolctl import threadpool_limits
 
     model = LogisticRegression(**options) if np.ptp(label_ids) else DummyClassifier()
-    # The thread pools of numpy, scipy and scikit-learn would spin in each other's way.
-    with warnings.catch_warnings(), threadpool_limits(1):
+    with warnings.catch_warnings(), thread_pools("sklearn.linear_model").limit(limits=1):
         warnings.simplefilter("ignore", ConvergenceWarning)
         model.fit(features, label_ids)
 

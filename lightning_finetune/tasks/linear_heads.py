@@ -1,6 +1,8 @@
 """A linear head on the vectors of a frozen encoder: logistic regression for classes and labels, ridge for numbers."""
 
-from typing import NamedTuple
+from functools import cache
+from importlib import import_module
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +28,15 @@ class Fitting(NamedTuple):
     has_bias: bool = True
 
 
+@cache
+def thread_pools(module: str) -> Any:
+    """Those that `module` uses, which would spin in each other's way. Finding them takes longer than a small fit."""
+    from threadpoolctl import ThreadpoolController
+
+    import_module(module)
+    return ThreadpoolController()
+
+
 def squared_loss(outputs: np.ndarray, targets: np.ndarray) -> tuple[float, np.ndarray]:
     errors = outputs - targets
     return float((errors**2).sum() / 2), errors
@@ -37,7 +48,6 @@ def fit_head(loss: Loss, vectors: np.ndarray, targets: np.ndarray, usual: np.nda
     scikit-learn has no output for a class with no rows, and fits many labels one by one, with none left unjudged.
     """
     from scipy.optimize import minimize
-    from threadpoolctl import threadpool_limits
 
     mean, usual = vectors.mean(0, dtype=np.float64) * how.has_bias, usual * how.has_bias
     centred = vectors - mean
@@ -52,7 +62,7 @@ def fit_head(loss: Loss, vectors: np.ndarray, targets: np.ndarray, usual: np.nda
         return value + (penalty * weights**2).sum() / 2, (gradient.T @ features + penalty * weights).ravel()
 
     start, options = np.zeros(len(usual) * len(penalty)), {"maxiter": _MOST_ITERATIONS, "ftol": 1e-6, "maxcor": 6}
-    with threadpool_limits(1):  # The thread pools of numpy and scipy would spin in each other's way.
+    with thread_pools("scipy.optimize").limit(limits=1):
         found = minimize(objective, start, jac=True, method="L-BFGS-B", options=options).x.reshape(len(usual), -1)
     weight = found[:, :-1] / spread
     return LinearHead(weight, usual + found[:, -1] * features[0, -1] - weight @ mean)
