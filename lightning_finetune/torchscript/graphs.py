@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+_WITHOUT_BLOCKS = ("aten::", "prim::Constant", "prim::GetAttr", "prim::Call", "prim::ListConstruct")
+
 
 def compiled_module(part: Any) -> Any:
     """The C++ object behind a ScriptModule."""
@@ -42,8 +44,10 @@ def own_methods(part: Any) -> dict[str, Any]:
 def all_nodes(block: Any) -> Iterator[Any]:
     """The nodes of a graph, those in branches and loops too. The graph may be edited on the way."""
     for node in list(block.nodes()):
-        for inner in node.blocks():
-            yield from all_nodes(inner)
+        # torch ends each iterator with a C++ exception, which costs more than all the rest.
+        if not node.kind().startswith(_WITHOUT_BLOCKS):
+            for inner in node.blocks():
+                yield from all_nodes(inner)
         yield node
 
 

@@ -55,7 +55,7 @@ class Dependence:
             value = pending[-1]
             if value.unique() in self._facts:
                 pending.pop()
-            elif unknown := [each for each in value.node().inputs() if each.unique() not in self._facts]:
+            elif unknown := [each for each in _inputs(value.node()) if each.unique() not in self._facts]:
                 pending += unknown
             else:
                 self._facts[value.unique()] = self._derive(value)
@@ -63,7 +63,7 @@ class Dependence:
 
     def _derive(self, value: Any) -> _Fact:
         node, shape = value.node(), _shape(value)
-        given = [self._facts[each.unique()] for each in node.inputs()]
+        given = [self._facts[each.unique()] for each in _inputs(node)]
         if node.kind() in ("aten::size", "aten::numel"):
             return _size_fact(node, given[0])
         if node.kind() == "prim::Constant" and type(number := value.toIValue()) is int:
@@ -90,6 +90,11 @@ def _traced(tensor: Tensor) -> Any:
         return None
 
 
+def _inputs(node: Any) -> list[Any]:
+    """Much quicker than `node.inputs()`, which ends with a C++ exception."""
+    return [node.inputsAt(at) for at in range(node.inputsSize())]
+
+
 def _shape(value: Any) -> list[int] | None:
     return value.type().sizes() if value.type().kind() == "TensorType" else None
 
@@ -105,7 +110,7 @@ def _size_fact(node: Any, tensor: _Fact) -> _Fact:
 def _takes_a_count(node: Any, given: list[_Fact]) -> bool:
     """Whether an argument that is no tensor was computed from values, as in `zeros(n)`."""
     numbers = ("int", "int?", "int[]", "Scalar")
-    pairs = zip(node.inputs(), given, strict=True)
+    pairs = zip(_inputs(node), given, strict=True)
     return any(fact.kind == VALUES and value.type().str() in numbers for value, fact in pairs)
 
 
