@@ -1,4 +1,5 @@
 import copy
+import os
 import subprocess
 import sys
 import warnings
@@ -77,6 +78,13 @@ def test_a_file_that_kills_its_process_only_loses_its_route(path, verifier, monk
 
     monkeypatch.setattr(verifier, "_ask", die_on_first_call)
     assert export_model(models.Plain(), path, series()).route == "trace"
+
+
+@pytest.mark.slow
+def test_a_process_that_gives_no_answer_is_replaced(verifier, path):
+    os.mkfifo(path)  # Opening it waits for a writer.
+    assert verifier._ask({"path": str(path)}, 0.1) == {"error": "no answer in 0 s"}
+    assert verifier._ask({"path": None}, 300) == {}
 
 
 def test_a_file_that_goes_wrong_on_a_later_call_is_refused(path, monkeypatch):

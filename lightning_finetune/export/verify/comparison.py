@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
@@ -19,7 +20,7 @@ from lightning_finetune.export.routes import runtime
 from lightning_finetune.export.routes.workbench import Workbench
 
 _REPEATED_UP_TO_ELEMENTS = 256
-_PATIENCE_SECONDS = 300.0
+_PATIENCE_SECONDS, _SECONDS_BETWEEN_LOOKS = 300.0, 0.2
 # A new interpreter, not multiprocessing, which would run the user's script again or fork its threads.
 _START = "import runpy, sys; sys.path[:] = sys.argv[2:]; runpy.run_path(sys.argv[1], run_name='__main__')"
 _LARGEST_ON_GIVEN, _LARGEST_ON_DERIVED = 10 * TOLERANCE, 100 * TOLERANCE
@@ -99,9 +100,16 @@ class Verifier(Comparison, AbstractContextManager["Verifier"]):
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         command = [sys.executable, "-c", _START, runtime.__file__, *map(str, sys.path)]
         self._process: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log)
-        self._is_busy = False
+        self._is_busy, self._deadline, self._stopped = False, math.inf, threading.Event()
+        threading.Thread(target=self._kill_when_late, args=(self._process, self._stopped), daemon=True).start()
+
+    def _kill_when_late(self, process: Any, stopped: threading.Event) -> None:
+        while not stopped.wait(_SECONDS_BETWEEN_LOOKS):
+            if time.monotonic() > self._deadline:
+                process.kill()
 
     def _stop(self) -> None:
+        self._stopped.set()
         self._process.kill()
         self._process.wait()
         for stream in (self._process.stdin, self._process.stdout, self._log):
@@ -109,18 +117,13 @@ class Verifier(Comparison, AbstractContextManager["Verifier"]):
                 stream.close()
 
     def _ask(self, request: dict[str, Any], seconds: float) -> dict[str, Any]:
-        watchdog = threading.Timer(seconds, self._process.kill)
-        watchdog.daemon = self._is_busy = True
-        watchdog.start()
-        try:
-            with suppress(OSError):
-                runtime.send(self._process.stdin, request)
-                if (reply := runtime.receive(self._process.stdout)) is not None:
-                    self._is_busy = False
-                    return reply
-        finally:
-            timed_out = watchdog.finished.is_set()
-            watchdog.cancel()
+        self._is_busy, self._deadline = True, time.monotonic() + seconds
+        with suppress(OSError):
+            runtime.send(self._process.stdin, request)
+            if (reply := runtime.receive(self._process.stdout)) is not None:
+                self._is_busy, self._deadline = False, math.inf
+                return reply
+        timed_out = time.monotonic() > self._deadline
         status = self._process.wait()
         self._log.seek(0)
         last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
