@@ -8,6 +8,7 @@ from unittest import mock
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import ConfigRepository
 from hydra._internal.hydra import Hydra
+from hydra.core.config_store import ConfigStore
 
 from tests.forks import ROOT
 
@@ -41,6 +42,8 @@ def configs_cached():
 
     with (
         mock.patch.object(Hydra, "get_mode", mode),
+        # Composing only reads the store, and would copy all of it first.
+        mock.patch.object(ConfigStore, "__deepcopy__", lambda self, memo: self, create=True),
         mock.patch.object(ConfigRepository, "load_config", load),
         mock.patch.object(ConfigLoaderImpl, "_compose_config_from_defaults_list", merge),
     ):

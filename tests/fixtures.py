@@ -1,3 +1,5 @@
+"""The fixtures of all tests, and the shortcuts that make them cheap."""
+
 import gc
 import os
 import signal
@@ -9,6 +11,7 @@ from unittest import mock
 
 import pytest
 import torch
+from lightning.fabric.utilities import registry
 
 from lightning_finetune.export import exporter
 from lightning_finetune.export.verify import comparison
@@ -16,31 +19,12 @@ from tests import forks, tiny
 from tests.finished_runs import classifier, finished, serve  # noqa: F401
 from tests.run.runs import Run
 
-# The models are tiny and the tests run side by side, so more threads only get in each other's way.
-os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
-# Whatever the machine has set, the loggers of the tests stay on it.
-os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
-os.environ.pop("MLFLOW_TRACKING_URI", None)
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 torch.manual_seed(0)  # For the tensors that are drawn while tests are collected.
-gc.set_threshold(300_000)
 
 
-def pytest_addoption(parser):
-    parser.addoption(
-        "--simulated-device",
-        action="store_true",
-        help="where there is no GPU, run the tests marked gpu on a simulated device. Use it with -m gpu",
-    )
-
-
-def pytest_collection_finish():
-    gc.freeze()
-
-
-def pytest_unconfigure():
-    gc.unfreeze()  # Some libraries report what is still there at the exit as a leak.
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.get_closest_marker("last") is not None)
 
 
 def pytest_runtest_setup(item):
@@ -98,6 +82,13 @@ def cheap_files():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def cheap_trainers():
+    """Each Trainer would search all installed packages for callbacks."""
+    with mock.patch.object(registry, "entry_points", cache(registry.entry_points)):
+        yield
+
+
 @pytest.fixture
 def verifier():
     return SharedVerifier()
@@ -110,9 +101,9 @@ def fresh_processes(monkeypatch):
     monkeypatch.setattr(exporter, "Verifier", comparison.Verifier)
 
 
-@pytest.fixture(autouse=True, scope="module")
-def imports_out_of_the_collectors_sight():
-    """Else each full collection walks the million objects of the libraries."""
+@pytest.fixture(autouse=True)
+def earlier_objects_out_of_sight():
+    """Else each full collection, and each check that looks for a model, walks the million objects of the libraries."""
     gc.collect()
     gc.freeze()
 
@@ -131,7 +122,8 @@ def device(monkeypatch):
 @pytest.fixture(autouse=True)
 def seeded():
     """What a test draws must not depend on the tests that its worker ran before."""
-    torch.manual_seed(0)
+    # With no GPU, torch.manual_seed would note the whole call stack for each kind of device.
+    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(0)
 
 
 @pytest.fixture(scope="session")

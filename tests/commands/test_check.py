@@ -33,7 +33,7 @@ def train(steps=100, loss=lambda x, y: cross_entropy(model(x), y), weights=None,
         optimizer.step()
 """
 FIRST_LINE = START.count("\n") + 1
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.last]
 
 
 @pytest.fixture(autouse=True)

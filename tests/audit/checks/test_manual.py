@@ -1,6 +1,5 @@
 """The faulty and the sound example of each section of docs/checks.md, in each of the three ways to check."""
 
-import gc
 from functools import partial
 from types import SimpleNamespace
 
@@ -15,13 +14,6 @@ from tests.forks import assert_ranks_pass
 
 IN_ONE_PROCESS = [name for name in SECTIONS if name != "drifted-replicas"]
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-@pytest.fixture(autouse=True)
-def late_imports_out_of_sight():
-    """The checks search all objects, and the examples import parts of transformers and of torch as they go."""
-    gc.collect()
-    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -62,6 +54,7 @@ def test_the_sound_form_hears_nothing_and_ends_as_without_us(name):
     torch.testing.assert_close(state_after(under_lightning), stock, rtol=0, atol=0)
 
 
+@pytest.mark.last
 @pytest.mark.parametrize("name", [name for name in IN_ONE_PROCESS if name != "nothing-checked"])
 def test_the_command_lists_the_fault(name, tmp_path):
     (script := tmp_path / "train.py").write_text(SECTIONS[name].start(True) + LOOP)
