@@ -128,12 +128,30 @@ def test_a_tokenizer_of_another_language_is_named(sentence, finding):
     assert [finding in str(each.message) for each in caught] == ([True] if finding else [])
 
 
+def is_called_foreign(text, vocabulary):
+    ids = {piece: at for at, piece in enumerate(["[UNK]", *sorted(vocabulary)])}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordPiece(ids, unk_token="[UNK]"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    with warnings.catch_warnings(record=True):
+        return bool(warn_of_foreign_texts(TextTokenizer(backend, 0), "any", [text] * 30))
+
+
+def pieces_of(text, size):
+    return {"##" * bool(at) + word[at : at + size] for word in text.split() for at in range(0, len(word), size)}
+
+
+@pytest.mark.parametrize(
+    ("size", "others", "is_foreign"), [(2, "ч π ש ب", True), (2, "чай πολύ שלום", False), (1, "чай πολύ שלום", True)]
+)
+def test_a_vocabulary_of_many_languages_may_cut_each_of_them_finer(size, others, is_foreign):
+    assert is_called_foreign(TURKISH, {*pieces_of(TURKISH, size), *ENGLISH.split(), *others.split()}) == is_foreign
+
+
+def test_capitals_are_no_other_language():
+    assert not is_called_foreign(ENGLISH.upper(), {*ENGLISH.split(), *pieces_of(ENGLISH.upper(), 1)})
+
+
 @pytest.mark.parametrize("sentence", ["وصل الطرد متأخرا وكانت العلبة تالفة", "पार्सल देर आया और डिब्बा टूटा लेकिन विक्रेता"])
 @pytest.mark.parametrize(("size", "is_foreign"), [(1, True), (3, False)])
 def test_a_script_that_spares_vowels_has_short_pieces_but_not_single_letters(sentence, size, is_foreign):
-    pieces = {"##" * bool(at) + word[at : at + size] for word in sentence.split() for at in range(0, len(word), size)}
-    vocabulary = {piece: at for at, piece in enumerate(["[UNK]", *sorted(pieces)])}
-    backend = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token="[UNK]"))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    with warnings.catch_warnings(record=True):
-        assert bool(warn_of_foreign_texts(TextTokenizer(backend, 0), "any", [sentence] * 30)) == is_foreign
+    assert is_called_foreign(sentence, pieces_of(sentence, size)) == is_foreign

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -27,6 +28,9 @@ _MOST_UNKNOWN = 0.1
 # The fewest signs per token, by the script's first sign: alphabets, those that spare vowels such as Arabic and
 # Devanagari, and those in which a sign is a syllable or a word.
 _FEWEST_SIGNS_PER_TOKEN = {"\0": 2.9, "\u0590": 1.5, "\u1100": 0.8}
+# A vocabulary that many languages share cuts each of them finer: multilingual BERT's has 2.0 signs per token for Greek.
+_SIGNS_IN_A_SHARED_VOCABULARY = 0.5
+_FEWEST_SCRIPTS_TO_BE_SHARED, _LEAST_SHARE_OF_A_SCRIPT, _TOKENS_TO_JUDGE_SCRIPTS = 4, 0.005, 5000
 _MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
@@ -174,7 +178,8 @@ def warn_of_foreign_texts(tokenizer: TextTokenizer, name: str, texts: Sequence[s
     if letters < _FEWEST_LETTERS_TO_JUDGE:
         return None
     backend = tokenizer.backend
-    spaced = [f" {word}" for word in words]
+    # Capitals are cut into crumbs in any language.
+    spaced = [f" {word.lower() if word.isupper() else word}" for word in words]
     encodings = backend.encode_batch(spaced, add_special_tokens=False)
     unknown_ids = {backend.token_to_id(token) for token in ("[UNK]", "<unk>")}
     spans = [
@@ -184,6 +189,7 @@ def warn_of_foreign_texts(tokenizer: TextTokenizer, name: str, texts: Sequence[s
     tokens = sum(map(len, encodings))
     usual_sign = sorted(word[0] for word in words)[len(words) // 2]
     fewest = _FEWEST_SIGNS_PER_TOKEN[max(first for first in _FEWEST_SIGNS_PER_TOKEN if first <= usual_sign)]
+    fewest *= _SIGNS_IN_A_SHARED_VOCABULARY if _is_shared_by_many_languages(tokenizer) else 1
     if unknown_share > _MOST_UNKNOWN:
         finding = f"does not know {unknown_share:.0%} of the letters"
     elif letters / tokens < fewest and tokens > 1.5 * len(words):
@@ -195,3 +201,13 @@ def warn_of_foreign_texts(tokenizer: TextTokenizer, name: str, texts: Sequence[s
     finding += f"Set model.name to one that has{example}."
     warnings.warn(f"The tokenizer of {name} {finding}", FineTuneWarning, stacklevel=2)
     return f"the tokenizer {finding}"
+
+
+def _is_shared_by_many_languages(tokenizer: TextTokenizer) -> bool:
+    """Whether it has words of many scripts. An English one has single letters of many."""
+    size = tokenizer.backend.get_vocab_size()
+    some = range(0, size, size // _TOKENS_TO_JUDGE_SCRIPTS + 1)
+    pieces = (tokenizer.backend.decode([token]).lstrip(" #") for token in some)
+    scripts = Counter(unicodedata.name(each[0], "?").split()[0] for each in pieces if len(each) > 2 and each.isalpha())
+    known = [count for count in scripts.values() if count >= _LEAST_SHARE_OF_A_SCRIPT * scripts.total()]
+    return len(known) >= _FEWEST_SCRIPTS_TO_BE_SHARED
