@@ -12,7 +12,7 @@ import torch
 from lightning_finetune import Predictor
 from lightning_finetune.model_folder import read_model_config
 from tests import tiny
-from tests.clients.check_clients import CLIENTS, ROOT, TOLERANCE, as_lines, java, run, token_ids
+from tests.clients.check_clients import ROOT, TOLERANCE, as_lines, java, run, token_ids
 from tests.finished_runs import write_rows
 
 # The model reads 300 tokens at once, and a longer text in windows of 256. The marks and the prompt take 4.
@@ -62,8 +62,3 @@ def test_each_client_reads_a_long_text_to_its_end(folder, tmp_path):
         output = run([os.environ["CPP_CLIENT"], folder / "model.pt", config["pad_token_id"]], token_ids(folder, lines))
         logits = torch.tensor([[float(word) for word in line.split()] for line in output.splitlines()])
         np.testing.assert_allclose(logits.softmax(-1), expected, atol=TOLERANCE)
-
-
-def test_both_java_projects_have_the_same_windows():
-    first, second = (CLIENTS / project / "src/main/java/Windows.java" for project in ("djl", "onnxruntime"))
-    assert first.read_text() == second.read_text()

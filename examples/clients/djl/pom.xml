@@ -46,6 +46,17 @@
       <plugin>
         <artifactId>maven-compiler-plugin</artifactId>
         <version>3.13.0</version>
+        <configuration>
+          <!-- Windows.java is shared with the client on ONNX Runtime. Copy it along. -->
+          <compileSourceRoots>
+            <root>${project.basedir}/src/main/java</root>
+            <root>${project.basedir}/../onnxruntime/src/main/java</root>
+          </compileSourceRoots>
+          <excludes>
+            <exclude>Abstention.java</exclude>
+            <exclude>Answer.java</exclude>
+          </excludes>
+        </configuration>
       </plugin>
       <plugin>
         <artifactId>maven-dependency-plugin</artifactId>
