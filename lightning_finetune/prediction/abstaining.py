@@ -9,25 +9,25 @@ from lightning_finetune.errors import ConfigError
 from lightning_finetune.model_folder import COPY_AGAIN
 from lightning_finetune.prediction.served import ServedModel
 
-_CONFIG_KEY = "held_out_confidence"
+_CONFIG_KEY = "held_out_sureness"
 _SHARES = (0.001, 0.002, 0.005, *(percent / 100 for percent in range(1, 100)))
 # Many rows can be equally sure, as in a table. Rounding in another runtime must not put them all below themselves.
 _ROUNDING_OF_LOGITS, _ROUNDING_OF_DOUBLES = 1e-3, 1e-12
 
 
-def stored_confidence(confidences: np.ndarray) -> dict[str, Any]:
-    """The key of config.json: for each share, the confidence that so many new rows stay below."""
-    if not np.isfinite(confidences).all():
+def stored_sureness(sureness: np.ndarray) -> dict[str, Any]:
+    """The key of config.json: for each share, the sureness that so many new rows stay below."""
+    if not np.isfinite(sureness).all():
         return {}
     # A new row is as likely to fall into any of the gaps between the sorted rows, or before or after them.
-    shares = [share for share in _SHARES if share * (len(confidences) + 1) >= 1]
-    values = np.quantile(confidences, shares, method="weibull") if shares else np.zeros(0)
+    shares = [share for share in _SHARES if share * (len(sureness) + 1) >= 1]
+    values = np.quantile(sureness, shares, method="weibull") if shares else np.zeros(0)
     values -= _ROUNDING_OF_LOGITS * values * (1 - values) + _ROUNDING_OF_DOUBLES
     at_share = dict(zip(map(str, shares), values.tolist(), strict=True))
-    return {_CONFIG_KEY: {"rows": len(confidences), "at_share": at_share}}
+    return {_CONFIG_KEY: {"rows": len(sureness), "at_share": at_share}}
 
 
-def least_confidence(model: ServedModel, share: float) -> float:
+def least_sureness(model: ServedModel, share: float) -> float:
     """A row that is less sure gets no answer."""
     folder, config = model.folder, model.config
     if isinstance(share, bool) or not isinstance(share, Real) or not 0 <= share < 1:

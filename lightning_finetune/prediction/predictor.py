@@ -13,7 +13,7 @@ from lightning_finetune.console import progress_bar, say
 from lightning_finetune.data.labelled_rows import FileToScore
 from lightning_finetune.errors import FineTuneWarning
 from lightning_finetune.own_files import user_path
-from lightning_finetune.prediction.abstaining import least_confidence
+from lightning_finetune.prediction.abstaining import least_sureness
 from lightning_finetune.prediction.served import ROWS_PER_WINDOW, Cuts, ServedModel
 from lightning_finetune.prediction.spreadsheet import answer_cells, apart_from, csv_writer
 from lightning_finetune.reading.columns import Columns
@@ -36,7 +36,7 @@ class Predictor:
         self._task, self._encoder = self._model.task, self._model.encoder
         self.labels: list[str] = self._task.labels
         self.format = self._model.format
-        self._least_confidence = 0.0 if abstain is None else least_confidence(self._model, abstain)
+        self._least_sureness = 0.0 if abstain is None else least_sureness(self._model, abstain)
 
     def predict(self, rows: Iterable[Any]) -> list[Prediction]:
         """An answer for each row: a text, a tuple of texts, a list of words, or a mapping from column to value.
@@ -110,7 +110,7 @@ class Predictor:
         if unanswered:
             message = f"{unanswered:,} of {count:,} rows are kept with no prediction. The first is at {first_reason}."
             warnings.warn(message, FineTuneWarning, stacklevel=2)
-        if progress and self._least_confidence:
+        if progress and self._least_sureness:
             say(f"The model is too unsure of {unsure:,} of {count:,} rows, which have no prediction.")
         return count
 
@@ -127,7 +127,7 @@ class Predictor:
 
     def _answer(self, estimate: Any, row: Any) -> Prediction:
         answer = self._task.answer(estimate, row)
-        least = self._least_confidence
+        least = self._least_sureness
         is_unsure = least and self._task.sureness(self._task.stacked([estimate]), lambda _: row)[0] < least
         return answer._replace(label=None) if is_unsure else answer
 

@@ -9,7 +9,7 @@ import pytest
 
 from lightning_finetune import ConfigError, Predictor
 from lightning_finetune.commands import predict
-from lightning_finetune.prediction.abstaining import least_confidence, stored_confidence
+from lightning_finetune.prediction.abstaining import least_sureness, stored_sureness
 from lightning_finetune.tasks.classification import Classification
 from lightning_finetune.tasks.regression import Regression
 from tests.finished_runs import write_rows
@@ -17,7 +17,7 @@ from tests.finished_runs import write_rows
 
 def model_of(confidences, task=None):
     task = task or Classification(["a", "b"])
-    config = json.loads(json.dumps({"task": task.name, **stored_confidence(np.array(confidences))}))
+    config = json.loads(json.dumps({"task": task.name, **stored_sureness(np.array(confidences))}))
     return SimpleNamespace(folder=Path("model"), config=config, task=task)
 
 
@@ -25,13 +25,13 @@ def model_of(confidences, task=None):
 def test_the_share_of_new_rows_with_no_answer_is_the_one_asked_for(rows, share):
     """Of uniform confidences, the share below a value is that value."""
     random = np.random.default_rng(0)
-    found = [least_confidence(model_of(random.random(rows)), share) for _ in range(600)]
+    found = [least_sureness(model_of(random.random(rows)), share) for _ in range(600)]
     assert np.mean(found) == pytest.approx(share, rel=0.12)
 
 
 def test_rows_that_are_as_sure_as_most_are_answered_despite_rounding():
     for usual in (0.7, 0.999999, 1.0):
-        assert 0.6 < least_confidence(model_of([usual] * 100), 0.05) < usual - 1e-5 * (1 - usual)
+        assert 0.6 < least_sureness(model_of([usual] * 100), 0.05) < usual - 1e-5 * (1 - usual)
 
 
 def test_a_row_that_fits_no_class_is_less_sure_than_one_between_two():
@@ -57,7 +57,7 @@ def test_the_stored_table_stays_small():
 )
 def test_what_cannot_abstain_says_why(model, share, cause):
     with pytest.raises(ConfigError, match=cause):
-        least_confidence(model, share)
+        least_sureness(model, share)
 
 
 def test_the_least_sure_rows_get_no_label_in_python_and_in_the_file(classifier, serve):
@@ -75,5 +75,5 @@ def test_the_least_sure_rows_get_no_label_in_python_and_in_the_file(classifier, 
     assert f"too unsure of {len(unsure)} of 200 rows" in said
 
     config = json.loads((shutil.copytree(folder, Path("copy")) / "config.json").read_text())
-    Path("copy/config.json").write_text(json.dumps(config | {"held_out_confidence": [1]}))
+    Path("copy/config.json").write_text(json.dumps(config | {"held_out_sureness": [1]}))
     assert "is damaged" in serve(predict, "copy", "new.csv", "--abstain", "0.3", status=2)

@@ -27,7 +27,7 @@ from lightning_finetune.model_folder import (
 )
 from lightning_finetune.models.saved import for_a_model_folder
 from lightning_finetune.own_files import remove
-from lightning_finetune.prediction.abstaining import stored_confidence
+from lightning_finetune.prediction.abstaining import stored_sureness
 from lightning_finetune.prediction.runtime import open_file
 from lightning_finetune.prediction.served import ServedModel
 from lightning_finetune.report.result import ExportEntry, Failed, RunResult, Written, read_exports
@@ -138,7 +138,7 @@ class ModelFiles:
         with console.warning_if_it_fails("The model folder lacks the run's constant baseline"):
             facts["constant_baseline"] = stored_constant(data.rows_for_baselines())
         with console.warning_if_it_fails("The model folder cannot abstain"):
-            facts |= stored_confidence(_sureness(data, *self.module.held_out))
+            facts |= stored_sureness(_sureness(data, *self.module.held_out))
         return {key: value for key, value in facts.items() if value is not None}
 
 

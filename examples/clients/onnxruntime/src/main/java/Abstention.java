@@ -8,7 +8,7 @@ final class Abstention {
     private static final double SMALLEST = 1e-15;
 
     private final JsonObject config;
-    private final double leastConfidence;
+    private final double leastSureness;
 
     /** Throws an IllegalArgumentException that says why this model cannot abstain on that share. */
     Abstention(JsonObject config, double share) {
@@ -16,15 +16,15 @@ final class Abstention {
             throw new IllegalArgumentException("The share must be from 0 to below 1. For 5%, give 0.05.");
         }
         this.config = config;
-        leastConfidence = share == 0 ? 0 : confidenceAt(share);
+        leastSureness = share == 0 ? 0 : surenessAt(share);
     }
 
     boolean isUnsure(double[] probabilities) {
-        return leastConfidence > 0 && confidence(probabilities) < leastConfidence;
+        return leastSureness > 0 && sureness(probabilities) < leastSureness;
     }
 
     /** The answer's probability beside a typical other class or, with several labels, its least sure yes or no. */
-    private double confidence(double[] probabilities) {
+    private double sureness(double[] probabilities) {
         if (!config.get("task").getAsString().equals("multi_label")) {
             int best = 0;
             for (int at = 1; at < probabilities.length; at++) {
@@ -50,11 +50,11 @@ final class Abstention {
         return config.get("thresholds") instanceof JsonArray thresholds ? thresholds.get(label).getAsDouble() : 1;
     }
 
-    private double confidenceAt(double share) {
+    private double surenessAt(double share) {
         if (config.get("task").getAsString().equals("regression")) {
             throw new IllegalArgumentException("A number has no confidence, so this model cannot abstain.");
         }
-        JsonObject heldOut = config.getAsJsonObject("held_out_confidence");
+        JsonObject heldOut = config.getAsJsonObject("held_out_sureness");
         if (heldOut == null) {
             throw new IllegalArgumentException("This folder does not store how sure the model is of held-out rows. "
                     + "Repeat the run's command with resume=true.");
