@@ -89,6 +89,10 @@ def is_finite(tensor: Tensor) -> bool:
     return is_lazy(tensor) or bool(local_values(tensor.detach()).isfinite().all())
 
 
+def count_of(test: Callable[[Tensor], Tensor], tensor: Tensor) -> int:
+    return 0 if is_lazy(tensor) else int(test(local_values(tensor.detach())).sum())
+
+
 def origin_in_batch(batch: Any, *, count_infinity: bool) -> str | None:
     """An infinity in a batch may be a mask, so it is blamed only when nothing else is."""
     found = []
@@ -105,7 +109,8 @@ def origin_in_batch(batch: Any, *, count_infinity: bool) -> str | None:
 
 
 def origin_in_weights(parameters: Mapping[str, Tensor]) -> str | None:
-    broken = [name for name, parameter in parameters.items() if not is_finite(parameter)]
+    """Minus infinity is taken for a mask."""
+    broken = [name for name, each in parameters.items() if count_of(lambda x: x.isnan() | (x.real == torch.inf), each)]
     return f"It began in the weights: {some_of(broken)} held NaN or an infinity before this step." if broken else None
 
 

@@ -25,6 +25,7 @@ from lightning_finetune import (
     collect_gradients,
     watch,
 )
+from lightning_finetune.torchscript import access
 from tests.training import (
     ADAM,
     FUSED,
@@ -331,6 +332,26 @@ def test_a_nan_that_reaches_the_weights(index, said):
         steps(model, batches=with_nan(BATCHES * 5, index))
 
 
+def masked():
+    """One mask trains, as the transitions of a CRF do, and the others do not."""
+    mask = torch.tensor([-torch.inf, *[0.0] * (SIZE - 1)])
+    masks = {"learned": nn.Parameter(mask.clone()), "fixed": nn.Parameter(mask.clone(), False), "kept": nn.Buffer(mask)}
+    return Through(lambda self, x: x * (x + self.learned + self.fixed + self.kept).softmax(1), **masks)
+
+
+def test_a_mask_of_minus_infinity_is_no_fault_and_hides_none():
+    with no_warning():
+        with watch(model := network(masked)):
+            steps(model, batches=BATCHES * 5)
+        fit(Own(network(masked)), BATCHES, GradientCollector())
+    with pytest.raises(GradientError, match="has left NaN or an infinity in 'middle"), watch(model):
+        steps(model, batches=BATCHES * 5)
+        model.middle.learned.data[1] = -torch.inf
+    model = nn.Sequential(network(masked), Through(lambda _, x: (x - x).sqrt()))
+    with pytest.raises(GradientError, match="began in the backward pass"), watch(model):
+        steps(model)
+
+
 def test_an_error_of_torch_in_a_step_that_is_not_watched_gets_its_cause():
     with pytest.raises(DataError, match="got the label 7"), watch(model := network()) as session:
         steps(model, batches=[*BATCHES * 5, (BATCHES[0][0], torch.full((6,), 7))])
@@ -355,7 +376,7 @@ def test_copies_of_the_model_have_its_own_hooks_alone():
         copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
     with watch(other := network()):
         steps(other)
-        scripted = torch.jit.script(other)
+        scripted = access.script(other)
     for each in (model, *copies):
         assert {name: list(getattr(each, name)) for name in tables} == before
         assert not any(vars(getattr(each, name)) for name in tables)

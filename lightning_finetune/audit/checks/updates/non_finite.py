@@ -9,7 +9,13 @@ from torch.optim import Optimizer
 
 from lightning_finetune.audit.checks.check import Check
 from lightning_finetune.audit.checks.updates.loss_scaler import unscaling_scaler
-from lightning_finetune.audit.nonfinite import is_finite, origin_in_batch, origin_in_gradients, origin_in_weights
+from lightning_finetune.audit.nonfinite import (
+    count_of,
+    is_finite,
+    origin_in_batch,
+    origin_in_gradients,
+    origin_in_weights,
+)
 from lightning_finetune.autograd.parameters import optimized_parameters, plain_name, some_of
 from lightning_finetune.autograd.watching import Call
 
@@ -35,6 +41,10 @@ class NonFinite(Check):
     _calls = 0  # of the model, since the last update
     _fewest_calls: int | None = None
     _spare_calls = 0  # those that a step did not need, which shows that a scaler leaves steps out
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._masked: dict[int, int] = {}  # for each weight's id, the infinities that it had before it trained
 
     def wants_to_watch(self, stage: str) -> bool:
         return stage == "training" and not self.loop.is_lightning and (self.loop.step + 1) % _EVERY_N_STEPS == 0
@@ -63,6 +73,9 @@ class NonFinite(Check):
             self._first_origin = self._first_origin or self._origin
 
     def before_update(self, optimizer: Optimizer) -> None:
+        if not self.loop.is_lightning and (self._is_watched or not self._has_stepped):
+            unseen = [weight for weight in self.model.parameters() if id(weight) not in self._masked]
+            self._masked |= {id(weight): count_of(Tensor.isinf, weight) for weight in unseen}
         is_watched, self._is_watched, self._has_stepped = self._is_watched, False, True
         is_left_to_a_scaler = hasattr(optimizer, "found_inf")  # a fused optimizer leaves the step out by itself
         if is_watched and not is_left_to_a_scaler and not _are_finite(w.grad for w in optimized_parameters(optimizer)):
@@ -77,11 +90,16 @@ class NonFinite(Check):
         self._look_at_the_scale(has_only_nan=not (self._has_stepped or self._loss_is_finite))
         if self._has_stepped and not self.loop.is_lightning:
             weights = {name: weight for name, weight in self._weights().items() if weight.requires_grad}
-            if broken := [name for name, weight in weights.items() if not is_finite(weight)]:
+            if broken := [name for name, weight in weights.items() if self._is_spoiled(weight)]:
                 self.stop(
                     f"The training has left NaN or an infinity in {some_of(broken)}.\nLook for a missing value in the "
                     "data, and for a learning rate that is too high. Leave out a step whose gradient is not finite."
                 )
+
+    def _is_spoiled(self, weight: Tensor) -> bool:
+        if is_finite(weight):
+            return False
+        return count_of(Tensor.isnan, weight) > 0 or count_of(Tensor.isinf, weight) > self._masked.get(id(weight), 0)
 
     def _look_at_the_scale(self, *, has_only_nan: bool = False) -> None:
         if self._scaler is None or self.loop.is_lightning:
