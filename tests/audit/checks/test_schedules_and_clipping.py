@@ -1,5 +1,6 @@
 """Schedulers, clipping under a loss scaler, and the mode in which a model trains."""
 
+from contextlib import ExitStack
 from functools import partial
 
 import pytest
@@ -11,6 +12,9 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.optim import lr_scheduler
 
 from lightning_finetune import FineTuneWarning, GradientCollector, GradientError
+from lightning_finetune.audit.checks.updates.plateau_direction import PlateauDirection
+from lightning_finetune.audit.loop import PlainLoop
+from lightning_finetune.audit.session import Options, Session
 from tests.audit.checks.loops import found, found_in, labelled, train
 from tests.training import Manual, Own, examples, fit, network, no_warning
 
@@ -81,6 +85,19 @@ def test_the_mode_of_a_plateau(mode, values, check):
     options = {"epochs": len(values), "optimizer": optimizer, "after_epoch": lambda: scheduler.step(next(scores))}
     assert found(model, labelled(1, 4), **options) == check
     assert lr_scheduler.ReduceLROnPlateau.step is step
+
+
+def test_a_session_that_outlasts_an_earlier_one_still_hears_of_plateaus_and_leaves_no_patch():
+    step, model = lr_scheduler.ReduceLROnPlateau.step, nn.Linear(4, 3)
+    scheduler = lr_scheduler.ReduceLROnPlateau(torch.optim.SGD(model.parameters(), 0.1), "min")
+    first, second = (Session(PlainLoop(model), Options(), [PlateauDirection]) for _ in range(2))
+    with ExitStack() as earlier, pytest.warns(FineTuneWarning, match="plateau-direction"):
+        earlier.enter_context(first.observing())
+        with second.observing():
+            earlier.close()
+            for accuracy in ACCURACIES:
+                scheduler.step(accuracy)
+    assert second.findings and not first.findings and lr_scheduler.ReduceLROnPlateau.step is step
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 """A plateau scheduler that takes progress for a plateau, because its mode is the wrong one."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import wraps
 from itertools import pairwise
 from typing import Any
+from unittest import mock
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -24,6 +26,9 @@ _SCORES = frozenset({"acc", "accuracy", "f1", "auc", "auroc", "iou", "miou", "pr
 _STAGES = frozenset({"val", "valid", "validation", "dev", "eval", "test", "train", "epoch", "score", "macro", "mean"})
 _ROW_COUNTS = np.arange(1, 20_001)
 _ROUNDING = 3e-7  # of a mean in float32
+_LOCK = threading.Lock()
+_listeners: list[Callable[[ReduceLROnPlateau, Any], None]] = []
+_patch = ExitStack()
 
 
 class PlateauDirection(Check):
@@ -37,20 +42,18 @@ class PlateauDirection(Check):
 
     @contextmanager
     def observing(self) -> Iterator[None]:
-        """The scheduler keeps no value but the best, and has no hook. One on the instance would go into its state."""
-        step = ReduceLROnPlateau.step
-
-        @wraps(step)
-        def observed(scheduler: ReduceLROnPlateau, metrics: Any, *args: Any, **kwargs: Any) -> None:
-            step(scheduler, metrics, *args, **kwargs)
-            with unwatched():
-                self._note(scheduler, metrics)
-
-        ReduceLROnPlateau.step = observed  # type: ignore[method-assign,assignment]
+        """Sessions may end in any order, so they share one patch."""
+        with _LOCK:
+            if not _listeners:
+                _patch.enter_context(_telling_listeners())
+            _listeners.append(self._note)
         try:
             yield
         finally:
-            ReduceLROnPlateau.step = step  # type: ignore[method-assign]
+            with _LOCK:
+                _listeners.remove(self._note)
+                if not _listeners:
+                    _patch.close()
 
     def _note(self, scheduler: ReduceLROnPlateau, metrics: Any) -> None:
         values = self._values.setdefault(scheduler, [])
@@ -65,6 +68,20 @@ class PlateauDirection(Check):
                 f'ReduceLROnPlateau has mode="{scheduler.mode}", but it watches {what}. So it lowers the rate while '
                 f'the model improves.\nPass mode="{"max" if scheduler.mode == "min" else "min"}".'
             )
+
+
+def _telling_listeners() -> AbstractContextManager[Any]:
+    """The scheduler keeps no value but the best, and has no hook. One on the instance would go into its state."""
+    step = ReduceLROnPlateau.step
+
+    @wraps(step)
+    def observed(scheduler: ReduceLROnPlateau, metrics: Any, *args: Any, **kwargs: Any) -> None:
+        step(scheduler, metrics, *args, **kwargs)
+        with unwatched():
+            for listener in list(_listeners):
+                listener(scheduler, metrics)
+
+    return mock.patch.object(ReduceLROnPlateau, "step", observed)
 
 
 def _misread(values: list[float], mode: str, name: str) -> str | None:
