@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import tempfile
+import traceback
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -35,6 +36,9 @@ def main() -> None:
         sys.exit(check_script(path, arguments, steps=options.steps, skip=options.skip, at_end=leave).status)
     except FineTuneError as error:
         console.say(console.message_of(error))
+        sys.exit(_FAILED)
+    except Exception:  # Python's own status would be that of a finding.
+        traceback.print_exc()
         sys.exit(_FAILED)
 
 

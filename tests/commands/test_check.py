@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 from textwrap import dedent, indent
 
-import psutil
 import pytest
 
 from lightning_finetune.commands import check
@@ -15,7 +14,7 @@ from lightning_finetune.commands import check
 ROOT = Path(__file__).parents[2]
 OLD = b"last week's work"
 START = """\
-import os, sys, torch
+import os, sys, torch, lightning_finetune.torchscript.access as jit
 from pathlib import Path
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -228,7 +227,7 @@ def test_an_optimizer_of_an_earlier_model_is_a_finding(run):
     ("code", "status", "words"),
     [
         ("train(2)", 0, "came to its own end.\nNo finding in 2 steps."),
-        ("train(2); torch.jit.script(model).save('new.pt')", 0, "ended before it could save"),
+        ("train(2); jit.script(model).save('new.pt')", 0, "ended before it could save"),
         ("train(2); sys.exit()", 0, "came to its own end"),
         ("train(2); 1 / 0", 2, f'train.py", line {FIRST_LINE}, in <module>'),
         ("train(2); sys.exit('no data')", 2, "exited with: no data"),
@@ -253,7 +252,7 @@ SAVES = [
     "torch.save(model.state_dict(), 'out/model.pt')",
     "torch.save(model.state_dict(), f=Path('out/model'))",
     "torch.save(model, open('out/model', 'wb'))",
-    "torch.jit.script(model).save('out/model')",
+    "jit.script(model).save('out/model')",
     "import safetensors.torch; safetensors.torch.save_file(model.state_dict(), 'out/model')",
     "import numpy; numpy.zeros(3).tofile('out/model')",
     "import shutil; shutil.copy('train.py', 'out/model')",
@@ -332,6 +331,8 @@ def in_a_process(code):
 
 @pytest.mark.slow
 def test_no_handler_runs_and_no_worker_is_left():
+    import psutil  # The environments of other torch versions lack it.
+
     ended = in_a_process("""
         import atexit, multiprocessing, subprocess
         atexit.register(Path("atexit").touch)
@@ -439,3 +440,18 @@ def test_work_in_a_cache_folder_is_kept(run, monkeypatch, project, file):
     Path(file).write_bytes(OLD)
     assert run(f"train(2); torch.save(model.state_dict(), {file!r}); train()")[0] == 0
     assert Path(file).read_bytes() == OLD
+
+
+@pytest.mark.parametrize("target", ["'.cache/best.pt'", "open('.cache/best.pt', 'wb')"])
+def test_a_cache_folder_takes_a_download_but_no_trained_weights(run, target):
+    Path(".cache").mkdir()
+    download = "open('.cache/partial', 'w').close(); os.rename('.cache/partial', '.cache/metric.pth')"
+    status, said = run(f"train(2); {download}; torch.save(model.state_dict(), {target}); train()")
+    assert status == 0 and "ended before it could save" in said
+    assert list(files()) == [".cache", ".cache/metric.pth"]
+
+
+def test_a_failure_of_the_command_itself_is_no_finding(run, monkeypatch):
+    monkeypatch.setattr("lightning_finetune.commands.scripts.files._native_savers", None)
+    status, said = run("train()")
+    assert status == 2 and "TypeError" in said

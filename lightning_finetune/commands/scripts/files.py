@@ -86,7 +86,9 @@ class FileGuard:
             case "os.truncate", (file, _):
                 self._before_write(self._path(file))
             case "os.rename", (source, target, *_):
-                self._before_write(self._path(target, follow=False))
+                place = self._path(target, follow=False)
+                # That is how a download ends, such as that of a metric's model.
+                self._before_write(place, is_download=place is not None and self._is_in_a_cache(place))
                 self._before_loss("move", self._path(source, follow=False))
             # With a folder's descriptor, it is a part of `rmtree`.
             case ("os.remove", (file, -1)) | ("shutil.rmtree", (file, *_)):
@@ -126,15 +128,15 @@ class FileGuard:
             elif path.stat().st_size <= _LARGEST_COPY:
                 self._copies[path] = shutil.copyfile(path, copy)
 
-    def _before_write(self, path: Path | None) -> None:
+    def _before_write(self, path: Path | None, *, is_download: bool = False) -> None:
         if path and not path.is_dir():  # `tempfile` opens a folder to get a file in it.
-            self._before_save(path, is_weights=path.suffix in _WEIGHTS)
+            self._before_save(path, is_weights=path.suffix in _WEIGHTS and not is_download)
             self._before_loss("change", path)
             self._made.add(path)
 
     def _before_save(self, path: Path, *, is_weights: bool) -> None:
         is_passing = self._scratch in path.parents or any(part.startswith(STAGING_PREFIX) for part in path.parts)
-        if is_weights and self._has_trained and not is_passing and not self._is_in_a_cache(path):
+        if is_weights and self._has_trained and not is_passing:
             # A folder that was made for this checkpoint would pass for one.
             for folder in set(self._folders_since_step).intersection(path.parents):
                 shutil.rmtree(folder, ignore_errors=True)
@@ -169,7 +171,8 @@ class FileGuard:
 def _native_savers() -> Iterator[tuple[Any, str, str]]:
     """The functions that write weights without Python's `open`, each with the name of its second argument."""
     for owner in (torch, torch.serialization, torch.jit, torch.jit.RecursiveScriptModule, torch.export):
-        yield owner, "save", "f"
+        if hasattr(owner, "save"):  # torch 2.16 has taken it out of torch.jit.
+            yield owner, "save", "f"
     with suppress(ImportError):
         import safetensors.numpy
         import safetensors.torch
