@@ -12,11 +12,17 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_finetune.autograd.memory import changes_of, memory_of, trainable_memory
 from lightning_finetune.autograd.parameters import plain_name
-from lightning_finetune.autograd.watching import Watcher, WholeCall, function_name, unwatched, writes_first_argument
+from lightning_finetune.autograd.watching import (
+    Watcher,
+    WholeCall,
+    function_name,
+    is_in_custom_function,
+    unwatched,
+    writes_first_argument,
+)
 from lightning_finetune.errors import GradientError
 from lightning_finetune.introspect.nested import map_attributes, map_batch, tensors_in
 from lightning_finetune.introspect.signatures import is_scripted
-from lightning_finetune.introspect.sites import frames, module_of
 
 # Tensors that outlived a call without gradients, each with the names of the weights it came from (empty if unknown).
 CACHE_SOURCES = WeakIdKeyDictionary()
@@ -111,7 +117,7 @@ class InferenceGuard(Watcher):
         writes = kwargs.get("inplace") or writes_first_argument(function_name(function))
         if self._made_normal and any(map(self._was_made_normal, tensors)):
             in_graph = isinstance(function, WholeCall) or any(tensor.requires_grad for tensor in tensors)
-            is_saved = in_graph if torch.is_grad_enabled() else _in_custom_function()
+            is_saved = in_graph if torch.is_grad_enabled() else is_in_custom_function()
             if is_saved or (writes and self._was_made_normal(tensors[0])):
                 self._note()
         if not any(tensor.is_inference() for tensor in tensors):
@@ -144,10 +150,6 @@ class InferenceGuard(Watcher):
     def _note(self) -> None:
         site = self.site()
         self._report(f"an input of {site.module or 'the model'}{site.at}")
-
-
-def _in_custom_function() -> bool:
-    return any(module_of(frame) == "torch.autograd.function" for frame, _ in frames())
 
 
 def _clone(tensor: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_
 
 from lightning_finetune.autograd.parameters import plain_name
 from lightning_finetune.introspect.signatures import is_scripted
-from lightning_finetune.introspect.sites import Site, frames, line_to_show, project_lines
+from lightning_finetune.introspect.sites import Site, frames, line_to_show, module_of, project_lines
 
 # In eval mode these take a fused kernel with other rounding, but not while they are watched.
 FAST_PATH_MODULES = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
@@ -100,6 +100,15 @@ class Watcher(TorchFunctionMode):
 def unwatched() -> AbstractContextManager[Any]:
     """No watcher sees the calls in this block, and no subclass of Tensor does. torch has no public way to that."""
     return torch._C.DisableTorchFunction()
+
+
+def is_in_custom_function() -> bool:
+    """Whether a method of a `torch.autograd.Function` is running.
+
+    From torch 2.16 no frame of Python shows that for `forward`, but forward-mode gradients are off in it.
+    """
+    is_in_forward = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return is_in_forward or any(module_of(frame) == "torch.autograd.function" for frame, _ in frames())
 
 
 def running_modules(model: nn.Module) -> list[nn.Module]:

@@ -29,6 +29,7 @@ from lightning_finetune.autograd.watching import (
     Watcher,
     WholeCall,
     function_name,
+    is_in_custom_function,
     writes_first_argument,
 )
 from lightning_finetune.introspect.nested import tensors_in
@@ -245,7 +246,7 @@ class CutTracer(Watcher):
             self._overwritten[target.untyped_storage()] = self._mark_of(value) | cut
 
     def _cut(self, name: str, sources: list[Tensor | Node]) -> int:
-        is_in_function = not self._switch and _is_inside("torch.autograd.function")
+        is_in_function = not self._switch and is_in_custom_function()
         if is_in_function and _is_inside(_COMPILED_GRAPHS):
             return 0  # all of it runs without gradients, and it has its own backward pass
         if torch.is_grad_enabled():
