@@ -260,8 +260,17 @@ class TaskData(LightningDataModule, ABC):
         count = sum(map(len, [self.splits["validation"], *self.folds]))
         return count >= max(_FEWEST_ROWS_TO_CHOOSE_ON, _FEWEST_PER_LABEL * len(self.labels))
 
+    def knows_trained_rows(self) -> bool:
+        """Whether the rows that the starting model has trained on can be told from new ones."""
+        before = self.trained_before
+        return before.is_complete and (self.trained_here.is_complete or len(before.hashes) == 0)
+
+    def validates_on_new_rows(self) -> bool:
+        """The user vouches for a file of them."""
+        return "validation" in self.sources or self.knows_trained_rows()
+
     def has_rows_to_calibrate_on(self) -> bool:
-        return len(self.rows_for_baselines().to_choose_on) >= _FEWEST_ROWS_TO_CHOOSE_ON
+        return self.validates_on_new_rows() and len(self.rows_for_baselines().to_choose_on) >= _FEWEST_ROWS_TO_CHOOSE_ON
 
     def label_weights(self) -> np.ndarray | None:
         """How much the run favours each label. None where all count alike."""
@@ -277,6 +286,7 @@ class TaskData(LightningDataModule, ABC):
         task = self.learning_task
         if self.is_old_run:
             return task, NO_CALIBRATION, 0
+        unseen = unseen if self.validates_on_new_rows() else None
         if unseen is None or len(unseen.rows) < _FEWEST_ROWS_TO_CHOOSE_ON or not are_finite(unseen.values):
             unseen = Estimates(np.empty(0, dtype=np.int64), np.empty((0, len(self.labels))))
         learned = Learned(self.row_targets[self.splits["train"]], self.label_weights(), self.outputs_take_offsets)
@@ -377,7 +387,7 @@ class TaskData(LightningDataModule, ABC):
         return self._loader_of(self.scored_rows)
 
     def rows_to_calibrate_on(self) -> np.ndarray:
-        rows = self.splits["validation"]
+        rows = self.splits["validation"][: None if self.validates_on_new_rows() else 0]
         return np.sort(capped(rows, _MOST_ROWS_TO_CALIBRATE_ON)) if len(rows) else rows
 
     def calibration_dataloader(self) -> EvaluationLoader | None:

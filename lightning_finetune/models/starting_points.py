@@ -40,6 +40,8 @@ class HeadOrigin(NamedTuple):
     new_labels: tuple[int, ...] = ()
     # Those by which the earlier model answered, for each output.
     thresholds: tuple[float, ...] | None = None
+    # Whether class weights are still in its outputs.
+    is_weighted: bool = False
 
 
 class StartingPoint(ABC):
@@ -98,7 +100,13 @@ class StartingPoint(ABC):
             return HeadOrigin(False, remark)
         theirs = self.stored.get("thresholds") if self.stored.get("labels") == self.labels else None
         thresholds = tuple(1.0 if place is None else theirs[place] for place in places) if theirs else None
-        return HeadOrigin(True, remark, tuple(at for at, place in enumerate(places) if place is None), thresholds)
+        new_labels = tuple(at for at, place in enumerate(places) if place is None)
+        return HeadOrigin(True, remark, new_labels, thresholds, self.is_weighted())
+
+    def is_weighted(self) -> bool:
+        """The releases 004faee and c256e4d left class weights in a head. The first did not store which."""
+        weights = self.stored.get("class_weights")
+        return len(set(weights)) > 1 if weights else bool(self.stored)
 
     def remark(self, head: str, places: Places | None, task: Task) -> str:
         """`head` is how to call it, and `places` are None unless it is kept."""
@@ -222,6 +230,9 @@ class _Run(StartingPoint):
 
     def serves(self, task: Task, per_token: bool) -> bool:
         return bool(self._blueprint["task"] == task.name)
+
+    def is_weighted(self) -> bool:
+        return super().is_weighted() if self.stored else "calibration" not in self._blueprint
 
     def last_layer(self, loaded: nn.Linear) -> Layer:
         return Layer(self._model.head.weight, self._model.head.bias).scaled(*self._blueprint["output_scale"])

@@ -145,6 +145,8 @@ def _load(settings: Settings, past: Past) -> tuple[TaskData, nn.Module]:
     torch.manual_seed(settings.seed)
     model = ranks.on_all(lambda: _make_model(make_model, data))
     ranks.on_all(lambda: require_new_test_rows(data, model))
+    if not (data.validates_on_new_rows() or data.is_old_run):
+        _tell("  The model may have trained on the validation rows. To be calibrated, it needs data.validation_path.")
     if (head := linear_head(model)) is not None and not data.is_old_run:
         data.outputs_take_offsets = getattr(head, "bias", None) is not None
     if (origin := getattr(model, "head_origin", None)) and origin.remark:

@@ -38,6 +38,8 @@ class Start:
     new_labels: tuple[int, ...] = ()
     # By example, where the pass has covered the validation rows.
     validation_vectors: Estimates | None = None
+    # Whether it has class weights in it already.
+    is_weighted: bool = False
 
     @property
     def competes(self) -> bool:
@@ -64,7 +66,7 @@ class Start:
             if self.heads and self.new_labels and self.heads.can_be_trained_on
             else self.kept
         )
-        return head.calibrated(frozen.as_trained(data))
+        return head if self.is_weighted else head.calibrated(frozen.as_trained(data))
 
     def out_of_fold(self) -> Estimates | None:
         return self.heads.out_of_fold() if self.heads else None
@@ -76,7 +78,8 @@ def prepare_start(
     """Every process must call it. With `may_cache`, a run that trains only its head gets `data.cached_vectors`."""
     origin, head = getattr(model, "head_origin", None), linear_head(model)
     kept = _weights_of(head) if origin and origin.is_kept and head is not None and not data.is_old_run else None
-    start = Start(kept=kept, new_labels=tuple(getattr(origin, "new_labels", ())))
+    new_labels, is_weighted = tuple(getattr(origin, "new_labels", ())), getattr(origin, "is_weighted", False)
+    start = Start(kept=kept, new_labels=new_labels, is_weighted=is_weighted)
     if not (frozen.offers_vectors(model, data) and data.learning_task.has_linear_models()):
         return start
     can_start = frozen.can_start(model, data)

@@ -12,6 +12,7 @@ from lightning_finetune import ConfigError, Predictor, load_model
 from lightning_finetune.data.text import TextData
 from lightning_finetune.models.encoder import pretrained_classifier
 from lightning_finetune.models.starting_points import _matched
+from lightning_finetune.run.starting import prepare_start
 from tests import tiny
 from tests.finished_runs import write_rows
 
@@ -101,6 +102,28 @@ def test_the_model_folder_of_a_release_is_a_start(tmp_path, release, job, file):
     torch.testing.assert_close(model(*inputs), torch.jit.load(folder / "model.pt")(*inputs), atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize("part", ["004faee/text/finished/model", "c256e4d/native/finished", "c256e4d/text/finished"])
+def test_the_class_weights_in_the_head_of_a_release_count_once(monkeypatch, reviews, part):
+    monkeypatch.chdir(RELEASES / part.partition("/")[0])
+    data = TextData(path=reviews, tokenizer="bert")
+    data.load(0)
+    model = pretrained_classifier(data, name=str(RELEASES / part))
+    bias = model.head.bias.clone()
+    start = prepare_start(model, data, torch.device("cpu"), "32-true", may_cache=False, with_baseline=False)
+    start.apply(model, data)
+    assert start.kept and data.label_weights() is not None and torch.equal(model.head.bias, bias)
+
+
+def test_no_calibration_rests_on_rows_that_the_model_may_have_learned(command, bare):
+    folder = RELEASES / "c256e4d/native/finished/model"
+    test, validation = (tiny.write_reviews(f"{seed}.csv", 40, seed) for seed in (7, 8))
+    settings = *bare, *UNMOVED, f"model.name={folder}", f"data.test_path={test}"
+    run = command(*settings, "data.validation_fraction=0.2")
+    assert run.result["scoring"]["calibrated_on"] == 0 and "needs data.validation_path" in run.output
+    run = command(*settings, f"data.validation_path={validation}", into="vouched")
+    assert run.result["scoring"]["calibrated_on"] == 40
+
+
 def test_an_archive_gains_a_class_month_after_month(command, quick):
     folder, old = RELEASES / "004faee/text/finished/model", RELEASES / "004faee/reviews.csv"
     write_new_class("new.csv")
@@ -112,4 +135,4 @@ def test_an_archive_gains_a_class_month_after_month(command, quick):
     inputs = data.inputs(np.arange(4))
     torch.testing.assert_close(model(*inputs)[:, 1:], torch.jit.load(folder / "model.pt")(*inputs))
     assert "blueprint" not in json.loads((run.folder / "model/config.json").read_text())
-    assert started(run.folder, [old, "new.csv"])[0].head_origin[::2] == (True, ())
+    assert started(run.folder, [old, "new.csv"])[0].head_origin[:3:2] == (True, ())

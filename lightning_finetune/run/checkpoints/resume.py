@@ -136,9 +136,7 @@ def require_new_test_rows(data: TaskData, model: nn.Module) -> None:
     """Only the user can vouch for the test rows where those that the model has trained on are not known."""
     if len(data.trained_before.hashes) == 0 and lineage.came_through_transformers(model):
         data.trained_before = UNKNOWN_ROWS
-    before = data.trained_before
-    can_tell = before.is_complete and (data.trained_here.is_complete or len(before.hashes) == 0)
-    if not (can_tell or "test" in data.sources or old_run()):
+    if not (data.knows_trained_rows() or "test" in data.sources or old_run()):
         raise ConfigError(
             "The model that this run starts from is fine-tuned, and it is not known which rows it has trained on, so "
             "a new split could test it on those.\nGive a test file of rows that it has never seen: "
