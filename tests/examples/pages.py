@@ -19,12 +19,16 @@ _COMMAND = re.compile(r"lightning-finetune(?:-(predict|evaluate))?")
 
 
 def code_blocks(page):
-    return re.findall(r"^```\w*\n(.*?)^```$", (ROOT / page).read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+    return re.findall(r"(?ms)^ *```[^\n]*\n(.*?)^ *```$", (ROOT / page).read_text(encoding="utf-8"))
+
+
+def default_folder(model):
+    """transformers takes a folder of the model's name before it asks the hub."""
+    return Path(yaml.safe_load((ROOT / f"conf/model/{model}.yaml").read_text())["name"])
 
 
 def write_default_encoder():
-    """transformers takes a folder of the model's name before it asks the hub."""
-    return tiny.write_bert(Path(yaml.safe_load((ROOT / "conf/model/bert.yaml").read_text())["name"]), layers=1)
+    return tiny.write_bert(default_folder("bert"), layers=1)
 
 
 def run_lines(block, capfd):
