@@ -42,7 +42,8 @@ test-torch-versions: $(OTHER_TORCH_VERSIONS:%=test-torch-%)
 
 test-torch-$(OLDEST_TORCH): ONLY = -k "not onnx"
 test-torch-%: .venv-torch-%/installed
-	.venv-torch-$*/bin/python $(PYTEST) tests/export/check_routes.py tests/torchscript -m "not slow" $(ONLY)
+	.venv-torch-$*/bin/python $(PYTEST) tests/export/check_routes.py tests/torchscript \
+		tests/commands/test_check.py tests/audit/cuts/test_cuts.py -m "not slow" $(ONLY)
 
 test-device: .venv/installed-all
 	$(BIN)/python $(GPU_TESTS)
