@@ -32,6 +32,8 @@ TASKS_OF_INPUTS = {
 CASES = [(inputs, task) for inputs, tasks in TASKS_OF_INPUTS.items() for task in tasks]
 # A second run is dear, so the encoders take the tasks in turn.
 RESUMED = [(inputs, tasks[at % len(tasks)]) for at, (inputs, tasks) in enumerate(TASKS_OF_INPUTS.items(), 1)]
+# Each task, and each kind of input.
+QUICK = [(inputs, task) for inputs, task in CASES if inputs in ("text", "words") or task == "classification"]
 HEADING = {
     "classification": "Confusion matrix",
     "multi_label": "Labels, the worst first",
@@ -46,7 +48,9 @@ def test_every_task_is_run_and_resumed():
     }
 
 
-@pytest.mark.parametrize(("inputs", "task"), CASES)
+@pytest.mark.parametrize(
+    ("inputs", "task"), [pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow) for case in CASES]
+)
 def test_from_the_file_to_the_served_answer(finished, serve, command, monkeypatch, inputs, task):
     """One test, so that the run is made once however the tests are shared out."""
     run = finished(inputs, task)

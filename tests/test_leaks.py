@@ -168,6 +168,7 @@ def test_an_export_holds_only_what_forward_reads(build, name, route, tmp_path):
         assert not archive(torch.randn(64, 4)).all() and archive.get_submodule("layers.1").num_batches_tracked == 1
 
 
+@pytest.mark.slow
 def test_a_weak_password_in_the_environment_changes_no_tag_and_no_format(command, light, monkeypatch):
     monkeypatch.setenv("DB_PASSWORD", "password")
     monkeypatch.setenv("HUB_PASSWORD", "torchscript")

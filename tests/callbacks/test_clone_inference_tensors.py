@@ -246,6 +246,7 @@ def grow(tree, faulty, linears):
     return module
 
 
+@pytest.mark.slow
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)
 @given(tree=TREES, wrapped=st.booleans(), validate_first=st.booleans())
 def test_random_trees_train_like_the_hand_written_loop(tree, wrapped, validate_first):

@@ -108,6 +108,7 @@ def test_each_habit_leads_to_a_key():
     assert {setting.partition("=")[0] for setting in habits._NAMES_OF_SETTING} <= {*RULES, *GROUPS}
 
 
+@pytest.mark.slow
 def test_a_file_is_looked_at_with_no_torch():
     program = "import sys; sys.modules['torch'] = None; from lightning_finetune.commands.train import main; main()"
     arguments = [sys.executable, "-c", program, tiny.write_reviews("rows.csv"), "lr=1"]

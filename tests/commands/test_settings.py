@@ -154,6 +154,7 @@ def test_labels_that_cannot_be_learned_are_refused(command, quick, labels, expec
     assert expected in command(*quick, "data.path=odd.csv", "data.label_column=label", status=2).output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", [["--help"], ["+experiment=bert_reviews", "data.pth=a.csv"]])
 def test_help_and_a_misspelt_key_need_no_torch(arguments, tmp_path):
     program = "import sys; sys.modules['torch'] = None; from lightning_finetune.commands.train import main; main()"

@@ -104,6 +104,7 @@ def test_optuna_finds_the_best_job_and_goes_on_after_failed_ones(command, quick,
     assert "0 of 2 jobs ended well" in command(*hopeless, into="hopeless", status=2).output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [[], ["hydra.sweeper.direction=minimize"]])
 def test_optuna_and_its_jobs_agree_on_the_direction(command, quick, monkeypatch, tmp_path, more):
     def scored_by_its_seed(settings):
@@ -141,6 +142,7 @@ def test_a_search_wins_over_an_earlier_value_and_draws_the_same_trials_again(sea
     assert len(set(rates)) == 2 and min(rates) >= 0.1 and search()[0] == rates
 
 
+@pytest.mark.slow
 def test_a_study_in_a_database_goes_on_with_new_trials(search, monkeypatch):
     import optuna
 

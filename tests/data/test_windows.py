@@ -156,6 +156,7 @@ def test_a_run_learns_from_the_ends_of_long_texts_and_serves_them_as_it_trained(
         )
 
 
+@pytest.mark.slow
 def test_a_file_that_is_served_without_its_windows_is_removed(command, bare, tmp_path, monkeypatch):
     """Of 300 test rows, only one is long."""
     path, stock = tiny.write_csv(tmp_path / "test.csv", tiny.review_rows(299, seed=7) + long_rows(1)), TextEncoder.open

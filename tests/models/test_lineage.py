@@ -76,6 +76,7 @@ def test_evaluation_scores_the_new_rows_apart(classifier, tmp_path):
     assert alone["data"]["rows_trained_before"] == 0 and "test_on_new_rows" not in alone
 
 
+@pytest.mark.slow
 def test_a_tables_hashes_stay_out_of_the_folder_that_is_passed_on(command):
     path = tiny.write_criteo("log.txt", count=200)
     settings = ["+experiment=deepfm_criteo", f"data.path={path}", "trainer.accelerator=cpu", *BRIEFLY]

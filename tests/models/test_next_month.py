@@ -37,6 +37,7 @@ def test_labels_match_loosely_only_where_that_leaves_no_doubt():
     assert _matched(["us", "US", "It"], ["US", "it", "IT"]) == [None, 0, None]
 
 
+@pytest.mark.slow
 def test_a_copy_of_the_model_folder_gains_a_class_and_loses_none(command, quick, reviews):
     first = command(*quick, "baselines=false", "precision=32", "export.formats=[torchscript]", into="first")
     shutil.copytree(first.folder / "model", "deployed")

@@ -28,6 +28,7 @@ def built(name, reviews, **options):
     return data, pretrained_classifier(data, name=str(name), **options).eval()
 
 
+@pytest.mark.slow
 def test_the_served_file_and_a_later_run_keep_the_pooling_and_the_prompt(command, bare, checkpoint, reviews):
     made = checkpoint(FIRST_AND_MAX, "my dog ", modules=("Transformer", "Pooling", "Dense", "Normalize"))
     run = command(*bare, f"model.name={made}", "trainer.max_steps=2", "export.formats=[torchscript]")

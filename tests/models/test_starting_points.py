@@ -44,6 +44,7 @@ def test_a_file_that_answers_raw_rows_otherwise_is_removed(command, quick, monke
     assert rows[6][0] not in str(run.result) and not (run.folder / "model/hf/model.safetensors").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["distilbert", "roberta", "modernbert", "gpt2"])
 def test_the_native_head_of_other_architectures_trains_and_loads(command, quick, bert, tmp_path, monkeypatch, kind):
     monkeypatch.setattr(huggingface, "_in_another_process", pipeline_worker.answers)
@@ -95,6 +96,7 @@ def test_a_head_that_transformers_cannot_load_is_refused_before_training(command
     assert "native head" in run.output and not (run.folder / "checkpoints").exists()
 
 
+@pytest.mark.slow
 def test_a_head_for_these_labels_is_kept_and_scored_untouched(command, quick, bert, tmp_path):
     start = write_classifier(tmp_path / "start", bert, ["GOOD", "BAD"])
     run = command(*quick, *UNMOVED, f"model.name={start}")
@@ -105,6 +107,7 @@ def test_a_head_for_these_labels_is_kept_and_scored_untouched(command, quick, be
     assert run.result["baselines"]["untouched_model"] == pytest.approx(run.result["test"], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_head_for_other_labels_is_said_to_be_new(command, quick, bert, tmp_path):
     start = write_classifier(tmp_path / "start", bert, ["spam", "ham"])
     run = command(*quick, *UNMOVED, f"model.name={start}")
@@ -121,6 +124,7 @@ def test_a_run_goes_on_from_another(command, quick, finished, tmp_path, kind, pa
     torch.testing.assert_close(load_model(second.folder)(*batch), load_model(first.folder)(*batch))
 
 
+@pytest.mark.slow
 def test_a_run_with_no_export_or_no_checkpoints_starts_another(command, quick, classifier):
     settings = *quick, *UNMOVED, "baselines=false"
     shutil.copytree(classifier.folder, "first", ignore=shutil.ignore_patterns("checkpoints"))
@@ -160,6 +164,7 @@ def test_averaged_weights_reach_every_file_and_an_added_format_hides_none(comman
     assert list(command(*settings, "resume=true").result["export"]) == ["huggingface"]
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_head(command, classifier):
     shutil.copytree(classifier.folder, "run")
     assert "it has the native head" in command(*classifier.arguments, "resume=true", "model.head=mean", status=2).output

@@ -28,6 +28,7 @@ def answers(run, path="test.txt"):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_stars_are_classes_with_a_mean_absolute_error(command, quick):
     path = tiny.write_csv("stars.csv", [(text, 1 + at % 5) for at, (text, _) in enumerate(tiny.review_rows(300))])
     run = command(*quick, f"data.path={path}", "trainer.max_steps=2")
@@ -36,6 +37,7 @@ def test_stars_are_classes_with_a_mean_absolute_error(command, quick):
     assert "Mistakes that are furthest off" in (run.folder / "report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["scored_pairs", "tags"])
 @pytest.mark.parametrize("experiment", ["lstm_reviews", "bert_reviews_lora"])
 def test_other_models_learn_other_tasks(command, bert, experiment, kind):

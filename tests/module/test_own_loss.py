@@ -107,6 +107,7 @@ def on_its_own_loss(task, accumulate):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("accumulate", [1, 3])
 @pytest.mark.parametrize("task", TASKS)
 def test_a_model_trains_on_its_own_loss(task, accumulate):

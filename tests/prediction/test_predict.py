@@ -89,6 +89,7 @@ def test_every_row_stays_in_order(served, predict, monkeypatch):
     assert [(row[3], float(row[4])) for row in written] == served[1]
 
 
+@pytest.mark.slow
 def test_a_text_per_line_goes_to_the_standard_output(served, tmp_path, fresh_processes):
     (tmp_path / "new.txt").write_text("\n".join(TEXTS))
     command = [sys.executable, "-m", "lightning_finetune.commands.predict", served[0], tmp_path / "new.txt"]

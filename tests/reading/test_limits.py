@@ -150,6 +150,7 @@ def test_a_row_of_too_many_fields_costs_only_itself(tmp_path):
     assert [(line, reason[:29]) for line, reason in result.dropped] == [(42, "has over 20,000 fields, not 2")]
 
 
+@pytest.mark.slow
 def test_a_table_at_the_limit_on_columns(tmp_path):
     rows = [(*row, *[at % 7] * 19_998) for at, row in enumerate(ROWS[:6])]
     header = [*HEADER, *(f"feature_{at}" for at in range(19_998))]

@@ -19,6 +19,7 @@ from tests.unpadding.tiny import outputs_and_gradients, tokens_computed
 HERE = Path(jobs.__file__).parent
 RELEASES = sorted(path.parent.name for path in HERE.glob("*/reviews.csv"))
 RUNS = [(release, job) for release in RELEASES for job in jobs.JOBS if (HERE / release / job).exists()]
+QUICK = [("004faee", "text"), ("c256e4d", "lora"), ("c256e4d", "lstm"), ("c256e4d", "table")]
 FILES = [
     (release, job, format_name)
     for release, job in RUNS
@@ -62,7 +63,9 @@ def as_value(cell):
         return cell
 
 
-@pytest.mark.parametrize(("release", "job"), RUNS)
+@pytest.mark.parametrize(
+    ("release", "job"), [pytest.param(*run, marks=() if run in QUICK else pytest.mark.slow) for run in RUNS]
+)
 def test_a_stopped_run_resumes_to_the_releases_result(command, job):
     run = command(*jobs.JOBS[job], "resume=true", "export.formats=[]", into=f"{job}/stopped")
     assert "starts from the beginning" not in run.output and "Since the checkpoint" not in run.output
@@ -94,6 +97,7 @@ def test_a_blueprint_builds_the_model_that_was_exported(job):
     torch.testing.assert_close(load_model(f"{job}/finished")(*inputs), exported(*inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", ["c256e4d"])
 def test_an_old_folder_can_abstain_once_its_run_is_resumed(command):
     with pytest.raises(ConfigError, match="resume=true"):

@@ -116,6 +116,7 @@ def test_onnx_and_pt2_serve_predictions_too(text_run, bert, experiment):
     assert predicted_loss(run, "test.csv", "label") == pytest.approx(run.result["test"]["loss"], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_deepfm_on_a_criteo_log(command):
     train, test = tiny.write_criteo("train.txt"), tiny.write_criteo("test.txt", count=100, seed=1)
     run = command("+experiment=deepfm_criteo", f"data.path={train}", f"data.test_path={test}", *SHORT)
@@ -130,6 +131,7 @@ def test_deepfm_on_a_criteo_log(command):
     assert answers[0] == answers[1]
 
 
+@pytest.mark.slow
 def test_deepfm_on_movielens_handles_unseen_ids(command):
     run = command("+experiment=deepfm_movielens", "data.max_rows=3000", *SHORT)
     assert set(run.result["test"]) == set(run.result["baselines"]["logistic_regression"]) == {"auc", "loss"}
@@ -144,6 +146,7 @@ def test_deepfm_on_movielens_handles_unseen_ids(command):
         assert predictor.predict_file("rows.csv", "answers.csv") == 2
 
 
+@pytest.mark.slow
 def test_deepfm_learns_from_pairs_what_logistic_regression_cannot(command):
     rng = random.Random(0)
     pairs = [(rng.randrange(20), rng.randrange(20)) for _ in range(4000)]

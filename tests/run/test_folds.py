@@ -138,6 +138,7 @@ def test_every_row_trains_none_is_scored_by_a_model_that_saw_it_and_a_stop_in_a_
     assert [title.split()[1] for title in titles] == list("123445")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("split", [[], ["data.validation_fraction=0.4"]], ids=["folds", "held_out"])
 def test_training_that_does_not_gain_leaves_the_frozen_baseline(command, few, bert, split, monkeypatch):
     monkeypatch.setattr(Task, "largest_reach", np.inf)
@@ -185,6 +186,7 @@ class StopAfterTwoSteps(Callback):
         trainer.should_stop = trainer.global_step >= 2
 
 
+@pytest.mark.slow
 def test_the_folds_stop_where_a_callback_has_stopped_the_run(command, few, monkeypatch):
     trainers, assemble = [], folds.assemble_fold
 
@@ -209,12 +211,14 @@ def frozen_classifier(data, **settings):
 PASSES = []
 
 
+@pytest.mark.slow
 def test_a_frozen_encoder_reads_each_row_once(command, few):
     PASSES.clear()
     run = command(*few, "baselines=true", f"model._target_={__name__}.frozen_classifier")
     assert sum(PASSES) == 80 and run.result["training"]["steps"] == 2 and "frozen_encoder" in run.result["baselines"]
 
 
+@pytest.mark.slow
 def test_the_served_rates_of_a_model_with_no_head_are_true_under_class_weights(command, tmp_path):
     rng = np.random.default_rng(0)
     kinds = rng.integers(2, size=3000)

@@ -74,6 +74,7 @@ def test_a_frozen_backbone_sees_each_training_picture_once(command, on_pictures,
     assert run.result["test"]["accuracy"] == run.result["baselines"]["frozen_encoder"]["accuracy"] == 1
 
 
+@pytest.mark.slow
 def test_a_backbone_trains_and_the_next_run_goes_on_from_it(command, tuning, on_pictures):
     from safetensors.torch import load_file
 

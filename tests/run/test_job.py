@@ -98,6 +98,7 @@ def test_the_run_trains_as_a_hand_written_loop_on_the_stock_model(command, bare,
     torch.testing.assert_close(model(*inputs), expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_weights_that_validated_best_are_scored(command, bare):
     # With its labels swapped, the validation file scores worse the more the model learns.
     swapped = [(text, "good" if label == "bad" else "bad") for text, label in tiny.review_rows(60, seed=1)]
@@ -112,6 +113,7 @@ def test_the_weights_that_validated_best_are_scored(command, bare):
     assert result["test"] | {"loss": 0} == pytest.approx(result["validation"] | {"loss": 0}, abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("validation", ["data.validation_path=swapped.csv", "data.validation_fraction=0"])
 def test_a_handful_of_validation_rows_or_none_leaves_the_last_weights(command, light, validation):
     swapped = [(text, "good" if label == "bad" else "bad") for text, label in tiny.review_rows(10, seed=1)]
@@ -143,6 +145,7 @@ def test_the_trainers_limits_shorten_the_schedule_but_not_the_test(command, ligh
     assert limited.result["training"]["steps"] == 6 and set(limited.checkpoint()["lr_schedulers"][0]["_last_lr"]) == {0}
 
 
+@pytest.mark.slow
 def test_a_model_that_diverged_is_not_exported(command, bare):
     run = command(*bare, "optimizer.lr=1e9", "trainer.max_epochs=1", "export.formats=[torchscript]", status=1)
     assert re.search("Lower optimizer.lr|lower the learning rate", run.output) and not (run.folder / "model").exists()
@@ -229,6 +232,7 @@ def test_the_scores_outlast_a_crash_in_an_export(command, light, monkeypatch, tm
     assert left["test"] == command(*arguments).result["test"]
 
 
+@pytest.mark.slow
 def test_a_sweep_gives_each_job_its_folder(command, light):
     sweep = command(*light, "--multirun", "seed=0,1", "trainer.max_steps=1")
     assert [json.loads((sweep.folder / job / "result.json").read_text())["config"]["seed"] for job in "01"] == [0, 1]
@@ -236,6 +240,7 @@ def test_a_sweep_gives_each_job_its_folder(command, light):
     assert (named.folder.parent / "seed1" / "result.json").exists()
 
 
+@pytest.mark.slow
 def test_bf16_changes_only_the_rounding(command, bare):
     arguments = [*bare, "model.dropout=0", "trainer.max_epochs=3", "optimizer.lr=5e-4"]
     exact, rounded = (command(*arguments, f"precision={name}", into=name) for name in ("32", "bf16"))

@@ -89,6 +89,7 @@ def test_a_callback_of_the_users_own_may_log_what_is_monitored():
         require_monitors({"stop": EarlyStopping("val_loss"), "mine": LogsMore()}, ["loss"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [[], ["trainer.max_steps=1", "baselines=false"]])
 def test_a_diverged_run_is_told_to_lower_its_rate(command, quick, more):
     output = command(*quick, "optimizer.lr=100", *more).output

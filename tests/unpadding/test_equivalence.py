@@ -170,6 +170,7 @@ def test_training_after_inference_mode():
     assert_same(unpadded, stock, batch_of())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["roberta", "modernbert"])
 def test_any_mask(family, monkeypatch):
     monkeypatch.setattr(attention_cpu, "_group_rows", attention_cpu._group_rows.__wrapped__)

@@ -40,6 +40,7 @@ def test_a_fault_is_named_and_stops_or_warns_as_its_section_says(name):
         assert said[1] == [name] * section.text.startswith("Stops") and {*said[0], *said[1]} == {name}, run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", IN_ONE_PROCESS)
 def test_the_sound_form_hears_nothing_and_ends_as_without_us(name):
     def state_after(run):
@@ -54,6 +55,7 @@ def test_the_sound_form_hears_nothing_and_ends_as_without_us(name):
     torch.testing.assert_close(state_after(under_lightning), stock, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.last
 @pytest.mark.parametrize("name", [name for name in IN_ONE_PROCESS if name != "nothing-checked"])
 def test_the_command_lists_the_fault(name, tmp_path):

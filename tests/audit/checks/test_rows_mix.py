@@ -85,6 +85,7 @@ def test_a_view_in_place_of_a_permute(name, shape):
     assert found(model_of(SCRAMBLED[name]), batches_of(*shape)) == "rows-mix"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SOUND)
 def test_a_sound_model_whatever_sizes_coincide(name):
     assert [found(model_of(SOUND[name]), batches_of(*shape)) for shape in SHAPES] == [""] * len(SHAPES)

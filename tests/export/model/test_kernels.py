@@ -16,6 +16,7 @@ class CudaGelu(torch.nn.Module):
         raise NotImplementedError("no kernel for the CPU")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("training", [True, False])
 def test_hub_kernels_stay_in_the_model_and_out_of_the_file(training, path, monkeypatch):
     layer = pytest.importorskip("kernels._internals.layer.layer")
@@ -37,6 +38,7 @@ def test_hub_kernels_stay_in_the_model_and_out_of_the_file(training, path, monke
         model(*tokens(3))
 
 
+@pytest.mark.slow
 def test_flash_attention_becomes_torchs_own(path):
     model = models.tiny_bert()
     model.config._attn_implementation = "flash_attention_2"

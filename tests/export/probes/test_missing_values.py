@@ -36,6 +36,7 @@ class FillsOneColumn(nn.Module):
         return filled + x[:, 1, :1]
 
 
+@pytest.mark.slow
 def test_onnx_keeps_the_nan_that_the_model_looks_for_behind_a_maximum(tmp_path):
     model, x = FillsOneColumn(), torch.randn(20, 2, 6)
     report = export_model(model, tmp_path / "model.onnx", x[:2], dynamic_axes={"x": [0]})

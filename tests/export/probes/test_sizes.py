@@ -66,6 +66,7 @@ class ShrinksItsWindow(nn.Module):
         return nn.functional.avg_pool2d(x, self.window).square().mean((2, 3))
 
 
+@pytest.mark.slow
 def test_a_model_that_a_small_input_changes_is_compared_as_it_was(path):
     model = ShrinksItsWindow()
     with pytest.warns(FineTuneWarning, match="takes only"):

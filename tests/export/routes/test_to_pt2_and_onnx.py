@@ -19,7 +19,8 @@ def path(request, tmp_path):
     return tmp_path / f"model.{request.param}"
 
 
-@pytest.mark.parametrize("build", [models.tiny_bert, pytest.param(models.Packed, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [models.tiny_bert, models.Packed])
 def test_batch_and_length_stay_open(build, path):
     model = build()
     export_model(model, path, tokens(4))
@@ -27,6 +28,7 @@ def test_batch_and_length_stay_open(build, path):
     assert list(path.parent.iterdir()) == [path]
 
 
+@pytest.mark.slow
 def test_sizes_that_became_numbers_stay_open(path):
     model = models.SizesAsNumbers()
     assert export_model(model, path, series()).route != "torch.export"
@@ -62,6 +64,7 @@ def test_a_branch_on_values_is_refused_with_its_line(path):
     assert not path.exists()
 
 
+@pytest.mark.slow
 def test_an_operator_that_onnx_lacks_prints_nothing_beside_the_error(tmp_path, capfd):
     class Lacking(nn.Module):
         def forward(self, x):
@@ -83,6 +86,7 @@ def test_onnx_names_its_inputs_and_axes(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_an_archive_exports_to_onnx_but_not_to_pt2(tmp_path):
     model = models.tiny_bert()
     export_model(model, tmp_path / "model.pt", tokens(4))

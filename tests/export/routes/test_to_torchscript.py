@@ -94,6 +94,7 @@ class WindowsInFunction(models.Plain):
         return self.out(window_means(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [CutsAfterPooling, WindowsInFunction])
 def test_a_model_that_changes_course_on_large_inputs_is_right_on_them(build, path):
     model = build()
@@ -180,6 +181,7 @@ def test_check_inputs_can_show_the_other_side_of_a_branch(path):
     assert_agrees(path, model, [huge, *other_series()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "example"),
     [(models.NamesDevices, series()), (partial(models.NamesDevices, True), series()), (models.tiny_bert, tokens(4, 2))],
@@ -230,6 +232,7 @@ class UnderPython(UnderNewLayers):
         return models.cube(self.head(self.encoder(input_ids, attention_mask)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda archive: archive, UnderNewLayers, UnderPython])
 def test_an_archive_exports_again_after_training(wrap, path):
     export_model(models.tiny_bert(), path, tokens(4))

@@ -44,12 +44,13 @@ def rows(count):
     return torch.randn(count, 4, generator=torch.Generator().manual_seed(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "name"),
     [
         *((kind, "model.pt") for kind in (UnderSize, UnderLength, UnderValue, SecondCondition)),
-        pytest.param(UnderSize, "model.onnx", marks=pytest.mark.slow),
-        pytest.param(UnderSize, "model.pt2", marks=pytest.mark.slow),
+        (UnderSize, "model.onnx"),
+        (UnderSize, "model.pt2"),
     ],
 )
 def test_a_hidden_branch_that_no_input_takes_is_refused(kind, name, tmp_path):
@@ -65,6 +66,7 @@ class Harmless(nn.Module):
         return x + 1
 
 
+@pytest.mark.slow
 def test_check_inputs_can_show_that_a_hidden_branch_changes_nothing(tmp_path):
     export_model(Harmless(), tmp_path / "model.pt", (rows(3),), check_inputs=[(rows(50) * 1e7,)])
     assert_agrees(tmp_path / "model.pt", Harmless(), [(rows(60) * 1e7,)])

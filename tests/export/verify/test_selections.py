@@ -78,6 +78,7 @@ class HidesAConstant(nn.Module):
         return x[x > RARE] / int(x.size(1))
 
 
+@pytest.mark.slow
 def test_an_empty_output_does_not_vouch_for_a_size_that_is_baked_in(path):
     with pytest.warns(FineTuneWarning, match="proves little"):
         export_model(HidesAConstant(), path, torch.randn(3, 4))

@@ -66,6 +66,7 @@ def test_stopped_again_and_again_it_ends_with_the_same_bits(
     assert all(histories[0][key] == histories[1][key] for key in ("losses", "gradient_norms", "validations", "rows"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [[], ["+trainer.check_val_every_n_epoch=null"]], ids=["by epoch", "across epochs"])
 def test_a_resume_skips_no_validation_within_an_epoch(command, light, monkeypatch, more):
     arguments = [*light, *more, DISTURB, "+trainer.val_check_interval=3", "resume=true"]
@@ -125,6 +126,7 @@ def test_a_damaged_or_newer_checkpoint_is_named(command, light):
     assert "damaged" in command(*light, "resume=true", status=2).output
 
 
+@pytest.mark.slow
 def test_a_damaged_best_checkpoint_is_named_before_training(command, light):
     run = command(*light, "trainer.max_epochs=1")
     path = run.folder / "checkpoints" / "best.ckpt"
