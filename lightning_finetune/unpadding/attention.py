@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lightning_finetune.autograd.parameters import HALF_TYPES
 from lightning_finetune.unpadding.attention_cpu import attend_row_by_row
-from lightning_finetune.unpadding.hardware import is_ampere_or_later
+from lightning_finetune.unpadding.hardware import computing_dtype, is_ampere_or_later
 from lightning_finetune.unpadding.override import Override
 from lightning_finetune.unpadding.packing import Packing
 
@@ -56,7 +56,11 @@ class PackedAttention(Override):
             return self.stock(*args, **kwargs)
         # Also while compiling: stock attention cannot serve the flat row.
         config = _View(self.module.config, _attn_implementation=_IMPLEMENTATION)
-        return type(self.module).forward(_View(self.module, config=config), *args, **kwargs)
+        hidden, *others = args
+        # Autocast would make, and keep, a copy for each of the query, the key and the value.
+        if hidden.dtype == torch.float32:
+            hidden = hidden.to(computing_dtype(hidden.device, hidden.dtype))
+        return type(self.module).forward(_View(self.module, config=config), hidden, *others, **kwargs)
 
 
 class _View:

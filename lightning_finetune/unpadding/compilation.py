@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from lightning_finetune.autograd.snapshots import leaving_no_trace
 from lightning_finetune.autograd.watching import WholeCall
 from lightning_finetune.errors import FineTuneWarning
-from lightning_finetune.unpadding.self_check import Mismatch, computing_dtype, require_close
+from lightning_finetune.unpadding.hardware import computing_dtype
+from lightning_finetune.unpadding.self_check import Mismatch, require_close
 
 # A CUDA graph is warmed up, then recorded, then replayed.
 _CALLS_UNTIL_REPLAY = 3

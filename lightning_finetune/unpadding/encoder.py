@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from lightning_finetune.unpadding.attention import Kernel, kernels_for, register_attention
+from lightning_finetune.unpadding.hardware import computing_dtype
 from lightning_finetune.unpadding.heads import note_padding, refuse_gradient_at_padding, token_labels, warn_of_delay
 from lightning_finetune.unpadding.override import Override, is_transforming
 from lightning_finetune.unpadding.packed_call import CannotPack, call_packed, expect_other_sizes, plan_packing
 from lightning_finetune.unpadding.packing import with_first_positions
-from lightning_finetune.unpadding.self_check import computing_dtype, find_fault
+from lightning_finetune.unpadding.self_check import find_fault
 
 
 class PackedEncoder(Override):

@@ -6,7 +6,7 @@ The GELU keeps its own input anyway. Its output is as large, and a fifth of all 
 import torch
 from torch import Tensor, nn
 
-from lightning_finetune.unpadding.override import Override, is_plain_fp32, one_operation
+from lightning_finetune.unpadding.override import Override, is_plain_cpu_tensor, one_operation
 
 _MARK = "lightning_finetune_gelu"
 
@@ -20,7 +20,7 @@ class MarkingGelu(Override):
 
     def run(self, input: Tensor) -> Tensor:
         is_recorded = torch.is_grad_enabled() and input.requires_grad
-        return _marked_gelu(input) if is_recorded and is_plain_fp32(input) else self.stock(input)
+        return _marked_gelu(input) if is_recorded and is_plain_cpu_tensor(input) else self.stock(input)
 
 
 @one_operation

@@ -9,7 +9,7 @@ import torch
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 # oneDNN's own cache of generated code, and that of ideep, through which torch calls it. Each holds 1,024 by default.
 _CACHE_CAPACITIES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
-_SHAPES_OF_ONE_LAYER = 32  # with room for LoRA's
+_SHAPES_OF_ONE_LAYER = 64  # with room for LoRA's, and for those of attention in bf16
 
 
 def bf16_is_faster_on_cpu() -> bool:
@@ -26,6 +26,12 @@ def onednn_is_faster_than_blas() -> bool:
 def is_ampere_or_later(gpu: torch.device) -> bool:
     """Whether this GPU has native bf16 and flash attention. AMD's report 9.0 and more."""
     return torch.cuda.get_device_capability(gpu.index) >= (8, 0)
+
+
+def computing_dtype(device: torch.device, dtype_of_weights: torch.dtype) -> torch.dtype:
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return torch.get_autocast_dtype(device.type)
+    return dtype_of_weights
 
 
 def keep_freed_memory() -> bool:

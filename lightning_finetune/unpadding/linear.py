@@ -1,4 +1,4 @@
-"""fp32 linear layers on a CPU: through oneDNN where that beats torch's default library, and lean after a GELU."""
+"""Linear layers on a CPU: straight through oneDNN where that beats torch's own way, and lean after a GELU."""
 
 import functools
 from typing import Any
@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from lightning_finetune.unpadding.gelu import before_gelu, is_marked
-from lightning_finetune.unpadding.hardware import onednn_is_faster_than_blas
-from lightning_finetune.unpadding.override import Override, is_plain_fp32, one_operation
+from lightning_finetune.unpadding.hardware import bf16_is_faster_on_cpu, computing_dtype, onednn_is_faster_than_blas
+from lightning_finetune.unpadding.override import Override, is_plain_cpu_tensor, one_operation
 
 # oneDNN generates code for each new shape, which a smaller product does not pay back.
 _FEWEST_MULTIPLICATIONS = 2**24
@@ -46,8 +46,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         record, weight = ctx.saved_tensors
-        # The grad mode is on here only for a second derivative.
-        on_onednn = ctx.on_onednn and not torch.is_grad_enabled()
+        # torch's own products in bf16 are oneDNN's. The grad mode is on here only for a second derivative.
+        on_onednn = ctx.on_onednn and weight.dtype == torch.float32 and not torch.is_grad_enabled()
         gradient = gradient.contiguous()
         of_input = of_weight = of_bias = None
         # This comes first, so that the input's gradient can take the memory of the GELU's output.
@@ -71,6 +71,9 @@ def _onednn_weight_gradient(gradient: Tensor, rows: Tensor) -> Tensor:
 
 @one_operation
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if torch.is_autocast_enabled("cpu"):
+        dtype = torch.get_autocast_dtype("cpu")
+        input, weight, bias = input.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
     gelu_input = before_gelu(input) if weight.requires_grad else None
     return _Linear.apply(input.flatten(0, -2), weight, bias, gelu_input).unflatten(0, input.shape[:-1])
 
@@ -80,16 +83,24 @@ class OneDnnLinear(Override):
 
     def run(self, input: Tensor) -> Tensor:
         weight, bias = self.module.weight, self.module.bias
-        is_served = is_plain_fp32(input) and is_plain_fp32(weight) and input.dim() >= 2
+        is_served = _is_plain(input) and _is_plain(weight) and input.dim() >= 2
         if is_served and (_suits_onednn(input, weight) or (is_marked(input) and weight.requires_grad)):
             return _linear(input, weight, bias)
         return torch.nn.functional.linear(input, weight, bias)
 
 
+def _is_plain(tensor: Tensor) -> bool:
+    return is_plain_cpu_tensor(tensor) and tensor.dtype in (torch.float32, torch.bfloat16)
+
+
 def _suits_onednn(input: Tensor, weight: Tensor) -> bool:
+    """In bf16, torch would first fill the output with the bias, and have oneDNN read that back."""
+    is_faster = {torch.float32: onednn_is_faster_than_blas, torch.bfloat16: bf16_is_faster_on_cpu}
+    dtype = computing_dtype(weight.device, weight.dtype)
     return (
         weight.is_contiguous()
         and input.numel() * weight.shape[0] >= _FEWEST_MULTIPLICATIONS
-        and onednn_is_faster_than_blas()
+        and dtype in is_faster
+        and is_faster[dtype]()
         and onednn_linear_works()
     )

@@ -131,7 +131,3 @@ def is_plain_cpu_tensor(tensor: torch.Tensor) -> bool:
         and tensor.layout == torch.strided
         and not is_transforming()
     )
-
-
-def is_plain_fp32(tensor: torch.Tensor) -> bool:
-    return is_plain_cpu_tensor(tensor) and tensor.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")

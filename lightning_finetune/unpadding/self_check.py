@@ -17,12 +17,6 @@ class Mismatch(Exception):
     pass
 
 
-def computing_dtype(device: torch.device, dtype_of_weights: torch.dtype) -> torch.dtype:
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-        return torch.get_autocast_dtype(device.type)
-    return dtype_of_weights
-
-
 def find_fault(encoder: Any, kernel: Kernel, device: torch.device, dtype: torch.dtype) -> str | None:
     """What is wrong with packed calls through `kernel`, or None. `dtype` is the one that the encoder computes in."""
     try:
