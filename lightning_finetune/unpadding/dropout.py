@@ -14,7 +14,7 @@ from torch import Tensor
 from lightning_finetune.torchscript.access import is_tracing
 from lightning_finetune.unpadding.override import Override, is_plain_cpu_tensor
 
-_LEVELS = 2**16
+_RUNS, _GAPS_PER_RUN = 2**12, 32
 
 
 class CheapDropout(Override):
@@ -42,19 +42,19 @@ def dropped_by(seed: Tensor, counts: list[int], rate: float) -> list[Tensor]:
     """
     marks, request = vars(seed), (seed.tolist(), counts, rate)
     if marks.get("request") != request:
-        generator = np.random.SFC64(seed.tolist())
+        generator = np.random.Generator(np.random.SFC64(seed.tolist()))
         marks.update(request=request, dropped=[_draw_dropped(count, rate, generator) for count in counts])
     return marks["dropped"]
 
 
-def _draw_dropped(count: int, rate: float, generator: np.random.BitGenerator) -> Tensor:
+def _draw_dropped(count: int, rate: float, generator: np.random.Generator) -> Tensor:
     """The ascending indices of the elements that are dropped: each of `count` independently, at this rate."""
     expected = count * rate
     enough = int(expected + 6 * math.sqrt(expected)) + 8
     indices = _draw_after(-1, enough, rate, generator)
-    while indices[-1] < count - 1:
-        indices = np.concatenate([indices, _draw_after(indices[-1], enough, rate, generator)])
-    return torch.from_numpy(indices[: np.searchsorted(indices, count)])
+    while (last := int(indices[-1])) < count - 1:
+        indices = torch.cat([indices, _draw_after(last, enough, rate, generator)])
+    return indices[: int(np.searchsorted(indices.numpy(), count))]
 
 
 def keep_scale(rate: float) -> float:
@@ -68,20 +68,25 @@ def zeroed(values: Tensor, dropped: Tensor) -> Tensor:
     return values
 
 
-def _draw_after(last: int, count: int, rate: float, generator: np.random.BitGenerator) -> np.ndarray:
-    levels = generator.random_raw(-(-count // 4)).view(np.uint16)
-    gaps = _gap_of_level(rate).take(levels, mode="clip")
-    gaps[0] += last
-    return torch.from_numpy(gaps).cumsum_(0).numpy()  # twice as fast as NumPy's
+def _draw_after(last: int, count: int, rate: float, generator: np.random.Generator) -> Tensor:
+    """At least `count` further indices."""
+    runs, spans = _runs_of_gaps(rate)
+    chosen = generator.integers(_RUNS, size=-(-count // _GAPS_PER_RUN))
+    starts = last + spans[chosen].cumsum() - spans[chosen]
+    indices = torch.from_numpy(runs).index_select(0, torch.from_numpy(chosen))
+    return indices.add_(torch.from_numpy(starts)[:, None]).flatten()
 
 
 @functools.lru_cache(maxsize=8)
-def _gap_of_level(rate: float) -> np.ndarray:
-    """Evenly spaced quantiles of the geometric distribution."""
-    if rate >= 1:
-        return np.ones(_LEVELS, dtype=np.int64)
-    quantiles = (np.arange(_LEVELS) + 0.5) / _LEVELS
-    return 1 + np.minimum(np.log(quantiles) / math.log1p(-rate), 2**48).astype(np.int64)
+def _runs_of_gaps(rate: float) -> tuple[np.ndarray, np.ndarray]:
+    """Running sums of gaps, and the last of each. One draw picks a whole run.
+
+    The gaps are evenly spaced quantiles of the geometric distribution. Each place in a run has an even share of them.
+    """
+    levels = np.random.default_rng(0).permuted(np.arange(_RUNS * _GAPS_PER_RUN).reshape(_RUNS, -1), axis=0)
+    rate_of_decay = math.log1p(-rate) if rate < 1 else -math.inf
+    gaps = 1 + np.minimum(np.log((levels + 0.5) / levels.size) / rate_of_decay, 2**48).astype(np.int64)
+    return gaps.cumsum(1), gaps.sum(1)
 
 
 @torch.library.custom_op("lightning_finetune::dropout", mutates_args=())
