@@ -21,8 +21,8 @@ _ALL_DEVICES = ("auto", -1)
 _INSTALL_FOR_CUDA_12 = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126"
 _INSTALL_FOR_CUDA_13 = _INSTALL_FOR_CUDA_12.replace("cu126", "cu130")
 _OR_THE_CPU = "To train on the CPU, set trainer.accelerator=cpu."
-# In narrower layers, the casts to bf16 cost a CPU more than its faster products save.
-_SMALLEST_LAYER_FOR_CPU_BF16 = 256 * 1024
+# With fewer weights in products, the casts to bf16 cost a CPU more than the faster products save.
+_FEWEST_WEIGHTS_FOR_CPU_BF16 = 256 * 1024
 
 
 @dataclass(frozen=True)
@@ -189,9 +189,16 @@ def _fastest_here(hardware: Hardware, model: nn.Module) -> str:
         if _gpus_have_bf16(hardware):
             return "bf16-mixed"
         return "32-true" if hardware.strategy == "fsdp2" else "16-mixed"
-    widest = max((part.weight.numel() for part in model.modules() if isinstance(part, nn.Linear)), default=0)
-    worth_it = hardware.accelerator == "cpu" and widest >= _SMALLEST_LAYER_FOR_CPU_BF16 and bf16_is_faster_on_cpu()
+    weights = sum(map(_weights_that_gain_from_bf16, model.modules()))
+    worth_it = hardware.accelerator == "cpu" and weights >= _FEWEST_WEIGHTS_FOR_CPU_BF16 and bf16_is_faster_on_cpu()
     return "bf16-mixed" if worth_it else "32-true"
+
+
+def _weights_that_gain_from_bf16(layer: nn.Module) -> int:
+    """Networks of depthwise and 1 x 1 convolutions, such as MobileNet, are slower in bf16."""
+    if isinstance(layer, nn.Conv2d):
+        return layer.weight.numel() if layer.groups == 1 and layer.kernel_size != (1, 1) else 0
+    return layer.weight.numel() if isinstance(layer, nn.Linear) else 0
 
 
 def _gpus_have_bf16(hardware: Hardware) -> bool:

@@ -158,3 +158,19 @@ def test_an_older_gpu_gets_neither_bf16_nor_flash_attention(machine):
 @pytest.mark.parametrize("prepare", [lambda model: model, access.script])
 def test_a_recurrent_model_gets_fp32_on_a_gpu(machine, prepare):
     assert choose_precision("auto", machine([A100]), nn.ModuleList([prepare(nn.GRU(2, 2))])) == "32-true"
+
+
+@pytest.mark.parametrize(
+    ("layers", "gains"),
+    [
+        pytest.param([nn.Linear(640, 128), nn.Linear(128, 64)], False, id="a table's network"),
+        pytest.param([nn.Linear(128, 512)] + [nn.Linear(512, 128) for _ in range(3)], True, id="a small encoder"),
+        pytest.param([nn.Conv2d(256, 256, 3)], True, id="ResNet"),
+        pytest.param([nn.Conv2d(960, 960, 5, groups=960), nn.Conv2d(960, 320, 1)], False, id="MobileNet"),
+    ],
+)
+@pytest.mark.parametrize("has_bf16", [True, False])
+def test_a_cpu_takes_bf16_only_where_that_is_faster(layers, gains, has_bf16, monkeypatch):
+    monkeypatch.setattr("lightning_finetune.run.machine.devices.bf16_is_faster_on_cpu", lambda: has_bf16)
+    chosen = choose_precision("auto", Hardware("cpu", [0], 1, "auto"), nn.ModuleList(layers))
+    assert chosen == ("bf16-mixed" if gains and has_bf16 else "32-true")
