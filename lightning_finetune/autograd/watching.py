@@ -18,6 +18,11 @@ from lightning_finetune.introspect.sites import Site, frames, line_to_show, modu
 # In eval mode these take a fused kernel with other rounding, but not while they are watched.
 FAST_PATH_MODULES = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 RNN_FUNCTIONS = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
+# Most calls of a step are these. They neither read values nor return a tensor, so no watcher needs them.
+_QUESTIONS = frozenset(
+    {getattr(torch.Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "layout", "is_cpu")}
+    | {torch.Tensor.size, torch.Tensor.dim, torch.Tensor.numel, torch.Tensor.is_contiguous}
+)
 _PROBE = (torch.empty(0),)
 
 
@@ -75,7 +80,7 @@ class Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # The workers of a DataLoader are forks, which never leave the block.
-        if torch.compiler.is_compiling() or os.getpid() != self._process:
+        if torch.compiler.is_compiling() or func in _QUESTIONS or os.getpid() != self._process:
             return func(*args, **kwargs or {})
         return self.handle(func, args, kwargs or {})
 

@@ -45,7 +45,7 @@ _COMPILED_GRAPHS = "torch._functorch._aot_autograd.runtime_wrappers"
 # Their results leave torch, so no mark can follow them.
 _ESCAPES = frozenset({"item", "tolist", "numpy", "__float__", "__int__", "__array__"})
 # Their results do not depend on the value of the first argument; nor do those of `new_*` and `*_like`.
-_VALUE_FREE = frozenset({"grad", "_grad", "_base", "new", "shape", "size", "dim", "dtype", "device"})
+_VALUE_FREE = frozenset({"grad", "_grad", "_base", "new"})
 
 
 @dataclass(eq=False)
