@@ -19,6 +19,7 @@ from pathlib import Path
 
 import torch
 from generated import SIZES, generated_reviews, write_random_bert
+from machine import default_precision, processor
 from transformers import AutoTokenizer
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
@@ -49,7 +50,7 @@ def parse_options():
         const="base" if on_gpu else "tiny",
         help="random weights and generated rows, which need no network. With no size: base on a GPU, else tiny",
     )
-    parser.add_argument("--precision", choices=["32", "bf16", "16"], default=half_precision() if on_gpu else "32")
+    parser.add_argument("--precision", choices=["32", "bf16", "16"], default=default_precision())
     parser.add_argument("--steps", type=int, help="1 to 125. Default: 125 on a GPU, else 20, and 3 for tiny")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--only", nargs="+", choices=sorted({*ON_A_CPU, *ON_A_GPU} - {"ours"}), help="beside ours")
@@ -60,10 +61,6 @@ def parse_options():
         parser.error("--steps must be from 1 to 125, which is all the reviews, and --rounds at least 1")
     options.contenders = ["ours", *options.only] if options.only else ON_A_GPU if on_gpu else ON_A_CPU
     return options
-
-
-def half_precision():
-    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "16"
 
 
 def reviews_and_held_out(options):
@@ -173,7 +170,8 @@ def compare(folder, options):
 
 def main():
     options = parse_options()
-    hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{torch.get_num_threads()} CPU threads"
+    threads = f"{torch.get_num_threads()} threads, {processor()}"
+    hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else threads
     model = f"random BERT ({options.generated})" if options.generated else options.model
     print(f"{model}, precision {options.precision}, {hardware}, torch {torch.__version__}")
     with tempfile.TemporaryDirectory() as name:

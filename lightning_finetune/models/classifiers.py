@@ -10,6 +10,7 @@ from lightning_finetune.data.text.recipes import POOLING_KEY
 from lightning_finetune.errors import ConfigError
 from lightning_finetune.models.padding import padded_on_the_left, reads_last_column
 from lightning_finetune.tasks import Task
+from lightning_finetune.unpadding.heads import reading_first_token, reads_first_token
 
 HEAD_DROPOUT = 0.1
 # About that of a plain mean of token vectors, so that one learning rate suits the head on both.
@@ -81,7 +82,8 @@ class TextClassifier(nn.Module):
     ) -> torch.Tensor:
         """What the head gets."""
         segments = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
-        hidden = self.encoder(input_ids=input_ids, attention_mask=attention_mask, **segments).last_hidden_state
+        with reading_first_token(self.pooling.modes == ("cls",) and not (self.pooling.skipped or self.per_token)):
+            hidden = self.encoder(input_ids=input_ids, attention_mask=attention_mask, **segments).last_hidden_state
         return real_tokens(hidden, attention_mask) if self.per_token else self.pooling(hidden, attention_mask)
 
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
@@ -121,7 +123,8 @@ class NativeClassifier(nn.Module):
 
     def logits(self, input_ids: torch.Tensor, attention_mask: torch.Tensor, **segments: torch.Tensor) -> torch.Tensor:
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask, **segments}
-        logits = self.network(**(padded_on_the_left(inputs) if reads_last_column(self.network) else inputs)).logits
+        with reading_first_token(not torch.compiler.is_compiling() and reads_first_token(self.network)):
+            logits = self.network(**(padded_on_the_left(inputs) if reads_last_column(self.network) else inputs)).logits
         return real_tokens(logits, attention_mask) if self.per_token else logits
 
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:

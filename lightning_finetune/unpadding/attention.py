@@ -56,11 +56,13 @@ class PackedAttention(Override):
             return self.stock(*args, **kwargs)
         # Also while compiling: stock attention cannot serve the flat row.
         config = _View(self.module.config, _attn_implementation=_IMPLEMENTATION)
-        hidden, *others = args
+        every_token = kwargs.pop("every_token", None)  # from a `LastLayer`
+        hidden = args[0] if every_token is None else every_token
         # Autocast would make, and keep, a copy for each of the query, the key and the value.
         if hidden.dtype == torch.float32:
             hidden = hidden.to(computing_dtype(hidden.device, hidden.dtype))
-        return type(self.module).forward(_View(self.module, config=config), hidden, *others, **kwargs)
+        output, *rest = type(self.module).forward(_View(self.module, config=config), hidden, *args[1:], **kwargs)
+        return output if every_token is None else kwargs["packing"].firsts(output), *rest
 
 
 class _View:

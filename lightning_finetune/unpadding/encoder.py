@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_finetune.unpadding.attention import Kernel, kernels_for, register_attention
+from lightning_finetune.unpadding.first_token import can_end_on_first_token
 from lightning_finetune.unpadding.hardware import computing_dtype
-from lightning_finetune.unpadding.heads import note_padding, refuse_gradient_at_padding, token_labels, warn_of_delay
+from lightning_finetune.unpadding.heads import nearest_head, note_padding, refuse_gradient_at_padding, warn_of_delay
 from lightning_finetune.unpadding.override import Override, is_transforming
 from lightning_finetune.unpadding.packed_call import CannotPack, call_packed, expect_other_sizes, plan_packing
 from lightning_finetune.unpadding.packing import with_first_positions
@@ -42,14 +43,16 @@ class PackedEncoder(Override):
         kernel = self.kernel_on(tokens.device)
         if kernel is None:
             return self.stock(*args, **kwargs)
+        head = nearest_head()
         try:
-            packing = plan_packing(self.module, inputs, tokens, token_labels())
+            packing = plan_packing(self.module, inputs, tokens, head.labels)
         except CannotPack as reason:
             self._warn_once(f"computes on padding in some calls, because {reason}")
             return self.stock(*args, **kwargs)
         if self.compiled is not None:
             expect_other_sizes(inputs, packing)
-        output = (self.compiled or call_packed)(self.module, inputs, packing, kernel)
+        first_only = head.reads_first_token and packing.is_right_padded and can_end_on_first_token(self.module)
+        output = (self.compiled or call_packed)(self.module, inputs, packing, kernel, first_only)
         if packing.leaves_out_any:
             self._guard_padding(output[0], with_first_positions(packing.real))
         return output

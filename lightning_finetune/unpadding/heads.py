@@ -1,8 +1,8 @@
-"""A packed encoder gives zeros at padding. This keeps what comes after it from computing with those."""
+"""A packed encoder gives zeros where it has not computed. This keeps what comes after it from reading those."""
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,8 +13,17 @@ from torch import Tensor
 from lightning_finetune.errors import FineTuneWarning, GradientError
 from lightning_finetune.introspect.batches import TARGET_KEY
 from lightning_finetune.introspect.nested import cloned, map_batch
-from lightning_finetune.unpadding.override import Override, remove_unpadding
+from lightning_finetune.unpadding.override import Override, has_foreign_hook, owner_of_forward, remove_unpadding
 from lightning_finetune.unpadding.self_check import evaluating
+
+# For each of transformers' classifiers that read no other token: the part that is handed all hidden states, if any.
+_READERS = {
+    "BertForSequenceClassification": "bert.pooler",
+    "DistilBertForSequenceClassification": None,
+    "ElectraForSequenceClassification": "classifier",
+    "RobertaForSequenceClassification": "classifier",
+    "XLMRobertaForSequenceClassification": "classifier",
+}
 
 
 @dataclass
@@ -22,6 +31,7 @@ class HeadCall:
     """What a module in the middle of its call tells the encoders within it, and learns from them."""
 
     labels: Any = None
+    reads_first_token: bool = False
     fills_padding: bool = False
     # For each call of an encoder that left positions out, those that it computed.
     computed: list[Tensor] = field(default_factory=list)
@@ -39,9 +49,9 @@ def _during(call: HeadCall) -> Iterator[HeadCall]:
         _CALLS.reset(token)
 
 
-def token_labels() -> Any:
-    """Those that the head around the encoder was called with, or None."""
-    return next((call.labels for call in reversed(_CALLS.get())), None)
+def nearest_head() -> HeadCall:
+    """The call of the head around the encoder."""
+    return next(reversed(_CALLS.get()), HeadCall())
 
 
 def note_padding(hidden: Tensor, computed: Tensor) -> None:
@@ -68,6 +78,37 @@ class TokenHead(Override):
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         with _during(HeadCall(labels=self.by_name(args, kwargs).get(TARGET_KEY))):
+            return self.stock(*args, **kwargs)
+
+
+def reading_first_token(is_so: bool) -> AbstractContextManager[Any]:
+    """Around the call of an encoder of which nothing else is read. It may then leave zeros at all other tokens."""
+    return _during(HeadCall(reads_first_token=True)) if is_so and not torch.compiler.is_compiling() else nullcontext()
+
+
+def reads_first_token(classifier: Any) -> bool:
+    """Whether it is a classifier of transformers that reads no other token, and no part is swapped or hooked."""
+    owner = owner_of_forward(classifier)
+    if owner.__name__ not in _READERS:
+        return False
+    reader = _READERS[owner.__name__]
+    readers = [classifier.get_submodule(reader)] if reader else []
+    return (
+        all(owner_of_forward(part).__module__ == owner.__module__ for part in (classifier.base_model, *readers))
+        and not any("forward" in vars(part) for part in readers)
+        and not has_foreign_hook(readers)
+    )
+
+
+def is_first_token_head(owner: type) -> bool:
+    return owner.__name__ in _READERS
+
+
+class FirstTokenHead(Override):
+    """The `forward` of such a classifier."""
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        with reading_first_token(reads_first_token(self.module)):
             return self.stock(*args, **kwargs)
 
 

@@ -11,10 +11,24 @@ from lightning_finetune.unpadding.attention import PackedAttention, is_attention
 from lightning_finetune.unpadding.compilation import CheckedCompilation, warn_of_eager_training
 from lightning_finetune.unpadding.dropout import CheapDropout
 from lightning_finetune.unpadding.encoder import PackedEncoder
+from lightning_finetune.unpadding.first_token import LastLayer, layers_of
 from lightning_finetune.unpadding.gelu import MarkingGelu, is_gelu
-from lightning_finetune.unpadding.heads import TokenHead, UnknownHead, warn_of_delay
+from lightning_finetune.unpadding.heads import (
+    FirstTokenHead,
+    TokenHead,
+    UnknownHead,
+    is_first_token_head,
+    warn_of_delay,
+)
 from lightning_finetune.unpadding.linear import OneDnnLinear
-from lightning_finetune.unpadding.override import Model, Override, override_of, remove_override, remove_unpadding
+from lightning_finetune.unpadding.override import (
+    Model,
+    Override,
+    override_of,
+    owner_of_forward,
+    remove_override,
+    remove_unpadding,
+)
 from lightning_finetune.unpadding.packed_call import call_packed
 
 _ENCODERS = ("BertModel", "DistilBertModel", "RobertaModel", "XLMRobertaModel", "ElectraModel", "ModernBertModel")
@@ -36,7 +50,7 @@ def unpad(model: Model) -> Model:
         )
     encoders = [module for module in model.modules() if _is_known_encoder(module)]
     heads = {module: kind for module in model.modules() if (kind := _kind_of_head(module, encoders))}
-    if obstacle := _find_obstacle(model, encoders, list(heads)):
+    if obstacle := _find_obstacle(model, encoders, heads):
         warn_of_delay(model, f"computes on padding, because {obstacle}")
         return model
     for encoder in encoders:
@@ -72,28 +86,26 @@ def compiled_for_training(model: nn.Module, *, replay: bool) -> Iterator[None]:
         yield
 
 
-def _owner_of_forward(module: nn.Module) -> type:
-    return next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
-
-
 def _is_known_encoder(module: nn.Module) -> bool:
     """True also for a subclass, such as FSDP's, as long as the `forward` is transformers' own."""
-    owner = _owner_of_forward(module)
+    owner = owner_of_forward(module)
     return owner.__name__ in _ENCODERS and owner.__module__.startswith("transformers.models.")
 
 
 def _kind_of_head(module: nn.Module, encoders: list[Any]) -> type[Override] | None:
     """None unless the module holds one of the encoders, and may read its hidden states at padding."""
-    owner = _owner_of_forward(module)
+    owner = owner_of_forward(module)
     if module in encoders or owner.__module__.partition(".")[0] in _WRAPPERS:
         return None
-    within = {_owner_of_forward(part).__module__ for part in module.modules() if part in encoders}
+    within = {owner_of_forward(part).__module__ for part in module.modules() if part in encoders}
+    if owner.__module__ in within and is_first_token_head(owner):
+        return FirstTokenHead
     if owner.__module__ in within:
         return TokenHead if owner.__name__.endswith(_TOKEN_HEADS) else None
     return UnknownHead if within else None
 
 
-def _find_obstacle(model: nn.Module, encoders: list[Any], heads: list[nn.Module]) -> str | None:
+def _find_obstacle(model: nn.Module, encoders: list[Any], heads: dict[nn.Module, type[Override]]) -> str | None:
     if not encoders:
         return f"it holds none of transformers' encoders {', '.join(_ENCODERS)}"
     if any(cls.__name__.endswith("ForQuestionAnswering") for module in model.modules() for cls in type(module).__mro__):
@@ -103,13 +115,16 @@ def _find_obstacle(model: nn.Module, encoders: list[Any], heads: list[nn.Module]
             return "it is set up as a decoder"
         if encoder.config.chunk_size_feed_forward:
             return "its config sets chunk_size_feed_forward"
-    if any("forward" in vars(module) and override_of(module) is None for module in (*encoders, *heads)):
+    needed = [*encoders, *(head for head, kind in heads.items() if kind is not FirstTokenHead)]
+    if any("forward" in vars(module) and override_of(module) is None for module in needed):
         return "something else has replaced its forward (call unpad first)"
     return None
 
 
 def _install(encoder: nn.Module) -> None:
     PackedEncoder.install(encoder)
+    for layer in layers_of(encoder)[-1:]:
+        LastLayer.install(layer)
     for module in encoder.modules():
         if type(module) is nn.Linear:
             OneDnnLinear.install(module)

@@ -1,10 +1,13 @@
 """A `forward` for one module, which leaves its class, its parameters and its config as they are."""
 
 import inspect
+from collections.abc import Iterable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.nn.modules import module as all_modules
 
 from lightning_finetune.torchscript.access import is_tracing
 
@@ -12,6 +15,12 @@ Model = TypeVar("Model", bound=nn.Module)
 
 # Where a module holds its override, once another tool has made a method of it.
 _BEHIND_METHOD = "_lightning_finetune_forward"
+# Their hooks shard, prune or count, and do not look at where a token lies.
+_HARMLESS_HOOKS = (
+    *("torch.distributed.", "torch.nn.utils.", "torch.utils.", "transformers.", "accelerate."),
+    *("lightning.", "pytorch_lightning.", "lightning_finetune."),
+)
+_KINDS_OF_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 # Shows a function to a `TorchFunctionMode` as one operation, like the one that it stands for. The modes that watch a
 # run's first steps then see its inputs, and do not follow the thousands of small operations inside.
@@ -116,6 +125,18 @@ def remove_unpadding(model: Model) -> Model:
     for module in model.modules():
         remove_override(module)
     return model
+
+
+def owner_of_forward(module: nn.Module) -> type:
+    return next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
+
+
+def has_foreign_hook(modules: Iterable[nn.Module]) -> bool:
+    """Whether a hook on one of them may look at where a token lies. torch has no public list of hooks."""
+    hooks = [hook for kind in _KINDS_OF_HOOKS for hook in getattr(all_modules, f"_global{kind}").values()]
+    hooks += (hook for module in modules for kind in _KINDS_OF_HOOKS for hook in vars(module)[kind].values())
+    functions = (hook.func if isinstance(hook, partial) else hook for hook in hooks)
+    return not all(str(getattr(each, "__module__", "")).startswith(_HARMLESS_HOOKS) for each in functions)
 
 
 def is_transforming() -> bool:

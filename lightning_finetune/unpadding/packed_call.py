@@ -1,26 +1,19 @@
 """One call of a stock encoder on a flat row of real tokens, with padded inputs and outputs."""
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules import module as all_modules
 
 from lightning_finetune.introspect.batches import IGNORED_LABEL
 from lightning_finetune.transfers import on_host
 from lightning_finetune.unpadding.attention import Kernel, reach_of
+from lightning_finetune.unpadding.override import has_foreign_hook
 from lightning_finetune.unpadding.packing import Packing, with_first_positions
 
 _PER_TOKEN_INPUTS = {"input_ids": 2, "token_type_ids": 2, "position_ids": 2, "inputs_embeds": 3}  # name: dimensions
 # Any other option may change what attends to what.
 _HARMLESS_OPTIONS = {"return_dict", "use_cache", "num_items_in_batch", "tie_last_hidden_states"}
-# Their hooks shard, prune or count, and do not look at where a token lies.
-_HARMLESS_HOOKS = (
-    *("torch.distributed.", "torch.nn.utils.", "torch.utils.", "transformers.", "accelerate."),
-    *("lightning.", "pytorch_lightning.", "lightning_finetune."),
-)
-_KINDS_OF_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 class CannotPack(Exception):
@@ -36,7 +29,7 @@ def plan_packing(encoder: Any, inputs: dict[str, Any], tokens: Tensor, labels: A
     for name in ("output_attentions", "output_hidden_states"):
         if inputs.get(name, getattr(encoder.config, name)):
             raise CannotPack(f"its config asks for {name}")
-    if _has_a_hook_within(encoder):
+    if has_foreign_hook(layer for layer in encoder.modules() if layer is not encoder):
         raise CannotPack("a hook on one of its layers expects the padded batch")
     if encoder.training and hasattr(encoder.get_input_embeddings(), "neftune_noise_alpha"):
         raise CannotPack("NEFTune scales its noise by the padded length")
@@ -58,15 +51,6 @@ def plan_packing(encoder: Any, inputs: dict[str, Any], tokens: Tensor, labels: A
         if (at_padding != IGNORED_LABEL).any():
             raise CannotPack(f"the labels at padding are not {IGNORED_LABEL}, so they count in the loss")
     return Packing.of(real, real_on_host)
-
-
-def _has_a_hook_within(encoder: Any) -> bool:
-    """torch has no public list of hooks."""
-    hooks = [hook for kind in _KINDS_OF_HOOKS for hook in getattr(all_modules, f"_global{kind}").values()]
-    layers = (vars(layer) for layer in encoder.modules() if layer is not encoder)
-    hooks += (hook for layer in layers for kind in _KINDS_OF_HOOKS if layer[kind] for hook in layer[kind].values())
-    functions = (hook.func if isinstance(hook, partial) else hook for hook in hooks)
-    return not all(str(getattr(each, "__module__", "")).startswith(_HARMLESS_HOOKS) for each in functions)
 
 
 def _is_per_token(value: Any, dimensions: int, tokens: Tensor) -> bool:
@@ -104,7 +88,10 @@ def expect_other_sizes(inputs: dict[str, Any], packing: Packing) -> None:
             torch._dynamo.maybe_mark_dynamic(tensor, list(range(min(tensor.dim(), 2))))
 
 
-def call_packed(encoder: Any, inputs: dict[str, Any], packing: Packing, kernel: Kernel) -> Any:
+def call_packed(
+    encoder: Any, inputs: dict[str, Any], packing: Packing, kernel: Kernel, first_only: bool = False
+) -> Any:
+    """With `first_only`, the hidden states are zeros but for each row's first."""
     flat = {name: packing.pack(value) if name in _PER_TOKEN_INPUTS else value for name, value in inputs.items()}
     if "position_ids" not in flat:
         flat["position_ids"] = _positions(encoder.embeddings, inputs, packing)
@@ -112,9 +99,9 @@ def call_packed(encoder: Any, inputs: dict[str, Any], packing: Packing, kernel: 
     # attention module that was swapped in later fail, where it would otherwise attend across rows.
     flat["attention_mask"] = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=packing.device)
     flat["return_dict"] = True
-    output = type(encoder).forward(encoder, **flat, packing=packing, packed_kernel=kernel)
+    output = type(encoder).forward(encoder, **flat, packing=packing, packed_kernel=kernel, first_only=first_only)
 
-    output.last_hidden_state = packing.unpack(output.last_hidden_state)
+    output.last_hidden_state = (packing.unpack_firsts if first_only else packing.unpack)(output.last_hidden_state)
     if output.get("pooler_output") is not None:
         output.pooler_output = encoder.pooler(output.last_hidden_state)
     return output if inputs.get("return_dict", encoder.config.return_dict) else output.to_tuple()

@@ -86,6 +86,14 @@ class Packing:
         padded = padded.expand(len(self.real), *padded.shape[1:])
         return padded.flatten(0, 1).index_select(0, self.places)[None]
 
+    def firsts(self, flat: Tensor) -> Tensor:
+        """`[1, tokens, ...]` to `[1, batch, ...]`."""
+        return flat.index_select(1, self.offsets[:-2])
+
+    def unpack_firsts(self, firsts: Tensor) -> Tensor:
+        """`[1, batch, size]` to `[batch, length, size]`, with zeros after the first position."""
+        return torch.nn.functional.pad(firsts.transpose(0, 1), (0, 0, 0, self.length - 1))
+
     def unpack(self, flat: Tensor) -> Tensor:
         """`[1, tokens, ...]` to `[batch, length, ...]`, with zeros for what was left out."""
         tokens = flat.squeeze(0)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lightning_finetune.autograd.parameters import HALF_TYPES
 from lightning_finetune.unpadding.attention import Kernel, attend_flash, attend_padded
+from lightning_finetune.unpadding.first_token import can_end_on_first_token
 from lightning_finetune.unpadding.packed_call import call_packed, shortest_reach
 from lightning_finetune.unpadding.packing import Packing
 
@@ -60,6 +61,9 @@ def _compare_outputs(encoder: Any, kernel: Kernel, packing: Packing, dtype: torc
     expected = type(encoder).forward(encoder, **inputs).last_hidden_state
     actual = call_packed(encoder, inputs, packing, kernel).last_hidden_state
     require_close(actual, packing.unpack(packing.pack(expected)), dtype, "its output differs from the stock model's")
+    if packing.is_right_padded and can_end_on_first_token(encoder):
+        actual = call_packed(encoder, inputs, packing, kernel, first_only=True).last_hidden_state
+        require_close(actual[:, 0], expected[:, 0], dtype, "its first token differs from the stock model's")
 
 
 def _compare_flash_gradients(encoder: Any, real: Tensor, device: torch.device, dtype: torch.dtype) -> None:

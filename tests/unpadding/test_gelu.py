@@ -44,6 +44,11 @@ def test_each_layer_keeps_one_wide_tensor_and_not_two(family):
     assert counts == [4, 2]
 
 
+def test_gradients_under_autocast(blocks):
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(*map(gradients, blocks), atol=0.02, rtol=0.02)
+
+
 @pytest.mark.parametrize("frozen", [None, 0, 2])
 def test_gradients(blocks, frozen):
     if frozen is not None:

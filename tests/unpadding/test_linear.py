@@ -72,10 +72,24 @@ def test_second_derivative():
     torch.testing.assert_close(*results)
 
 
-def test_autocast_and_other_dtypes_are_left_to_torch(products):
+@pytest.mark.skipif(not linear.bf16_is_faster_on_cpu(), reason="this processor has no bf16")
+@pytest.mark.parametrize("bias", [True, False])
+def test_autocast_to_bf16(bias, products):
+    rows, results = torch.randn(2, 7, 5, requires_grad=True), []
+    for layer in stock_and_fast(5, 9, bias=bias):
+        with torch.autocast("cpu", torch.bfloat16):
+            output = layer(rows)
+        results.append([output, *torch.autograd.grad(output.sin().sum(), [rows, *layer.parameters()])])
+    torch.testing.assert_close(results[1], results[0], atol=0.03, rtol=0.02)
+    assert len(products) == 1
+
+
+def test_other_dtypes_are_left_to_torch(products, monkeypatch):
+    monkeypatch.setattr(linear, "bf16_is_faster_on_cpu", lambda: False)
     _, fast = stock_and_fast(5, 9)
-    with torch.autocast("cpu", torch.bfloat16):
-        assert fast(torch.ones(3, 5)).dtype == torch.bfloat16
+    for dtype in (torch.bfloat16, torch.float16):
+        with torch.autocast("cpu", dtype):
+            assert fast(torch.ones(3, 5)).dtype == dtype
     assert fast.double()(torch.ones(3, 5).double()).dtype == torch.float64
     assert not products
 
