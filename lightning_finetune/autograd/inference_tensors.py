@@ -120,7 +120,9 @@ class InferenceGuard(Watcher):
             is_saved = in_graph if torch.is_grad_enabled() else is_in_custom_function()
             if is_saved or (writes and self._was_made_normal(tensors[0])):
                 self._note()
-        if not any(tensor.is_inference() for tensor in tensors):
+        with unwatched():
+            has_inference_tensor = any(tensor.is_inference() for tensor in tensors)
+        if not has_inference_tensor:
             return function(*args, **kwargs)
         if writes and tensors[0].is_inference() and id(tensors[0]) not in self._written:
             # The write must reach the original memory, and later readers must see the graph that it makes.

@@ -19,9 +19,10 @@ from lightning_finetune.introspect.sites import Site, frames, line_to_show, modu
 FAST_PATH_MODULES = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 RNN_FUNCTIONS = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 # Most calls of a step are these. They neither read values nor return a tensor, so no watcher needs them.
+_PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "is_cpu", "is_quantized", "is_nested")
+_METHODS = ("size", "dim", "numel", "is_contiguous")
 _QUESTIONS = frozenset(
-    {getattr(torch.Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "layout", "is_cpu")}
-    | {torch.Tensor.size, torch.Tensor.dim, torch.Tensor.numel, torch.Tensor.is_contiguous}
+    [getattr(torch.Tensor, name).__get__ for name in _PROPERTIES] + [getattr(torch.Tensor, name) for name in _METHODS]
 )
 _PROBE = (torch.empty(0),)
 

@@ -22,7 +22,7 @@ from lightning_finetune.unpadding.packing import Packing
 # Every operation waits for all threads, which is slow beside a busy process. So a group takes on this many scores of
 # padding before the next one starts.
 _PADDING_PER_GROUP = 200_000
-_SCORES_PER_GROUP = 2**20  # They should fit the cache.
+_SCORES_PER_GROUP = 2**21  # They should fit the cache.
 _LENGTH_STEP = 8  # Products and softmax are up to a quarter slower on other lengths.
 # All weights would take memory by the square of a row's length. This many are a quarter of what a layer keeps.
 _KEPT_PER_VALUE = 6
