@@ -1,6 +1,8 @@
-"""What a figure was measured on."""
+"""What a figure is measured on."""
 
+import os
 import platform
+import sys
 
 import torch
 
@@ -13,6 +15,22 @@ def processor():
     capabilities = torch.cpu.get_capabilities()
     name = capabilities.get("cpu_name") or platform.machine()
     return next((f"{name} with {title}" for flag, title in _WIDEST_FIRST.items() if capabilities.get(flag)), name)
+
+
+def hardware():
+    if torch.cuda.is_available():
+        return torch.cuda.get_device_name()
+    return f"{torch.get_num_threads()} threads of {processor()}"
+
+
+def on_one_gpu_at_most():
+    """The environment of a contender."""
+    return {**os.environ, "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]}
+
+
+def python_of(checkout):
+    own = checkout.resolve() / ".venv/bin/python"
+    return own if own.exists() else sys.executable
 
 
 def default_precision():
