@@ -55,6 +55,7 @@ def test_rows_are_answered_once_with_the_result_of_answering_again(command, bare
         assert run.result[scores] == pytest.approx(reference[scores], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_weights_that_changed_after_their_validation_answer_again(command, light, monkeypatch):
     arguments = [*light, *SHORT, f"+callbacks.change._target_={__name__}.ChangeAtTheEnd"]
     run = command(*arguments)
