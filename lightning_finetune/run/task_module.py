@@ -134,7 +134,7 @@ class TaskModule(FineTuneModule):
         self.choices = self.task.choices(targets, self.estimates) if can_choose else {}
         self._score("val", self.task.with_choices(self.choices), targets)
         self.validated, wanted = None, self._data.rows_to_calibrate_on()
-        if self._checksum is not None and np.isin(wanted, self.rows).all():
+        if self._checksum is not None and len(wanted) and np.isin(wanted, self.rows).all():
             outputs = Estimates(self.rows, self.outputs).of(wanted)
             self.validated = Answers.if_few(self._checksum, Estimates(wanted, outputs))
 
