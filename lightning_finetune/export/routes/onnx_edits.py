@@ -1,4 +1,4 @@
-"""What we add to a converted ONNX graph: checks of the inputs' sizes, and maxima that keep a NaN as torch's do."""
+"""What we change in a converted ONNX graph: checks of sizes, maxima that keep a NaN, and attention with no detours."""
 
 import ast
 import functools
@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 from onnx import TensorProto, helper, numpy_helper
 
 from lightning_finetune.export.failures import RouteError
@@ -105,3 +106,50 @@ def keep_nans(graph: Any) -> None:
         more.nodes[-1].output[0] = result
         for each in reversed(more.nodes):
             graph.node.insert(position + 1, each)
+
+
+def shorten_attention(graph: Any) -> bool:
+    """Bypass two detours in the converter's masked attention. `graph` is of onnx_ir. Returns whether it had any.
+
+    The guard against NaN passes twice over all scores, though a finite mask gives none, even for mere padding.
+    And the keys are turned between two reshapes, which ONNX Runtime cannot fold into the product.
+    """
+    guards = list(filter(_is_idle_guard, graph))
+    for guard in guards:
+        weights = guard.inputs[2]
+        ir.convenience.replace_all_uses_with(guard.outputs[0], weights)
+        product = _sources(weights, "Softmax", "Add", "MatMul")[-1]
+        if turning := _sources(product.inputs[1], "Mul", "Reshape", "Transpose", "Reshape"):
+            scaling, keys = turning[0], turning[-1].inputs[0]
+            if keys.shape is not None and len(keys.shape) == 4:
+                turned = ir.node("Transpose", [keys], {"perm": [0, 1, 3, 2]})
+                turned.outputs[0].name = f"{scaling.outputs[0].name}_turned"
+                graph.insert_before(scaling, turned)
+                scaling.replace_input_with(0, turned.outputs[0])
+    return bool(guards)
+
+
+def _is_idle_guard(node: Any) -> bool:
+    if node.op_type != "Where" or node.outputs[0].is_graph_output():
+        return False
+    test, weights = _sources(node.inputs[0], "IsNaN"), _sources(node.inputs[2], "Softmax", "Add", "MatMul")
+    if not (test and weights and test[0].inputs[0] is node.inputs[2]):
+        return False
+    mask = _sources(weights[1].inputs[1], "Where")
+    return bool(mask) and all(map(_is_finite_constant, mask[0].inputs[1:]))
+
+
+def _sources(value: Any, *operators: str) -> list[Any]:
+    """The node that gives `value`, the one that gives its first input, and so on. Empty unless they are these."""
+    nodes = []
+    for operator in operators:
+        if (node := value.producer()) is None or node.op_type != operator:
+            return []
+        nodes.append(node)
+        value = node.inputs[0]
+    return nodes
+
+
+def _is_finite_constant(value: Any) -> bool:
+    constant = ir.convenience.get_const_tensor(value)
+    return constant is not None and bool(np.isfinite(constant.numpy()).all())

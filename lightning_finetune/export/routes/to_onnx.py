@@ -70,10 +70,14 @@ def _converted(bench: Workbench, program: Any) -> Any:
 
 
 def _save(bench: Workbench, program: Any, path: Path) -> None:
-    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass, RemoveUnusedNodesPass
+
+    from lightning_finetune.export.routes.onnx_edits import shorten_attention
 
     _require_size(_used_weights(program))
     converted = _converted(bench, program)
+    if shorten_attention(converted.model.graph):
+        RemoveUnusedNodesPass()(converted.model)
     symbols = {}
     for value, names in zip(converted.model.graph.inputs, bench.probes.axis_names, strict=True):
         symbols.update({str(value.shape[dim]): name for dim, name in names.items()})

@@ -126,3 +126,24 @@ def test_a_refusal_shows_a_line_with_source_before_a_generated_one():
     generated, installed = Line("<string>", 1), Line("/lib/site-packages/detector/boxes.py", 40)
     assert line_to_show([generated, installed]) == installed
     assert line_to_show([generated]) == generated
+
+
+@pytest.mark.parametrize(("lowest", "is_idle"), [("-1e38", True), ("-inf", False)])
+def test_the_guard_against_nan_stays_where_the_mask_is_infinite(lowest, is_idle):
+    import onnx_ir as ir
+
+    from lightning_finetune.export.routes.onnx_edits import shorten_attention
+
+    model = ir.from_onnx_text(f"""
+        <ir_version: 10, opset_import: ["" : 18]>
+        attention (float[2, 2] x, bool[2] real) => (float[2, 2] y) <float zero = {{0}}, float lowest = {{{lowest}}}> {{
+            scores = MatMul(x, x)
+            mask = Where(real, zero, lowest)
+            masked = Add(scores, mask)
+            weights = Softmax(masked)
+            is_nan = IsNaN(weights)
+            guarded = Where(is_nan, zero, weights)
+            y = MatMul(guarded, x)
+        }}""")
+    assert shorten_attention(model.graph) == is_idle
+    assert model.graph[-1].inputs[0].name == ("weights" if is_idle else "guarded")
