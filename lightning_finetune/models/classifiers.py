@@ -47,11 +47,9 @@ class Pooling:
     def _pooled(self, hidden: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
         if self.modes == ("mean",) and not self.skipped:
             return mean_of_tokens(hidden, attention_mask)
-        places = attention_mask.cumsum(1) * attention_mask
-        is_last = (places == attention_mask.sum(1, keepdim=True)).long() * attention_mask
-        mask = torch.maximum((places > self.skipped).long(), is_last)
+        places, mask, is_last = self._tokens(attention_mask)
         modes = {
-            "cls": lambda: mean_of_tokens(hidden, (mask.cumsum(1) == 1).long() * mask),
+            "cls": lambda: mean_of_tokens(hidden, _first_of(mask)),
             "max": lambda: hidden.masked_fill(mask.unsqueeze(-1) == 0, torch.finfo(hidden.dtype).min).amax(1),
             "mean": lambda: mean_of_tokens(hidden, mask),
             "mean_sqrt_len_tokens": lambda: mean_of_tokens(hidden, mask) * mask.sum(1, keepdim=True).float().sqrt(),
@@ -59,6 +57,25 @@ class Pooling:
             "lasttoken": lambda: mean_of_tokens(hidden, is_last),
         }
         return torch.cat([modes[mode]() for mode in self.modes], dim=1)
+
+    @property
+    def reads_one_token(self) -> bool:
+        return self.modes in (("cls",), ("lasttoken",))
+
+    def one_token(self, attention_mask: torch.Tensor) -> torch.Tensor:
+        """A mask of that token."""
+        _, mask, is_last = self._tokens(attention_mask)
+        return _first_of(mask) if self.modes == ("cls",) else is_last
+
+    def _tokens(self, attention_mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The place of each real token from 1 on, a mask of those that have a say, and one of the last."""
+        places = attention_mask.cumsum(1) * attention_mask
+        is_last = (places == attention_mask.sum(1, keepdim=True)).long() * attention_mask
+        return places, torch.maximum((places > self.skipped).long(), is_last), is_last
+
+
+def _first_of(mask: torch.Tensor) -> torch.Tensor:
+    return (mask.cumsum(1) == 1).long() * mask
 
 
 def real_tokens(hidden: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:

@@ -17,6 +17,7 @@ from lightning_finetune.introspect.signatures import is_scripted, positional_nam
 from lightning_finetune.models.adapters import has_adapters, merge_adapters
 from lightning_finetune.models.heads import as_served, calibrate_head, linear_head
 from lightning_finetune.report.result import Failed, Verified
+from lightning_finetune.run.formats.one_token import cut_to_one_token, layers_for_one_token
 from lightning_finetune.run.task_module import TaskModule
 from lightning_finetune.tasks.calibration import NO_CALIBRATION
 
@@ -27,6 +28,7 @@ class RunExport(Export):
     error: ExportError | None = None
     output_scale = (1.0, 0.0)
     calibration = NO_CALIBRATION
+    longest_row: tuple[torch.Tensor, ...] = ()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """The example is known, so the trial needs no step. It comes before earlier results are cleared."""
@@ -53,9 +55,12 @@ class RunExport(Export):
     def _prepared(self, model: nn.Module) -> nn.Module:
         if has_adapters(model):
             model = merge_adapters(copy_model(model))
-        elif self.calibration != NO_CALIBRATION and linear_head(model) is not None:
-            # Only the head changes, and it gets new tensors.
+        layers = layers_for_one_token(model, self.longest_row)
+        if layers or (self.calibration != NO_CALIBRATION and linear_head(model) is not None):
+            # Of the weights only the head's change, and it gets new tensors.
             model = copy_model(model, lambda part: part is not model and not _is_inference(part))
+        if layers:
+            cut_to_one_token(model, layers)
         return as_served(model, self.output_scale, calibrate_head(model, self.calibration))
 
     def _why_stopped(self) -> str:
@@ -84,7 +89,7 @@ def export_to(path: Path, model: nn.Module, data: TaskData) -> RunExport:
     """Traced on two middling rows, and checked on real ones too: the shortest, the longest, and a mix."""
     example, *checks = (_by_name(model, each) for each in (_inputs_at(data, 0.4, 0.2), *check_inputs(data)))
     export = RunExport(path, example, check_inputs=checks, dynamic_axes=getattr(model, "dynamic_axes", None))
-    export.output_scale = data.learning_task.output_scale
+    export.output_scale, export.longest_row = data.learning_task.output_scale, _inputs_at(data, 1)
     return export
 
 
