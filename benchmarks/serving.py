@@ -15,7 +15,8 @@ from pathlib import Path
 from lightning_finetune import Predictor
 from lightning_finetune.data import read_labelled_text
 from lightning_finetune.data.samples import sample_columns
-from lightning_finetune.model_folder import FILE_OF_FORMAT, files_in
+from lightning_finetune.data.text.encoder import TextEncoder
+from lightning_finetune.model_folder import FILE_OF_FORMAT, files_in, read_model_config
 
 FORMATS = ("torchscript", "onnx", "onnx_int8")
 DEFAULTS = "pipeline at its defaults"
@@ -32,8 +33,17 @@ def labelled_texts(file):
     return list(columns["review"]), list(columns["score"])
 
 
+def read_at_once(folder, texts):
+    """The places of the texts that need no windows. The pipeline would cut the others, unlike Predictor."""
+    config = read_model_config(folder)
+    if not config.get("window_length"):  # Both cut them.
+        return range(len(texts))
+    encodings = TextEncoder.open(folder, config).tokenizer.backend.encode_batch(texts)
+    return [at for at, each in enumerate(encodings) if len(each) <= config["max_length"]]
+
+
 def contestants(folder, batch_sizes):
-    """Each turns texts into labels. The pipeline cuts them where the run did."""
+    """Each turns texts into labels."""
     import transformers
 
     pipeline = transformers.pipeline("text-classification", str(folder / "hf"), device="cpu")
@@ -113,9 +123,14 @@ def main():
 
     # Both torch, which is not yet imported, and the Predictor follow it.
     os.environ["OMP_NUM_THREADS"] = os.environ["RAYON_NUM_THREADS"] = str(options.threads)
+    from machine import processor
+
     texts, labels = labelled_texts(options.file)
+    kept, count = read_at_once(options.folder, texts), len(texts)
+    texts, labels = [texts[at] for at in kept], [labels[at] for at in kept]
     all_of = contestants(options.folder, options.batch_sizes)
-    print(f"threads: {sys.modules['torch'].get_num_threads()}")
+    print(f"{processor()}, threads: {sys.modules['torch'].get_num_threads()}")
+    print(f"{count - len(texts):,} of {count:,} texts are left out, which the pipeline alone would cut")
     report_size(options.folder)
     if "speed" in options.only:
         report_speed(all_of, texts[: options.rows], options.rounds)
