@@ -112,6 +112,10 @@ def complete_config(folder: Path, files: Iterable[Path], **facts: Any) -> None:
         _write_config(folder, config | missing | {"files": checksums})
 
 
+def add_to_config(folder: Path, **facts: Any) -> None:
+    _write_config(folder, _stored_config(folder) | facts)
+
+
 def files_in(path: Path) -> list[Path]:
     """The file itself, or those of a folder and of all folders within."""
     return [each for each in (path, *sorted(path.rglob("*"))) if each.is_file()]

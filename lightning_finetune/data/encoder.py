@@ -65,7 +65,11 @@ class Encoded(RowLayout, ABC):
 
     @abstractmethod
     def batches(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        """The examples of these rows, in the groups that a CPU answers fastest."""
+        """The examples of these rows, in the groups that a CPU answers fastest. None of them is padded."""
+
+    def padded_batches(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        """The same for a model that is known to ignore padding."""
+        return self.batches(rows)
 
 
 class Encoder(ABC):

@@ -21,6 +21,10 @@ from lightning_finetune.tasks.base import tasks_by_name
 
 # So many rows are encoded at a time.
 ROWS_PER_WINDOW = 4096
+# In config.json, the formats whose files the run has seen to ignore padding. Earlier releases did not look.
+PADDING_KEY = "ignores_padding"
+_LENGTHS_TO_PAD = 6
+_ROUNDING = 2e-5
 
 
 @dataclass
@@ -47,6 +51,8 @@ class ServedModel:
             require_intact(folder, self.config, name)
         self.encoder = encoder.open(folder, self.config)
         self._forward = open_file(self.path)
+        listed = self.config.get(PADDING_KEY)
+        self._pads = isinstance(listed, list) and self.format in listed
 
     def estimates(
         self, parsed: Sequence[Any], on_progress: Callable[[int], Any] = lambda count: None, cuts: Cuts | None = None
@@ -58,7 +64,8 @@ class ServedModel:
             if cuts:
                 cuts.rows += len(window)
                 cuts.truncated += encoded.truncated
-            groups = list(encoded.batches(np.arange(len(window))))
+            grouped = encoded.padded_batches if self._pads else encoded.batches
+            groups = list(grouped(np.arange(len(window))))
             for examples, outputs in zip(groups, self._outputs_of_each(encoded, groups), strict=True):
                 batches.append((examples, outputs))
                 new_rows = set(encoded.rows_of(examples).tolist()) - begun
@@ -66,6 +73,26 @@ class ServedModel:
                 on_progress(len(new_rows))
             for row, estimate in enumerate(self.task.estimates(encoded.by_row(batches)[1])):
                 yield estimate, encoded.understood(row)
+
+    def ignores_padding(self, parsed: Sequence[Any]) -> bool:
+        """Whether these rows show that an example gets the same outputs alone as beside a longer one."""
+        encoded = self.encoder.encode(parsed)
+        if (lengths := encoded.lengths) is None:
+            return False
+        firsts = np.unique(lengths, return_index=True)[1]
+        tried = firsts[np.unique(np.linspace(0, len(firsts) - 1, _LENGTHS_TO_PAD).round().astype(np.int64))]
+        for pair in zip(tried[::2], tried[1::2], strict=False):
+            try:
+                padded, alone = (
+                    self._outputs(self._forward, encoded.inputs(np.array(each)))[0] for each in (pair, pair[:1])
+                )
+            except ConfigError:
+                return False
+            # Outputs for each token go on over the padding.
+            padded = padded[: len(alone)] if alone.ndim > 1 else padded
+            if not np.allclose(padded, alone, rtol=_ROUNDING, atol=_ROUNDING):
+                return False
+        return len(tried) > 1
 
     def warn_of(self, cuts: Cuts) -> None:
         if cuts.truncated:

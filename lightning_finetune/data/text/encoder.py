@@ -30,6 +30,9 @@ _ROWS_PER_CHUNK = 2048
 # In characters or in tokens.
 _LENGTH_OF_CHUNK = 1_000_000
 _TOKENS_PER_BATCH = 4096
+_TOKENS_PER_PADDED_BATCH = 512
+# A call of the model costs about as much as this many more tokens in it.
+_TOKENS_WORTH_A_CALL = 16
 _USUAL_PAD_TOKENS = ("[PAD]", "<pad>")
 # A parsed row is one string, so that millions fit in one buffer. This stands between its parts.
 SEPARATOR = "\0"
@@ -177,13 +180,25 @@ class TokenRows(Encoded):
         return result
 
     def batches(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        """Examples of equal length go together, so no time is spent on padding."""
         examples_of_length = defaultdict(list)
         for example in self.examples_of(rows).tolist():
             examples_of_length[int(self.lengths[example])].append(example)
         for length, examples in examples_of_length.items():
             count = -(-len(examples) * length // _TOKENS_PER_BATCH)
             yield from np.array_split(np.array(examples), min(len(examples), count))
+
+    def padded_batches(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        """From short to long, small batches are joined where the padding costs less than another call."""
+        joined, width = list[int](), 0
+        for batch in sorted(self.batches(rows), key=lambda batch: self.lengths[batch[0]]):
+            length = int(self.lengths[batch[0]])
+            is_full = (len(joined) + len(batch)) * length > _TOKENS_PER_PADDED_BATCH
+            if joined and (is_full or len(joined) * (length - width) > _TOKENS_WORTH_A_CALL):
+                yield np.array(joined)
+                joined = []
+            joined, width = joined + batch.tolist(), length
+        if joined:
+            yield np.array(joined)
 
 
 class WindowRows(TokenRows):

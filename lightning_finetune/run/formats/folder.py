@@ -18,6 +18,7 @@ from lightning_finetune.data.task import TaskData
 from lightning_finetune.errors import ConfigError, ExportError, FineTuneError
 from lightning_finetune.model_folder import (
     FILE_OF_FORMAT,
+    add_to_config,
     complete_config,
     exported_files,
     files_in,
@@ -29,7 +30,7 @@ from lightning_finetune.models.saved import for_a_model_folder
 from lightning_finetune.own_files import remove
 from lightning_finetune.prediction.abstaining import stored_sureness
 from lightning_finetune.prediction.runtime import open_file
-from lightning_finetune.prediction.served import ServedModel
+from lightning_finetune.prediction.served import PADDING_KEY, ServedModel
 from lightning_finetune.report.result import ExportEntry, Failed, RunResult, Written, read_exports
 from lightning_finetune.run.formats import FORMATS
 from lightning_finetune.run.output import OutputFolder
@@ -97,12 +98,13 @@ class ModelFiles:
 
     def check(self, test: Scores) -> None:
         """Add to the entry of each file its scores, its size and its time, or remove a file that is wrong."""
+        take_padding = []
         for name, entry in self._written().items():
             files = exported_files(self._path(name))
             try:
                 if source := self._failed_source(name):
                     raise ExportError(f"{self._path(name)} is removed with {source}, from which it is made.")
-                milliseconds = check_served(self.folder.model, name, self.data, self.module)
+                milliseconds, ignores_padding = check_served(self.folder.model, name, self.data, self.module)
             except (ExportError, ConfigError) as error:
                 self.entries[name] = Failed(str(error))
                 for file in files:
@@ -113,6 +115,9 @@ class ModelFiles:
                 self.entries[name] = replace(
                     entry, test=entry.test or test, bytes=size, milliseconds_per_row=milliseconds
                 )
+                take_padding += [name] if ignores_padding else []
+        if take_padding:
+            add_to_config(self.folder.model, **{PADDING_KEY: take_padding})
 
     def _path(self, name: str) -> Path:
         return self.folder.model / FILE_OF_FORMAT[name]
@@ -158,13 +163,16 @@ def _versions(folder: Path) -> dict[Path, tuple[int, int]]:
     return {file: (file.stat().st_ino, file.stat().st_mtime_ns) for file in files_in(folder)}
 
 
-def check_served(folder: Path, format_name: str, data: TaskData, module: TaskModule) -> float | None:
-    """Raises an ExportError unless the answers are those that the test scored. Returns the milliseconds per row."""
+def check_served(folder: Path, format_name: str, data: TaskData, module: TaskModule) -> tuple[float | None, bool]:
+    """Raises an ExportError unless the answers are those that the test scored.
+
+    Returns the milliseconds per row, and whether the file was seen to ignore padding.
+    """
     path, places = folder / FILE_OF_FORMAT[format_name], _places_to_check(data, module.rows)
     rows = module.rows[places].tolist()
     raw = list(map(data.raw_row, rows))
     if raw[0] is None or not is_model_folder(folder) or read_model_config(folder)["inputs"] is None:
-        return _time_on_own_inputs(path, data, rows)
+        return _time_on_own_inputs(path, data, rows), False
 
     def fault(row: int, finding: str) -> ExportError:
         return ExportError(
@@ -190,7 +198,8 @@ def check_served(folder: Path, format_name: str, data: TaskData, module: TaskMod
                 raise fault(row, f"differs from the trained model by {gap:.1e}")
             if repr(task.answer(estimate, understood)) != repr(served.task.answer(estimate, understood)):
                 raise fault(row, "has the trained model's outputs, but takes them for another answer")
-    return milliseconds / len(rows)
+    may_pad = FORMATS[format_name].equals_the_model and data.lengths is not None
+    return milliseconds / len(rows), may_pad and served.ignores_padding(served.encoder.parse_rows(raw))
 
 
 def _places_to_check(data: TaskData, rows: np.ndarray) -> np.ndarray:
