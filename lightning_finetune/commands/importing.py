@@ -1,5 +1,6 @@
 """Imports the libraries of a run in less time."""
 
+import atexit
 import gc
 import sys
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from contextlib import contextmanager
 def importing_for_good(module: str) -> Iterator[None]:
     """Around the first import of `module`, hide what it makes from the garbage collector.
 
-    That would walk the libraries' half a million objects again and again: as they load, in the run, and at the exit.
+    That would walk the libraries' half a million objects again and again, as they load and in the run.
     """
     if module in sys.modules or not gc.isenabled():  # In a sweep, the last job's model must not be kept for good.
         yield
@@ -21,3 +22,4 @@ def importing_for_good(module: str) -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+        atexit.register(gc.unfreeze)  # Some libraries report what is still there at the exit as a leak.

@@ -1,3 +1,4 @@
+import atexit
 import gc
 
 import pytest
@@ -6,7 +7,8 @@ from lightning_finetune.commands.importing import importing_for_good
 
 
 def test_only_a_first_import_is_hidden_from_the_collector_which_goes_on_after_an_error(monkeypatch):
-    frozen = []
+    frozen, at_the_exit = [], []
+    monkeypatch.setattr(atexit, "register", at_the_exit.append)
     monkeypatch.setattr(gc, "freeze", lambda: frozen.append(True))
     with importing_for_good("gc"):
         assert gc.isenabled()
@@ -14,4 +16,4 @@ def test_only_a_first_import_is_hidden_from_the_collector_which_goes_on_after_an
     with pytest.raises(ImportError), importing_for_good("no_such_library"):
         assert not gc.isenabled()
         raise ImportError
-    assert frozen and gc.isenabled()
+    assert frozen and gc.isenabled() and at_the_exit == [gc.unfreeze]
