@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 # 0 runs the tests in pytest's own process.
 WORKERS ?= 2
+SLOW_WORKERS ?= $(WORKERS)
+# Without it, each module is compiled when it is first imported, and most never are.
+COMPILE ?= --compile-bytecode
 PYTEST = -m pytest -q -n $(WORKERS) --dist worksteal
 # uv links each package from one cache into all environments. It is given the index that pip is set to, if any.
 PIP_INDEX = $$($(BIN)/pip config list | sed -n "s/.*\.index-url='\(.*\)'/--default-index=\1/p" | head -n 1)
@@ -24,9 +27,8 @@ train: .venv/installed-train
 test: .venv/installed-all
 	$(BIN)/python $(PYTEST) -m "not slow"
 
-# Several processes, ONNX and .pt2 exports, kills, and the built wheel.
 test-slow: .venv/installed-all
-	$(BIN)/python $(PYTEST) -m slow
+	$(BIN)/python $(PYTEST) -n $(SLOW_WORKERS) -m slow
 
 test-clients: .venv/installed-all
 	PYTHON=$(BIN)/python tests/clients/run.sh
@@ -70,11 +72,11 @@ $(BIN)/uv: | $(BIN)/python
 	$(BIN)/pip install --quiet --constraint constraints.txt uv
 
 .venv/installed-train: pyproject.toml constraints.txt | $(BIN)/uv
-	$(INSTALL) --compile-bytecode --constraint constraints.txt --editable ".[text,files,samples]"
+	$(INSTALL) $(COMPILE) --constraint constraints.txt --editable ".[text,files,samples]"
 	touch $@
 
 .venv/installed-all: pyproject.toml constraints.txt | $(BIN)/uv
-	$(INSTALL) --compile-bytecode --constraint constraints.txt \
+	$(INSTALL) $(COMPILE) --constraint constraints.txt \
 		--editable ".[text,images,heic,tabular,files,onnx,lora,tensorboard,wandb,mlflow,sweeps,samples,dev]"
 	touch $@ .venv/installed-train
 

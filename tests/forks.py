@@ -27,7 +27,10 @@ LIBRARIES = [
     "torch._dynamo",
     "torch.distributed.fsdp",
     "torch.distributed.run",
+    "torch.distributed.checkpoint.state_dict",
+    "pytorch_lightning",  # The later of the two gets the messages of both.
     "lightning.pytorch",
+    "chardet",
     "hydra.core.plugins:Plugins",
     "transformers:BertModel",
     "transformers:BertTokenizer",
