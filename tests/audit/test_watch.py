@@ -425,6 +425,7 @@ def test_a_forward_that_the_loop_has_wrapped_stays_wrapped():
     assert model[0].forward is wrapped
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given", ["wrapper", "model"])
 def test_a_cut_in_compiled_code_gets_a_warning(given):
     torch.compiler.reset()

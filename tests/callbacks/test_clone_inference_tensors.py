@@ -29,7 +29,11 @@ from tests.training import (
     serve,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore::lightning_finetune.FineTuneWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::lightning_finetune.FineTuneWarning",
+    # To report one of these, the process that hands out the tests would import Lightning.
+    "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning",
+)
 
 
 def test_it_says_once_what_it_repaired():

@@ -34,6 +34,7 @@ def write_classifier(folder, bert, labels):
     return folder
 
 
+@pytest.mark.slow
 def test_a_file_that_answers_raw_rows_otherwise_is_removed(command, quick, monkeypatch):
     monkeypatch.setattr(huggingface, "_in_another_process", pipeline_worker.answers)
     rows = tiny.review_rows(20, seed=9)

@@ -216,6 +216,7 @@ def archive_under_a_head(tmp_path):
     return nn.Sequential(load_torchscript(tmp_path / "encoder.pt"), nn.Linear(4, 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [bert, lora, packed_lstm, archive_under_a_head])
 def test_real_models_train_quietly_and_bit_for_bit_as_without_the_callbacks(build, tmp_path):
     class Bare(FineTuneModule):

@@ -43,6 +43,7 @@ def test_a_good_model_on_clean_rows_gets_no_advice_and_a_guess_loses(tmp_path):
     assert verdict.outcome == "loses" and list(advice) == ["Other training"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("label", ["class", "number"])
 def test_a_column_that_tells_the_label_is_named_and_no_other(tmp_path, label):
     """The file is sorted by its label and longer than the sample, so the first column would tell the label too."""

@@ -129,6 +129,7 @@ def test_a_trace_holds_the_stock_graph():
     torch.testing.assert_close(unpadded(*other), stock(*other))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:While compiling, we found certain side effects")
 @pytest.mark.parametrize("strict", [False, True])
 def test_torch_export_holds_the_stock_graph(strict):

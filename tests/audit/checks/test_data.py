@@ -132,6 +132,7 @@ WORKERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 @pytest.mark.parametrize("name", WORKERS)
 def test_workers(name):

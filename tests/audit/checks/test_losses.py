@@ -99,6 +99,7 @@ def test_labels_that_have_no_output_are_refused(loss, problem):
         fit(with_loss(loss), examples(), GradientCollector())
 
 
+@pytest.mark.filterwarnings("ignore:You defined a `validation_step`")
 @pytest.mark.parametrize("stage", ["fit", "validate"])
 def test_a_label_out_of_range_is_named_in_a_step_that_is_not_watched(stage):
     batches = examples(6)

@@ -59,12 +59,13 @@ def assert_rejects_only_beyond(path, model, within, beyond, message="not take in
         load(path)(torch.rand(beyond))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "suffix", "within", "beyond"),
     [
         (Halving("derived"), ".pt", [(1, 2 * FAR - 2)], (1, 2 * FAR - 1)),
-        pytest.param(Halving("elements"), ".onnx", [(1, FAR), (FAR, 1)], (300, 300), marks=pytest.mark.slow),
-        pytest.param(Halving("one size"), ".onnx", [(1, FAR - 1), (1, FAR + 1)], (1, FAR), marks=pytest.mark.slow),
+        (Halving("elements"), ".onnx", [(1, FAR), (FAR, 1)], (300, 300)),
+        (Halving("one size"), ".onnx", [(1, FAR - 1), (1, FAR + 1)], (1, FAR)),
         (Halving("behind a branch"), ".pt", [(5, FAR)], (5, FAR + 1)),
         (CountsInPython(None), ".pt", [(FAR - 1, 1)], (FAR, 1)),
     ],

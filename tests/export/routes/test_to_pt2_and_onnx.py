@@ -112,6 +112,7 @@ class WithStart(models.Packed):
         return rnn.pad_packed_sequence(outputs, padding_value=-1.0, total_length=12), state
 
 
+@pytest.mark.slow
 @settings(max_examples=25, deadline=None, derandomize=True, suppress_health_check=["function_scoped_fixture"])
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=4), st.sampled_from([nn.LSTM, nn.GRU]), st.integers(1, 2))
 def test_padded_rows_compute_what_packing_does(lengths, kind, layers):

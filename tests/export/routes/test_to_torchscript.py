@@ -45,6 +45,7 @@ def test_a_model_of_series_is_right_on_other_inputs(build, route, path):
     assert [argument.name for argument in access.load(path).forward.schema.arguments] == ["self", "x"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build",
     [
