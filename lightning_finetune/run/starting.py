@@ -127,7 +127,8 @@ def _frozen_pass(
     layout = data.row_layout
     assert isinstance(layout, Encoded)
     rank, count = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    own = [(list(layout.batches(rows))[rank::count], in_bf16) for rows, in_bf16 in passes]
+    batches_of = layout.batches if data.is_scored_unpadded else layout.padded_batches
+    own = [(list(batches_of(rows))[rank::count], in_bf16) for rows, in_bf16 in passes]
 
     def own_share() -> list[Batch]:
         batches, hidden = [], {} if rank == 0 else {"disable": True}
