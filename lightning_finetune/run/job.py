@@ -91,7 +91,7 @@ def run(settings: Settings, hardware: Hardware) -> JobSummary | None:
         past = ranks.on_first(lambda: read_past(named if settings.resume else None, settings.model))
         with old_runs.loading(past.old_task is not None):
             data, model = _load(settings, past)
-            precision = choose_precision(settings.machine.precision, hardware, model)
+            precision = choose_precision(past.precision(settings.machine.precision, hardware), hardware, model)
             record = record_of(stored, hardware, precision, data.fingerprint())
             record["cross_validates"] = bool(data.folds)
 

@@ -96,7 +96,7 @@ class RowGroups:
             if count > len(store):
                 yield None
             else:
-                yield store[:count].view(-1, group.length, group.length)
+                yield store[:count].view(torch.bfloat16).view(-1, group.length, group.length)
                 store = store[count:]
 
 
@@ -231,7 +231,8 @@ def _dtype_of_products(value: Tensor) -> torch.dtype:
 
 
 def _store_for(value: Tensor, keeps: bool) -> Tensor:
-    return value.new_empty(_KEPT_PER_VALUE * value.numel() if keeps else 0)
+    """Of integers, so that no search for a NaN reads the part that stays unwritten."""
+    return value.new_empty(_KEPT_PER_VALUE * value.numel() if keeps else 0, dtype=torch.int16)
 
 
 def _shaped_as(weights: Tensor, scratch: Tensor) -> Tensor:
@@ -250,7 +251,6 @@ def _softmax_backward_in_place(gradient: Tensor, weights: Tensor) -> Tensor:
 
 def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     tensors, real, seed, *ctx.settings, _ = inputs
-    ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*tensors, output[1], real, seed)
 

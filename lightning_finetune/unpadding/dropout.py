@@ -58,8 +58,8 @@ def _draw_dropped(count: int, rate: float, generator: np.random.Generator) -> Te
 
 
 def keep_scale(rate: float) -> float:
-    """What kept values are multiplied by, so that dropout leaves their mean unchanged."""
-    return 1 / (1 - rate) if rate < 1 else 0.0
+    """What kept values are multiplied by, so that dropout leaves their mean unchanged. At a rate of 1 none is kept."""
+    return 1 / (1 - rate) if rate < 1 else 1.0
 
 
 def zeroed(values: Tensor, dropped: Tensor) -> Tensor:

@@ -18,12 +18,23 @@ class LastLayer(Override):
 
 
 def layers_of(encoder: nn.Module) -> list[nn.Module]:
-    """None of ModernBERT's, whose attention does not take the layer's input as it is."""
-    return [layer for part in encoder.children() for layer in getattr(part, "layer", ())]
+    return [layer for stack in _stacks(encoder) for layer in stack.layer]
 
 
-def can_end_on_first_token(encoder: nn.Module) -> bool:
+def can_end_on_first_token(encoder: Any) -> bool:
     """Layers may have been added or taken out since `unpad`, and a hook or a wrapper may read any token."""
     are_last = [isinstance(override_of(layer), LastLayer) for layer in layers_of(encoder)]
-    is_in_place = are_last[-1:] == [True] and sum(are_last) == 1
-    return is_in_place and isinstance(encoder.forward, Override) and not has_foreign_hook([encoder])
+    return (
+        are_last[-1:] == [True]
+        and sum(are_last) == 1
+        and isinstance(encoder.forward, Override)
+        and not any("forward" in vars(stack) for stack in _stacks(encoder))
+        and not has_foreign_hook([encoder])
+        # A reentrant checkpoint would not detach `every_token`, which comes as a keyword.
+        and not (encoder.training and encoder.is_gradient_checkpointing)
+    )
+
+
+def _stacks(encoder: nn.Module) -> list[Any]:
+    """Not ModernBERT's, whose attention does not take a layer's input as it is."""
+    return [part for part in encoder.children() if hasattr(part, "layer")]

@@ -29,7 +29,8 @@ def is_ampere_or_later(gpu: torch.device) -> bool:
 
 
 def computing_dtype(device: torch.device, dtype_of_weights: torch.dtype) -> torch.dtype:
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+    has_autocast = torch.compiler.is_compiling() or torch.amp.is_autocast_available(device.type)  # for torch 2.11
+    if has_autocast and torch.is_autocast_enabled(device.type):
         return torch.get_autocast_dtype(device.type)
     return dtype_of_weights
 

@@ -87,14 +87,15 @@ def reading_first_token(is_so: bool) -> AbstractContextManager[Any]:
 
 
 def reads_first_token(classifier: Any) -> bool:
-    """Whether it is a classifier of transformers that reads no other token, and no part is swapped or hooked."""
+    """Whether it is a classifier of transformers that reads no other token, and no part is changed or hooked."""
     owner = owner_of_forward(classifier)
     if owner.__name__ not in _READERS:
         return False
     reader = _READERS[owner.__name__]
     readers = [classifier.get_submodule(reader)] if reader else []
+    parts = classifier, classifier.base_model, *readers
     return (
-        all(owner_of_forward(part).__module__ == owner.__module__ for part in (classifier.base_model, *readers))
+        all(type(part).forward.__module__ == owner.__module__ for part in parts)
         and not any("forward" in vars(part) for part in readers)
         and not has_foreign_hook(readers)
     )
@@ -121,7 +122,8 @@ class UnknownHead(Override):
     def run(self, *args: Any, **kwargs: Any) -> Any:
         # One rank may meet padding before the others, and its extra calls would then wait for them in vain.
         if self.is_tried or (torch.distributed.is_available() and torch.distributed.is_initialized()):
-            return self.stock(*args, **kwargs)
+            with _during(HeadCall()):  # What a head further out reads says nothing of this one.
+                return self.stock(*args, **kwargs)
         arguments = cloned((args, kwargs))
         with _during(HeadCall()) as call:
             output = self.stock(*args, **kwargs)

@@ -475,3 +475,10 @@ def test_a_callback_in_another_trainer_names_watch():
             handler([callback], None, None, None, None).on_init_end(None, None, None)
         with pytest.raises(ConfigError, match=r"watch\(model\)"):
             Fabric(accelerator="cpu", callbacks=[callback]).setup(network())
+
+
+def test_frozen_weights_may_be_of_any_type():
+    packed = nn.Parameter(torch.zeros(2, dtype=torch.float8_e4m3fn), False)
+    with no_warning(), watch(model := network(lambda: Through(lambda _, x: x, packed=packed))) as session:
+        steps(model)
+    assert session.findings == []

@@ -85,6 +85,8 @@ def config(folder):
 def texts(config):
     """Several batches of several lengths, and a last batch of one. One text changes its mind past the truncation."""
     too_long = "great " * config["max_length"] + "awful stale " * 50
+    if "window_length" in config:  # check_long_texts.py has the texts of several windows.
+        too_long = "great " * (config["max_length"] - 2)
     return [*PRAISE, too_long, 'Crème brûlée — 很好 😋 "GREAT"!', *BLAME, "stale " * 20, "qzxv", "great"]
 
 

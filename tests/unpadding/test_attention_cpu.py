@@ -46,3 +46,14 @@ def test_what_is_kept_grows_with_the_tokens_and_not_with_their_square():
         return sum(sizes)
 
     assert kept(256) == 4 * kept(64)
+
+
+@pytest.mark.parametrize("rate", [0.2, 1.0])
+def test_no_output_holds_what_the_memory_held(rate):
+    inputs = [torch.ones(len(PACKING.places), 2, 32, dtype=torch.bfloat16) for _ in range(3)]
+    torch.use_deterministic_algorithms(True)  # It fills new tensors with NaN.
+    try:
+        outputs = attention_cpu._forward(inputs, PACKING.real, attention_cpu.draw_seed(), 1.0, rate, None, True)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(each.isfinite().all() for each in outputs)

@@ -64,6 +64,12 @@ class Past(NamedTuple):
     old_task: str | None = None
     # None for a run that begins.
     cross_validates: bool | None = None
+    # The accelerator on which it has trained in fp32, if it has.
+    in_fp32_on: str | None = None
+
+    def precision(self, asked: str, hardware: Hardware) -> str:
+        """It stays in fp32, whatever `auto` would pick today."""
+        return "32-true" if asked == "auto" and self.in_fp32_on == hardware.accelerator else asked
 
     def data_arguments(self, data: ConfigSection) -> ConfigSection:
         if self.old_task and is_built_in(data) and not data.get("task"):
@@ -96,12 +102,14 @@ def read_past(resumed: OutputFolder | None, model: ConfigSection) -> Past:
         return Past(_rows_behind(model))
     contents = _read_last(resumed)
     blueprint, has_rows = contents[BLUEPRINT_KEY], lineage.TRAINED_ROWS_KEY in contents
+    settings = contents[RECORD_KEY]["settings"]
     return Past(
         trained_before=lineage.in_checkpoint(contents, "before") if has_rows else _rows_behind(model),
         root=resumed.root,
         head="native" if str(blueprint["kind"]).startswith("native") else "mean",
         old_task=blueprint["task"] if contents[RECORD_KEY]["format_version"] == _VERSION_OF_OLD_RUNS else None,
         cross_validates=contents[RECORD_KEY].get("cross_validates", False),
+        in_fp32_on=settings["trainer.accelerator"] if settings["precision"] == "32-true" else None,
     )
 
 

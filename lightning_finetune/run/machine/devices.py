@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from lightning_finetune import console
 from lightning_finetune.errors import ConfigError
@@ -196,9 +197,10 @@ def _fastest_here(hardware: Hardware, model: nn.Module) -> str:
 
 def _weights_that_gain_from_bf16(layer: nn.Module) -> int:
     """Networks of depthwise and 1 x 1 convolutions, such as MobileNet, are slower in bf16."""
-    if isinstance(layer, nn.Conv2d):
-        return layer.weight.numel() if layer.groups == 1 and layer.kernel_size != (1, 1) else 0
-    return layer.weight.numel() if isinstance(layer, nn.Linear) else 0
+    if not isinstance(layer, nn.Linear | nn.Conv2d) or is_lazy(layer.weight):
+        return 0
+    gains = isinstance(layer, nn.Linear) or (layer.groups == 1 and layer.kernel_size != (1, 1))
+    return layer.weight.numel() if gains else 0
 
 
 def _gpus_have_bf16(hardware: Hardware) -> bool:

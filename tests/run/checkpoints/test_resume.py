@@ -108,6 +108,12 @@ def test_only_an_old_run_is_kept_from_a_split_by_time(old_task, split):
     assert data.split_kind == split
 
 
+def test_a_run_in_fp32_goes_on_so_whatever_auto_picks_today(command, light, monkeypatch):
+    command(*light, "trainer.max_steps=2")
+    monkeypatch.setattr("lightning_finetune.run.machine.devices._fastest_here", lambda *_: "bf16-mixed")
+    assert "precision 32" in command(*light, "trainer.max_steps=3", "resume=true").output
+
+
 def test_a_run_cut_short_by_max_steps_can_be_lengthened(command, light):
     command(*light, "trainer.max_epochs=null", "trainer.max_steps=3")
     assert (

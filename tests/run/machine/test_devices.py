@@ -167,6 +167,7 @@ def test_a_recurrent_model_gets_fp32_on_a_gpu(machine, prepare):
         pytest.param([nn.Linear(128, 512)] + [nn.Linear(512, 128) for _ in range(3)], True, id="a small encoder"),
         pytest.param([nn.Conv2d(256, 256, 3)], True, id="ResNet"),
         pytest.param([nn.Conv2d(960, 960, 5, groups=960), nn.Conv2d(960, 320, 1)], False, id="MobileNet"),
+        pytest.param([nn.LazyConv2d(256, 3), nn.LazyLinear(2)], False, id="of unknown size"),
     ],
 )
 @pytest.mark.parametrize("has_bf16", [True, False])

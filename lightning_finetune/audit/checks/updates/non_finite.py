@@ -74,7 +74,7 @@ class NonFinite(Check):
 
     def before_update(self, optimizer: Optimizer) -> None:
         if not self.loop.is_lightning and (self._is_watched or not self._has_stepped):
-            unseen = [weight for weight in self.model.parameters() if id(weight) not in self._masked]
+            unseen = [each for each in self.model.parameters() if each.requires_grad and id(each) not in self._masked]
             self._masked |= {id(weight): count_of(Tensor.isinf, weight) for weight in unseen}
         is_watched, self._is_watched, self._has_stepped = self._is_watched, False, True
         is_left_to_a_scaler = hasattr(optimizer, "found_inf")  # a fused optimizer leaves the step out by itself
