@@ -20,6 +20,7 @@ from lightning_finetune.models.frozen import FrozenHeads
 from lightning_finetune.models.heads import linear_head
 from lightning_finetune.run.machine import ranks
 from lightning_finetune.tasks.linear_heads import LinearHead
+from lightning_finetune.unpadding import is_unpadded
 
 # The baseline's name.
 FROZEN = "frozen_encoder"
@@ -120,15 +121,24 @@ def _weights_of(head: Any) -> LinearHead:
     return LinearHead(weight, np.zeros(len(weight)) if bias is None else bias.detach().double().numpy())
 
 
+def _batches_of(rows: np.ndarray, model: nn.Module, data: TaskData) -> list[np.ndarray]:
+    layout = data.row_layout
+    assert isinstance(layout, Encoded)
+    if data.is_scored_unpadded:
+        return list(layout.batches(rows))
+    if not is_unpadded(model):
+        return list(layout.padded_batches(rows))
+    # Padding costs it nothing, and each call does.
+    examples = layout.examples_of(rows)
+    return [examples[start : start + data.batch_size] for start in range(0, len(examples), data.batch_size)]
+
+
 def _frozen_pass(
     model: nn.Module, data: TaskData, passes: list[tuple[np.ndarray, bool]], device: torch.device
 ) -> list[Batch]:
     """Each pass has rows, and whether bf16 will do. The processes share batches that do not depend on their number."""
-    layout = data.row_layout
-    assert isinstance(layout, Encoded)
     rank, count = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    batches_of = layout.batches if data.is_scored_unpadded else layout.padded_batches
-    own = [(list(batches_of(rows))[rank::count], in_bf16) for rows, in_bf16 in passes]
+    own = [(_batches_of(rows, model, data)[rank::count], in_bf16) for rows, in_bf16 in passes]
 
     def own_share() -> list[Batch]:
         batches, hidden = [], {} if rank == 0 else {"disable": True}
