@@ -48,7 +48,8 @@ def assert_holds(now, before, key="result"):
         for name, value in before.items():
             assert_holds(now[name], value, f"{key}.{name}")
     else:
-        assert now == pytest.approx(before, abs=1e-4, rel=1e-6), key  # fp32 holds no four decimals of a price.
+        rounding = 1e-6 if isinstance(before, float) else None  # fp32 holds no four decimals of a price.
+        assert now == pytest.approx(before, abs=1e-4, rel=rounding), key
 
 
 def read_answers(path):
