@@ -30,9 +30,10 @@ _ROWS_PER_CHUNK = 2048
 # In characters or in tokens.
 _LENGTH_OF_CHUNK = 1_000_000
 _TOKENS_PER_BATCH = 4096
-_TOKENS_PER_PADDED_BATCH = 512
+# Fewer are too little work for two threads, and more no longer fit the cache.
+_TOKENS_PER_PADDED_BATCH = 1024
 # A call of the model costs about as much as this many more tokens in it.
-_TOKENS_WORTH_A_CALL = 16
+_TOKENS_WORTH_A_CALL = 32
 _USUAL_PAD_TOKENS = ("[PAD]", "<pad>")
 # A parsed row is one string, so that millions fit in one buffer. This stands between its parts.
 SEPARATOR = "\0"
