@@ -80,9 +80,9 @@ class RowGroups:
     def counts_of_scores(self) -> list[int]:
         return [group.rows * self.heads * group.length**2 for group in self.groups]
 
-    def scratch(self, like: Tensor) -> Tensor:
+    def scratch(self, dtype: torch.dtype) -> Tensor:
         """Room for any one group's scores. Tensors of their own, each of another size, would leave gaps in the heap."""
-        return like.new_empty(max(self.counts_of_scores))
+        return self._sources.new_empty(max(self.counts_of_scores), dtype=dtype)
 
     def dropped(self, seed: Tensor | None, rate: float) -> list[Tensor]:
         """For each group, the indices of the scores to drop."""
@@ -178,7 +178,7 @@ def _forward(
     rows, dtype = _groups_for(inputs[0], real, reach), _dtype_of_products(inputs[2])
     query, key = (rows.gather(each, _at_least_fp32(dtype)) for each in inputs[:2])
     value, store = rows.gather(inputs[2], dtype), _store_for(inputs[2], keeps)
-    attended, scores, narrow = torch.empty_like(value), rows.scratch(query), rows.scratch(value)
+    attended, scores, narrow = torch.empty_like(value), rows.scratch(query.dtype), rows.scratch(dtype)
     parts = map(rows.split, (query, key, value, attended))
     for group, dropped, kept, queries, keys, values, output in zip(
         rows.groups, rows.dropped(seed, rate), rows.kept_in(store), *parts, strict=True
@@ -204,8 +204,8 @@ def _backward(
     rows, dtype = _groups_for(inputs[0], real, reach), _dtype_of_products(inputs[2])
     tensors = [rows.gather(gradient, dtype, zero_padding=True), *(rows.gather(each, dtype) for each in inputs)]
     gradients = [torch.empty_like(each) for each in tensors[1:]]
-    scores = rows.scratch(gradient.new_empty(0, dtype=_at_least_fp32(dtype)))
-    narrow, upstream, factor = rows.scratch(tensors[0]), rows.scratch(tensors[0]), keep_scale(rate)
+    scores, narrow, upstream = map(rows.scratch, (_at_least_fp32(dtype), dtype, dtype))
+    factor = keep_scale(rate)
     for group, dropped, kept, of_output, queries, keys, values, of_queries, of_keys, of_values in zip(
         rows.groups, rows.dropped(seed, rate), rows.kept_in(store), *map(rows.split, tensors + gradients), strict=True
     ):
