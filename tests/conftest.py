@@ -11,6 +11,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Else Inductor tries out each set of vector instructions, with a compiler and a new Python for each.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 gc.set_threshold(300_000)
 
 

@@ -6,6 +6,7 @@ import sys
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -71,6 +72,22 @@ def experiment_for(inputs, bert):
     return ["+experiment=bert_reviews", *settings, "model.head=native", "export.formats=[huggingface]"]
 
 
+def trained_here(folder, *arguments):
+    """Runs the training command in this process, for fixtures that outlive a test."""
+    from lightning_finetune.commands import train
+
+    command = ["lightning-finetune", *arguments, f"output_dir={folder}"]
+    with mock.patch.object(sys, "argv", command), pytest.raises(SystemExit) as ended:
+        train.main()
+    assert ended.value.code == 0
+    return folder
+
+
+def without_export_trials():
+    """Else a run exports each file twice. The runs of `finished` and of tests/devices do, for each kind of model."""
+    return mock.patch("lightning_finetune.callbacks.export.try_export", lambda *arguments: None)
+
+
 @dataclass
 class Finished(Run):
     arguments: tuple = ()
@@ -83,8 +100,6 @@ class Finished(Run):
 @pytest.fixture(scope="session")
 def finished(tmp_path_factory, bert):
     """Gives the finished run of an encoder and a task. Tests must leave it as it is."""
-    from lightning_finetune.commands import train
-
     runs = {}
 
     def of(inputs, task):
@@ -98,13 +113,10 @@ def finished(tmp_path_factory, bert):
             arguments += [f"data.test_path={scratch}/test.csv", "precision=32", "trainer.max_epochs=5"]
             arguments += [f"data.validation_fraction={0.2 / size}", f"data.batch_size={16 * size}"]
             arguments += ["optimizer.lr=1e-2", DISTURB]
-            with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ended:
-                # This saves the seconds of its imports. A slow test has the real process.
-                patch.setattr(huggingface, "_in_another_process", pipeline_worker.answers)
-                patch.setattr(sys, "argv", ["lightning-finetune", *arguments, f"output_dir={scratch / 'run'}"])
-                train.main()
-            assert ended.value.code == 0
-            runs[inputs, task] = Finished(scratch / "run", "", arguments, scratch / "test.csv", *test)
+            # This saves the seconds of its imports. A slow test has the real process.
+            with mock.patch.object(huggingface, "_in_another_process", pipeline_worker.answers):
+                folder = trained_here(scratch / "run", *arguments)
+            runs[inputs, task] = Finished(folder, "", arguments, scratch / "test.csv", *test)
         return runs[inputs, task]
 
     return of

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import ExitStack, nullcontext
 from functools import cache
 from importlib.util import find_spec
 from unittest import mock
@@ -16,7 +17,7 @@ from lightning.fabric.utilities import registry
 from lightning_finetune.export import exporter
 from lightning_finetune.export.verify import comparison
 from tests import forks, tiny
-from tests.finished_runs import classifier, finished, serve  # noqa: F401
+from tests.finished_runs import classifier, finished, serve, without_export_trials  # noqa: F401
 from tests.run.runs import Run
 
 torch.set_num_threads(1)
@@ -89,6 +90,21 @@ def cheap_trainers():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def cheap_conversions():
+    """For each file, torch would list its operators many times, and parse the source of their ONNX forms."""
+    from torch._export import utils
+
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(utils, "_materialize_cpp_cia_ops", cache(utils._materialize_cpp_cia_ops)))
+        if find_spec("onnxscript"):
+            from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+            once = staticmethod(cache(ONNXRegistry.from_torchlib))
+            stack.enter_context(mock.patch.object(ONNXRegistry, "from_torchlib", once))
+        yield
+
+
 @pytest.fixture
 def verifier():
     return SharedVerifier()
@@ -129,6 +145,12 @@ def seeded():
 @pytest.fixture(scope="session")
 def bert(tmp_path_factory):
     return tiny.write_bert(tmp_path_factory.mktemp("bert"))
+
+
+@pytest.fixture(scope="session")
+def shallow_bert(tmp_path_factory):
+    """For ONNX and .pt2 files, of which each layer costs seconds."""
+    return tiny.write_bert(tmp_path_factory.mktemp("shallow"), layers=1)
 
 
 @pytest.fixture(scope="session")
@@ -173,11 +195,11 @@ def command(tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
     monkeypatch.setenv("COLUMNS", "200")
 
-    def call(*arguments, into="run", status=0):
+    def call(*arguments, into="run", status=0, tries_exports=False):
         folder = [f"output_dir={into}"] if into else []
         monkeypatch.setattr(sys, "argv", ["lightning-finetune", *map(str, arguments), *folder])
         capfd.readouterr()
-        with pytest.raises(SystemExit) as ended:
+        with nullcontext() if tries_exports else without_export_trials(), pytest.raises(SystemExit) as ended:
             train.main()
         output = "".join(capfd.readouterr())
         assert ended.value.code == status, output

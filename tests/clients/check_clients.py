@@ -13,11 +13,13 @@ from tokenizers import Tokenizer
 from lightning_finetune.model_folder import read_model_config
 from lightning_finetune.torchscript import access
 from tests import tiny
+from tests.finished_runs import trained_here, without_export_trials
 
 ROOT = Path(__file__).parents[2]
 CLIENTS = ROOT / "examples" / "clients"
 CACHE = ROOT / ".cache" / "clients"
 TOLERANCE = 1e-4
+QUICK_START = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]
 
 EXPERIMENTS = {
     "bert_reviews": ["model.name={bert}"],
@@ -48,11 +50,19 @@ def java(project, *arguments, status=0):
     target = CLIENTS / project / "target"
     classpath = f"{target / 'classes'}{os.pathsep}{(target / 'classpath.txt').read_text()}"
     options = [
+        *QUICK_START,
         "-Dfile.encoding=UTF-8",
         "-Dstdout.encoding=UTF-8",
         f"-Dorg.bytedeco.javacpp.cachedir={CACHE / 'javacpp'}",
     ]
     return run(["java", *options, "-cp", classpath, *arguments], status=status)
+
+
+def train(scratch, *settings):
+    """The model folder of a run in this process."""
+    settings = *settings, "data.test_fraction=0.1", "optimizer.lr=0.003", "baselines=false"
+    with without_export_trials():
+        return trained_here(scratch / "run", *settings) / "model"
 
 
 def as_lines(lines):
@@ -70,10 +80,8 @@ def folder(request, tmp_path_factory):
     scratch = tmp_path_factory.mktemp(request.param)
     bert, reviews = tiny.write_bert(scratch / "bert"), tiny.write_reviews(scratch / "reviews.csv")
     settings = [setting.format(bert=bert) for setting in EXPERIMENTS[request.param]]
-    settings.append("data.test_fraction=0.1")
-    settings += [f"data.path={reviews}", "data.max_length=24", "optimizer.lr=0.003", f"output_dir={scratch / 'run'}"]
-    run([sys.executable, ROOT / "train.py", f"+experiment={request.param}", "trainer.max_epochs=3", *settings])
-    return scratch / "run" / "model"
+    settings += [f"data.path={reviews}", "data.max_length=24", "trainer.max_epochs=3"]
+    return train(scratch, f"+experiment={request.param}", *settings)
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import sys
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ import torch
 from lightning_finetune import Predictor
 from lightning_finetune.model_folder import read_model_config
 from tests import tiny
-from tests.clients.check_clients import ROOT, TOLERANCE, as_lines, java, run, token_ids
+from tests.clients.check_clients import TOLERANCE, as_lines, java, run, token_ids, train
 from tests.finished_runs import write_rows
 
 # The model reads 300 tokens at once, and a longer text in windows of 256. The marks and the prompt take 4.
@@ -24,11 +23,9 @@ def folder(request, tmp_path_factory):
     scratch = tmp_path_factory.mktemp(request.param)
     write_rows(scratch / "rows.csv", request.param, "classification")
     pooling = {"pooling_mode": ["cls", "max", "weightedmean", "lasttoken"], "include_prompt": False}
-    bert = tiny.write_recipe(tiny.write_bert(scratch / "bert", positions=300), pooling, prompt="my dog ")
-    settings = [f"data.path={scratch}/rows.csv", f"model.name={bert}"]
-    settings += ["optimizer.lr=0.003", "trainer.max_epochs=6", "baselines=false", "export.formats=[torchscript,onnx]"]
-    run([sys.executable, ROOT / "train.py", "+experiment=bert_reviews", *settings, f"output_dir={scratch}/run"])
-    return scratch / "run" / "model"
+    bert = tiny.write_recipe(tiny.write_bert(scratch / "bert", positions=300, layers=1), pooling, prompt="my dog ")
+    settings = f"data.path={scratch}/rows.csv", f"model.name={bert}", "trainer.max_epochs=6"
+    return train(scratch, "+experiment=bert_reviews", *settings, "export.formats=[torchscript,onnx]")
 
 
 def text_of(rng, length):

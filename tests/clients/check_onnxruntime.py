@@ -1,7 +1,6 @@
 """The Java client on ONNX Runtime against the Predictor. run.sh builds it, and then runs this file."""
 
 import os
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,7 @@ import pytest
 from lightning_finetune import Predictor
 from lightning_finetune.model_folder import FILE_OF_FORMAT
 from tests import tiny
-from tests.clients.check_clients import ROOT, as_lines, java, run
+from tests.clients.check_clients import as_lines, java, train
 from tests.finished_runs import write_rows
 
 TEXTS = [
@@ -29,11 +28,9 @@ def folder(request, tmp_path_factory):
     scratch = tmp_path_factory.mktemp(request.param)
     inputs, task = ("text", "multi_label") if request.param == "multi_label" else (request.param, "classification")
     write_rows(scratch / "rows.csv", inputs, task)
-    settings = [f"data.path={scratch}/rows.csv", "data.test_fraction=0.1"]
-    settings += [f"model.name={tiny.write_bert(scratch / 'bert')}", "data.max_length=24", "optimizer.lr=0.003"]
-    settings += ["trainer.max_epochs=6", "baselines=false", "export.formats=[onnx_int8]", f"output_dir={scratch}/run"]
-    run([sys.executable, ROOT / "train.py", "+experiment=bert_reviews", *settings])
-    return scratch / "run" / "model"
+    bert = tiny.write_bert(scratch / "bert", layers=2 if request.param == "text" else 1)
+    settings = f"data.path={scratch}/rows.csv", f"model.name={bert}", "data.max_length=24", "trainer.max_epochs=6"
+    return train(scratch, "+experiment=bert_reviews", *settings, "export.formats=[onnx_int8]")
 
 
 @pytest.mark.parametrize("name", ["onnx", "onnx_int8"])

@@ -11,6 +11,7 @@ from lightning_finetune import Predictor
 from tests import tiny
 from tests.clients.check_clients import CACHE, ROOT, run
 from tests.examples.pages import code_blocks, run_lines, write_default_encoder
+from tests.finished_runs import without_export_trials
 
 
 @pytest.mark.skipif(bool(os.environ.get("MODEL_FOLDER")), reason="the tutorial trains its own model")
@@ -22,7 +23,8 @@ def test_the_tutorials_java_gives_the_probabilities_of_python(tmp_path, monkeypa
     tiny.write_reviews("reviews.csv", count=200)
     *earlier, java = code_blocks("docs/tutorial.md")
     train = next(block for block in earlier if "output_dir=second" in block).strip()
-    run_lines(f"{train} trainer.max_steps=1 baselines=false", capfd)  # tests/examples runs it at full length.
+    with without_export_trials():
+        run_lines(f"{train} trainer.max_steps=1 baselines=false", capfd)  # tests/examples runs it at full length.
 
     said, predictor = run(["bash", "-ec", java]), Predictor("second/model")
     expected = predictor.probabilities(Path("texts.txt").read_text().splitlines())

@@ -78,6 +78,7 @@ echo "Building the clients"
 build=$cache/cpp-$(cksum <<<"$libtorch $root" | cut -d' ' -f1)
 logged cmake cmake -S "$root/examples/clients/cpp" -B "$build" -DCMAKE_PREFIX_PATH="$libtorch"
 logged cpp cmake --build "$build"
+export MAVEN_OPTS="-XX:TieredStopAtLevel=1 -XX:+UseSerialGC ${MAVEN_OPTS:-}" # For a quick start.
 maven=(mvn --batch-mode -Dmaven.repo.local="$cache/maven" compile)
 logged onnxruntime "${maven[@]}" --file "$root/examples/clients/onnxruntime"
 logged djl "${maven[@]}" --file "$root/examples/clients/djl" -Dplatform=$djl_platform

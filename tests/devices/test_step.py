@@ -7,6 +7,7 @@ from lightning.pytorch import Callback
 
 from benchmarks.generated import generated_reviews, write_random_bert
 from lightning_finetune import watch
+from lightning_finetune.models import frozen
 from tests import tiny
 from tests.training import MOMENTUM, examples, loss_of, network
 
@@ -79,7 +80,8 @@ def test_watch_adds_no_transfer_to_later_steps(device):
 
 
 @pytest.mark.parametrize(("max_length", "steps", "most"), [(256, 113, 12), (None, 119, 16)])
-def test_the_default_run_has_few_shapes(run, default_job, max_length, steps, most):
+def test_the_default_run_has_few_shapes(run, default_job, monkeypatch, max_length, steps, most):
+    monkeypatch.setattr(frozen, "offers_vectors", lambda *_: False)  # Fitting the first head takes no step, but long.
     shapes = []
 
     class Shapes(Callback):

@@ -14,9 +14,9 @@ from tests.tasks import files
 
 @pytest.fixture
 def arguments_for(quick):
-    def arguments(kind):
+    def arguments(kind, **rows):
         write = files.WRITERS[kind]
-        paths = f"data.path={write('train.txt')}", f"data.test_path={write('test.txt', count=60, seed=1)}"
+        paths = f"data.path={write('train.txt', **rows)}", f"data.test_path={write('test.txt', count=60, seed=1)}"
         return [*quick, *paths, *files.SETTINGS]
 
     return arguments
@@ -65,7 +65,7 @@ def test_a_new_task_is_one_class_and_one_config(command, arguments_for, monkeypa
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["scored_pairs", "label_lists", "tags"])
 def test_two_processes_train_as_one(command, arguments_for, kind):
-    arguments = [*arguments_for(kind), "trainer.max_epochs=2", "optimizer.lr=3e-3", "data.batch_size=23"]
+    arguments = [*arguments_for(kind, count=160), "trainer.max_epochs=2", "optimizer.lr=3e-3", "data.batch_size=23"]
     one, two = command(*arguments, into="one"), command(*arguments, "trainer.devices=2", "strategy=ddp", into="two")
     for key in ("validation", "test"):
         assert two.result[key] == pytest.approx(one.result[key], abs=1e-3)

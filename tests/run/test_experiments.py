@@ -109,8 +109,9 @@ def test_an_archive_goes_in_and_our_own_is_fine_tuned_again(text_run, command, b
 
 @pytest.mark.slow
 @pytest.mark.parametrize("experiment", ["bert_reviews", "lstm_reviews"])
-def test_onnx_and_pt2_serve_predictions_too(text_run, bert, experiment):
-    run = text_run(experiment, "export.formats=[onnx,pt2]", *[f"model.name={bert}"] * (experiment == "bert_reviews"))
+def test_onnx_and_pt2_serve_predictions_too(text_run, shallow_bert, experiment):
+    model = [f"model.name={shallow_bert}"] * (experiment == "bert_reviews")
+    run = text_run(experiment, "export.formats=[onnx,pt2]", *model)
     assert all(run.result["export"][name]["max_difference"] < 1e-4 for name in ("onnx", "pt2"))
     (run.folder / "model" / "model.onnx").unlink()
     assert predicted_loss(run, "test.csv", "label") == pytest.approx(run.result["test"]["loss"], abs=1e-4)

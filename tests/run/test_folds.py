@@ -157,12 +157,13 @@ def test_training_that_does_not_gain_leaves_the_frozen_baseline(command, few, be
 
 @pytest.mark.slow
 @pytest.mark.parametrize("task", ["classification", "multi_label", "regression"])
-def test_the_files_of_a_cross_validated_run_agree(command, few, task):
+def test_the_files_of_a_cross_validated_run_agree(command, few, shallow_bert, task):
     rows, _ = write_rows("rows.csv", "text", task, count=100)
     formats = (
         "export.formats=[torchscript,onnx_int8,huggingface]" if task == "classification" else "export.formats=[onnx]"
     )
-    run = command(*few, "data.path=rows.csv", "data.max_length=24", "data.batch_size=16", formats)
+    settings = f"model.name={shallow_bert}", "data.path=rows.csv", "data.max_length=24", "data.batch_size=16"
+    run = command(*few, *settings, formats)
     assert run.result["scoring"]["method"] == "cross_validation"
     for name, entry in run.result["export"].items():
         assert entry["test"]["loss"] == pytest.approx(

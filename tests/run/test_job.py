@@ -222,7 +222,6 @@ def test_the_scores_outlast_a_crash_in_an_export(command, light, monkeypatch, tm
     def crash(*arguments, **options):
         raise MemoryError
 
-    monkeypatch.setattr(export_callback, "try_export", lambda *arguments: None)
     monkeypatch.setattr(export_callback, "export_checked", crash)
     arguments = [*light, "trainer.max_steps=3", "resume=true"]
     with pytest.raises(MemoryError):

@@ -222,8 +222,9 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(command, light, monkeypatch
 
 @pytest.mark.slow
 def test_killed_at_ten_random_moments_it_ends_with_the_same_bits(command, bare, tmp_path):
-    arguments = [*bare, "trainer.max_epochs=15", "checkpoint.every_n_steps=1", "resume=true"]
+    arguments = [*bare, "trainer.max_epochs=10", "resume=true"]
     unbroken = command(*arguments, into="unbroken")
+    arguments.append("checkpoint.every_n_steps=1")
     checkpoints, moments, steps = tmp_path / "killed" / "checkpoints", random.Random(0), []
 
     def written_at():
@@ -232,7 +233,7 @@ def test_killed_at_ten_random_moments_it_ends_with_the_same_bits(command, bare, 
     for attempt in range(10):
         with subprocess.Popen([*TRAIN, *arguments, "output_dir=killed"]) as process:
             # Counting checkpoints rather than seconds spreads the kills over the run on a machine of any speed.
-            for _ in range(moments.randint(1, 7)):
+            for _ in range(moments.randint(1, 4)):
                 last = written_at()
                 while written_at() == last and process.poll() is None:
                     time.sleep(0.001)

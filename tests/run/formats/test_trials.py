@@ -17,6 +17,6 @@ def test_a_trial_that_fails(command, quick, monkeypatch):
         raise ExportError("No route holds.")
 
     monkeypatch.setattr(export_callback, "try_export", refuse)
-    run = command(*quick, "export.formats=[torchscript]", status=1)
+    run = command(*quick, "export.formats=[torchscript]", status=1, tries_exports=True)
     assert "No route holds." in run.output and "before its first step" in run.output
     assert not list(run.folder.rglob("*.ckpt"))
