@@ -2,7 +2,6 @@ PYTHON ?= python3
 BIN := .venv/bin
 # 0 runs the tests in pytest's own process.
 WORKERS ?= 2
-SLOW_WORKERS ?= $(WORKERS)
 # Without it, each module is compiled when it is first imported, and most never are.
 COMPILE ?= --compile-bytecode
 PYTEST = -m pytest -q -n $(WORKERS) --dist worksteal
@@ -28,7 +27,7 @@ test: .venv/installed-all
 	$(BIN)/python $(PYTEST) -m "not slow"
 
 test-slow: .venv/installed-all
-	$(BIN)/python $(PYTEST) -n $(SLOW_WORKERS) -m slow
+	$(BIN)/python $(PYTEST) -m slow
 
 test-clients: .venv/installed-all
 	PYTHON=$(BIN)/python tests/clients/run.sh
@@ -50,13 +49,15 @@ test-torch-%: .venv-torch-%/installed
 test-device: .venv/installed-all
 	$(BIN)/python $(GPU_TESTS)
 
+# A batch's shape does not depend on torch, and these contenders take each path through the benchmark.
 test-oldest: .venv-torch-$(OLDEST_TORCH)/installed
-	$(MAKE) check-gpu GPU_PYTHON=$(<D)/bin/python
+	$(MAKE) check-gpu GPU_PYTHON=$(<D)/bin/python ONLY='-k "not few_shapes"' TURNS='--only default limit busy_best'
 
 # It installs nothing and needs no network. With no GPU it runs on a simulated one, and times a tiny model.
 check-gpu: export HF_HUB_OFFLINE = 1
 check-gpu:
-	$(GPU_PYTHON) $(GPU_TESTS); tests=$$?; $(GPU_PYTHON) benchmarks/training.py --generated --rounds 1 && exit $$tests
+	$(GPU_PYTHON) $(GPU_TESTS) $(ONLY); tests=$$?; \
+		$(GPU_PYTHON) benchmarks/training.py --generated --rounds 1 $(TURNS) && exit $$tests
 
 lint: .venv/installed-all
 	$(BIN)/ruff check .
